@@ -1,0 +1,35 @@
+// Merges gradient rows into one row for each distinct id.
+#ifndef TF_SPARSE_CC_CPU_DEDUPLICATE_H_
+#define TF_SPARSE_CC_CPU_DEDUPLICATE_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "cc/cpu/merge_plan.h"
+#include "cc/cpu/sort_ids.h"
+#include "cc/cpu/team.h"
+
+namespace tf_sparse {
+
+// In two steps, so that the caller can allocate the outputs in between.
+class Deduplicator {
+ public:
+  // `ids` must outlive this object.
+  Deduplicator(const SortedIds& ids, int64_t width);
+
+  int64_t distinct() const { return first_output_.back(); }
+
+  // Writes distinct() ascending ids, how often each occurs, and the sum of its rows.
+  template <class Index>
+  void Write(const float* gradients, Index* ids, int64_t* counts, float* sums, Team& team) const;
+
+ private:
+  const SortedIds& ids_;
+  const int64_t width_;
+  const MergePlan plan_;
+  std::vector<int64_t> first_output_;  // of each span, and then the total
+};
+
+}  // namespace tf_sparse
+
+#endif  // TF_SPARSE_CC_CPU_DEDUPLICATE_H_

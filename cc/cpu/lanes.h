@@ -1,0 +1,62 @@
+// A vector of N floats, in the compiler's portable vector extension. It compiles to whatever the
+// enclosing function's target offers (see isa.h), so no loop is written twice.
+#ifndef TF_SPARSE_CC_CPU_LANES_H_
+#define TF_SPARSE_CC_CPU_LANES_H_
+
+#include <cstdint>
+#include <cstring>
+
+#include "cc/core/scalar.h"
+
+namespace tf_sparse {
+
+// Apart from Lanes, where GCC would take the type for a plain float until N is known.
+template <int N>
+struct RawLanes {
+  typedef float Type __attribute__((vector_size(4 * N)));
+};
+
+template <int N>
+struct Lanes {
+  typename RawLanes<N>::Type raw;
+
+  // Rows start anywhere; each of these is one unaligned move.
+  static Lanes Load(const float* from) {
+    typename RawLanes<N>::Type loaded;
+    std::memcpy(&loaded, from, sizeof(loaded));
+    return {loaded};
+  }
+  void Store(float* to) const {
+    const typename RawLanes<N>::Type stored = raw;
+    std::memcpy(to, &stored, sizeof(stored));
+  }
+
+  friend Lanes operator+(const Lanes& a, const Lanes& b) { return {a.raw + b.raw}; }
+  friend Lanes operator-(const Lanes& a, const Lanes& b) { return {a.raw - b.raw}; }
+  friend Lanes operator*(const Lanes& a, const Lanes& b) { return {a.raw * b.raw}; }
+  friend Lanes operator/(const Lanes& a, const Lanes& b) { return {a.raw / b.raw}; }
+  friend Lanes operator+(const Lanes& a, float b) { return {a.raw + b}; }
+  friend Lanes operator*(const Lanes& a, float b) { return {a.raw * b}; }
+
+  // The extension has no root. This loop becomes one instruction under -fno-math-errno.
+  friend Lanes Sqrt(const Lanes& a) {
+    Lanes result;
+    for (int i = 0; i < N; ++i) result.raw[i] = tf_sparse::Sqrt(a.raw[i]);
+    return result;
+  }
+
+  friend Lanes Max(const Lanes& a, const Lanes& b) { return {a.raw > b.raw ? a.raw : b.raw}; }
+};
+
+// Covers [begin, end) with calls of body(Lanes<K>{}, offset), for K = N and then ever smaller.
+template <int N, class Body>
+void ForEachLanes(int64_t begin, int64_t end, const Body& body) {
+  for (; begin + N <= end; begin += N) body(Lanes<N>{}, begin);
+  if constexpr (N > 1) {
+    if (begin < end) ForEachLanes<(N > 4 ? N / 2 : 1)>(begin, end, body);
+  }
+}
+
+}  // namespace tf_sparse
+
+#endif  // TF_SPARSE_CC_CPU_LANES_H_

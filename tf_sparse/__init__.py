@@ -1,0 +1,19 @@
+"""Exact, fast training of large embeddings in TensorFlow and Keras 3."""
+
+from tf_sparse.layers.embedding import DistEmbedding
+from tf_sparse.ops.merge import deduplicate
+from tf_sparse.optimizers.adagrad import SparseAdagrad
+from tf_sparse.optimizers.adam import SparseAdam
+from tf_sparse.optimizers.loss_scale import LossScaleOptimizer
+from tf_sparse.optimizers.sgd import SparseSGD
+from tf_sparse.saving.export import export
+
+__all__ = [
+    "DistEmbedding",
+    "LossScaleOptimizer",
+    "SparseAdagrad",
+    "SparseAdam",
+    "SparseSGD",
+    "deduplicate",
+    "export",
+]

@@ -1,0 +1,106 @@
+"""`python -m tf_sparse`: says what was built, and checks each back end on this machine."""
+
+import importlib.metadata
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse.ops import _core, library
+from tf_sparse.ops.apply import Rule, Step, apply_kernel, apply_portably
+from tf_sparse.ops.rows import ids_of, values_of
+from tf_sparse.optimizers.adagrad import AdagradRule
+from tf_sparse.optimizers.adam import AdamRule
+from tf_sparse.optimizers.sgd import SgdRule
+
+TOLERANCE = 1e-5
+ROWS, WIDTH, IDS = 500, 61, 4000
+# Each with the number of its state arrays.
+RULES: list[tuple[Rule, int]] = [
+    (AdamRule(0.9, 0.999, 1e-7, step=3.0), 2),
+    (AdagradRule(1e-7), 1),
+    (SgdRule(0.9), 1),
+]
+
+BackEnd = Callable[[Step, tf.Variable, list[tf.Variable], Any], Any]
+
+
+def apply_with_xla(
+    step: Step, variable: tf.Variable, states: list[tf.Variable], gradient: Any
+) -> None:
+    def update(gradient: Any) -> None:
+        apply_portably(step, variable, states, gradient)
+
+    tf.function(update, jit_compile=True, autograph=False).get_concrete_function(gradient)(gradient)
+
+
+def apply_core(
+    isa: str, step: Step, variable: tf.Variable, states: list[tf.Variable], gradient: Any
+) -> None:
+    """Runs the C++ loops for one instruction set. The ops always take the best."""
+    arrays = [np.array(v.numpy()) for v in (variable, *states)]
+    ids = ids_of(gradient)
+    _core.apply(
+        step.rule.name,
+        arrays[0].reshape(len(arrays[0]), -1),
+        [a.reshape(len(a), -1) if a.dtype == np.float32 else a for a in arrays[1:]],
+        values_of(gradient).numpy().reshape(-1, arrays[0][0].size),
+        None if ids is None else ids.numpy().astype(np.int64),
+        hyperparameters=[float(value) for value in step.rule.hyperparameters],
+        learning_rate=step.learning_rate,
+        gradient_scale=step.gradient_scale,
+        weight_decay=step.weight_decay,
+        l2=step.l2,
+        mean=step.duplicates == "mean",
+        isa=isa,
+        threads=2,
+    )
+    for target, array in zip((variable, *states), arrays, strict=True):
+        target.assign(array)
+
+
+def back_ends() -> dict[str, BackEnd]:
+    cores = {f"CPU core, {isa}": partial(apply_core, isa) for isa in _core.instruction_sets()}
+    return {"CPU op": apply_kernel, **cores, "XLA": apply_with_xla}
+
+
+def results(back_end: BackEnd) -> np.ndarray:
+    """The weights and state after a sparse and a dense step of each rule."""
+    random = np.random.default_rng(0)
+    outputs = []
+    for rule, slots in RULES:
+        variables = [
+            tf.Variable(random.random((ROWS, WIDTH), np.float32)) for _ in range(slots + 1)
+        ]
+        values = tf.constant(random.normal(0, 0.05, (IDS, WIDTH)), tf.float32)
+        ids = tf.constant(random.zipf(1.3, IDS) % ROWS)
+        for gradient in (tf.IndexedSlices(values, ids), values[:ROWS]):
+            back_end(Step(rule, 0.1, l2=0.01), variables[0], variables[1:], gradient)
+        outputs += [variable.numpy() for variable in variables]
+    return np.stack(outputs)
+
+
+def main() -> int:
+    print(f"tf_sparse {importlib.metadata.version('tf_sparse')}")
+    print(f"built for:        TensorFlow {library.BUILD['tensorflow']}")
+    print(f"running with:     TensorFlow {tf.__version__}, Keras {keras.__version__}")
+    print(f"instruction set:  {_core.instruction_sets()[-1]}")
+    print(f"CUDA kernels:     {'built' if library.BUILD['cuda'] else 'not built'}")
+    print(f"largest relative difference from the portable form (at most {TOLERANCE:g}):")
+    passed = True
+    with tf.device("CPU:0"):
+        expected = results(apply_portably)
+        for name, back_end in back_ends().items():
+            difference = np.max(np.abs(results(back_end) - expected) / (1 + np.abs(expected)))
+            agrees = bool(difference <= TOLERANCE)
+            print(f"  {name:20}{difference:.1e}  {'ok' if agrees else 'FAILED'}")
+            passed &= agrees
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,31 @@
+"""Checks of constructor arguments."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+
+def number(name: str, value: Any, below: float = math.inf, at_most: float = math.inf) -> float:
+    """Returns `value` as a float if it is a real number from 0 up to the given limit."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and 0 <= value < below and value <= at_most):
+        interval = f"[0, {at_most:g}]" if at_most < below else f"[0, {below:g})"
+        raise ValueError(f"`{name}` must be a number in {interval}. Received: {name}={value!r}")
+    return float(value)
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def positive_integer(name: str, value: Any) -> int:
+    if not is_integer(value) or value < 1:
+        raise ValueError(f"`{name}` must be a positive integer. Received: {name}={value!r}")
+    return int(value)
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"`{name}` must be one of {list(choices)}. Received: {name}={value!r}")
+    return value

@@ -1,0 +1,118 @@
+"""Every use of a private name of Keras or TensorFlow, behind names of our own.
+
+tests/test_keras_private.py fails by name when one of them moves.
+"""
+
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+if keras.backend.backend() != "tensorflow":
+    raise ImportError(
+        f"tf_sparse needs Keras's TensorFlow back end, but it is {keras.backend.backend()!r}. "
+        "Set KERAS_BACKEND=tensorflow before importing Keras."
+    )
+
+_CHECKPOINT_KEY = "VARIABLE_VALUE"
+
+
+def compiling_with_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def calling_optimizers() -> Iterator[keras.Optimizer]:
+    """The optimizers with a method on the call stack, innermost first.
+
+    Keras tells neither a variable who updates it nor an optimizer who wraps it.
+    """
+    frame: FrameType | None = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            candidate = frame.f_locals.get("self")
+            if isinstance(candidate, keras.Optimizer):
+                yield candidate
+        frame = frame.f_back
+
+
+class VariableHooks(keras.Variable):
+    """A Keras variable around an existing `tf.Variable`, which decides how it is stored."""
+
+    def __init__(self, variable: tf.Variable, name: str, trainable: bool) -> None:
+        super().__init__(
+            lambda shape, dtype: variable,
+            shape=tuple(variable.shape),
+            dtype=variable.dtype.name,
+            trainable=trainable,
+            autocast=False,  # or mixed precision would cast the whole table at every step
+            name=name,
+        )
+
+    def store(self, value: tf.Tensor) -> None:
+        raise NotImplementedError
+
+    def checkpoint_value(self) -> tf.Tensor:
+        raise NotImplementedError
+
+    def restore_checkpoint_value(self, value: tf.Tensor) -> None:
+        raise NotImplementedError
+
+    def _initialize_with_initializer(self, initializer: Any) -> None:
+        self._initialize(initializer(self.shape, self.dtype))
+
+    def _direct_assign(self, value: tf.Tensor) -> None:
+        self.store(value)
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        with tf.device("CPU:0"):
+            return {_CHECKPOINT_KEY: tf.identity(self.checkpoint_value())}
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
+        self.restore_checkpoint_value(restored_tensors[_CHECKPOINT_KEY])
+        return tf.no_op()
+
+    def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
+        # An asynchronous checkpoint writes from these copies.
+        with tf.device("CPU:0"):
+            if self in object_map:
+                object_map[self].assign(self.checkpoint_value())
+            else:
+                object_map[self] = tf.Variable(self.checkpoint_value(), trainable=False)
+
+
+class OptimizerHooks(keras.Optimizer):
+    """What an optimizer that replaces `apply` still needs from Keras's base class."""
+
+    def variable_key(self, variable: Any) -> Any:
+        """The same for a Keras variable, its `tf.Variable` and each replica's copy of that."""
+        return self._var_key(variable)
+
+    def step_counter(self) -> tf.Variable:
+        """Counts calls of `apply`, whereas `iterations` counts whole accumulated steps."""
+        return self._iterations.value
+
+    def decays(self, variable: Any) -> bool:
+        return self.weight_decay is not None and self._use_weight_decay(variable)
+
+    def gradient_sums(self) -> Sequence[keras.Variable]:
+        return self._accumulated_gradients
+
+    def moving_averages(self) -> Sequence[keras.Variable]:
+        return self._model_variables_moving_average
+
+    def built_variables(self) -> Sequence[Any]:
+        return self._trainable_variables
+
+    def expose(self, variables: Sequence[Any], averages: Iterable[Any] | None) -> None:
+        """Sets the lists that `SwapEMAWeights` reads, and leaves what is checkpointed as it is."""
+        object.__setattr__(self, "_trainable_variables", list(variables))
+        if averages is not None:
+            object.__setattr__(self, "_model_variables_moving_average", averages)
+
+    def without_missing(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        """Pairs of gradient and variable, less those that Keras warns of or assigns (float8)."""
+        present = self._filter_empty_gradients(gradients, variables)
+        return list(zip(*self._overwrite_variables_directly_with_gradients(*present), strict=True))

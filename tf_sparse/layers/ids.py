@@ -1,0 +1,75 @@
+"""From ids as people have them to rows of a table."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse.keras_private import compiling_with_xla
+from tf_sparse.ops import checks
+
+# From 2 ** bits on, a neighbouring id may already have been rounded onto the value.
+_EXACT_BITS = {tf.float64: 53, tf.float32: 24, tf.float16: 11, tf.bfloat16: 8}
+
+
+class Rows(NamedTuple):
+    numbers: tf.Tensor  # an int64 vector
+    present: tf.Tensor | None  # which of them are to be read; None for all
+    refused: tf.Tensor | None  # under XLA, which would have raised
+
+
+def as_tensor(ids: Any, table: str) -> Any:
+    """Converts lists and arrays without Keras's narrowing to 32 bits."""
+    if not isinstance(ids, list | tuple | range | int | float | np.ndarray | np.generic):
+        return ids
+    try:
+        array = np.asarray(ids)
+    except ValueError:
+        raise ValueError(
+            f"Table '{table}': the lists of ids differ in length. Pad them, or pass a "
+            "tf.RaggedTensor."
+        ) from None
+    if array.dtype.kind in "OSU":
+        raise TypeError(
+            f"Table '{table}': ids must be integers that fit in 64 bits, but NumPy reads them as "
+            f"{array.dtype}. For strings, put a StringLookup or Hashing layer first."
+        )
+    return tf.convert_to_tensor(array)
+
+
+def check_dtype(dtype: Any, table: str) -> None:
+    dtype = tf.as_dtype(dtype)
+    if not dtype.is_integer and dtype not in _EXACT_BITS:
+        raise TypeError(
+            f"Table '{table}': ids must be integers, but have dtype {dtype.name}. For strings, put "
+            "a StringLookup or Hashing layer first."
+        )
+
+
+def to_rows(ids: tf.Tensor, rows: int, out_of_range: str, table: str) -> Rows:
+    """Flattens and checks the ids."""
+    check_dtype(ids.dtype, table)
+    ids = tf.reshape(ids, [-1])
+    numbers = tf.cast(ids, tf.int64)
+    present = checks.in_range(numbers, rows)
+    accepted = present if out_of_range == "error" else tf.ones_like(present)
+    checked = []
+    if ids.dtype.is_floating:
+        bits = _EXACT_BITS[ids.dtype]
+        ids = tf.cast(ids, tf.float64) if bits < 24 else ids
+        exact = tf.equal(tf.floor(ids), ids) & (tf.abs(ids) < 2.0**bits)
+        complaint = (
+            f"is a float that is not a whole number below 2^{bits}, so it may have been rounded. "
+            'Pass integers, and give keras.Input the argument dtype="int64".'
+        )
+        checked = checks.require_ids(exact, ids, table, [complaint])
+        accepted &= exact
+    if compiling_with_xla():
+        return Rows(numbers, present & accepted, ~accepted)
+
+    if out_of_range == "error":
+        complaint_parts = [*checks.outside(rows), ' To read zeros, set out_of_range="zeros".']
+        with tf.control_dependencies(checked):
+            checked = checks.require_ids(present, ids, table, complaint_parts)
+    with tf.control_dependencies(checked):
+        return Rows(tf.identity(numbers), None if out_of_range == "error" else present, None)

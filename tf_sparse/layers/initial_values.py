@@ -1,0 +1,90 @@
+"""Fills a table from a Keras initializer, with the same values under any sharding."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import initializers
+
+from tf_sparse.distribute.sharded_array import ShardedArray
+from tf_sparse.ops.rows import compute_dtype
+
+# Changing this changes the table that a seed gives.
+_BLOCK_ELEMENTS = 1 << 18
+_LARGE_BYTES = 1 << 28
+# The standard deviation of a unit normal distribution that is cut off at two.
+_TRUNCATED_STDDEV = 0.87962566103423978
+
+_VARIANCE_SCALING = (
+    initializers.VarianceScaling,
+    initializers.GlorotNormal,
+    initializers.GlorotUniform,
+    initializers.HeNormal,
+    initializers.HeUniform,
+    initializers.LecunNormal,
+    initializers.LecunUniform,
+)
+
+# A stateless sampler, and its two parameters.
+_Distribution = tuple[Callable[..., tf.Tensor], float, float]
+
+
+def _distribution(initializer: Any, rows: int, width: int) -> _Distribution | None:
+    """Only for Keras's own classes: a subclass may draw in any way."""
+    kind = type(initializer)
+    if kind is initializers.RandomUniform:
+        return tf.random.stateless_uniform, initializer.minval, initializer.maxval
+    if kind is initializers.RandomNormal:
+        return tf.random.stateless_normal, initializer.mean, initializer.stddev
+    if kind is initializers.TruncatedNormal:
+        return tf.random.stateless_truncated_normal, initializer.mean, initializer.stddev
+    own_axes = any(getattr(initializer, axes, None) for axes in ("input_axes", "output_axes"))
+    if kind not in _VARIANCE_SCALING or own_axes:
+        return None
+    fan = {"fan_in": rows, "fan_out": width, "fan_avg": (rows + width) / 2}[initializer.mode]
+    stddev = math.sqrt(initializer.scale / fan)
+    if initializer.distribution == "truncated_normal":
+        return tf.random.stateless_truncated_normal, 0.0, stddev / _TRUNCATED_STDDEV
+    if initializer.distribution == "untruncated_normal":
+        return tf.random.stateless_normal, 0.0, stddev
+    return tf.random.stateless_uniform, -math.sqrt(3) * stddev, math.sqrt(3) * stddev
+
+
+def _constant(initializer: Any) -> float | None:
+    kind = type(initializer)
+    if kind is initializers.Constant and np.ndim(initializer.value) == 0:
+        return float(initializer.value)
+    return {initializers.Zeros: 0.0, initializers.Ones: 1.0}.get(kind)
+
+
+def _seed(initializer: Any) -> int:
+    if isinstance(initializer.seed, keras.random.SeedGenerator):
+        return int(keras.random.randint((), 0, tf.int32.max, seed=initializer.seed))
+    return int(initializer.seed)
+
+
+def initialize(table: ShardedArray, initializer: Any) -> None:
+    rows, width = table.shape
+    if (constant := _constant(initializer)) is not None:
+        table.fill(constant)
+    elif distribution := _distribution(initializer, rows, width):
+        sample, *parameters = distribution
+        seed, dtype = _seed(initializer), compute_dtype(table.dtype)
+        block_rows = max(_BLOCK_ELEMENTS // width, 1)
+        for block, start in enumerate(range(0, rows, block_rows)):
+            shape = (min(block_rows, rows - start), width)
+            key = tf.constant([seed, block], tf.int64)
+            table.write_rows(start, sample(shape, key, *parameters, dtype=dtype))
+    else:
+        size = rows * width * table.dtype.size
+        if size >= _LARGE_BYTES:
+            warnings.warn(
+                f"The initializer of '{table.path}' is called once on the whole table, which takes "
+                f"at least {size / 2**30:.1f} GiB more. Keras's element-wise initializers do not.",
+                stacklevel=2,
+            )
+        table.write(tf.convert_to_tensor(initializer(table.shape, dtype=table.dtype.name)))

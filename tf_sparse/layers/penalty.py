@@ -1,0 +1,33 @@
+"""A regularizer on the rows that a batch reads. On the variable it would make gradients dense."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse.layers.ids import Rows
+
+
+class RowPenalty:
+    """Counts each row once in a forward pass, however often the layer is called in it."""
+
+    def __init__(self) -> None:
+        self._loss: tf.Tensor | None = None
+        self._seen: tf.Tensor | None = None
+
+    def __reduce__(self) -> Any:
+        return RowPenalty, ()
+
+    def add(self, layer: keras.Layer, regularizer: Any, rows: Rows, found: tf.Tensor) -> None:
+        numbers = rows.numbers if rows.present is None else tf.where(rows.present, rows.numbers, -1)
+        # Keras clears a layer's losses when a forward pass begins.
+        same_pass = any(loss is self._loss for loss in layer.losses)
+        earlier = self._seen if same_pass else tf.constant([-1], tf.int64)
+        self._seen = tf.concat([earlier, numbers], 0)
+
+        positions = tf.range(tf.size(self._seen))
+        _, group = tf.unique(self._seen)
+        first = tf.math.unsorted_segment_min(positions, group, tf.size(group))
+        is_first = tf.equal(tf.gather(first, group), positions)[tf.size(earlier) :]
+        self._loss = regularizer(tf.boolean_mask(found, is_first))
+        layer.add_loss(self._loss)

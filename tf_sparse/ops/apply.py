@@ -1,0 +1,101 @@
+"""Applies an update rule to one variable, by the custom op or by the portable form."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from tf_sparse.ops import checks, library, rows
+from tf_sparse.ops.merge import merge_portably
+
+
+class Rule(Protocol):
+    """An update rule of cc/core/rules.h, with the same arithmetic in stock ops."""
+
+    @property
+    def name(self) -> str:
+        """The `kName` of the C++ rule."""
+
+    @property
+    def hyperparameters(self) -> Sequence[Any]:
+        """Numbers or float64 scalars, in the order that the C++ rule reads them."""
+
+    def update(
+        self, g: tf.Tensor, w: tf.Tensor, state: list[tf.Tensor], learning_rate: tf.Tensor
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """Returns the new rows of the weights and of each state. `learning_rate` is float64."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """All that one update needs besides the variables. Scalars are numbers or float64 tensors."""
+
+    rule: Rule
+    learning_rate: Any
+    gradient_scale: Any = 1.0
+    weight_decay: Any = 0.0
+    l2: Any = 0.0
+    duplicates: str = "sum"
+    table: str = ""  # for messages
+
+
+def apply(
+    step: Step, variable: tf.Variable, states: Sequence[tf.Variable], gradient: checks.Gradient
+) -> Any:
+    """Updates the rows that a standardized gradient touches. Returns the op."""
+    values = tf.cast(rows.values_of(gradient), rows.compute_dtype(variable.dtype))
+    back_end = (
+        apply_kernel if library.has_kernel(variable.dtype, variable.device) else apply_portably
+    )
+    return back_end(step, variable, states, rows.with_values(gradient, values))
+
+
+def apply_kernel(
+    step: Step, variable: tf.Variable, states: Sequence[tf.Variable], gradient: checks.Gradient
+) -> Any:
+    common = {
+        "variable": variable.handle,
+        "states": [state.handle for state in states],
+        "gradient": rows.values_of(gradient),
+        "learning_rate": step.learning_rate,
+        "gradient_scale": step.gradient_scale,
+        "weight_decay": step.weight_decay,
+        "l2": step.l2,
+        "hyperparameters": list(step.rule.hyperparameters),
+        "rule": step.rule.name,
+        "table": step.table,
+        "name": step.rule.name,
+    }
+    if isinstance(gradient, tf.IndexedSlices):
+        return library.kernels.tf_sparse_apply_rows(
+            ids=gradient.indices, duplicates=step.duplicates, **common
+        )
+    return library.kernels.tf_sparse_apply_dense(**common)
+
+
+def apply_portably(
+    step: Step, variable: tf.Variable, states: Sequence[tf.Variable], gradient: checks.Gradient
+) -> Any:
+    checked = checks.check_gradient(gradient, variable.shape, step.table)
+    if 0 in variable.shape or rows.values_of(gradient).shape.num_elements() == 0:
+        return tf.group(checked)  # XLA cannot gather from an empty array
+    with tf.control_dependencies(checked):
+        if isinstance(gradient, tf.IndexedSlices):
+            merged = merge_portably(gradient, variable.shape[0], step.table)
+            gradient = merged.slices(step.duplicates)
+        ids, g = rows.ids_of(gradient), rows.values_of(gradient)
+
+        def scalar(value: Any) -> tf.Tensor:
+            return tf.cast(tf.convert_to_tensor(value, tf.float64), g.dtype)
+
+        learning_rate = tf.convert_to_tensor(step.learning_rate, tf.float64)
+        w = tf.cast(rows.read(variable, ids), g.dtype)
+        g *= scalar(step.gradient_scale)
+        if tf.is_tensor(step.weight_decay) or step.weight_decay:
+            w -= w * scalar(learning_rate * step.weight_decay)
+        if tf.is_tensor(step.l2) or step.l2:
+            g += w * scalar(step.l2)
+        w, state = step.rule.update(g, w, [rows.read(s, ids) for s in states], learning_rate)
+        written = zip([variable, *states], [w, *state], strict=True)
+        return tf.group([rows.write(target, ids, values) for target, values in written])

@@ -1,0 +1,52 @@
+"""Reads and writes some rows of a variable, or with `ids=None` all of it.
+
+Under XLA a write to a row past the end is dropped, which is how fixed-size id lists are padded.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+
+def compute_dtype(dtype: Any) -> tf.DType:
+    """The dtype of arithmetic and state for a variable. Adam's epsilon underflows in float16."""
+    return tf.float64 if tf.as_dtype(dtype) == tf.float64 else tf.float32
+
+
+def ids_of(gradient: Any) -> tf.Tensor | None:
+    return gradient.indices if isinstance(gradient, tf.IndexedSlices) else None
+
+
+def values_of(gradient: Any) -> tf.Tensor:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def with_values(gradient: Any, values: tf.Tensor) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return values
+
+
+def read(variable: tf.Variable, ids: tf.Tensor | None) -> tf.Tensor:
+    return variable.read_value() if ids is None else variable.sparse_read(ids)
+
+
+def write(variable: tf.Variable, ids: tf.Tensor | None, values: tf.Tensor) -> Any:
+    """Returns the op. `ids` must be distinct; with ids, `values` may be a scalar."""
+    values = tf.cast(values, variable.dtype)
+    if ids is None:
+        return variable.assign(values, read_value=False)
+    # `Variable.scatter_update` would add a read of the whole variable to the graph.
+    return tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=ids, updates=values)
+
+
+def along_rows(per_row: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Reshapes one value for each row so that it broadcasts over the rows of `like`."""
+    ones = tf.ones([tf.rank(like) - tf.rank(per_row)], tf.int32)
+    return tf.reshape(per_row, tf.concat([tf.shape(per_row), ones], 0))
+
+
+def no_slices(variable: Any) -> tf.IndexedSlices:
+    """The gradient that touches no row."""
+    values = tf.zeros([0, *variable.shape[1:]], variable.dtype)
+    return tf.IndexedSlices(values, tf.zeros([0], tf.int64))

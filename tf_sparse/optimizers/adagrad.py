@@ -1,0 +1,83 @@
+"""Adagrad."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse import arguments
+from tf_sparse.optimizers.base import SparseOptimizer
+from tf_sparse.optimizers.state import Slot
+
+
+@dataclass(frozen=True)
+class AdagradRule:
+    epsilon: float
+    epsilon_inside_sqrt: bool = True
+    name = "adagrad"
+
+    @property
+    def hyperparameters(self) -> list[float]:
+        return [self.epsilon, 0.0] if self.epsilon_inside_sqrt else [0.0, self.epsilon]
+
+    def update(
+        self, g: tf.Tensor, w: tf.Tensor, state: list[tf.Tensor], learning_rate: tf.Tensor
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        inside, outside = self.hyperparameters
+        h = state[0] + g * g
+        return w - g * tf.cast(learning_rate, g.dtype) / (tf.sqrt(h + inside) + outside), [h]
+
+
+@keras.saving.register_keras_serializable("tf_sparse")
+class SparseAdagrad(SparseOptimizer):
+    """Adagrad that merges repeated ids and updates only the rows that a batch touches.
+
+    For a row with merged gradient `g`, as `keras.optimizers.Adagrad` does on a dense gradient:
+
+        h += g^2
+        w -= learning_rate g / sqrt(h + epsilon)
+
+    >>> table = tf.Variable(tf.zeros([3, 1]))
+    >>> optimizer = SparseAdagrad(0.1, initial_accumulator_value=0)
+    >>> optimizer.apply([tf.IndexedSlices(tf.ones([3, 1]), [1, 1, 1])], [table])
+    >>> [round(float(row[0]), 4) for row in table.numpy()]
+    [0.0, -0.1, 0.0]
+
+    Args:
+        learning_rate: A number, a Keras schedule or a callable.
+        initial_accumulator_value: Where `h` starts. PyTorch starts at 0.
+        epsilon: Keeps the divisor from zero.
+        epsilon_inside_sqrt: False divides by `sqrt(h) + epsilon`, as PyTorch and FBGEMM do.
+        duplicates: Whether `g` is the `"sum"` or the `"mean"` of an id's gradient rows.
+        l2: Adds `l2 * w` to `g`, for every variable.
+        **kwargs: The options of `keras.Optimizer`, such as `clipnorm` and `weight_decay`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 1e-3,
+        initial_accumulator_value: float = 0.1,
+        epsilon: float = 1e-7,
+        *,
+        epsilon_inside_sqrt: bool = True,
+        duplicates: str = "sum",
+        l2: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, duplicates, l2, **kwargs)
+        self.initial_accumulator_value = arguments.number(
+            "initial_accumulator_value", initial_accumulator_value
+        )
+        self.epsilon = arguments.number("epsilon", epsilon)
+        self.epsilon_inside_sqrt = bool(epsilon_inside_sqrt)
+
+    def _slots(self, is_table: bool) -> list[Slot]:
+        return [Slot("accumulator", self.initial_accumulator_value)]
+
+    def _rule(self, is_table: bool) -> AdagradRule:
+        return AdagradRule(self.epsilon, self.epsilon_inside_sqrt)
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("initial_accumulator_value", "epsilon", "epsilon_inside_sqrt")
+        return {**super().get_config(), **{name: getattr(self, name) for name in names}}

@@ -1,0 +1,197 @@
+"""What an optimizer keeps for each variable: how it is created, saved and loaded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse.distribute import keras_store
+from tf_sparse.distribute.partition import Partition
+from tf_sparse.distribute.sharded_array import Shard, ShardedArray, shards_of, without_later_shards
+from tf_sparse.keras_private import OptimizerHooks
+from tf_sparse.ops import library
+from tf_sparse.ops.rows import compute_dtype
+from tf_sparse.optimizers.accumulation import Accumulator
+from tf_sparse.optimizers.averaging import CurrentAverages, MovingAverage
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An array of the variable's shape, or with `counts_rows` an int64 for each of its rows."""
+
+    name: str
+    initial_value: float = 0.0
+    counts_rows: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One variable or shard, with all that its update needs."""
+
+    variable: tf.Variable
+    name: str
+    weight: int  # the same for the shards of one table
+    is_table: bool
+    states: list[tf.Variable]
+    decays: bool
+    constraint: Any
+    accumulator: Accumulator | None
+    average: MovingAverage | None
+
+
+@dataclass
+class _Untracked:
+    """Keeps containers from Keras and TensorFlow, which would search them for things to save."""
+
+    targets: dict[Any, Target] = field(default_factory=dict)
+    arrays: list[keras.Variable] = field(default_factory=list)
+    warnings: set[str] = field(default_factory=set)
+
+
+def _backing(variable: Any) -> tf.Variable:
+    if isinstance(variable, Shard):
+        return variable.variable
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def name_of(variable: Any) -> str:
+    if isinstance(variable, Shard):
+        return variable.array.path
+    return variable.path if isinstance(variable, keras.Variable) else variable.name.split(":")[0]
+
+
+def is_table(variable: Any) -> bool:
+    """Our tables, those of `keras.layers.Embedding`, and matrices that no layer owns."""
+    if isinstance(variable, Shard):
+        return True
+    unowned = not isinstance(variable, keras.Variable) or variable.path == variable.name
+    return len(variable.shape) == 2 and (unowned or variable.name == "embeddings")
+
+
+class StatefulOptimizer(OptimizerHooks):
+    """Keras sees one variable for each table and each state array, whatever the sharding."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._own = _Untracked()
+
+    def _slots(self, is_table: bool) -> list[Slot]:
+        """The rule's state, in the order that the rule reads it."""
+        raise NotImplementedError
+
+    def build(self, var_list: Sequence[Any]) -> None:
+        if self.built:
+            return
+        variables = list(var_list)
+        self._check_whole_tables(variables)
+        weights = without_later_shards(variables)
+        with tf.init_scope():
+            super().build(weights)
+            for index, weight in enumerate(weights):
+                if not getattr(weight, "overwrite_with_gradient", False):
+                    self._add_targets(index, weight)
+        # Assigned, because that is when a checkpoint restored before this call fills them in.
+        self._arrays = list(self._own.arrays)
+        targets = [self._own.targets.get(self.variable_key(v)) for v in variables]
+        averages = CurrentAverages([target and target.average for target in targets])
+        self.expose(variables, averages if self.use_ema else None)
+
+    def _check_whole_tables(self, variables: Sequence[Any]) -> None:
+        given = {id(variable) for variable in variables}
+        for variable in variables:
+            if any(id(shard) not in given for shard in shards_of(variable)):
+                raise ValueError(
+                    f"'{name_of(variable)}' has {len(shards_of(variable))} shards, and one optimizer "
+                    "must train them all. In an OptimizerMap, end the pattern with 'embeddings.*'."
+                )
+
+    def _add_targets(self, index: int, weight: Any) -> None:
+        table = is_table(weight)
+        if table and not isinstance(weight, Shard):
+            library.use_huge_pages(_backing(weight))
+        states = [shards_of(self._add_slot(weight, slot)) for slot in self._slots(table)]
+        accumulators = self._accumulators(index, weight)
+        averages = self._averages(index, weight)
+        for i, shard in enumerate(shards_of(weight)):
+            self._own.targets[self.variable_key(shard)] = Target(
+                variable=_backing(shard),
+                name=name_of(weight),
+                weight=index,
+                is_table=table,
+                states=[_backing(state[i]) for state in states],
+                decays=self.decays(weight),
+                constraint=shard.constraint,
+                accumulator=accumulators[i] if accumulators else None,
+                average=averages[i] if averages else None,
+            )
+
+    def _accumulators(self, index: int, weight: Any) -> list[Accumulator]:
+        if not self.gradient_accumulation_steps:
+            return []
+        counts = self._add_slot(weight, Slot("gradient_count", counts_rows=True))
+        pairs = zip(shards_of(self.gradient_sums()[index]), shards_of(counts), strict=True)
+        accumulators = [Accumulator(_backing(sums), _backing(n)) for sums, n in pairs]
+        if isinstance(counts, Shard):
+            counts.array.on_write += [a.forget_touched_rows for a in accumulators]
+        return accumulators
+
+    def _averages(self, index: int, weight: Any) -> list[MovingAverage]:
+        if not self.use_ema:
+            return []
+        dates = self._add_slot(weight, Slot("average_date", counts_rows=True))
+        arrays = (weight, self.moving_averages()[index], dates)
+        clock = (self.step_counter(), self.ema_momentum, self.gradient_accumulation_steps or 1)
+        return [
+            MovingAverage(_backing(shard), average, _backing(date), *clock)
+            for shard, average, date in zip(*map(shards_of, arrays), strict=True)
+        ]
+
+    def _add_slot(self, weight: Any, slot: Slot) -> keras.Variable:
+        """Returns the new variable, or the first of its shards."""
+        name = f"{name_of(weight).replace('/', '_')}_{slot.name}"
+        dtype = tf.int64 if slot.counts_rows else compute_dtype(weight.dtype)
+        shape = weight.array.shape if isinstance(weight, Shard) else tuple(weight.shape)
+        shape = shape[:1] if slot.counts_rows else shape
+        if is_table(weight) or (slot.counts_rows and shape):
+            partition = weight.array.partition if isinstance(weight, Shard) else Partition(shape[0])
+            array = ShardedArray(name, partition, shape[1:], dtype, device=_backing(weight).device)
+            array.fill(slot.initial_value)
+            variable = array.shards[0]
+        else:
+            with tf.device(_backing(weight).device):
+                initial = tf.fill(
+                    shape, tf.cast(tf.constant(slot.initial_value, tf.float64), dtype)
+                )
+                variable = self.add_variable(shape, lambda *_, **__: initial, dtype.name, name=name)
+        self._own.arrays.append(variable)
+        return variable
+
+    def add_variable_from_reference(
+        self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
+    ) -> keras.Variable:
+        """Keras calls this for its gradient sums and moving averages."""
+        if initializer != "zeros":
+            return super().add_variable_from_reference(reference_variable, name, initializer)
+        return self._add_slot(reference_variable, Slot(name or "var"))
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return [shard for variable in super().variables for shard in shards_of(variable)]
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        variables = self.variables
+        if [v.shape for v in variables] != [w.shape for w in weights]:
+            raise ValueError(
+                f"Optimizer '{self.name}' has variables of shapes {[v.shape for v in variables]}, "
+                f"but received {[w.shape for w in weights]}. Call `build` first if you have not."
+            )
+        for variable, weight in zip(variables, weights, strict=True):
+            variable.assign(weight)
+
+    def save_own_variables(self, store: Any) -> None:
+        keras_store.save_variables(self.variables, store)
+
+    def load_own_variables(self, store: Any) -> None:
+        keras_store.load_optimizer_variables(self.variables, store, self.name)
