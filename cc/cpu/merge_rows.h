@@ -26,6 +26,8 @@ inline void PrefetchRow(const float* row, int64_t width) {
   for (uintptr_t line = begin & -kLineBytes; line < end; line += kLineBytes) {
     __builtin_prefetch(reinterpret_cast<const void*>(line));
   }
+  // Without this GCC finds that the function has no effect, and deletes every call of it.
+  asm volatile("");
 }
 
 // One id's merged gradient.
@@ -41,7 +43,7 @@ namespace internal {
 
 // How many rows ahead to prefetch, to keep about as many lines in flight as a core can.
 inline int64_t RowsAhead(int64_t width) {
-  constexpr int64_t kFloatsAhead = 512;
+  constexpr int64_t kFloatsAhead = 384;
   return std::clamp<int64_t>(kFloatsAhead / std::max<int64_t>(width, 1), 2, 32);
 }
 

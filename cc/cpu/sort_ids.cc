@@ -1,6 +1,7 @@
 #include "cc/cpu/sort_ids.h"
 
 #include <algorithm>
+#include <type_traits>
 #include <utility>
 
 namespace tf_sparse {
@@ -22,33 +23,70 @@ struct Chunks {
   int64_t size, count;
 };
 
-// One stable counting-sort pass on a digit of the key. `read(i)` gives the ith entry.
-template <class Read>
-void RadixPass(Read read, Chunks chunks, int shift, int bits, Entry* out, Team& team) {
-  const uint32_t digits = 1u << bits;
-  std::vector<uint32_t> offsets(chunks.count * digits);
-  const auto for_each_entry = [&](auto visit) {
-    team.ForEach(chunks.count, [&](int64_t chunk) {
-      // Locals, or each store to a counter would force them to be read again.
-      uint32_t* const mine = &offsets[chunk * digits];
-      const uint32_t mask = digits - 1, low = shift;
-      const Read source = read;
-#pragma GCC unroll 4
-      for (int64_t i = chunks.Begin(chunk), end = chunks.Begin(chunk + 1); i < end; ++i) {
-        const Entry entry = source(i);
-        visit(entry, mine[entry.key >> low & mask]);
-      }
-    });
-  };
+void PrefetchNextLine(const Entry* entry) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(entry) + 64), 1);
+}
 
-  for_each_entry([](Entry, uint32_t& count) { ++count; });
-  uint32_t total = 0;
-  for (uint32_t digit = 0; digit < digits; ++digit) {
+// A digit of the key.
+struct Digit {
+  uint32_t Of(Entry entry) const { return entry.key >> shift & (Values() - 1); }
+  uint32_t Values() const { return 1u << bits; }
+
+  int shift, bits;
+};
+
+// Calls visit(batch, size) on the entries read(begin), ..., read(end - 1), a few at a time. Reading
+// ahead of the writes matters where a load may not pass a store, as under some defences against
+// Spectre.
+template <class Read, class Visit>
+void InBatches(Read read, int64_t begin, int64_t end, Visit visit) {
+  constexpr int kBatch = 8;
+  for (; begin + kBatch <= end; begin += kBatch) {
+    Entry batch[kBatch];
+    for (int i = 0; i < kBatch; ++i) batch[i] = read(begin + i);
+    visit(batch, std::integral_constant<int, kBatch>{});
+  }
+  for (; begin < end; ++begin) {
+    const Entry entry = read(begin);
+    visit(&entry, std::integral_constant<int, 1>{});
+  }
+}
+
+template <class Read>
+void Count(Read read, int64_t begin, int64_t end, Digit digit, uint32_t* counts) {
+  InBatches(read, begin, end, [=](const Entry* batch, auto size) {
+    for (int i = 0; i < size; ++i) ++counts[digit.Of(batch[i])];
+  });
+}
+
+template <class Read>
+void Scatter(Read read, int64_t begin, int64_t end, Digit digit, uint32_t* offsets, Entry* out) {
+  InBatches(read, begin, end, [=](const Entry* batch, auto size) {
+    uint32_t places[size()];
+    for (int i = 0; i < size; ++i) places[i] = offsets[digit.Of(batch[i])]++;
+    for (int i = 0; i < size; ++i) out[places[i]] = batch[i];
+    // There are too many streams of writes for the processor to follow.
+    for (int i = 0; i < size; ++i) PrefetchNextLine(out + places[i]);
+  });
+}
+
+// One stable counting-sort pass. `read(i)` gives the ith entry.
+template <class Read>
+void RadixPass(Read read, Chunks chunks, Digit digit, Entry* out, Team& team) {
+  const uint32_t values = digit.Values();
+  std::vector<uint32_t> offsets(chunks.count * values);
+  team.ForEach(chunks.count, [&](int64_t chunk) {
+    Count(read, chunks.Begin(chunk), chunks.Begin(chunk + 1), digit, &offsets[chunk * values]);
+  });
+  for (uint32_t value = 0, total = 0; value < values; ++value) {
     for (int64_t chunk = 0; chunk < chunks.count; ++chunk) {
-      total += std::exchange(offsets[chunk * digits + digit], total);
+      total += std::exchange(offsets[chunk * values + value], total);
     }
   }
-  for_each_entry([out](Entry entry, uint32_t& offset) { out[offset++] = entry; });
+  team.ForEach(chunks.count, [&](int64_t chunk) {
+    Scatter(read, chunks.Begin(chunk), chunks.Begin(chunk + 1), digit, &offsets[chunk * values],
+            out);
+  });
 }
 
 // The largest id when read as unsigned, which makes a negative id larger than any valid one.
@@ -102,10 +140,10 @@ void SortedIds::RadixSort(const Index* ids, int bits, Team& team) {
   const auto read_ids = [ids](int64_t i) {
     return Entry{static_cast<uint32_t>(ids[i]), static_cast<uint32_t>(i)};
   };
-  RadixPass(read_ids, chunks, 0, digit_bits, entries_, team);
+  RadixPass(read_ids, chunks, {0, digit_bits}, entries_, team);
   for (int shift = digit_bits; shift < bits; shift += digit_bits) {
     const auto read_entries = [from = entries_](int64_t i) { return from[i]; };
-    RadixPass(read_entries, chunks, shift, digit_bits, spare, team);
+    RadixPass(read_entries, chunks, {shift, digit_bits}, spare, team);
     std::swap(entries_, spare);
   }
 }

@@ -23,7 +23,7 @@ class LockedVariables {
  public:
   // Locks the variables behind inputs [0, count) for as long as this object lives.
   absl::Status Lock(tensorflow::OpKernelContext* context, int count, const std::string& table) {
-    std::vector<tensorflow::mutex*> mutexes;
+    std::vector<decltype(variables_[0]->mu())> mutexes;
     variables_.resize(count);
     for (int i = 0; i < count; ++i) {
       const tensorflow::Tensor& input = context->input(i);
@@ -40,7 +40,7 @@ class LockedVariables {
                     "was passed twice.");
     }
     locks_.reserve(count);
-    for (tensorflow::mutex* mutex : mutexes) locks_.emplace_back(*mutex);
+    for (auto* mutex : mutexes) locks_.emplace_back(*mutex);
     for (int i = 0; i < count; ++i) {
       if (!variables_[i]->is_initialized || !tensor(i).IsInitialized()) {
         return Uninitialised(table, i, "");
