@@ -51,7 +51,7 @@ def apply_core(
         values_of(gradient).numpy().reshape(-1, arrays[0][0].size),
         None if ids is None else ids.numpy().astype(np.int64),
         hyperparameters=[float(value) for value in step.rule.hyperparameters],
-        learning_rate=step.learning_rate,
+        learning_rate=float(step.learning_rate),
         gradient_scale=step.gradient_scale,
         weight_decay=step.weight_decay,
         l2=step.l2,

@@ -1,5 +1,7 @@
 #include "cc/cpu/team.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -11,6 +13,27 @@ namespace {
 
 constexpr std::chrono::microseconds kHelperPatience{200};
 
+// Linux often wakes a helper on the caller's own processor, because TensorFlow's other threads
+// spin for a moment before they sleep, and takes milliseconds to part the two. That is a whole
+// update at half speed. So the helper steps aside, and at once gets back all the processors it had.
+#ifdef __linux__
+int CurrentProcessor() { return sched_getcpu(); }
+
+void LeaveProcessor(int processor) {
+  cpu_set_t allowed;
+  if (processor < 0 || processor >= CPU_SETSIZE) return;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(processor, &others);
+  if (CPU_COUNT(&others) > 0 && sched_setaffinity(0, sizeof(others), &others) == 0) {
+    sched_setaffinity(0, sizeof(allowed), &allowed);
+  }
+}
+#else
+int CurrentProcessor() { return -1; }
+void LeaveProcessor(int) {}
+#endif
+
 }  // namespace
 
 struct Team::Shared {
@@ -19,6 +42,7 @@ struct Team::Shared {
   std::atomic<int64_t> claimed{0};
   std::atomic<int64_t> finished{0};
   std::atomic<int> helpers{0};
+  std::atomic<int> callers_processor{-1};
   std::atomic<bool> dismissed{false};
   // Written between phases and read only with a claim in hand.
   const std::function<void(int64_t)>* task = nullptr;
@@ -39,6 +63,9 @@ struct Team::Shared {
 
   void Help() {
     using Clock = std::chrono::steady_clock;
+    if (!dismissed.load() && CurrentProcessor() == callers_processor.load()) {
+      LeaveProcessor(callers_processor.load());
+    }
     auto idle_since = Clock::now();
     while (!dismissed.load()) {
       if (Work()) {
@@ -70,10 +97,12 @@ void Team::ForEach(int64_t tasks, const std::function<void(int64_t)>& task) {
   shared.task = &task;
   shared.first = shared.offered.load();
   shared.offered += tasks;
-  for (int64_t missing = std::min<int64_t>(threads_, tasks) - 1 - shared.helpers.load();
-       missing > 0; --missing) {
-    ++shared.helpers;
-    schedule_([keep_alive = shared_] { keep_alive->Help(); });
+  const int64_t missing = std::min<int64_t>(threads_, tasks) - 1 - shared.helpers.load();
+  if (missing > 0) {
+    shared.callers_processor = CurrentProcessor();
+    shared.helpers += missing;
+    for (int i = 0; i < missing; ++i) schedule_([keep_alive = shared_] { keep_alive->Help(); });
+    std::this_thread::yield();  // to a helper that woke on this processor
   }
   shared.Work();
   while (shared.finished.load() < shared.first + tasks) std::this_thread::yield();
