@@ -1,11 +1,15 @@
-# Each target sets up what it needs under .venv.
+# Each target sets up what it needs under .venv and .tools.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CC_FILES := $(shell find cc benchmarks -name '*.cc' -o -name '*.h')
 BUILD_INPUTS := $(filter-out cc/tests/% benchmarks/%,$(CC_FILES)) setup.py pyproject.toml build_support/sources.bzl
 
-.PHONY: demo test lint format
+BAZEL_HOME := $(CURDIR)/.tools/bazel
+BAZEL := JAVA_HOME=$(BAZEL_HOME)/lib/jvm PYTHON=$(abspath $(BIN))/python $(BAZEL_HOME)/bin/bazel --batch
+PEERS := .venv-peers
+
+.PHONY: demo test lint format bazel-test benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/movielens.py $(RATINGS)
@@ -23,6 +27,24 @@ format: $(VENV)/installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CC_FILES)
+
+bazel-test: $(VENV)/installed $(BAZEL_HOME)/bin/bazel
+	$(BAZEL) test //...
+	PYTHONPATH=bazel-bin $(BIN)/python -c "import _core, tensorflow as tf; _core.instruction_sets(); \
+	  tf.load_op_library('bazel-bin/libtf_sparse_ops.so').tf_sparse_deduplicate([1], [1.0], 2)"
+	$(BAZEL) test --config=asan //:core_test
+	$(BAZEL) test --config=tsan //:core_test
+
+benchmark: $(VENV)/installed $(PEERS)/installed
+	$(BIN)/python benchmarks/updates.py --peers-python $(abspath $(PEERS))/bin/python
+
+$(BAZEL_HOME)/bin/bazel:
+	micromamba create --yes --quiet --prefix $(BAZEL_HOME) --channel conda-forge bazel=$$(cat .bazelversion)
+
+$(PEERS)/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv $(PEERS)
+	DS_BUILD_OPS=0 $(PEERS)/bin/python -m pip install --quiet --requirement $<
+	touch $@
 
 # TensorFlow comes first, or pip would fetch a second copy just to build against.
 $(VENV)/created:

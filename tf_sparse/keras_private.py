@@ -90,6 +90,10 @@ class OptimizerHooks(keras.Optimizer):
         """The same for a Keras variable, its `tf.Variable` and each replica's copy of that."""
         return self._var_key(variable)
 
+    def track(self, variable: keras.Variable) -> None:
+        """Adds to `variables`. Assigning would too, but not while a wrapper builds us."""
+        self._track_variable(variable)
+
     def step_counter(self) -> tf.Variable:
         """Counts calls of `apply`, whereas `iterations` counts whole accumulated steps."""
         return self._iterations.value

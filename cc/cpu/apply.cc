@@ -10,14 +10,18 @@ namespace tf_sparse {
 namespace {
 
 constexpr int64_t kDenseTaskFloats = 1 << 16;
+constexpr int64_t kDenseFloatsAhead = 256;
 
-// Updates `count` floats from `offset` on in each of the table's arrays.
+// Updates `count` floats from `offset` on in each of the table's arrays, and prefetches as many
+// from `later` on.
 template <int N, class Rule>
 void UpdateFloats(const Rule rule, const Prologue prologue, const TableView& table, int64_t offset,
-                  int64_t count, const float* gradient) {
+                  int64_t count, const float* gradient, int64_t later) {
   static_assert(Rule::kSlots <= kMaxSlots);
   ForEachLanes<N>(0, count, [&](auto lanes, int64_t i) {
     using V = decltype(lanes);
+    __builtin_prefetch(table.weights + later + i);
+    for (int s = 0; s < Rule::kSlots; ++s) __builtin_prefetch(table.slots[s] + later + i);
     V g = V::Load(gradient + i);
     V w = V::Load(table.weights + offset + i);
     V state[kMaxSlots];
@@ -31,14 +35,15 @@ void UpdateFloats(const Rule rule, const Prologue prologue, const TableView& tab
 
 template <int N, class Rule>
 void UpdateRow(const Rule& rule, const Prologue& prologue, const TableView& table, int64_t row,
-               const float* gradient) {
-  const int64_t offset = row * table.width;
+               const float* gradient, int64_t later_row) {
+  const int64_t offset = row * table.width, later = later_row * table.width;
   if constexpr (Rule::kCountsRows) {
+    __builtin_prefetch(table.row_counts + later_row);
     // Unsigned, so that a count of any value is safe to raise.
     const int64_t count = table.row_counts[row] = static_cast<uint64_t>(table.row_counts[row]) + 1;
-    UpdateFloats<N>(rule.ForCount(count), prologue, table, offset, table.width, gradient);
+    UpdateFloats<N>(rule.ForCount(count), prologue, table, offset, table.width, gradient, later);
   } else {
-    UpdateFloats<N>(rule, prologue, table, offset, table.width, gradient);
+    UpdateFloats<N>(rule, prologue, table, offset, table.width, gradient, later);
   }
 }
 
@@ -49,14 +54,13 @@ struct UpdateSink {
     for (int s = 0; s < Rule::kSlots; ++s) {
       PrefetchRow(table.slots[s] + id * table.width, table.width);
     }
-    if constexpr (Rule::kCountsRows) __builtin_prefetch(table.row_counts + id);
   }
 
   template <int N>
   void Take(const MergedRow& row) const {
     Prologue scaled = prologue;
     if (duplicates == Duplicates::kMean) scaled.gradient_scale /= row.occurrences;
-    UpdateRow<N>(rule, scaled, table, row.id, row.sum);
+    UpdateRow<N>(rule, scaled, table, row.id, row.sum, row.later_id);
   }
 
   Rule rule;
@@ -78,10 +82,12 @@ void ApplyDenseRule(const Rule& rule, const Prologue& prologue, const TableView&
     RunOn(team.isa(), [&](auto lanes) {
       if constexpr (Rule::kCountsRows) {
         for (int64_t row = begin; row < end; ++row) {
-          UpdateRow<lanes()>(rule, prologue, table, row, gradient + row * unit);
+          UpdateRow<lanes()>(rule, prologue, table, row, gradient + row * unit,
+                             std::min(row + 1, end - 1));
         }
       } else {
-        UpdateFloats<lanes()>(rule, prologue, table, begin, end - begin, gradient + begin);
+        const int64_t later = std::min(begin + kDenseFloatsAhead, units - (end - begin));
+        UpdateFloats<lanes()>(rule, prologue, table, begin, end - begin, gradient + begin, later);
       }
     });
   });

@@ -9,26 +9,13 @@
 #include <cstdint>
 #include <memory>
 
+#include "cc/cpu/gradient_reader.h"
 #include "cc/cpu/lanes.h"
 #include "cc/cpu/merge_plan.h"
 #include "cc/cpu/sort_ids.h"
 #include "cc/cpu/team.h"
 
 namespace tf_sparse {
-
-inline constexpr int64_t kLineBytes = 64;
-
-// Asks for a row's cache lines. Past the first few the processor's own prefetcher takes over.
-inline void PrefetchRow(const float* row, int64_t width) {
-  constexpr int64_t kMaxFloats = 256;
-  const uintptr_t begin = reinterpret_cast<uintptr_t>(row);
-  const uintptr_t end = begin + std::min(width, kMaxFloats) * sizeof(float);
-  for (uintptr_t line = begin & -kLineBytes; line < end; line += kLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(line));
-  }
-  // Without this GCC finds that the function has no effect, and deletes every call of it.
-  asm volatile("");
-}
 
 // One id's merged gradient.
 struct MergedRow {
@@ -37,59 +24,12 @@ struct MergedRow {
   int64_t occurrences;
   int64_t span;     // index in the plan
   int64_t ordinal;  // among the distinct ids of that span
+  // An id whose turn comes soon. Prefetching its rows a line at a time, between the arithmetic on
+  // this one's, keeps the memory system busy; a burst of prefetches stalls the arithmetic.
+  int64_t later_id;
 };
 
 namespace internal {
-
-// How many rows ahead to prefetch, to keep about as many lines in flight as a core can.
-inline int64_t RowsAhead(int64_t width) {
-  constexpr int64_t kFloatsAhead = 384;
-  return std::clamp<int64_t>(kFloatsAhead / std::max<int64_t>(width, 1), 2, 32);
-}
-
-template <int N>
-void AddRows(const float* a, const float* b, float* sum, int64_t width) {
-  ForEachLanes<N>(0, width, [=](auto lanes, int64_t i) {
-    using V = decltype(lanes);
-    (V::Load(a + i) + V::Load(b + i)).Store(sum + i);
-  });
-}
-
-// Reads the gradient rows of entries [begin, end), in order.
-class GradientReader {
- public:
-  GradientReader(const Entry* entries, int64_t begin, int64_t end, const float* rows, int64_t width)
-      : next_(entries + begin),
-        end_(entries + end),
-        rows_(rows),
-        width_(width),
-        ahead_(RowsAhead(width)) {
-    for (int64_t i = 0; i < ahead_; ++i) Prefetch(i);
-  }
-
-  // The sum of the next `count` rows: in `scratch`, or where it lies if there is only one.
-  template <int N>
-  const float* Sum(int64_t count, float* scratch) {
-    const float* sum = Next();
-    for (; count > 1; --count, sum = scratch) AddRows<N>(sum, Next(), scratch, width_);
-    return sum;
-  }
-
- private:
-  void Prefetch(int64_t ahead) const {
-    if (ahead < end_ - next_) PrefetchRow(rows_ + next_[ahead].position * width_, width_);
-  }
-
-  const float* Next() {
-    Prefetch(ahead_);
-    return rows_ + (next_++)->position * width_;
-  }
-
-  const Entry* next_;
-  const Entry* const end_;
-  const float* const rows_;
-  const int64_t width_, ahead_;
-};
 
 template <int N, class Sink>
 void MergeSpan(const SortedIds& ids, Span span, int64_t span_index, const float* gradients,
@@ -112,16 +52,17 @@ void MergeSpan(const SortedIds& ids, Span span, int64_t span_index, const float*
   const int64_t ahead = RowsAhead(width);
   for (int64_t i = 0; i < std::min(ahead, distinct); ++i) sink.Prefetch(id_at(i));
   for (int64_t i = 0; i < distinct; ++i) {
-    if (i + ahead < distinct) sink.Prefetch(id_at(i + ahead));
+    const int64_t later_id = id_at(std::min(i + ahead, distinct - 1));
     const int64_t count = starts[i + 1] - starts[i];
-    sink.template Take<N>({id_at(i), reader.Sum<N>(count, scratch), count, span_index, i});
+    sink.template Take<N>(
+        {id_at(i), reader.Sum<N>(count, scratch), count, span_index, i, later_id});
   }
 }
 
 }  // namespace internal
 
 // Calls sink.Take<N>(MergedRow) once for each distinct id, from any of the team's threads, and
-// sink.Prefetch(id) a little earlier. `gradients` is [ids.size(), width], in the ids' first order.
+// sink.Prefetch(id) for those that no `later_id` announces. `gradients` is [ids.size(), width].
 template <class Sink>
 void MergeRows(const SortedIds& ids, const MergePlan& plan, const float* gradients, int64_t width,
                const Sink& sink, Team& team) {
@@ -131,7 +72,7 @@ void MergeRows(const SortedIds& ids, const MergePlan& plan, const float* gradien
   const auto sum_block = [&](auto lanes, int64_t index) {
     const Block block = plan.blocks[index];
     float* const out = block_sums.get() + index * width;
-    internal::GradientReader reader(ids.entries(), block.begin, block.end, gradients, width);
+    GradientReader reader(ids.entries(), block.begin, block.end, gradients, width);
     const float* sum = reader.Sum<lanes()>(block.end - block.begin, out);
     if (sum != out) std::copy_n(sum, width, out);
   };
@@ -160,9 +101,10 @@ void MergeRows(const SortedIds& ids, const MergePlan& plan, const float* gradien
       const int64_t count = span.end - span.begin;
       float* const sum = block_sums.get() + span.first_block * width;
       for (int64_t block = 1; block * kBlock < count; ++block) {
-        internal::AddRows<lanes()>(sum, sum + block * width, sum, width);
+        for (int64_t i = 0; i < width; ++i) sum[i] += sum[block * width + i];
       }
-      sink.template Take<lanes()>({ids.Id(ids.entries()[span.begin].key), sum, count, index, 0});
+      const int64_t id = ids.Id(ids.entries()[span.begin].key);
+      sink.template Take<lanes()>({id, sum, count, index, 0, id});
     }
   });
 }

@@ -71,7 +71,7 @@ class ShardedArray:
         with tf.init_scope():
             for variable in self.variables:
                 for start, stop in pieces(variable.shape[0], self.row_shape):
-                    rows.write(variable, _ids(range(start, stop)), tf.constant(value, self.dtype))
+                    rows.write(variable, _ids(range(start, stop)), tf.constant(value, tf.float64))
 
     def write_rows(self, start: int, values: Any) -> None:
         """Overwrites consecutive rows in place, which keeps the huge pages."""
@@ -207,7 +207,7 @@ class Shard(VariableHooks):
             )
         elif not value.shape.is_compatible_with(self._PLACEHOLDER_SHAPE):
             raise ValueError(
-                f"The checkpoint has a weight of shape {value.shape} in the place of '{self.path}'. "
+                f"The checkpoint has a weight of shape {value.shape} in place of '{self.path}'. "
                 "Restore it into a model with the number of shards that it was saved from."
             )
 

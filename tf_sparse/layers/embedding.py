@@ -127,8 +127,8 @@ class DistEmbedding(keras.Layer):
             raise AttributeError(f"Build layer '{self.name}' before using its `embeddings`.")
         if self._partition.shards > 1:
             raise AttributeError(
-                f"Layer '{self.name}' has {self._partition.shards} shards, so no one variable holds "
-                "its table. Use `get_table` and `set_table`."
+                f"Layer '{self.name}' has {self._partition.shards} shards, so no one variable "
+                "holds its table. Use `get_table` and `set_table`."
             )
         return self._table.shards[0]
 

@@ -22,11 +22,19 @@ def require(condition: tf.Tensor, table: str, message: Callable[[], Sequence[Any
     if compiling_with_xla():
         return []
 
-    def fail() -> tf.Tensor:
+    def text() -> tf.Tensor:
         parts = [p if isinstance(p, str) else tf.strings.format("{}", [p]) for p in message()]
-        failure = tf.raw_ops.Assert(
-            condition=False, data=[tf.strings.join([_prefix(table), *parts])]
-        )
+        return tf.strings.join([_prefix(table), *parts])
+
+    if tf.executing_eagerly():
+        if not condition:
+            raise tf.errors.InvalidArgumentError(None, None, text().numpy().decode())
+        return []
+
+    def fail() -> tf.Tensor:
+        # The op would put a backslash before each quote.
+        unquoted = tf.strings.regex_replace(text(), "['\"]", "")
+        failure = tf.raw_ops.Assert(condition=False, data=[unquoted])
         with tf.control_dependencies([failure]):
             return tf.constant(False)
 

@@ -36,6 +36,12 @@ class SparseOptimizer(StatefulOptimizer):
     def __init__(self, learning_rate: Any, duplicates: str, l2: float, **kwargs: Any) -> None:
         if not callable(learning_rate):
             learning_rate = arguments.number("learning_rate", learning_rate)
+        for name in ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm"):
+            if kwargs.get(name) is not None:
+                kwargs[name] = arguments.number(name, kwargs[name])
+        factor = kwargs.get("loss_scale_factor")
+        if factor is not None and arguments.number("loss_scale_factor", factor) == 0:
+            raise ValueError("`loss_scale_factor` must be above 0, or None.")
         super().__init__(learning_rate=learning_rate, **kwargs)
         self.duplicates = arguments.one_of("duplicates", duplicates, ("sum", "mean"))
         self.l2 = arguments.number("l2", l2)
@@ -145,7 +151,7 @@ class SparseOptimizer(StatefulOptimizer):
             ]
             scale = 1.0
 
-        learning_rate = _float64(self.learning_rate)
+        learning_rate = self._current_learning_rate()
         rules = {kind: self._rule(kind) for kind in {target.is_table for target, _ in updates}}
         written = []
         for target, gradient in updates:
@@ -157,7 +163,7 @@ class SparseOptimizer(StatefulOptimizer):
                 rules[target.is_table],
                 learning_rate,
                 gradient_scale=scale,
-                weight_decay=_float64(self.weight_decay) if target.decays else 0.0,
+                weight_decay=self.weight_decay if target.decays else 0.0,
                 l2=self.l2,
                 duplicates=duplicates or "sum",
                 table=target.name,
@@ -167,6 +173,15 @@ class SparseOptimizer(StatefulOptimizer):
                 constrain(target.variable, target.constraint, rows.ids_of(gradient))
         return tf.group(written)
 
+    def _current_learning_rate(self) -> Any:
+        rate = self.learning_rate
+        if isinstance(rate, int | float):
+            return float(rate)
+        rate = tf.cast(rate, tf.float64)
+        if rate.shape.rank not in (None, 0):
+            raise ValueError(f"`learning_rate` must be a scalar, but has shape {rate.shape}.")
+        return rate
+
     def _count_step(self) -> None:
         overwrites = self.use_ema and self.ema_overwrite_frequency
         due = tf.equal((self.iterations + 1) % overwrites, 0) if overwrites else None
@@ -175,7 +190,7 @@ class SparseOptimizer(StatefulOptimizer):
             tf.cond(due, lambda: self.finalize_variable_values(None), lambda: None)
 
     def finalize_variable_values(self, var_list: Sequence[Any] | None) -> None:
-        """With `use_ema`, overwrites the variables with their averages, as `fit` does at its end."""
+        """With `use_ema`, overwrites the variables with their averages, as `fit` does last."""
         for target in self._own.targets.values():
             if target.average:
                 target.average.overwrite_weights()
@@ -195,8 +210,8 @@ class SparseOptimizer(StatefulOptimizer):
         for table in tables:
             if getattr(table, "regularizer", None):
                 self._warn_once(
-                    f"The regularizer of '{name_of(table)}' makes its gradient dense, so every step "
-                    "costs the whole table. That of tf_sparse.DistEmbedding does not."
+                    f"The regularizer of '{name_of(table)}' makes its gradient dense, so every "
+                    "step costs the whole table. That of tf_sparse.DistEmbedding does not."
                 )
 
     def _warn_of_whole_table_costs(self, updates: list[Update]) -> None:
@@ -213,16 +228,11 @@ class SparseOptimizer(StatefulOptimizer):
                 )
             if self.gradient_accumulation_steps and compiling_with_xla():
                 self._warn_once(
-                    "XLA needs fixed sizes, so with `gradient_accumulation_steps` each update costs "
-                    "the whole table. With jit_compile=False it costs only the touched rows."
+                    "XLA needs fixed sizes, so with `gradient_accumulation_steps` each update "
+                    "costs the whole table. With jit_compile=False it costs only the touched rows."
                 )
 
     def _warn_once(self, message: str) -> None:
         if message not in self._own.warnings:
             self._own.warnings.add(message)
             warnings.warn(message, stacklevel=2)
-
-
-def _float64(scalar: Any) -> Any:
-    """Leaves a Python number its precision."""
-    return float(scalar) if isinstance(scalar, int | float) else tf.cast(scalar, tf.float64)

@@ -8,8 +8,7 @@ import tensorflow as tf
 
 
 def clips(optimizer: keras.Optimizer) -> bool:
-    limits = (optimizer.clipnorm, optimizer.global_clipnorm, optimizer.clipvalue)
-    return any(limit and limit > 0 for limit in limits)
+    return bool(optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue)
 
 
 def clip(

@@ -103,7 +103,7 @@ class StatefulOptimizer(OptimizerHooks):
         for variable in variables:
             if any(id(shard) not in given for shard in shards_of(variable)):
                 raise ValueError(
-                    f"'{name_of(variable)}' has {len(shards_of(variable))} shards, and one optimizer "
+                    f"'{name_of(variable)}' has several shards, and one optimizer "
                     "must train them all. In an OptimizerMap, end the pattern with 'embeddings.*'."
                 )
 
@@ -159,6 +159,7 @@ class StatefulOptimizer(OptimizerHooks):
             array = ShardedArray(name, partition, shape[1:], dtype, device=_backing(weight).device)
             array.fill(slot.initial_value)
             variable = array.shards[0]
+            self.track(variable)
         else:
             with tf.device(_backing(weight).device):
                 initial = tf.fill(

@@ -1,0 +1,59 @@
+load(
+    "//build_support:sources.bzl",
+    "COMPILE_FLAGS",
+    "CORE_SOURCES",
+    "LINK_FLAGS",
+    "OP_LINK_FLAGS",
+    "OP_SOURCES",
+    "PYTHON_SOURCES",
+)
+
+CORE_HEADERS = glob([
+    "cc/core/*.h",
+    "cc/cpu/*.h",
+])
+
+cc_library(
+    name = "core",
+    srcs = CORE_SOURCES,
+    hdrs = CORE_HEADERS,
+    copts = COMPILE_FLAGS,
+    linkopts = LINK_FLAGS,
+    linkstatic = True,
+)
+
+cc_binary(
+    name = "libtf_sparse_ops.so",
+    srcs = OP_SOURCES + glob([
+        "cc/kernels/*.h",
+        "cc/ops/*.h",
+    ]),
+    copts = COMPILE_FLAGS,
+    linkopts = OP_LINK_FLAGS,
+    linkshared = True,
+    deps = [
+        ":core",
+        "@python_packages//:tensorflow",
+    ],
+)
+
+cc_binary(
+    name = "_core.so",
+    srcs = PYTHON_SOURCES,
+    copts = COMPILE_FLAGS,
+    linkshared = True,
+    deps = [
+        ":core",
+        "@python_packages//:pybind11",
+    ],
+)
+
+# Compiles the core again, with the 16-lane loops built for any x86 processor.
+cc_test(
+    name = "core_test",
+    size = "medium",
+    srcs = CORE_SOURCES + CORE_HEADERS + glob(["cc/tests/*"]),
+    copts = COMPILE_FLAGS,
+    linkopts = LINK_FLAGS,
+    local_defines = ['TF_SPARSE_AVX512_TARGET=\\"sse2\\"'],
+)

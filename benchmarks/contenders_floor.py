@@ -1,0 +1,65 @@
+"""floor.cc, compiled for this processor and this width, at its best prefetch distance."""
+
+import ctypes
+import mmap
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from workloads import BATCHES, Workload
+
+ENTRIES_PER_TASK = 2048
+
+
+def _array(shape: tuple[int, ...], values: np.ndarray | float, huge_pages: bool) -> np.ndarray:
+    memory = mmap.mmap(-1, 4 * int(np.prod(shape)), mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    array = np.frombuffer(memory, np.float32).reshape(shape)
+    array[...] = values
+    return array
+
+
+def _grouped(ids: np.ndarray) -> list[np.ndarray]:
+    order = np.argsort(ids, kind="stable")
+    distinct, starts = np.unique(ids[order], return_index=True)
+    cuts = np.searchsorted(starts, np.arange(0, len(ids), ENTRIES_PER_TASK))
+    tasks = np.union1d(cuts, [len(distinct)])
+    return [a.astype(np.int32) for a in (order, np.append(starts, len(ids)), distinct, tasks)]
+
+
+def floor(rule: str, workload: Workload) -> Callable[[int], None]:
+    with tempfile.TemporaryDirectory() as folder:
+        source, output = Path(__file__).with_name("floor.cc"), f"{folder}/floor.so"
+        flags = [
+            "-O3",
+            "-march=native",
+            "-fopenmp",
+            "-shared",
+            "-fPIC",
+            f"-DWIDTH={workload.width}",
+        ]
+        subprocess.run(["g++", *flags, source, "-o", output], check=True)
+        add_to_rows = ctypes.CDLL(output).AddToRows
+
+    # The same kinds of page as tf_sparse has: huge under tables, ordinary under gradients.
+    shape = (workload.rows, workload.width)
+    arrays = [_array(shape, 1.0, True) for _ in range(3 if rule == "adam" else 2)]
+    gradients = [_array(g.shape, g, False) for g in workload.gradients()]
+    groups = [_grouped(ids) for ids in workload.id_batches()]
+
+    def step(ahead: int, batch: int) -> None:
+        pointers = (ctypes.c_void_p * len(arrays))(*(a.ctypes.data for a in arrays))
+        inputs = [ctypes.c_void_p(a.ctypes.data) for a in (gradients[batch], *groups[batch])]
+        add_to_rows(pointers, len(arrays), *inputs, len(groups[batch][-1]) - 1, ahead)
+
+    def seconds(ahead: int) -> float:
+        start = time.perf_counter()
+        for batch in range(BATCHES):
+            step(ahead, batch)
+        return time.perf_counter() - start
+
+    return partial(step, min(3 * [2, 4, 8, 16, 32, 64], key=seconds))

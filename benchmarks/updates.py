@@ -1,0 +1,86 @@
+"""Times the optimizer step beside its peers and the floor, in turns. Needs about 20 GiB."""
+
+import argparse
+import statistics
+import sys
+import time
+
+from contender import Contender
+from workloads import WORKLOADS
+
+CONTENDERS = {
+    "tf_sparse": "contenders_tensorflow.ours",
+    "Keras": "contenders_tensorflow.stock_keras",
+    "TF ops": "contenders_tensorflow.stock_ops",
+    "PyTorch": "contenders_torch.pytorch",
+    "FBGEMM": "contenders_torch.fbgemm",
+    "DeepSpeed": "contenders_torch.deepspeed",
+    "floor": "contenders_floor.floor",
+    "empty call": "contenders_tensorflow.empty_function",
+}
+PEERS = ("Keras", "TF ops", "PyTorch", "FBGEMM", "DeepSpeed")
+# Thread pools spin for a while after their work, and would steal from the next contender.
+REST_SECONDS = 0.05
+
+
+def takes_part(name: str, rule: str, workload: str) -> bool:
+    if WORKLOADS[workload].ids is None:
+        return rule == "adagrad" and name in ("tf_sparse", "Keras", "PyTorch", "DeepSpeed")
+    return name != "DeepSpeed" and (name != "FBGEMM" or rule == "adagrad")  # it has no CPU Adam
+
+
+def measure(
+    contenders: dict[str, Contender], rule: str, workload: str, rounds: int
+) -> dict[str, float]:
+    times: dict[str, list[float]] = {n: [] for n in contenders if takes_part(n, rule, workload)}
+    for name in times:
+        contenders[name].ask("prepare", rule, workload)
+    for _ in range(rounds):
+        for name in times:
+            time.sleep(REST_SECONDS)
+            times[name] += contenders[name].ask("turn")
+    for name in times:
+        contenders[name].ask("release")
+    return {name: statistics.median(own) for name, own in times.items()}
+
+
+def row(medians: dict[str, float], names: list[str]) -> list[str]:
+    ours, peers = medians["tf_sparse"], [medians[name] for name in PEERS if name in medians]
+    return [
+        *(f"{medians[n]:.{2 if medians[n] < 10 else 1}f}" if n in medians else "" for n in names),
+        f"{min(peers) / ours:.1f}x" if peers else "",
+        f"{ours / medians['floor']:.2f}x" if "floor" in medians else "",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--peers-python", help="an interpreter with peers.txt installed")
+    parser.add_argument("--without", nargs="+", choices=list(CONTENDERS)[1:], default=[])
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+
+    contenders = {}
+    for name, function in CONTENDERS.items():
+        python = arguments.peers_python if "torch" in function else sys.executable
+        if python and name not in arguments.without:
+            contenders[name] = Contender(python, function)
+    columns = ["workload", "rule", *contenders, "fastest peer / ours", "ours / floor"]
+    print("Median milliseconds a step.\n")
+    print("|", " | ".join(columns), "|\n|" + " --- |" * len(columns))
+    for workload in arguments.workloads:
+        for rule in ("adam", "adagrad"):
+            if medians := measure(contenders, rule, workload, arguments.rounds):
+                print(
+                    "|",
+                    " | ".join([workload, rule, *row(medians, list(contenders))]),
+                    "|",
+                    flush=True,
+                )
+    for contender in contenders.values():
+        contender.close()
+
+
+if __name__ == "__main__":
+    main()

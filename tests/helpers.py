@@ -1,0 +1,80 @@
+"""Models, data and processes that several test files use."""
+
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tf_sparse
+
+OPTIMIZERS = {
+    "adam": tf_sparse.SparseAdam,
+    "adagrad": tf_sparse.SparseAdagrad,
+    "sgd": tf_sparse.SparseSGD,
+}
+ROWS = 24
+
+
+def slices(ids, values, dtype=tf.float32):
+    return tf.IndexedSlices(tf.constant(values, dtype), tf.constant(ids, tf.int64))
+
+
+def as_gradient(gradient, dtype=tf.float32):
+    """From the reference's form."""
+    if gradient is None:
+        return None
+    return slices(*gradient, dtype) if isinstance(gradient, tuple) else tf.constant(gradient, dtype)
+
+
+def stepper(optimizer, variables, mode):
+    """`optimizer.apply` on these variables; `mode` is "eager", "graph" or "xla"."""
+
+    def step(gradients):
+        optimizer.apply(gradients, variables)
+
+    return step if mode == "eager" else tf.function(step, jit_compile=mode == "xla")
+
+
+def small_model(optimizer=None, rows=ROWS, embedding=tf_sparse.DistEmbedding, **options):
+    """The same weights whatever the sharding."""
+    ids = keras.Input((3,), dtype="int64")
+    table = embedding(
+        rows, 4, keras.initializers.RandomNormal(0, 0.5, seed=1), name="table", **options
+    )
+    head = keras.layers.Dense(
+        1, kernel_initializer=keras.initializers.GlorotUniform(2), name="head"
+    )
+    model = keras.Model(ids, head(keras.layers.Flatten()(table(ids))))
+    if optimizer is not None:
+        model.compile(optimizer, "mse")
+    return model
+
+
+def examples(count=40, rows=ROWS - 4):
+    """The last rows never occur."""
+    random = np.random.default_rng(0)
+    return random.zipf(1.3, (count, 3)) % rows, random.normal(size=(count, 1)).astype("float32")
+
+
+def fit(model, epochs=2, data=None, **options):
+    return model.fit(
+        *(data or examples()), batch_size=8, epochs=epochs, shuffle=False, verbose=0, **options
+    )
+
+
+def whole_weights(model):
+    return [model.get_layer("table").get_table(), *model.get_layer("head").get_weights()]
+
+
+def assert_same_weights(model, twin, tolerance=0.0):
+    for ours, theirs in zip(whole_weights(model), whole_weights(twin), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance)
+
+
+def run_python(*arguments, status=0, **options):
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result.stdout + result.stderr

@@ -1,0 +1,121 @@
+"""Every rule on every back end, against the float64 reference."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import OPTIMIZERS, as_gradient, stepper
+from reference import Reference
+
+from tf_sparse.__main__ import apply_core
+from tf_sparse.ops import _core
+from tf_sparse.ops.apply import apply_kernel, apply_portably
+from tf_sparse.optimizers import base
+
+RULES = {
+    "adam": ("adam", {}),
+    "amsgrad": ("adam", {"amsgrad": True, "beta_2": 0.9, "weight_decay": 0.1}),
+    "adam_per_row": ("adam", {"bias_correction": "per_row", "duplicates": "mean", "epsilon": 1e-5}),
+    "amsgrad_per_row": ("adam", {"bias_correction": "per_row", "amsgrad": True, "beta_1": 0.0}),
+    "adagrad": ("adagrad", {"initial_accumulator_value": 0.0, "loss_scale_factor": 4.0}),
+    "adagrad_outside": (
+        "adagrad",
+        {"initial_accumulator_value": 0.0, "epsilon_inside_sqrt": False},
+    ),
+    "adagrad_l2": ("adagrad", {"l2": 0.1}),
+    "sgd": ("sgd", {"l2": 0.1, "weight_decay": 0.3}),
+    "momentum": ("sgd", {"momentum": 0.9, "duplicates": "mean"}),
+    "nesterov": ("sgd", {"momentum": 0.9, "nesterov": True}),
+}
+BACK_ENDS = {
+    "op": (apply_kernel, "graph"),
+    "portable": (apply_portably, "graph"),
+    "xla": (apply_portably, "xla"),
+    **{isa: (partial(apply_core, isa), "eager") for isa in _core.instruction_sets()},
+}
+# Each side of every vector width and of the prefetch limit.
+WIDTHS = [1, 3, 4, 7, 8, 15, 16, 17, 24, 50, 64, 385, 769]
+ROWS, IDS, STEPS, RATE = 19, 24, 25, 2.0**-5
+
+every_rule = pytest.mark.parametrize("rule", RULES)
+every_back_end = pytest.mark.parametrize("back_end", BACK_ENDS)
+
+
+def sparse_gradient(random, shape):
+    """Magnitudes from 2^-27 to 1, so that the place of epsilon shows. The last row is never hit.
+
+    Each row's values are small multiples of one power of two. Their sum is then exact, and an
+    adaptive rule cannot turn the rounding of a sum near zero into a whole step.
+    """
+    ids = random.zipf(1.2, IDS) % (shape[0] - 1)
+    values = random.integers(-16, 17, (IDS, *shape[1:])) / 16
+    return ids, (values.T * 2.0 ** -(ids * 11 % 28)).T
+
+
+def dense_gradient(random, shape):
+    return (random.normal(size=shape) * 10.0 ** random.integers(-8, 1, shape)).astype(np.float32)
+
+
+def check(monkeypatch, rule, back_end, shapes, draw, dtype=tf.float32, tolerance=5e-6, steps=STEPS):
+    kind, options = RULES[rule]
+    function, mode = BACK_ENDS[back_end]
+    monkeypatch.setattr(base, "apply", function)
+    random = np.random.default_rng(0)
+    variables = [tf.Variable(tf.constant(random.uniform(-1, 1, shape), dtype)) for shape in shapes]
+    before = [variable.numpy() for variable in variables]
+    reference = Reference(kind, before, RATE, **options)
+    step = stepper(OPTIMIZERS[kind](RATE, **options), variables, mode)
+    for _ in range(steps):
+        gradients = [draw(random, shape) for shape in shapes]
+        reference.apply(gradients)
+        step([as_gradient(g, tf.float64 if dtype == tf.float64 else tf.float32) for g in gradients])
+    for variable, start, expected in zip(variables, before, reference.weights, strict=True):
+        actual = np.asarray(variable.numpy(), np.float64)
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+        if draw is sparse_gradient:
+            np.testing.assert_array_equal(variable.numpy()[-1], start[-1])
+
+
+@every_rule
+@every_back_end
+def test_slices(monkeypatch, rule, back_end):
+    # The portable form has no code that depends on the width, and is slow to trace.
+    widths = [1, 50, 769] if BACK_ENDS[back_end][0] is apply_portably else WIDTHS
+    shapes = [(ROWS,), (ROWS, 3, 5), *((ROWS, width) for width in widths)]
+    check(monkeypatch, rule, back_end, shapes, sparse_gradient)
+
+
+@every_rule
+@every_back_end
+def test_dense_gradients(monkeypatch, rule, back_end):
+    shapes = [(1,), (37,), (5, 769), (2, 3, 4, 5), (2300, 61)]  # the last is several tasks
+    check(monkeypatch, rule, back_end, shapes, dense_gradient, steps=12)
+
+
+@every_rule
+@pytest.mark.parametrize("back_end", ["op", "portable"])
+def test_scalar_variable(monkeypatch, rule, back_end):
+    check(monkeypatch, rule, back_end, [()], dense_gradient)
+
+
+@every_rule
+def test_float64_keeps_its_precision(monkeypatch, rule):
+    check(monkeypatch, rule, "portable", [(ROWS, 5)], sparse_gradient, tf.float64, 1e-12)
+
+
+@pytest.mark.parametrize("back_end", ["portable", "xla"])
+@pytest.mark.parametrize(("dtype", "half_ulp"), [(tf.float16, 2.0**-11), (tf.bfloat16, 2.0**-8)])
+def test_half_precision_only_rounds_the_weights(monkeypatch, back_end, dtype, half_ulp):
+    check(monkeypatch, "adam", back_end, [(ROWS, 5)], sparse_gradient, dtype, 4 * half_ulp, steps=4)
+
+
+@every_back_end
+@pytest.mark.parametrize("rule", ["sgd", "momentum"])
+def test_hot_ids_and_many_tasks(monkeypatch, rule, back_end):
+    def draw(random, shape):
+        return random.zipf(1.1, 40_000) % shape[0], random.normal(
+            0, 0.1, (40_000, shape[1])
+        ).astype("float32")
+
+    check(monkeypatch, rule, back_end, [(5000, 9)], draw, steps=2)

@@ -1,0 +1,38 @@
+"""Fails by name when Keras or TensorFlow moves something that keras_private.py relies on."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import keras
+import pytest
+
+from tf_sparse import keras_private
+
+
+def private_names(hooks):
+    tree = ast.parse(inspect.getsource(hooks))
+    names = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    names |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    return sorted(name for name in names if name.startswith("_") and not name.endswith("__"))
+
+
+@pytest.mark.parametrize("name", private_names(keras_private.VariableHooks))
+def test_variable_has(name):
+    assert hasattr(keras.Variable, name)
+
+
+@pytest.mark.parametrize("name", private_names(keras_private.OptimizerHooks))
+def test_optimizer_has(name):
+    optimizer = keras.optimizers.SGD(use_ema=True, gradient_accumulation_steps=2)
+    optimizer.build([keras.Variable(1.0)])
+    assert hasattr(optimizer, name)
+
+
+def test_no_other_file_reaches_into_the_frameworks():
+    own = Path(keras_private.__file__)
+    for path in set(own.parent.rglob("*.py")) - {own}:
+        text = path.read_text()
+        assert not [m for m in ("keras.src", "tensorflow.python", "__internal__") if m in text], (
+            path
+        )
