@@ -42,7 +42,8 @@ def main() -> None:
 
     size, added = arguments.rows * WIDTH * 4 * (3 if adam else 1), memory.peak() - bare
     print(
-        f"{arguments.rows * WIDTH:,} elements; table and state {size / memory.GIB:.2f} GiB, built in {seconds:.1f} s"
+        f"{arguments.rows * WIDTH:,} elements; table and state {size / memory.GIB:.2f} GiB, "
+        f"built in {seconds:.1f} s"
     )
     print(f"peak above the bare process: {added / memory.GIB:.2f} GiB, {added / size:.3f}x")
     print("the last row was updated correctly")

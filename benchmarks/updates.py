@@ -26,6 +26,8 @@ REST_SECONDS = 0.05
 def takes_part(name: str, rule: str, workload: str) -> bool:
     if WORKLOADS[workload].ids is None:
         return rule == "adagrad" and name in ("tf_sparse", "Keras", "PyTorch", "DeepSpeed")
+    if name == "Keras":  # seconds a step, and never the fastest peer
+        return workload in ("uniform", "zipf", "narrow", "small")
     return name != "DeepSpeed" and (name != "FBGEMM" or rule == "adagrad")  # it has no CPU Adam
 
 
@@ -58,7 +60,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers-python", help="an interpreter with peers.txt installed")
     parser.add_argument("--without", nargs="+", choices=list(CONTENDERS)[1:], default=[])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
     contenders = {}

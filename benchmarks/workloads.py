@@ -36,7 +36,7 @@ WORKLOADS = {
     "narrow": Workload(10_000_000, 16, 262_144, 1.05),
     "small": Workload(1_000_000, 64, 1_024, 1.05),
     "dense": Workload(30_000, 1_000, None),
-    # Shapes and skews that nothing was tuned on.
+    # Other shapes and skews.
     "width50": Workload(4_000_000, 50, 65_536, 1.05),
     "width200": Workload(1_000_000, 200, 32_768, 1.05),
     "mild": Workload(4_000_000, 64, 65_536, 0.8),

@@ -34,7 +34,8 @@ def test_import_does_not_start_the_runtime():
     # This call raises once the runtime has started.
     run_python(
         "-c",
-        "import tf_sparse, tensorflow as tf; tf.config.threading.set_inter_op_parallelism_threads(3)",
+        "import tf_sparse, tensorflow as tf; "
+        "tf.config.threading.set_inter_op_parallelism_threads(3)",
     )
 
 

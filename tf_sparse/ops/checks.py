@@ -4,13 +4,13 @@ Each returns the ops that later writes must wait for. XLA cannot raise, so there
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from tf_sparse.keras_private import compiling_with_xla
 
-Gradient = tf.Tensor | tf.IndexedSlices
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 
 
 def _prefix(table: str) -> str:

@@ -95,7 +95,7 @@ class StatefulOptimizer(OptimizerHooks):
         # Assigned, because that is when a checkpoint restored before this call fills them in.
         self._arrays = list(self._own.arrays)
         targets = [self._own.targets.get(self.variable_key(v)) for v in variables]
-        averages = CurrentAverages([target and target.average for target in targets])
+        averages = CurrentAverages([target.average if target else None for target in targets])
         self.expose(variables, averages if self.use_ema else None)
 
     def _check_whole_tables(self, variables: Sequence[Any]) -> None:
