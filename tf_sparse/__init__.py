@@ -1,11 +1,13 @@
 """Exact, fast training of large embeddings in TensorFlow and Keras 3."""
 
+from tf_sparse import callbacks, distribute
 from tf_sparse.layers.embedding import DistEmbedding
 from tf_sparse.ops.merge import deduplicate
 from tf_sparse.optimizers.adagrad import SparseAdagrad
 from tf_sparse.optimizers.adam import SparseAdam
 from tf_sparse.optimizers.loss_scale import LossScaleOptimizer
 from tf_sparse.optimizers.sgd import SparseSGD
+from tf_sparse.saving.checkpoint import load_checkpoint, save_checkpoint
 from tf_sparse.saving.export import export
 
 __all__ = [
@@ -14,6 +16,10 @@ __all__ = [
     "SparseAdagrad",
     "SparseAdam",
     "SparseSGD",
+    "callbacks",
     "deduplicate",
+    "distribute",
     "export",
+    "load_checkpoint",
+    "save_checkpoint",
 ]

@@ -4,12 +4,14 @@ tests/test_keras_private.py fails by name when one of them moves.
 """
 
 import inspect
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 if keras.backend.backend() != "tensorflow":
     raise ImportError(
@@ -18,24 +20,59 @@ if keras.backend.backend() != "tensorflow":
     )
 
 _CHECKPOINT_KEY = "VARIABLE_VALUE"
+KERAS_EXPORT, TENSORFLOW_EXPORT = "keras.src.export", "tensorflow.python.saved_model"
+PEEKING_METHOD, AVERAGING_FUNCTION = "_maybe_symbolic_build", "reduce_per_replica"
 
 
 def compiling_with_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
-def calling_optimizers() -> Iterator[keras.Optimizer]:
-    """The optimizers with a method on the call stack, innermost first.
+def abort_collectives(message: str) -> None:
+    context.context().abort_collective_ops(tf.errors.DEADLINE_EXCEEDED, message)
 
-    Keras tells neither a variable who updates it nor an optimizer who wraps it.
-    """
-    frame: FrameType | None = inspect.currentframe()
+
+def all_layers(model: keras.Model) -> list[keras.Layer]:
+    return model._flatten_layers()
+
+
+def resume_fit_at(model: keras.Model, epoch: int | None) -> None:
+    """Takes effect if called from `on_train_begin`, and lasts until it is called with None."""
+    model._initial_epoch = epoch
+
+
+# Keras does not tell a variable who updates it, an optimizer who wraps it, a layer that it is being
+# exported or a strategy what a reduction is for. The call stack does.
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",):
-            candidate = frame.f_locals.get("self")
-            if isinstance(candidate, keras.Optimizer):
-                yield candidate
+        yield frame
         frame = frame.f_back
+
+
+def callers(kind: type) -> Iterator[Any]:
+    """The objects of this class that have a method on the call stack, innermost first."""
+    for frame in _frames():
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(
+            frame.f_locals.get("self"), kind
+        ):
+            yield frame.f_locals["self"]
+
+
+def exporting() -> bool:
+    packages = (f"{KERAS_EXPORT}.", f"{TENSORFLOW_EXPORT}.")
+    return any(frame.f_globals.get("__name__", "").startswith(packages) for frame in _frames())
+
+
+def keras_is_peeking_at_a_batch() -> bool:
+    """Whether the caller was called by Keras itself, to learn the shapes of the first batch."""
+    return next(itertools.islice(_frames(), 3, None)).f_code.co_name == PEEKING_METHOD
+
+
+def keras_is_averaging_logs() -> bool:
+    return any(frame.f_code.co_name == AVERAGING_FUNCTION for frame in _frames())
 
 
 class VariableHooks(keras.Variable):
@@ -59,6 +96,13 @@ class VariableHooks(keras.Variable):
 
     def restore_checkpoint_value(self, value: tf.Tensor) -> None:
         raise NotImplementedError
+
+    def check_exportable(self) -> None:
+        raise NotImplementedError
+
+    def _export_to_saved_model_graph(self, *args: Any, **kwargs: Any) -> Any:
+        self.check_exportable()
+        return super()._export_to_saved_model_graph(*args, **kwargs)
 
     def _initialize_with_initializer(self, initializer: Any) -> None:
         self._initialize(initializer(self.shape, self.dtype))

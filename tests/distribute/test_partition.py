@@ -17,8 +17,8 @@ def partitions(draw):
     )
 
 
-@given(partitions(), st.integers(0, 40), st.integers(0, 40))
-def test_every_row_has_one_place_and_all_views_agree(partition, start, length):
+@given(partitions(), st.integers(0, 40), st.integers(0, 40), st.integers(1, 7))
+def test_every_row_has_one_place_and_all_views_agree(partition, start, length, step):
     held = [list(partition.rows_of(shard)) for shard in range(partition.shards)]
     everything = list(range(partition.rows))
     assert sorted(row for rows in held for row in rows) == everything
@@ -27,9 +27,10 @@ def test_every_row_has_one_place_and_all_views_agree(partition, start, length):
         held[shard][number] for shard, number in zip(shards, numbers, strict=True)
     ] == everything
 
-    window = everything[start : start + length]
+    asked = range(partition.rows)[start : start + length : step]
+    window = list(asked)
     for shard, rows in enumerate(held):
-        local, within = partition.overlap(shard, start, start + len(window))
+        local, within = partition.overlap(shard, asked)
         assert [rows[i] for i in local] == window[within] == [r for r in rows if r in window]
 
 

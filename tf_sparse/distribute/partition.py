@@ -1,6 +1,7 @@
 """Which shard holds which rows."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,22 +51,25 @@ class Partition:
         return cls(rows, len(cuts) - 1, tuple(cuts))
 
     def rows_of(self, shard: int) -> range:
+        if shard >= self.shards:
+            return range(0)
         if self.boundaries is None:
             return range(shard, self.rows, self.shards)
         return range(self.boundaries[shard], self.boundaries[shard + 1])
 
-    def overlap(self, shard: int, start: int, stop: int) -> tuple[range, slice]:
-        """The shard's own numbers for its rows among [start, stop), and where they are in that."""
+    def overlap(self, shard: int, rows: range) -> tuple[range, slice]:
+        """The shard's own numbers for those of `rows` that it holds, and where they are in `rows`."""
         held = self.rows_of(shard)
-
-        def held_below(row: int) -> int:
-            return len(range(held.start, min(row, held.stop), held.step))
-
-        local = range(held_below(start), held_below(stop))
-        common = held[local.start : local.stop]
-        if not common:
+        later = rows[len(range(rows.start, held.start, rows.step)) :]
+        first = next((row for row in later[: held.step] if row in held), None)
+        if first is None:
             return range(0), slice(0, 0)
-        return local, slice(common[0] - start, common[-1] + 1 - start, common.step)
+        common = range(first, min(rows.stop, held.stop), math.lcm(rows.step, held.step))
+
+        def places(within: range) -> tuple[int, int, int]:
+            return within.index(first), within.index(common[-1]) + 1, common.step // within.step
+
+        return range(*places(held)), slice(*places(rows))
 
     def locate(self, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """For a vector of int64 rows: each one's shard (int32), and its number within that."""

@@ -7,11 +7,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_sparse.distribute.partition import Partition
-from tf_sparse.keras_private import VariableHooks, calling_optimizers
+from tf_sparse.distribute.replicas import Replicas
+from tf_sparse.keras_private import VariableHooks, callers
 from tf_sparse.ops import library, rows
 
 # Whole arrays move in pieces of this many elements, so that no second copy is needed.
@@ -37,21 +39,28 @@ class ShardedArray:
         partition: Partition,
         row_shape: Sequence[int],
         dtype: Any,
+        replicas: Replicas,
         trainable: bool = False,
-        device: str | None = None,
     ) -> None:
         self.partition = partition
         self.row_shape = tuple(row_shape)
         self.shape = (partition.rows, *self.row_shape)
         self.dtype = tf.as_dtype(dtype)
-        self.device = device
+        self.replicas = replicas
         self.on_write: list[Callable[[], Any]] = []
-        self.variables = [self._allocate(name, i, trainable) for i in range(partition.shards)]
+        self.row_regularizer: Callable[[tf.Tensor], tf.Tensor] | None = None
+        self.is_whole = partition.shards == 1 and not replicas.workers
+        # Those of this process.
         self.shards = [
-            Shard(self, i, name if partition.shards == 1 else f"{name}_{i}", trainable)
-            for i in range(partition.shards)
+            Shard(
+                self,
+                i,
+                self._allocate(name, i, trainable),
+                name if self.is_whole else f"{name}_{i}",
+            )
+            for i in replicas.own_shards(partition.shards)
         ]
-        self.path = self.shards[0].path.removesuffix("" if partition.shards == 1 else "_0")
+        self.path = self.shards[0].path if self.is_whole else self.shards[0].path.rpartition("_")[0]
 
     def _allocate(self, name: str, shard: int, trainable: bool) -> tf.Variable:
         """Asks for huge pages before anything touches the memory, when they are free."""
@@ -61,26 +70,50 @@ class ShardedArray:
                 f"A shard of '{name}' would have shape {shape}, but a dimension may be at most "
                 f"{tf.int32.max}. Use more shards."
             )
-        with tf.init_scope(), tf.device(self.device):
+
+        def make() -> tf.Variable:
             empty = tf.raw_ops.Empty(shape=shape, dtype=self.dtype)
             variable = tf.Variable(empty, trainable=trainable, name=name)
             library.use_huge_pages(variable)
-        return variable
+            return variable
+
+        return self.replicas.create(make, self.replicas.device_of(shard))
+
+    def require_local(self, action: str, remedy: str) -> None:
+        if self.replicas.workers:
+            raise ValueError(
+                f"'{self.path}' is sharded across workers, so {action} would hold only a part of "
+                f"it. Call tf_sparse.{remedy} on every worker instead."
+            )
 
     def fill(self, value: float) -> None:
         with tf.init_scope():
-            for variable in self.variables:
-                for start, stop in pieces(variable.shape[0], self.row_shape):
-                    rows.write(variable, _ids(range(start, stop)), tf.constant(value, tf.float64))
+            for shard in self.shards:
+                for start, stop in pieces(shard.shape[0], self.row_shape):
+                    rows.write(
+                        shard.variable, _ids(range(start, stop)), tf.constant(value, tf.float64)
+                    )
 
-    def write_rows(self, start: int, values: Any) -> None:
-        """Overwrites consecutive rows in place, which keeps the huge pages."""
+    def locate(self, numbers: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """For rows of this process: each one's place in `shards`, and its number within that."""
+        if self.is_whole:
+            return tf.zeros_like(numbers, tf.int32), numbers
+        shard, local = self.partition.locate(numbers)
+        if self.replicas.workers:
+            shard = tf.searchsorted([own.index for own in self.shards], shard)
+        return shard, local
+
+    def holds_any(self, numbers: range) -> bool:
+        return any(self.partition.overlap(shard.index, numbers)[0] for shard in self.shards)
+
+    def write_rows(self, numbers: range, values: Any) -> None:
+        """Overwrites those of the rows that this process holds. In place, to keep the huge pages."""
         if not tf.is_tensor(values):
             values = np.asarray(values, self.dtype.as_numpy_dtype)
         for shard in self.shards:
-            local, within = self.partition.overlap(shard.index, start, start + values.shape[0])
+            local, within = self.partition.overlap(shard.index, numbers)
             if local:
-                own = values if len(local) == values.shape[0] else values[within]
+                own = values if len(local) == len(numbers) else values[within]
                 rows.write(shard.variable, _ids(local), tf.convert_to_tensor(own))
 
     def check_shape(self, shape: Sequence[int]) -> None:
@@ -94,7 +127,8 @@ class ShardedArray:
         """Overwrites all rows from anything that can be sliced, such as a data set on disk."""
         self.check_shape(source.shape)
         for start, stop in pieces(self.partition.rows, self.row_shape):
-            self.write_rows(start, source[start:stop])
+            if self.holds_any(range(start, stop)):
+                self.write_rows(range(start, stop), source[start:stop])
         self.written()
 
     def written(self) -> None:
@@ -102,21 +136,20 @@ class ShardedArray:
             listener()
 
     def read(self) -> np.ndarray:
+        self.require_local("a Keras file", "save_checkpoint")
         whole = np.empty(self.shape, self.dtype.as_numpy_dtype)
         for shard in self.shards:
-            held = self.partition.rows_of(shard.index)
-            destination = whole[held.start : held.stop : held.step]
-            for start, stop in pieces(len(held), self.row_shape):
-                destination[start:stop] = rows.read(shard.variable, _ids(range(start, stop)))
+            destination = whole[shard.held.start : shard.held.stop : shard.held.step]
+            for start, stop in pieces(len(shard.held), self.row_shape):
+                destination[start:stop] = shard.read(start, stop)
         return whole
 
     def as_tensor(self) -> tf.Tensor:
-        if self.partition.shards == 1:
-            return self.variables[0].read_value_no_copy()
-        if self.partition.boundaries is not None:
-            return tf.concat([variable.read_value_no_copy() for variable in self.variables], 0)
-        held = [tf.cast(_ids(self.partition.rows_of(s.index)), tf.int32) for s in self.shards]
-        return tf.dynamic_stitch(held, [v.read_value_no_copy() for v in self.variables])
+        self.require_local("a tf.train.Checkpoint", "save_checkpoint")
+        parts = [shard.variable.read_value_no_copy() for shard in self.shards]
+        if len(parts) == 1 or self.partition.boundaries is not None:
+            return tf.concat(parts, 0)
+        return tf.dynamic_stitch([tf.cast(_ids(s.held), tf.int32) for s in self.shards], parts)
 
 
 class ShardValues(np.ndarray):
@@ -144,44 +177,44 @@ class Shard(VariableHooks):
     # matched with it by mistake raises.
     _PLACEHOLDER_SHAPE: ClassVar = (0,) * 7
 
-    def __init__(self, array: ShardedArray, index: int, name: str, trainable: bool) -> None:
+    def __init__(self, array: ShardedArray, index: int, variable: tf.Variable, name: str) -> None:
         self.array = array
         self.index = index
-        self.variable = array.variables[index]
-        super().__init__(self.variable, name, trainable)
+        self.variable = variable
+        self.held = array.partition.rows_of(index)
+        super().__init__(variable, name, variable.trainable)
 
-    @property
-    def is_whole(self) -> bool:
-        return self.array.partition.shards == 1
+    def read(self, start: int, stop: int) -> tf.Tensor:
+        return rows.read(self.variable, _ids(range(start, stop)))
 
     @property
     def overwrite_with_gradient(self) -> bool:
-        # Every optimizer asks this before it writes. A stock one would clip each shard by itself
-        # and save state that loads as other rows under another partition.
-        optimizer = None if self.is_whole else next(calling_optimizers(), None)
+        # Every optimizer asks this before it writes. A stock one would clip each shard by itself,
+        # add up different shards across replicas, and save state that loads as other rows.
+        ordinary = self.array.is_whole and not self.array.replicas.wraps_variables
+        optimizer = None if ordinary else next(callers(keras.Optimizer), None)
         wrapper = hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "optimizers")
         if optimizer and not wrapper and not getattr(optimizer, "trains_shards", False):
             raise ValueError(
-                f"{type(optimizer).__name__} cannot train '{self.array.path}', which has "
-                f"{self.array.partition.shards} shards. Use tf_sparse.SparseAdam, SparseAdagrad or "
-                "SparseSGD, for the whole model or through keras.optimizers.MultiOptimizer."
+                f"{type(optimizer).__name__} cannot train '{self.array.path}', which is sharded. "
+                "Use tf_sparse.SparseAdam, SparseAdagrad or SparseSGD, for the whole model or "
+                "through keras.optimizers.MultiOptimizer."
             )
         return False
 
     def numpy(self) -> np.ndarray:
         values = super().numpy()
-        return values if self.is_whole else _shard_values(values, self._held)
+        return values if self.array.is_whole else _shard_values(values, self.held)
 
-    @property
-    def _held(self) -> range:
-        return self.array.partition.rows_of(self.index)
+    def check_exportable(self) -> None:
+        self.array.require_local("this SavedModel", "export")
 
     def assign(self, value: Any) -> Any:
-        held = getattr(value, "held", self._held if self.is_whole else None)
-        if isinstance(value, np.ndarray) and held != self._held:
+        held = getattr(value, "held", self.held if self.array.is_whole else None)
+        if isinstance(value, np.ndarray) and held != self.held:
             source = "an array that does not say which it holds" if held is None else f"rows {held}"
             raise ValueError(
-                f"'{self.path}' holds the rows {self._held} of its table, but was given {source}. "
+                f"'{self.path}' holds the rows {self.held} of its table, but was given {source}. "
                 "`set_weights` takes what `get_weights` returned under the same sharding; "
                 "otherwise use the layer's `get_table` and `set_table`."
             )
@@ -196,12 +229,12 @@ class Shard(VariableHooks):
         self.array.written()
 
     def checkpoint_value(self) -> tf.Tensor:
-        if self.index == 0:
+        if self is self.array.shards[0]:
             return self.array.as_tensor()
         return tf.zeros(self._PLACEHOLDER_SHAPE, self.array.dtype)
 
     def restore_checkpoint_value(self, value: tf.Tensor) -> None:
-        if self.index == 0:
+        if self is self.array.shards[0]:
             self.array.write(
                 value if tf.executing_eagerly() else tf.ensure_shape(value, self.array.shape)
             )

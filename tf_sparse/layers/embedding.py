@@ -1,6 +1,7 @@
 """The embedding layer."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -9,8 +10,9 @@ import tensorflow as tf
 
 from tf_sparse import arguments
 from tf_sparse.distribute import keras_store
-from tf_sparse.distribute.lookup import lookup
+from tf_sparse.distribute.lookup import lookup, read_whole
 from tf_sparse.distribute.partition import Partition
+from tf_sparse.distribute.replicas import Replicas
 from tf_sparse.distribute.sharded_array import ShardedArray
 from tf_sparse.layers import ids as id_rules
 from tf_sparse.layers.initial_values import initialize
@@ -37,7 +39,8 @@ class DistEmbedding(keras.Layer):
         embeddings_initializer: A Keras initializer. A seed gives the same table under any
             sharding, though not the table that Keras's own layer would draw.
         mask_zero: Whether id 0 is padding that later layers should mask.
-        num_shards: How many variables hold the table. The default is one.
+        num_shards: How many variables hold the table. The default is one for each replica of the
+            strategy in whose scope the layer is made, and one without a strategy.
         partition: `"mod"` puts id `i` in shard `i % num_shards`, and `"range"` gives each shard an
             equal run of ids. A list gives the ids at which the second and later shards begin; it
             may also include both 0 and `input_dim`.
@@ -71,7 +74,8 @@ class DistEmbedding(keras.Layer):
         self.output_dim = arguments.positive_integer("output_dim", output_dim)
         if num_shards is not None:
             num_shards = arguments.positive_integer("num_shards", num_shards)
-        self._partition = Partition.create(self.input_dim, num_shards, partition)
+        self._replicas = Replicas.current()
+        shards = Partition.create(self.input_dim, num_shards, partition).shards
         self.num_shards = num_shards
         self.partition = partition if isinstance(partition, str) else [int(p) for p in partition]
         self.out_of_range = arguments.one_of("out_of_range", out_of_range, ("error", "zeros"))
@@ -79,12 +83,7 @@ class DistEmbedding(keras.Layer):
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
         self.embeddings_regularizer = keras.regularizers.get(embeddings_regularizer)
         self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
-        if self._partition.shards > 1 and not acts_on_each_row(self.embeddings_constraint):
-            raise ValueError(
-                "A table with several shards needs an `embeddings_constraint` that treats each row "
-                "by itself, such as NonNeg() or MaxNorm(axis=1). Received: "
-                f"embeddings_constraint={embeddings_constraint!r}"
-            )
+        self._check_constraint(shards)
         # XLA would replace the CPU kernels with the slower portable form, and cannot raise.
         self.supports_jit = bool(tf.config.list_physical_devices("GPU"))
         self._penalty = RowPenalty()
@@ -94,23 +93,42 @@ class DistEmbedding(keras.Layer):
                 (weights,) = weights
             self.set_table(weights)
 
+    def _check_constraint(self, shards: int) -> None:
+        if shards > 1 and not acts_on_each_row(self.embeddings_constraint):
+            raise ValueError(
+                "A table with several shards needs an `embeddings_constraint` that treats each row "
+                "by itself, such as NonNeg() or MaxNorm(axis=1). Received: "
+                f"embeddings_constraint={self.embeddings_constraint!r}"
+            )
+
     def build(self, input_shape: Any = None) -> None:
         if self._table is None:
             self._create_table(None)
 
     def _create_table(self, values: np.ndarray | None) -> None:
+        replicas = self._replicas if self._replicas.strategy else Replicas.current()
+        partition = Partition.create(
+            self.input_dim, self.num_shards, self.partition, replicas.holders
+        )
+        self._check_constraint(partition.shards)
         table = ShardedArray(
-            "embeddings", self._partition, [self.output_dim], self.variable_dtype, trainable=True
+            "embeddings",
+            partition,
+            [self.output_dim],
+            self.variable_dtype,
+            replicas,
+            trainable=True,
         )
         with tf.init_scope():
             if values is None:
                 initialize(table, self.embeddings_initializer)
             else:
                 table.write(values)
+        table.row_regularizer = self.embeddings_regularizer
         self._table = table
-        for shard in table.shards:
+        for place, shard in enumerate(table.shards):
             # `tf.train.Checkpoint` finds variables by attribute, and would miss those in `table`.
-            setattr(self, f"_shard_{shard.index}", shard)
+            setattr(self, f"_shard_{place}", shard)
             shard.constraint = self.embeddings_constraint
             shard.trainable = self.trainable
 
@@ -125,16 +143,41 @@ class DistEmbedding(keras.Layer):
         """The table's variable, if it has one shard."""
         if self._table is None:
             raise AttributeError(f"Build layer '{self.name}' before using its `embeddings`.")
-        if self._partition.shards > 1:
+        if not self._table.is_whole:
             raise AttributeError(
-                f"Layer '{self.name}' has {self._partition.shards} shards, so no one variable "
-                "holds its table. Use `get_table` and `set_table`."
+                f"Layer '{self.name}' is sharded, so no one variable holds its table. "
+                "Use `get_table` and `set_table`."
             )
         return self._table.shards[0]
 
     def get_table(self) -> np.ndarray:
-        """Returns a copy of the whole table, in id order."""
-        return self._built_table().read()
+        """Returns a copy of the whole table, in id order. Every worker must call this."""
+        return read_whole(self._built_table())
+
+    @contextlib.contextmanager
+    def _gathered(self, wanted: bool) -> Iterator[None]:
+        """For `export`: while this lasts, a worker that wants it looks up a whole local copy."""
+        sharded = self._built_table()
+        values = read_whole(sharded, wanted)
+        if wanted:
+            self._table = ShardedArray(
+                "embeddings",
+                Partition(self.input_dim),
+                sharded.row_shape,
+                sharded.dtype,
+                Replicas(),
+            )
+            self._table.write(values)
+        del values
+        try:
+            yield
+        finally:
+            self._table = sharded
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """What an export stores, which is the table that lookups read."""
+        return list(self._table.shards) if self._table else []
 
     def set_table(self, array: Any) -> None:
         """Overwrites the whole table with an `(input_dim, output_dim)` array in id order."""
@@ -164,7 +207,7 @@ class DistEmbedding(keras.Layer):
                 "tf.RaggedTensor.from_sparse."
             )
         rows = id_rules.to_rows(inputs, self.input_dim, self.out_of_range, self.name)
-        found = lookup(self._built_table(), rows.numbers, rows.present)
+        found = lookup(self._built_table(), rows.numbers, rows.present, rows.conditions)
         if self.embeddings_regularizer is not None and self.trainable:
             self._penalty.add(self, self.embeddings_regularizer, rows, found)
         if rows.refused is not None:

@@ -16,6 +16,7 @@ class Rows(NamedTuple):
     numbers: tf.Tensor  # an int64 vector
     present: tf.Tensor | None  # which of them are to be read; None for all
     refused: tf.Tensor | None  # under XLA, which would have raised
+    conditions: list[checks.Check]  # to be enforced before the rows are read
 
 
 def as_tensor(ids: Any, table: str) -> Any:
@@ -47,13 +48,13 @@ def check_dtype(dtype: Any, table: str) -> None:
 
 
 def to_rows(ids: tf.Tensor, rows: int, out_of_range: str, table: str) -> Rows:
-    """Flattens and checks the ids."""
+    """Flattens the ids, and says what must hold of them."""
     check_dtype(ids.dtype, table)
     ids = tf.reshape(ids, [-1])
     numbers = tf.cast(ids, tf.int64)
     present = checks.in_range(numbers, rows)
     accepted = present if out_of_range == "error" else tf.ones_like(present)
-    checked = []
+    conditions = []
     if ids.dtype.is_floating:
         bits = _EXACT_BITS[ids.dtype]
         ids = tf.cast(ids, tf.float64) if bits < 24 else ids
@@ -62,14 +63,11 @@ def to_rows(ids: tf.Tensor, rows: int, out_of_range: str, table: str) -> Rows:
             f"is a float that is not a whole number below 2^{bits}, so it may have been rounded. "
             'Pass integers, and give keras.Input the argument dtype="int64".'
         )
-        checked = checks.require_ids(exact, ids, table, [complaint])
+        conditions.append(checks.check_ids(exact, ids, table, [complaint]))
         accepted &= exact
     if compiling_with_xla():
-        return Rows(numbers, present & accepted, ~accepted)
-
-    if out_of_range == "error":
-        complaint_parts = [*checks.outside(rows), ' To read zeros, set out_of_range="zeros".']
-        with tf.control_dependencies(checked):
-            checked = checks.require_ids(present, ids, table, complaint_parts)
-    with tf.control_dependencies(checked):
-        return Rows(tf.identity(numbers), None if out_of_range == "error" else present, None)
+        return Rows(numbers, present & accepted, ~accepted, [])
+    if out_of_range == "zeros":
+        return Rows(numbers, present, None, conditions)
+    remedy = [*checks.outside(rows), ' To read zeros, set out_of_range="zeros".']
+    return Rows(numbers, None, None, [*conditions, checks.check_ids(present, ids, table, remedy)])

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras import initializers
 
 from tf_sparse.distribute.sharded_array import ShardedArray
+from tf_sparse.distribute.workers import from_chief
 from tf_sparse.ops.rows import compute_dtype
 
 # Changing this changes the table that a seed gives.
@@ -73,12 +74,16 @@ def initialize(table: ShardedArray, initializer: Any) -> None:
         table.fill(constant)
     elif distribution := _distribution(initializer, rows, width):
         sample, *parameters = distribution
-        seed, dtype = _seed(initializer), compute_dtype(table.dtype)
+        seed = int(from_chief(table.replicas.workers, str(_seed(initializer))))
+        dtype = compute_dtype(table.dtype)
         block_rows = max(_BLOCK_ELEMENTS // width, 1)
         for block, start in enumerate(range(0, rows, block_rows)):
-            shape = (min(block_rows, rows - start), width)
-            key = tf.constant([seed, block], tf.int64)
-            table.write_rows(start, sample(shape, key, *parameters, dtype=dtype))
+            numbers = range(start, min(start + block_rows, rows))
+            if table.holds_any(numbers):
+                key = tf.constant([seed, block], tf.int64)
+                table.write_rows(
+                    numbers, sample((len(numbers), width), key, *parameters, dtype=dtype)
+                )
     else:
         size = rows * width * table.dtype.size
         if size >= _LARGE_BYTES:

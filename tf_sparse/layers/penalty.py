@@ -30,4 +30,9 @@ class RowPenalty:
         first = tf.math.unsorted_segment_min(positions, group, tf.size(group))
         is_first = tf.equal(tf.gather(first, group), positions)[tf.size(earlier) :]
         self._loss = regularizer(tf.boolean_mask(found, is_first))
+        context = tf.distribute.get_replica_context()
+        if context and context.num_replicas_in_sync > 1:
+            # Only a row's owner can count it once, so the optimizer adds the gradient there. This
+            # is for the logs, where Keras divides by the number of replicas.
+            self._loss = tf.stop_gradient(self._loss) * context.num_replicas_in_sync
         layer.add_loss(self._loss)

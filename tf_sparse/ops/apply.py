@@ -77,7 +77,7 @@ def apply_kernel(
 def apply_portably(
     step: Step, variable: tf.Variable, states: Sequence[tf.Variable], gradient: checks.Gradient
 ) -> Any:
-    checked = checks.check_gradient(gradient, variable.shape, step.table)
+    checked = checks.enforce(checks.check_gradient(gradient, variable.shape, step.table))
     if 0 in variable.shape or rows.values_of(gradient).shape.num_elements() == 0:
         return tf.group(checked)  # XLA cannot gather from an empty array
     with tf.control_dependencies(checked):

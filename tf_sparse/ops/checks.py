@@ -1,10 +1,10 @@
 """Checks of ids and gradients in stock ops: for exports, the portable form and whole steps.
 
-Each returns the ops that later writes must wait for. XLA cannot raise, so there it returns none.
+XLA cannot raise, so there they are not enforced.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -12,43 +12,68 @@ from tf_sparse.keras_private import compiling_with_xla
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 
+_ONE_ROW_EACH = "the gradient must have one row for each id, but has shape "
+
+
+def _misfit(gradient_shape: Any, shape: tf.TensorShape) -> list[Any]:
+    return ["a gradient of shape ", gradient_shape, f" does not fit a variable of shape {shape}."]
+
 
 def _prefix(table: str) -> str:
     return f"Table '{table}': " if table else ""
 
 
-def require(condition: tf.Tensor, table: str, message: Callable[[], Sequence[Any]]) -> list[Any]:
-    """Raises `InvalidArgumentError` unless `condition`. Only then is the message put together."""
-    if compiling_with_xla():
+class Check(NamedTuple):
+    holds: tf.Tensor
+    # The parts of the message: strings and tensors. Called only to build the failing branch.
+    complaint: Callable[[], Sequence[Any]]
+
+    def text(self) -> tf.Tensor:
+        def as_text(part: Any) -> Any:
+            is_text = isinstance(part, str) or part.dtype == tf.string
+            return part if is_text else tf.strings.format("{}", [part])
+
+        return tf.strings.join([as_text(part) for part in self.complaint()])
+
+
+def all_hold(checks: Sequence[Check]) -> tf.Tensor:
+    return tf.reduce_all(tf.stack([True, *(check.holds for check in checks)]))
+
+
+def first_complaint(checks: Sequence[Check]) -> tf.Tensor:
+    """The message of the first check that fails, or an empty string."""
+    if not checks:
+        return tf.constant("")
+    return tf.cond(checks[0].holds, lambda: first_complaint(checks[1:]), checks[0].text)
+
+
+def enforce(checks: Sequence[Check]) -> list[Any]:
+    """Raises `InvalidArgumentError` if one fails. Returns what later writes must wait for."""
+    if not checks or compiling_with_xla():
         return []
-
-    def text() -> tf.Tensor:
-        parts = [p if isinstance(p, str) else tf.strings.format("{}", [p]) for p in message()]
-        return tf.strings.join([_prefix(table), *parts])
-
     if tf.executing_eagerly():
-        if not condition:
-            raise tf.errors.InvalidArgumentError(None, None, text().numpy().decode())
+        for check in checks:
+            if not check.holds:
+                raise tf.errors.InvalidArgumentError(None, None, check.text().numpy().decode())
         return []
 
     def fail() -> tf.Tensor:
         # The op would put a backslash before each quote.
-        unquoted = tf.strings.regex_replace(text(), "['\"]", "")
-        failure = tf.raw_ops.Assert(condition=False, data=[unquoted])
-        with tf.control_dependencies([failure]):
+        unquoted = tf.strings.regex_replace(first_complaint(checks), "['\"]", "")
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=False, data=[unquoted])]):
             return tf.constant(False)
 
-    return [tf.cond(condition, lambda: tf.constant(True), fail)]
+    return [tf.cond(all_hold(checks), lambda: tf.constant(True), fail)]
 
 
-def require_ids(good: tf.Tensor, ids: tf.Tensor, table: str, complaint: Sequence[Any]) -> list[Any]:
+def check_ids(good: tf.Tensor, ids: tf.Tensor, table: str, complaint: Sequence[Any]) -> Check:
     """Names the first of a vector of ids that is not `good`."""
 
     def message() -> list[Any]:
         position = tf.where(~good)[0, 0]
-        return ["id ", ids[position], " (at position ", position, ") ", *complaint]
+        return [_prefix(table), "id ", ids[position], " (at position ", position, ") ", *complaint]
 
-    return require(tf.reduce_all(good), table, message)
+    return Check(tf.reduce_all(good), message)
 
 
 def in_range(ids: tf.Tensor, rows: Any) -> tf.Tensor:
@@ -75,7 +100,7 @@ def standardize(gradient: Any, shape: tf.TensorShape, table: str) -> Gradient:
     values = tf.convert_to_tensor(gradient.values if sparse else gradient)
     if not values.dtype.is_floating:
         raise refuse(f"the gradient must have a float dtype, but has {values.dtype.name}.")
-    misfit = f"a gradient of shape {values.shape} does not fit a variable of shape {shape}."
+    misfit = "".join(_misfit(str(values.shape), shape))
     if not sparse:
         if not values.shape.is_compatible_with(shape):
             raise refuse(misfit)
@@ -89,10 +114,7 @@ def standardize(gradient: Any, shape: tf.TensorShape, table: str) -> Gradient:
     if shape.rank == 0:
         raise refuse("the variable is a scalar, which has no rows to update.")
     if values.shape.rank == 0 or not values.shape[:1].is_compatible_with(ids.shape):
-        raise refuse(
-            f"the gradient must have one row for each id, but has shape {values.shape} "
-            f"for ids of shape {ids.shape}."
-        )
+        raise refuse(f"{_ONE_ROW_EACH}{values.shape} for ids of shape {ids.shape}.")
     if not values.shape[1:].is_compatible_with(shape[1:]):
         raise refuse(misfit)
     if ids.dtype not in (tf.int32, tf.int64):
@@ -100,25 +122,21 @@ def standardize(gradient: Any, shape: tf.TensorShape, table: str) -> Gradient:
     return tf.IndexedSlices(values, ids, gradient.dense_shape)
 
 
-def check_slices(slices: tf.IndexedSlices, rows: Any, table: str) -> list[Any]:
+def check_slices(slices: tf.IndexedSlices, rows: Any, table: str) -> list[Check]:
     ids, values = slices.indices, slices.values
     flat = tf.reshape(ids, [-1])
-    checks = require_ids(in_range(flat, rows), flat, table, outside(rows))
+    checks = [check_ids(in_range(flat, rows), flat, table, outside(rows))]
     if not (ids.shape.is_fully_defined() and values.shape[:1].is_fully_defined()):
-        count = tf.size(ids)
-        fits = tf.equal(tf.rank(ids), 1) & tf.equal(tf.reduce_sum(tf.shape(values)[:1]), count)
-        checks += require(
-            fits & (tf.rank(values) > 0),
-            table,
-            lambda: [
-                *("the gradient must have one row for each id, but has shape ", tf.shape(values)),
-                *(" for ids of shape ", tf.shape(ids), "."),
-            ],
+        fits = tf.equal(tf.reduce_sum(tf.shape(values)[:1]), tf.size(ids))
+        fits &= tf.equal(tf.rank(ids), 1) & (tf.rank(values) > 0)
+        start = _prefix(table) + _ONE_ROW_EACH
+        checks.append(
+            Check(fits, lambda: [start, tf.shape(values), " for ids of shape ", tf.shape(ids)])
         )
     return checks
 
 
-def check_gradient(gradient: Gradient, shape: tf.TensorShape, table: str) -> list[Any]:
+def check_gradient(gradient: Gradient, shape: tf.TensorShape, table: str) -> list[Check]:
     """Checks at run time what `standardize` could not know."""
     sparse = isinstance(gradient, tf.IndexedSlices)
     values, first = (gradient.values, 1) if sparse else (gradient, 0)
@@ -127,12 +145,6 @@ def check_gradient(gradient: Gradient, shape: tf.TensorShape, table: str) -> lis
         expected = shape[first:].as_list()
         padded = tf.pad(tf.shape(values, tf.int64)[first:], [[0, len(expected)]])
         fits = tf.reduce_all(tf.equal(padded[: len(expected)], tf.constant(expected, tf.int64)))
-        checks += require(
-            fits & tf.equal(tf.rank(values), shape.rank),
-            table,
-            lambda: [
-                *("a gradient of shape ", tf.shape(values)),
-                f" does not fit a variable of shape {shape}.",
-            ],
-        )
+        fits &= tf.equal(tf.rank(values), shape.rank)
+        checks.append(Check(fits, lambda: [_prefix(table), *_misfit(tf.shape(values), shape)]))
     return checks

@@ -27,8 +27,18 @@ class Merged(NamedTuple):
         return tf.IndexedSlices(values, self.ids)
 
 
-def merge(slices: tf.IndexedSlices, rows: Any, table: str = "") -> Merged:
-    """Merges standardized slices whose ids must be below `rows`, unless that is negative."""
+def merge(
+    slices: tf.IndexedSlices, rows: Any, table: str = "", occurrences: tf.Tensor | None = None
+) -> Merged:
+    """Merges standardized slices whose ids must be below `rows`, unless that is negative.
+
+    `occurrences` says how many rows each of the given ones already stands for.
+    """
+    if occurrences is not None:
+        counts = merge(
+            tf.IndexedSlices(tf.cast(occurrences, tf.float32), slices.indices), rows
+        ).sums
+        return merge(slices, rows, table)._replace(counts=tf.cast(counts, tf.int64))
     values = tf.cast(slices.values, compute_dtype(slices.dtype))
     if library.has_kernel(values.dtype):
         return Merged(*library.kernels.tf_sparse_deduplicate(slices.indices, values, rows, table))
@@ -37,7 +47,7 @@ def merge(slices: tf.IndexedSlices, rows: Any, table: str = "") -> Merged:
 
 def merge_portably(slices: tf.IndexedSlices, rows: Any, table: str) -> Merged:
     """`merge` in stock ops. `tf.unique_with_counts` would be shorter, but XLA cannot compile it."""
-    with tf.control_dependencies(checks.check_slices(slices, rows, table)):
+    with tf.control_dependencies(checks.enforce(checks.check_slices(slices, rows, table))):
         ids, values = (
             tf.cast(tf.reshape(slices.indices, [-1]), tf.int64),
             tf.identity(slices.values),

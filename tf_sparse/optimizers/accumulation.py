@@ -17,12 +17,12 @@ class Accumulator:
     as after loading, the counts are scanned once instead.
     """
 
-    def __init__(self, sums: tf.Variable, counts: tf.Variable) -> None:
+    def __init__(self, sums: tf.Variable, counts: tf.Variable, listed: bool) -> None:
         self._sums = sums
         self._counts = counts
-        with tf.init_scope(), tf.device(sums.device):
-            self._touched = tf.Variable(tf.zeros([0], tf.int64), trainable=False, shape=[None])
-            self._incomplete = tf.Variable(True, trainable=False)
+        self._listed = listed
+        self._touched = tf.Variable(tf.zeros([0], tf.int64), trainable=False, shape=[None])
+        self._incomplete = tf.Variable(True, trainable=False)
 
     def forget_touched_rows(self) -> Any:
         return self._incomplete.assign(True, read_value=False)
@@ -69,5 +69,5 @@ class Accumulator:
         rows.write(self._sums, ids, 0)
         rows.write(self._counts, ids, 0)
         rows.write(self._touched, None, tf.zeros([0], tf.int64))
-        self._incomplete.assign(False)
+        self._incomplete.assign(not self._listed)
         return merged.slices(duplicates)

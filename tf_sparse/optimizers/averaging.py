@@ -19,7 +19,7 @@ from tf_sparse.ops import rows
 @dataclass(frozen=True, eq=False)
 class MovingAverage:
     weights: tf.Variable
-    average: keras.Variable
+    average: tf.Variable
     dates: tf.Variable
     now: tf.Variable  # calls of `apply` so far
     momentum: float
@@ -29,13 +29,13 @@ class MovingAverage:
 
     def catch_up(self, ids: tf.Tensor | None) -> tf.Tensor:
         """Brings distinct rows up to date and returns their average."""
-        dates, stored = rows.read(self.dates, ids), rows.read(self.average.value, ids)
+        dates, stored = rows.read(self.dates, ids), rows.read(self.average, ids)
         weights = tf.cast(rows.read(self.weights, ids), stored.dtype)
         kept = tf.pow(tf.constant(self.momentum, tf.float64), tf.cast(self.now - dates, tf.float64))
         kept = rows.along_rows(tf.cast(kept, stored.dtype), stored)
         dated = rows.along_rows(dates >= self.first_date, stored)
         average = tf.where(dated, kept * stored + (1 - kept) * weights, weights)
-        rows.write(self.average.value, ids, average)
+        rows.write(self.average, ids, average)
         rows.write(self.dates, ids, tf.fill(tf.shape(dates), self.now))
         return average
 
@@ -56,18 +56,19 @@ class MovingAverage:
 class CurrentAverages:
     """Stands in for Keras's list of averages, and brings each up to date as it is read."""
 
-    def __init__(self, averages: Sequence[MovingAverage | None]) -> None:
-        self._averages = averages
+    def __init__(
+        self, entries: Sequence[tuple[keras.Variable | None, list[MovingAverage]]]
+    ) -> None:
+        self._entries = entries
 
     def __len__(self) -> int:
-        return len(self._averages)
+        return len(self._entries)
 
     def __getitem__(self, index: int) -> Any:
-        average = self._averages[index]
-        if average is None:
-            return None
-        average.catch_up(None)
-        return average.average
+        variable, copies = self._entries[index]
+        for copy in copies:
+            copy.catch_up(None)
+        return variable
 
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))

@@ -1,31 +1,25 @@
 """What the optimizers share: the way from gradients to the update rule."""
 
+import itertools
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_sparse import arguments
-from tf_sparse.keras_private import calling_optimizers, compiling_with_xla
+from tf_sparse.distribute.gradients import TableGradient, by_table, deliver, sum_over_replicas
+from tf_sparse.distribute.replicas import placed
+from tf_sparse.distribute.sharded_array import Shard
+from tf_sparse.keras_private import callers, compiling_with_xla
 from tf_sparse.ops import checks, rows
 from tf_sparse.ops.apply import Rule, Step, apply
-from tf_sparse.ops.checks import Gradient
-from tf_sparse.ops.merge import merge
 from tf_sparse.optimizers import clipping
 from tf_sparse.optimizers.constraints import acts_on_each_row, constrain
 from tf_sparse.optimizers.loss_scale import LossScaleOptimizer
-from tf_sparse.optimizers.state import StatefulOptimizer, Target, is_table, name_of
-
-
-class Update(NamedTuple):
-    target: Target
-    gradient: Gradient
-
-    @property
-    def is_sparse(self) -> bool:
-        return isinstance(self.gradient, tf.IndexedSlices)
+from tf_sparse.optimizers.state import StatefulOptimizer, backing, is_table, name_of
+from tf_sparse.optimizers.update import Update
 
 
 class SparseOptimizer(StatefulOptimizer):
@@ -57,26 +51,26 @@ class SparseOptimizer(StatefulOptimizer):
         """Updates the variables. Each gradient is a tensor, a `tf.IndexedSlices` or None."""
         if len(grads) == 0:
             return
-        updates = self._pair(list(grads), trainable_variables)
-        self._warn_of_whole_table_costs(updates)
-        scale = 1.0 if self.loss_scale_factor is None else 1.0 / self.loss_scale_factor
-        # A lone update is checked by its own op. Several must all pass before any is written.
-        checked = [
-            check
-            for target, gradient in (
-                updates if len(updates) > 1 or self._merges_first(updates) else []
+        context = tf.distribute.get_replica_context()
+        replicas = self._own.replicas
+        if (context.num_replicas_in_sync if context else 1) != replicas.count:
+            raise ValueError(
+                "Under a strategy, make the optimizer in `strategy.scope()` and call `apply` in "
+                "`strategy.run`."
             )
-            for check in checks.check_gradient(gradient, target.variable.shape, target.name)
-        ]
-        with tf.control_dependencies(checked):
-            if self.gradient_accumulation_steps:
-                done = self._accumulate(updates, scale)
-            else:
-                done = self._update(updates, scale, self.duplicates)
-        with tf.control_dependencies([done]):
-            self._count_step()
+        pairs = self._pair(list(grads), trainable_variables)
+        if replicas.strategy and context:
+            # One thread then does the step for all devices, and is free to branch.
+            variables = [variable for _, variable in pairs]
+            context.merge_call(
+                lambda _, gradients: self._step(self._across_replicas(gradients, variables)),
+                args=([gradient for gradient, _ in pairs],),
+            )
+        else:
+            self._step([Update(t, g) for g, v in pairs for t in self._targets(v)])
 
-    def _pair(self, grads: list[Any], variables: Sequence[Any] | None) -> list[Update]:
+    def _pair(self, grads: list[Any], variables: Sequence[Any] | None) -> list[tuple[Any, Any]]:
+        """Checked gradients with their variables. Among several replicas a table is one pair."""
         if variables is None and not self.built:
             raise ValueError("Pass the variables to `apply`, or call `build(variables)` first.")
         variables = list(self.built_variables() if variables is None else variables)
@@ -85,92 +79,127 @@ class SparseOptimizer(StatefulOptimizer):
         if not self.built:
             with keras.name_scope(self.name, caller=self):
                 self.build(variables)
+        if len({self.variable_key(variable) for variable in variables}) < len(variables):
+            raise ValueError("A variable was passed twice. Add its gradients.")
+        replicated = self._own.replicas.count > 1
+        if replicated:
+            grads, variables = by_table(grads, variables)
 
         pairs = self.without_missing(grads, variables)
         if self.gradient_accumulation_steps:
             # Rows that earlier calls added are still due.
             missing = [v for g, v in zip(grads, variables, strict=True) if g is None and v.shape]
             pairs += [(rows.no_slices(variable), variable) for variable in missing]
-        updates: dict[Target, Update] = {}
+        checked = []
         for gradient, variable in pairs:
-            target = self._own.targets.get(self.variable_key(variable))
-            if target is None:
-                raise ValueError(
-                    f"Unknown variable '{name_of(variable)}'. An optimizer updates only the "
-                    "variables that it was built with; make a new one for others."
-                )
-            if target in updates:
-                raise ValueError(f"Variable '{target.name}' was passed twice. Add its gradients.")
-            gradient = checks.standardize(gradient, target.variable.shape, target.name)
-            values = tf.cast(rows.values_of(gradient), rows.compute_dtype(target.variable.dtype))
-            updates[target] = Update(target, rows.with_values(gradient, values))
-        return list(updates.values())
+            target = self._targets(variable)[0]
+            if replicated and isinstance(variable, Shard):
+                gradient = TableGradient.of(variable.array, gradient)
+            else:
+                gradient = checks.standardize(gradient, target.variable.shape, target.name)
+                dtype = rows.compute_dtype(target.variable.dtype)
+                gradient = rows.with_values(gradient, tf.cast(rows.values_of(gradient), dtype))
+            checked.append((gradient, variable))
+        return checked
+
+    def _across_replicas(self, gradients: list[Any], variables: list[Any]) -> list[Update]:
+        replicas = self._own.replicas
+        pairs = list(zip(gradients, variables, strict=True))
+        if replicas.count == 1:
+            return [Update(t, *replicas.local(g)) for g, v in pairs for t in self._targets(v)]
+        ordinary = [(g, backing(v)) for g, v in pairs if not isinstance(v, Shard)]
+        updates = []
+        for (_, variable), sums in zip(
+            ordinary, sum_over_replicas(replicas, ordinary), strict=True
+        ):
+            updates += [Update(target, sums[target.copy]) for target in self._targets(variable)]
+        for gradient, variable in pairs:
+            if isinstance(variable, Shard):
+                parts = deliver(variable.array, replicas.local(gradient), self.duplicates == "mean")
+                for shard, part in zip(variable.array.shards, parts, strict=True):
+                    update = Update(self._targets(shard)[0], *part)
+                    if regularizer := variable.array.row_regularizer:
+                        update = update.regularized(regularizer, self.loss_scale_factor or 1.0)
+                    updates.append(update)
+        return updates
+
+    def _step(self, updates: list[Update]) -> None:
+        self._warn_of_whole_table_costs(updates)
+        scale = 1.0 if self.loss_scale_factor is None else 1.0 / self.loss_scale_factor
+        # A lone update is checked by its own op. Several must all pass before any is written.
+        conditions = []
+        if len(updates) > 1 or self._merges_first(updates):
+            for target, gradient, _ in updates:
+                conditions += checks.check_gradient(gradient, target.variable.shape, target.name)
+        with tf.control_dependencies(checks.enforce(conditions)):
+            if self.gradient_accumulation_steps:
+                done = self._accumulate(updates, scale)
+            elif self._merges_first(updates):
+                merged = [
+                    u.with_rows(u.merged().slices(self.duplicates)) if u.is_sparse else u
+                    for u in updates
+                ]
+                done = self._update(merged, scale)
+            else:
+                done = self._update(updates, scale)
+        with tf.control_dependencies([done]):
+            self._count_step()
+
+    def _merges_first(self, updates: list[Update]) -> bool:
+        """Whether something needs distinct rows before the op, which would merge them itself."""
+        needs = (self.gradient_accumulation_steps, self.use_ema, clipping.clips(self))
+        return any(needs) or any(u.target.constraint or u.occurrences is not None for u in updates)
 
     def _accumulate(self, updates: list[Update], scale: float) -> Any:
         steps = self.gradient_accumulation_steps
-        for update in updates:
-            target, gradient = update
-            assert target.accumulator is not None
-            if update.is_sparse:
-                gradient = merge(gradient, target.variable.shape[0], target.name)
-            target.accumulator.add(gradient)
+        pending = [(u, u.target.accumulator) for u in updates if u.target.accumulator]
+        for update, accumulator in pending:
+            with placed(update.target.device):
+                accumulator.add(update.merged() if update.is_sparse else update.gradient)
 
         def update_from_sums() -> tf.Tensor:
-            sums = [
-                Update(u.target, u.target.accumulator.take(not u.is_sparse, self.duplicates))
-                for u in updates
-                if u.target.accumulator
-            ]
-            with tf.control_dependencies([self._update(sums, scale / steps, None)]):
+            sums = []
+            for update, accumulator in pending:
+                with placed(update.target.device):
+                    sums.append(
+                        update.with_rows(accumulator.take(not update.is_sparse, self.duplicates))
+                    )
+            with tf.control_dependencies([self._update(sums, scale / steps)]):
                 return tf.constant(True)
 
         due = tf.equal((self.step_counter() + 1) % steps, 0)
         return tf.cond(due, update_from_sums, lambda: tf.constant(False))
 
-    def _merges_first(self, updates: list[Update]) -> bool:
-        """Whether an option needs distinct rows before the op, which would merge them itself."""
-        constrained = any(update.target.constraint for update in updates)
-        accumulates = bool(self.gradient_accumulation_steps)
-        return constrained or accumulates or self.use_ema or clipping.clips(self)
-
-    def _update(self, updates: list[Update], scale: float, duplicates: str | None) -> Any:
-        """Merges, unscales, clips and applies. `duplicates=None` says that rows are distinct."""
-        if duplicates and self._merges_first(updates):
-            updates = [
-                Update(t, merge(g, t.variable.shape[0], t.name).slices(duplicates))
-                if isinstance(g, tf.IndexedSlices)
-                else Update(t, g)
-                for t, g in updates
-            ]
-        if clipping.clips(self):
-            values = [rows.values_of(gradient) for _, gradient in updates]
+    def _update(self, updates: list[Update], scale: float) -> Any:
+        """Unscales, clips and applies. Rows are distinct already if `_merges_first` says so."""
+        targets, gradients = [u.target for u in updates], [u.gradient for u in updates]
+        if updates and clipping.clips(self):
+            values = [rows.values_of(gradient) for gradient in gradients]
             values = values if scale == 1 else [value * scale for value in values]
-            values = clipping.clip(self, values, [target.weight for target, _ in updates])
-            updates = [
-                Update(t, rows.with_values(g, v)) for (t, g), v in zip(updates, values, strict=True)
-            ]
-            scale = 1.0
+            values = clipping.clip(self, values, targets, self._own.replicas.workers)
+            gradients, scale = list(map(rows.with_values, gradients, values)), 1.0
 
         learning_rate = self._current_learning_rate()
-        rules = {kind: self._rule(kind) for kind in {target.is_table for target, _ in updates}}
+        rules = {kind: self._rule(kind) for kind in sorted({t.is_table for t in targets})}
         written = []
-        for target, gradient in updates:
+        for target, gradient in zip(targets, gradients, strict=True):
             if target.variable.shape.num_elements() == 0 and compiling_with_xla():
                 continue
-            if target.average:
-                target.average.catch_up(rows.ids_of(gradient))
             step = Step(
                 rules[target.is_table],
                 learning_rate,
                 gradient_scale=scale,
                 weight_decay=self.weight_decay if target.decays else 0.0,
                 l2=self.l2,
-                duplicates=duplicates or "sum",
+                duplicates=self.duplicates,
                 table=target.name,
             )
-            written.append(apply(step, target.variable, target.states, gradient))
-            if target.constraint:
-                constrain(target.variable, target.constraint, rows.ids_of(gradient))
+            with placed(target.device):
+                if target.average:
+                    target.average.catch_up(rows.ids_of(gradient))
+                written.append(apply(step, target.variable, target.states, gradient))
+                if target.constraint:
+                    constrain(target.variable, target.constraint, rows.ids_of(gradient))
         return tf.group(written)
 
     def _current_learning_rate(self) -> Any:
@@ -191,22 +220,23 @@ class SparseOptimizer(StatefulOptimizer):
 
     def finalize_variable_values(self, var_list: Sequence[Any] | None) -> None:
         """With `use_ema`, overwrites the variables with their averages, as `fit` does last."""
-        for target in self._own.targets.values():
+        for target in itertools.chain(*self._own.targets.values()):
             if target.average:
                 target.average.overwrite_weights()
 
     def build(self, var_list: Sequence[Any]) -> None:
-        super().build(var_list)
         tables = [variable for variable in var_list if is_table(variable)]
-        wrappers = (
-            o for o in calling_optimizers() if isinstance(o, keras.optimizers.LossScaleOptimizer)
-        )
-        if tables and any(not isinstance(wrapper, LossScaleOptimizer) for wrapper in wrappers):
-            self._warn_once(
-                "keras.optimizers.LossScaleOptimizer, which `compile` adds under mixed_float16, "
-                "allocates a whole table at every step to check for inf. Compile with "
-                f"tf_sparse.LossScaleOptimizer({type(self).__name__}(...)) instead."
+        wrappers = callers(keras.optimizers.LossScaleOptimizer)
+        if any(not isinstance(wrapper, LossScaleOptimizer) for wrapper in wrappers):
+            start = "keras.optimizers.LossScaleOptimizer, which `compile` adds under mixed_float16,"
+            remedy = (
+                f"Compile with tf_sparse.LossScaleOptimizer({type(self).__name__}(...)) instead."
             )
+            if self._own.replicas.count > 1:
+                raise ValueError(f"{start} cannot make all replicas skip a step together. {remedy}")
+            if tables:
+                self._warn_once(f"{start} allocates a whole table at every step. {remedy}")
+        super().build(var_list)
         for table in tables:
             if getattr(table, "regularizer", None):
                 self._warn_once(
@@ -215,7 +245,7 @@ class SparseOptimizer(StatefulOptimizer):
                 )
 
     def _warn_of_whole_table_costs(self, updates: list[Update]) -> None:
-        for target, _ in filter(lambda update: update.is_sparse, updates):
+        for target, *_ in filter(lambda update: update.is_sparse, updates):
             if not acts_on_each_row(target.constraint, target.variable.shape.rank):
                 self._warn_once(
                     f"The constraint of '{target.name}' may look across rows, so every step costs "

@@ -14,7 +14,8 @@ from tf_sparse.ops.rows import values_of
 class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     """`keras.optimizers.LossScaleOptimizer`, with a check for inf that reads only the given rows.
 
-    Keras's check allocates a whole table at every step. Under the `mixed_float16` policy `compile`
+    Keras's check allocates a whole table at every step, and sees one replica only; here all skip
+    a step together. Under the `mixed_float16` policy `compile`
     adds Keras's wrapper unless the optimizer is already wrapped, so pass this one yourself:
 
     >>> import tf_sparse
@@ -25,7 +26,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def check_finite(self, grads: Sequence[Any]) -> tf.Tensor:
         finite = [tf.reduce_all(tf.math.is_finite(values_of(g))) for g in grads if g is not None]
-        return tf.reduce_all(finite)
+        context = tf.distribute.get_replica_context()
+        if context is None or context.num_replicas_in_sync == 1:
+            return tf.reduce_all(finite)
+        failures = context.merge_call(
+            lambda strategy, failed: strategy.reduce("SUM", failed, axis=None),
+            args=(tf.cast(~tf.reduce_all(finite), tf.float32),),
+        )
+        return tf.equal(failures, 0)
 
     def _own_variables(self) -> list[keras.Variable]:
         """Keras's class stores the inner optimizer's variables too, which store themselves."""

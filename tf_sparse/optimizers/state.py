@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ import tensorflow as tf
 
 from tf_sparse.distribute import keras_store
 from tf_sparse.distribute.partition import Partition
+from tf_sparse.distribute.replicas import Replicas, placed
 from tf_sparse.distribute.sharded_array import Shard, ShardedArray, shards_of, without_later_shards
 from tf_sparse.keras_private import OptimizerHooks
 from tf_sparse.ops import library
@@ -28,11 +30,14 @@ class Slot:
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """One variable or shard, with all that its update needs."""
+    """One variable, shard or mirrored copy, with all that its update needs."""
 
     variable: tf.Variable
     name: str
     weight: int  # the same for the shards of one table
+    copy: int  # among this process's copies of a mirrored variable
+    spans_workers: bool
+    device: str | None  # set only where there is a choice
     is_table: bool
     states: list[tf.Variable]
     decays: bool
@@ -45,15 +50,26 @@ class Target:
 class _Untracked:
     """Keeps containers from Keras and TensorFlow, which would search them for things to save."""
 
-    targets: dict[Any, Target] = field(default_factory=dict)
+    replicas: Replicas
+    targets: dict[Any, list[Target]] = field(default_factory=dict)
     arrays: list[keras.Variable] = field(default_factory=list)
     warnings: set[str] = field(default_factory=set)
 
 
-def _backing(variable: Any) -> tf.Variable:
+def backing(variable: Any) -> Any:
     if isinstance(variable, Shard):
         return variable.variable
     return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def _pieces(variable: Any) -> list[tf.Variable]:
+    """The plain variables of this process behind a table, a mirrored variable or a plain one."""
+    if isinstance(variable, Shard):
+        return [shard.variable for shard in variable.array.shards]
+    value = backing(variable)
+    if isinstance(value, tf.distribute.DistributedValues):
+        return list(value.values)
+    return [value.get() if hasattr(value, "get") else value]  # CentralStorageStrategy's wrapper
 
 
 def name_of(variable: Any) -> str:
@@ -75,7 +91,7 @@ class StatefulOptimizer(OptimizerHooks):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._own = _Untracked()
+        self._own = _Untracked(Replicas.current())
 
     def _slots(self, is_table: bool) -> list[Slot]:
         """The rule's state, in the order that the rule reads it."""
@@ -87,16 +103,34 @@ class StatefulOptimizer(OptimizerHooks):
         variables = list(var_list)
         self._check_whole_tables(variables)
         weights = without_later_shards(variables)
-        with tf.init_scope():
+        with tf.init_scope(), self._own.replicas.scope():
             super().build(weights)
             for index, weight in enumerate(weights):
                 if not getattr(weight, "overwrite_with_gradient", False):
                     self._add_targets(index, weight)
         # Assigned, because that is when a checkpoint restored before this call fills them in.
         self._arrays = list(self._own.arrays)
-        targets = [self._own.targets.get(self.variable_key(v)) for v in variables]
-        averages = CurrentAverages([target.average if target else None for target in targets])
-        self.expose(variables, averages if self.use_ema else None)
+        self.expose(variables, self._current_averages(variables) if self.use_ema else None)
+
+    def _targets(self, variable: Any) -> list[Target]:
+        try:
+            return self._own.targets[self.variable_key(variable)]
+        except KeyError:
+            raise ValueError(
+                f"Unknown variable '{name_of(variable)}'. An optimizer updates only the variables "
+                "that it was built with; make a new one for others."
+            ) from None
+
+    def _current_averages(self, variables: Sequence[Any]) -> CurrentAverages:
+        entries = []
+        for variable in variables:
+            targets = self._own.targets.get(self.variable_key(variable), [])
+            stored = shards_of(self.moving_averages()[targets[0].weight]) if targets else [None]
+            place = next(i for i, shard in enumerate(shards_of(variable)) if shard is variable)
+            entries.append(
+                (stored[place], [target.average for target in targets if target.average])
+            )
+        return CurrentAverages(entries)
 
     def _check_whole_tables(self, variables: Sequence[Any]) -> None:
         given = {id(variable) for variable in variables}
@@ -108,32 +142,47 @@ class StatefulOptimizer(OptimizerHooks):
                 )
 
     def _add_targets(self, index: int, weight: Any) -> None:
-        table = is_table(weight)
-        if table and not isinstance(weight, Shard):
-            library.use_huge_pages(_backing(weight))
-        states = [shards_of(self._add_slot(weight, slot)) for slot in self._slots(table)]
+        table, sharded, replicas = is_table(weight), isinstance(weight, Shard), self._own.replicas
+        if sharded and weight.array.replicas.count != replicas.count:
+            raise ValueError(
+                f"Make the layer of '{name_of(weight)}' and its optimizer in the same strategy's scope."
+            )
+        states = [_pieces(self._add_slot(weight, slot)) for slot in self._slots(table)]
         accumulators = self._accumulators(index, weight)
         averages = self._averages(index, weight)
-        for i, shard in enumerate(shards_of(weight)):
-            self._own.targets[self.variable_key(shard)] = Target(
-                variable=_backing(shard),
+        for i, variable in enumerate(_pieces(weight)):
+            if table and not sharded:
+                library.use_huge_pages(variable)
+            key = self.variable_key(shards_of(weight)[i if sharded else 0])
+            target = Target(
+                variable=variable,
                 name=name_of(weight),
                 weight=index,
+                copy=0 if sharded else i,
+                spans_workers=sharded and replicas.workers is not None,
+                device=variable.device if replicas.count > 1 else None,
                 is_table=table,
-                states=[_backing(state[i]) for state in states],
+                states=[state[i] for state in states],
                 decays=self.decays(weight),
-                constraint=shard.constraint,
+                constraint=weight.constraint,
                 accumulator=accumulators[i] if accumulators else None,
                 average=averages[i] if averages else None,
             )
+            self._own.targets.setdefault(key, []).append(target)
 
     def _accumulators(self, index: int, weight: Any) -> list[Accumulator]:
         if not self.gradient_accumulation_steps:
             return []
         counts = self._add_slot(weight, Slot("gradient_count", counts_rows=True))
-        pairs = zip(shards_of(self.gradient_sums()[index]), shards_of(counts), strict=True)
-        accumulators = [Accumulator(_backing(sums), _backing(n)) for sums, n in pairs]
-        if isinstance(counts, Shard):
+        # A list of touched rows is safe only if loading the counts can say that it is out of date.
+        listed = isinstance(counts, Shard)
+        accumulators = [
+            self._own.replicas.create(partial(Accumulator, sums, count, listed), sums.device)
+            for sums, count in zip(
+                _pieces(self.gradient_sums()[index]), _pieces(counts), strict=True
+            )
+        ]
+        if listed:
             counts.array.on_write += [a.forget_touched_rows for a in accumulators]
         return accumulators
 
@@ -141,27 +190,29 @@ class StatefulOptimizer(OptimizerHooks):
         if not self.use_ema:
             return []
         dates = self._add_slot(weight, Slot("average_date", counts_rows=True))
-        arrays = (weight, self.moving_averages()[index], dates)
+        arrays = map(_pieces, (weight, self.moving_averages()[index], dates))
         clock = (self.step_counter(), self.ema_momentum, self.gradient_accumulation_steps or 1)
-        return [
-            MovingAverage(_backing(shard), average, _backing(date), *clock)
-            for shard, average, date in zip(*map(shards_of, arrays), strict=True)
-        ]
+        return [MovingAverage(w, average, d, *clock) for w, average, d in zip(*arrays, strict=True)]
 
     def _add_slot(self, weight: Any, slot: Slot) -> keras.Variable:
         """Returns the new variable, or the first of its shards."""
         name = f"{name_of(weight).replace('/', '_')}_{slot.name}"
         dtype = tf.int64 if slot.counts_rows else compute_dtype(weight.dtype)
-        shape = weight.array.shape if isinstance(weight, Shard) else tuple(weight.shape)
-        shape = shape[:1] if slot.counts_rows else shape
-        if is_table(weight) or (slot.counts_rows and shape):
-            partition = weight.array.partition if isinstance(weight, Shard) else Partition(shape[0])
-            array = ShardedArray(name, partition, shape[1:], dtype, device=_backing(weight).device)
+        shape = tuple(weight.shape[:1] if slot.counts_rows else weight.shape)
+        mirrored, device = self._own.replicas.wraps_variables, backing(weight).device
+        if isinstance(weight, Shard):
+            layout = weight.array.partition, weight.array.replicas
+        elif not mirrored and (is_table(weight) or (slot.counts_rows and shape)):
+            layout = Partition(shape[0]), Replicas(devices=(device,))
+        else:
+            layout = None
+        if layout:
+            array = ShardedArray(name, layout[0], shape[1:], dtype, layout[1])
             array.fill(slot.initial_value)
             variable = array.shards[0]
             self.track(variable)
         else:
-            with tf.device(_backing(weight).device):
+            with placed(None if mirrored else device):
                 initial = tf.fill(
                     shape, tf.cast(tf.constant(slot.initial_value, tf.float64), dtype)
                 )

@@ -1,0 +1,168 @@
+"""Strategies within one process, on three logical CPUs."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import twins
+from helpers import examples, fit, slices, small_model
+
+import tf_sparse
+
+pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
+
+
+def cpus(count):
+    return [f"CPU:{i}" for i in range(count)]
+
+
+def mirrored(count):
+    # Each instance would number its collectives alike, and clash with the last.
+    tf.distribute.MirroredStrategy._collective_key_base += 10
+    return tf.distribute.MirroredStrategy(cpus(count))
+
+
+STRATEGIES = {
+    "mirrored1": lambda: mirrored(1),
+    "mirrored2": lambda: mirrored(2),
+    "mirrored3": lambda: mirrored(3),
+    "one_device": lambda: tf.distribute.OneDeviceStrategy("CPU:1"),
+    "central": lambda: tf.distribute.experimental.CentralStorageStrategy(cpus(2), "CPU:2"),
+}
+twin = functools.cache(twins.trained)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "case"),
+    [
+        *((s, c) for s in ("mirrored2", "mirrored3") for c in twins.CASES),
+        ("mirrored1", "adagrad"),
+        ("one_device", "adam"),
+        ("central", "adam"),
+        ("central", "adagrad"),
+    ],
+)
+def test_fit_matches_its_twin(strategy, case):
+    twins.assert_alike(twins.trained(case, STRATEGIES[strategy]()), twin(case))
+
+
+@pytest.mark.parametrize("case", ["adam", "sgd"])
+def test_custom_loop_matches_its_twin(case):
+    twins.assert_alike(
+        twins.custom_loop(case, STRATEGIES["mirrored2"]()), twins.custom_loop(case, None)
+    )
+
+
+def test_steps_per_execution():
+    twins.assert_alike(
+        twins.trained("adam", STRATEGIES["mirrored2"](), steps_per_execution=2), twin("adam")
+    )
+
+
+def test_each_device_holds_one_shard_and_its_state():
+    with STRATEGIES["mirrored3"]().scope():
+        model = small_model(tf_sparse.SparseAdagrad())
+    model.optimizer.build(model.trainable_weights)
+    for variables in (model.get_layer("table").weights, model.optimizer.variables[2:5]):
+        assert [(v.shape, v.value.device[-5:]) for v in variables] == [
+            ((8, 4), cpu) for cpu in cpus(3)
+        ]
+
+
+def test_stock_embedding_is_mirrored_and_matches_its_twin():
+    def train():
+        optimizer = tf_sparse.SparseAdam(
+            0.05, duplicates="mean", bias_correction="per_row", gradient_accumulation_steps=2
+        )
+        model = small_model(optimizer, embedding=keras.layers.Embedding)
+        fit(model)
+        return model.get_weights()
+
+    with STRATEGIES["mirrored2"]().scope():
+        mirrored = train()
+    twins.assert_alike(mirrored, train())
+
+
+def test_all_replicas_skip_a_step_when_one_sees_inf():
+    with STRATEGIES["mirrored2"]().scope():
+        model = small_model(tf_sparse.LossScaleOptimizer(tf_sparse.SparseSGD(), initial_scale=8.0))
+    before = model.get_weights()
+    ids, labels = examples(8)
+    labels[-1] = np.inf
+    fit(model, 1, (ids, labels))
+    twins.assert_alike(model.get_weights(), before, 0)
+    assert model.optimizer.dynamic_scale.numpy() == 4
+
+
+def test_bad_id_raises_and_writes_nothing():
+    model = twins.build("adam", STRATEGIES["mirrored2"]())
+    before = model.get_weights()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="main: id 99 "):
+        model.fit(np.array([[1, 2, 3], [1, 2, 99]]), np.zeros((2, 1)), verbose=0)
+    twins.assert_alike(model.get_weights(), before, 0)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        (keras.optimizers.SGD, "SGD cannot train.*tf_sparse.SparseAdam"),
+        (keras.optimizers.Adam, "Adam cannot train.*tf_sparse.SparseAdam"),
+        (
+            lambda: keras.optimizers.LossScaleOptimizer(tf_sparse.SparseSGD()),
+            "tf_sparse.LossScaleOptimizer",
+        ),
+    ],
+)
+def test_optimizers_that_cannot_work_are_refused_by_name(optimizer, message):
+    with STRATEGIES["mirrored2"]().scope():
+        model = small_model(optimizer())
+    with pytest.raises(ValueError, match=message):
+        fit(model)
+
+
+def test_optimizer_outside_the_scope_or_the_run_is_refused():
+    strategy = STRATEGIES["mirrored2"]()
+    with strategy.scope():
+        model, inside = small_model(), tf_sparse.SparseSGD()
+    with pytest.raises(ValueError, match="same strategy's scope"):
+        tf_sparse.SparseSGD().build(model.weights)
+    with pytest.raises(ValueError, match=r"strategy\.run"):
+        inside.apply([slices([0], np.ones((1, 4)))], model.weights[:1])
+
+
+def test_files_move_between_strategies(tmp_path):
+    model = twins.build("adagrad", STRATEGIES["mirrored3"]())
+    twins.fit(model, "adagrad", 1)
+    tf_sparse.save_checkpoint(model, tmp_path / "checkpoint")
+    model.save_weights(tmp_path / "m.weights.h5")
+    for export, name in ((tf_sparse.export, "ours"), (keras.Model.export, "keras")):
+        export(model, tmp_path / name)
+        twins.assert_plain_export(
+            tmp_path / name, twins.data("adagrad")[0], twins.outcome(model, "adagrad")[-1]
+        )
+
+    plain, central = twins.build("adagrad"), twins.build("adagrad", STRATEGIES["central"]())
+    tf_sparse.load_checkpoint(plain, tmp_path / "checkpoint")
+    central.optimizer.build(central.trainable_weights)
+    central.load_weights(tmp_path / "m.weights.h5")
+    tf_sparse.save_checkpoint(plain, tmp_path / "checkpoint")
+    two = twins.build("adagrad", STRATEGIES["mirrored2"]())
+    tf_sparse.load_checkpoint(two, tmp_path / "checkpoint")
+    for resumed in (plain, central, two):
+        twins.fit(resumed, "adagrad", 2)
+        twins.assert_alike(twins.outcome(resumed, "adagrad"), twin("adagrad"))
+
+
+def test_keras_file_loads_on_another_number_of_replicas(tmp_path):
+    with STRATEGIES["mirrored3"]().scope():
+        model = small_model(tf_sparse.SparseAdam(0.05))
+    model.fit(*examples(24), 12, verbose=0)
+    model.save(tmp_path / "m.keras")
+    with STRATEGIES["mirrored2"]().scope():
+        loaded = keras.saving.load_model(tmp_path / "m.keras")
+    assert len(loaded.get_layer("table").weights) == 2
+    for each in (model, loaded):
+        each.fit(*examples(24), 12, shuffle=False, verbose=0)
+    twins.assert_alike(*([each.get_layer("table").get_table()] for each in (model, loaded)))

@@ -1,0 +1,95 @@
+"""What a strategy means for a table: which devices there are, and which process this is."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from tf_sparse.distribute.strategy import name_remedy_in_fit
+from tf_sparse.distribute.workers import Workers
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """The default is a plain process without a strategy."""
+
+    strategy: tf.distribute.Strategy | None = None
+    devices: tuple[str | None, ...] = (None,)  # of this process, that hold shards
+    workers: Workers | None = None  # if there are several processes
+
+    @classmethod
+    def of(cls, strategy: tf.distribute.Strategy | None) -> "Replicas":
+        if strategy is None:
+            return cls()
+        if isinstance(strategy, tf.distribute.ParameterServerStrategy | tf.distribute.TPUStrategy):
+            raise ValueError(
+                f"tf_sparse does not work under {type(strategy).__name__}. Use MirroredStrategy or "
+                "tf_sparse.distribute.MultiWorkerMirroredStrategy."
+            )
+        workers = Workers.of(strategy)
+        if workers:
+            name_remedy_in_fit(strategy)
+        return cls(strategy, tuple(strategy.extended.parameter_devices), workers)
+
+    @classmethod
+    def current(cls) -> "Replicas":
+        return cls.of(tf.distribute.get_strategy() if tf.distribute.has_strategy() else None)
+
+    @property
+    def count(self) -> int:
+        return self.strategy.num_replicas_in_sync if self.strategy else 1
+
+    @property
+    def holders(self) -> int:
+        """How many devices hold shards, in all processes. Shard i is on holder i % holders."""
+        return len(self.devices) * (self.workers.count if self.workers else 1)
+
+    @property
+    def wraps_variables(self) -> bool:
+        """Whether a variable made in the strategy's scope would be more than a plain one."""
+        return not isinstance(self.strategy, tf.distribute.OneDeviceStrategy | None)
+
+    def worker_of(self, shard: Any) -> Any:
+        return shard % self.holders // len(self.devices)
+
+    def own_shards(self, shards: int) -> list[int]:
+        """Across workers, each device gets at least one, if need be an empty one past the end."""
+        if not self.workers:
+            return list(range(shards))
+        numbers = range(max(shards, self.holders))
+        return [shard for shard in numbers if self.worker_of(shard) == self.workers.index]
+
+    def device_of(self, shard: int) -> str | None:
+        return self.devices[shard % len(self.devices)]
+
+    def local(self, value: Any) -> Sequence[Any]:
+        """This process's replicas' own parts of a distributed value."""
+        return self.strategy.experimental_local_results(value) if self.strategy else [value]
+
+    def scope(self) -> Any:
+        """The strategy's scope, unless the caller is already inside it."""
+        outside = self.strategy is not None and not tf.distribute.has_strategy()
+        return self.strategy.scope() if outside and self.strategy else contextlib.nullcontext()
+
+    def create(self, make: Callable[[], T], device: str | None) -> T:
+        """Runs `make` eagerly on a device, where no strategy mirrors the variables it creates."""
+
+        def on_device() -> T:
+            with tf.init_scope(), placed(device):
+                return make()
+
+        if not self.wraps_variables:
+            return on_device()
+        # A scope cannot be left from within, but belongs to its thread.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(on_device).result()
+
+
+def placed(device: str | None) -> Any:
+    """`tf.device`, except that None leaves the caller's choice in force."""
+    return tf.device(device) if device else contextlib.nullcontext()

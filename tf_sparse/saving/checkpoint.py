@@ -1,0 +1,223 @@
+"""Checkpoints that each process writes its own part of, and that load under any sharding."""
+
+import math
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse.distribute.sharded_array import Shard
+from tf_sparse.distribute.workers import Workers, from_chief, together
+from tf_sparse.saving import contents, files
+from tf_sparse.saving import manifest as manifests
+from tf_sparse.saving.manifest import COMMON_BUNDLE, GENERATION, Array, Manifest, Piece
+
+T = TypeVar("T")
+
+_PIECE_BYTES = 1 << 25
+# Fewer pieces than this take seconds, and get no progress bar.
+_PIECES_FOR_PROGRESS = 32
+
+
+def save_checkpoint(model: keras.Model, directory: str | os.PathLike[str]) -> None:
+    """Saves the model's weights and its optimizer's state. Every worker must call this.
+
+    An earlier checkpoint in `directory` stays whole until this one is, and is then deleted.
+
+    Args:
+        model: A built Keras model.
+        directory: Any path that `tf.io.gfile` takes. All workers must see the same folder there.
+    """
+    save(model, os.fspath(directory), epoch=None)
+
+
+def load_checkpoint(model: keras.Model, directory: str | os.PathLike[str]) -> None:
+    """Loads what `save_checkpoint` wrote, under any sharding. Every worker must call this.
+
+    The model must have the same structure; its names may differ. A `DistEmbedding` may have a
+    larger `input_dim`, and its new rows then stay as they are. A compiled model also gets the
+    optimizer's state. Every file is checked before anything is written.
+
+    Args:
+        model: A built Keras model.
+        directory: The path that was given to `save_checkpoint`.
+    """
+    load(model, os.fspath(directory))
+
+
+def _with_progress(work: Sequence[T], title: str, workers: Workers | None) -> Iterator[T]:
+    shown = len(work) >= _PIECES_FOR_PROGRESS and (workers is None or workers.is_chief)
+    bar = keras.utils.Progbar(len(work), verbose=int(shown), unit_name=title)
+    for done, item in enumerate(work, 1):
+        yield item
+        bar.update(done)
+
+
+def _describe(part: str, variables: Sequence[keras.Variable]) -> list[Array]:
+    arrays = []
+    for i, variable in enumerate(variables):
+        shape, layout = contents.whole_shape(variable), {}
+        if isinstance(variable, Shard):
+            row_bytes = max(math.prod(shape[1:]), 1) * variable.array.dtype.size
+            layout = {
+                "piece_rows": max(_PIECE_BYTES // row_bytes, 1),
+                "shards": variable.array.partition.shards,
+                "boundaries": variable.array.partition.boundaries,
+            }
+        name = variable.array.path if isinstance(variable, Shard) else variable.path
+        arrays.append(Array(f"{part}{i}", name, variable.dtype, list(shape), **layout))
+    return arrays
+
+
+def save(model: keras.Model, directory: str, epoch: int | None) -> None:
+    workers = contents.workers_of(model)
+    chief = workers is None or workers.is_chief
+    optimizer = getattr(model, "optimizer", None)
+    state = contents.optimizer_arrays(optimizer) if optimizer and optimizer.built else []
+    weights = contents.model_arrays(model)
+    manifest = Manifest(
+        from_chief(workers, f"data-{uuid.uuid4().hex}"),
+        _describe("model", weights),
+        _describe("optimizer", state),
+        contents.optimizer_kind(optimizer) if state else None,
+        epoch,
+    )
+    folder = tf.io.gfile.join(directory, manifest.generation)
+    pairs = list(zip(manifest.model + manifest.optimizer, weights + state, strict=True))
+
+    # Reading a variable that is summed across workers on reading needs them all.
+    common = {a.key: tf.convert_to_tensor(v) for a, v in pairs if a.piece_rows is None}
+    with together(workers):
+        tf.io.gfile.makedirs(folder)
+        if chief:
+            files.write(folder, COMMON_BUNDLE, common)
+        own = [
+            (array, piece, shard)
+            for array, variable in pairs
+            if isinstance(variable, Shard) and (chief or variable.array.replicas.workers)
+            for piece in array.pieces()
+            for shard in variable.array.shards
+            if shard.index == piece.shard
+        ]
+        for array, piece, shard in _with_progress(own, "piece saved", workers):
+            files.write(
+                folder,
+                piece.bundle,
+                {array.key: shard.read(piece.start, piece.start + len(piece.rows))},
+            )
+    with together(workers):
+        if chief:
+            _check_all_written(manifest, folder)
+            manifest.commit(directory)
+            _remove_generations(directory, keep=manifest.generation)
+
+
+def _check_all_written(manifest: Manifest, folder: str) -> None:
+    present = set(tf.io.gfile.listdir(folder))
+    for array in manifest.model + manifest.optimizer:
+        for piece in array.pieces():
+            if not present.issuperset(map(os.path.basename, files.paths(folder, piece.bundle))):
+                raise FileNotFoundError(
+                    f"The chief cannot see {piece.bundle} in {folder}, which another worker wrote. "
+                    "All workers must save to one folder on a shared file system."
+                )
+
+
+def _remove_generations(directory: str, keep: str | None) -> None:
+    for name in (entry.rstrip("/") for entry in tf.io.gfile.listdir(directory)):
+        if GENERATION.fullmatch(name) and name != keep:
+            tf.io.gfile.rmtree(tf.io.gfile.join(directory, name))
+
+
+def remove(directory: str) -> None:
+    """Deletes a checkpoint, and its folder unless something else is in it."""
+    if tf.io.gfile.exists(manifests.path(directory)):
+        tf.io.gfile.remove(manifests.path(directory))
+        _remove_generations(directory, keep=None)
+        if not tf.io.gfile.listdir(directory):
+            tf.io.gfile.rmtree(directory)
+
+
+def _match(
+    part: str, arrays: list[Array], variables: list[keras.Variable]
+) -> list[tuple[Array, Any]]:
+    if len(arrays) != len(variables):
+        raise ValueError(
+            f"The {part} has {len(variables)} arrays, but the checkpoint has {len(arrays)} for it. "
+            "Its structure and options must be those that were saved."
+        )
+    for array, variable in zip(arrays, variables, strict=True):
+        shape, saved = contents.whole_shape(variable), tuple(array.shape)
+        grew = isinstance(variable, Shard) and saved[1:] == shape[1:] and () < saved[:1] < shape[:1]
+        if variable.dtype != array.dtype or (saved != shape and not grew):
+            raise ValueError(
+                f"'{variable.path}' is {variable.dtype} of shape {shape}, but the checkpoint has "
+                f"'{array.name}' in its place, which is {array.dtype} of shape {saved}."
+            )
+    return list(zip(arrays, variables, strict=True))
+
+
+def _pairs(model: keras.Model, manifest: Manifest) -> list[tuple[Array, Any]]:
+    pairs = _match("model", manifest.model, contents.model_arrays(model))
+    optimizer = getattr(model, "optimizer", None)
+    if optimizer is None or not manifest.optimizer:
+        return pairs
+    if not optimizer.built:
+        with model.distribute_strategy.scope():
+            optimizer.build(model.trainable_variables)
+    if contents.optimizer_kind(optimizer) != manifest.optimizer_kind:
+        raise ValueError(
+            f"The checkpoint has the state of {manifest.optimizer_kind}, but the model's optimizer "
+            f"is {contents.optimizer_kind(optimizer)}. For the weights alone, load before `compile`."
+        )
+    return pairs + _match("optimizer", manifest.optimizer, contents.optimizer_arrays(optimizer))
+
+
+def _read(folder: str, array: Array, piece: Piece | None) -> tf.Tensor:
+    shape = (len(piece.rows), *array.shape[1:]) if piece else tuple(array.shape)
+    return files.read(
+        folder, piece.bundle if piece else COMMON_BUNDLE, array.key, array.dtype, shape
+    )
+
+
+def load(model: keras.Model, directory: str) -> Manifest:
+    workers = contents.workers_of(model)
+    from_chief(workers, "")  # unlike `together`, has a time limit for a worker that never comes
+    with together(workers):
+        manifest = Manifest.read(directory)
+    folder = tf.io.gfile.join(directory, manifest.generation)
+
+    with together(workers):
+        pairs = _pairs(model, manifest)
+        work = [
+            (array, variable, piece)
+            for array, variable in pairs
+            for piece in (array.pieces() if array.piece_rows else [None])
+            if not (piece and isinstance(variable, Shard)) or variable.array.holds_any(piece.rows)
+        ]
+        # Reading twice is the price of leaving the model as it was, with no second copy of it.
+        for array, _, piece in _with_progress(work, "piece checked", workers):
+            _read(folder, array, piece)
+
+    with together(workers):
+        for array, variable, piece in _with_progress(work, "piece loaded", workers):
+            if isinstance(variable, Shard):
+                variable.array.write_rows(
+                    piece.rows if piece else range(array.shape[0]), _read(folder, array, piece)
+                )
+                variable.array.written()
+            elif piece is None:
+                variable.assign(_read(folder, array, None))
+        for array, variable in pairs:
+            if array.piece_rows and not isinstance(variable, Shard):
+                whole = np.empty(array.shape, tf.as_dtype(array.dtype).as_numpy_dtype)
+                for piece in array.pieces():
+                    whole[piece.rows.start : piece.rows.stop : piece.rows.step] = _read(
+                        folder, array, piece
+                    )
+                variable.assign(whole)
+    return manifest
