@@ -59,23 +59,24 @@ def speed_and_traffic(tf_keras_python: str | None, rounds: int) -> None:
         for _ in range(rounds + 1):
             for name, running in jobs.items():
                 turns[name].append(running.ask("fit")[0])
+                seconds = statistics.median(turns[name][-1][0])
+                print(f"{name}: {1000 * seconds:.0f} ms a step", file=sys.stderr, flush=True)
         rows, dense = map(sum, zip(*jobs["tf_sparse, 2 workers"].ask("needed"), strict=True))
 
-    print(
-        "| job | ms a step | examples a second | MB a step on the wire |\n| --- | --- | --- | --- |"
-    )
+    print("| job | ms a step | examples a second | MB a step on the wire |\n|" + " --- |" * 4)
     sent = {}
     for name, (_, _, workers) in specs.items():
         seconds = statistics.median(t for times, _ in turns[name][1:] for t in times)
         sent[name] = statistics.mean(b for _, counts in turns[name][1:] for b in counts)
         print(
-            f"| {name} | {1000 * seconds:.1f} | {workers * BATCH / seconds:,.0f} | {sent[name] / 1e6:.2f} |"
+            f"| {name} | {1000 * seconds:.1f} | {workers * BATCH / seconds:,.0f} "
+            f"| {sent[name] / 1e6:.2f} |"
         )
     ratio = (sent["tf_sparse, 2 workers"] - dense) / rows
     print(
-        f"\nDistinct remote rows and their gradients are {rows / 1e6:.2f} MB, and the dense all-reduce"
+        f"\nDistinct remote rows and their gradients are {rows / 1e6:.2f} MB, and the dense "
+        f"all-reduce {dense / 1e6:.2f} MB.\nAll else that we send is {ratio:.2f}x the former.\n"
     )
-    print(f"{dense / 1e6:.2f} MB. All else that tf_sparse sends is {ratio:.2f}x the former.\n")
 
 
 def memory_use(workers: int, folder: str) -> str:
@@ -97,9 +98,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.rounds:
         speed_and_traffic(arguments.tf_keras_python, arguments.rounds)
-    print(
-        "| workers | table and state, each | saving adds | loading adds |\n| --- | --- | --- | --- |"
-    )
+    if not arguments.memory_workers:
+        return
+    print("| workers | table and state, each | saving adds | loading adds |\n|" + " --- |" * 4)
     for workers in arguments.memory_workers:
         with tempfile.TemporaryDirectory() as folder:
             print(memory_use(workers, folder), flush=True)

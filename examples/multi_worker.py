@@ -49,7 +49,8 @@ def main() -> int:
     if chief:
         held = sum(shard.shape[0] for shard in model.get_layer("movie_vector").weights)
         print(
-            f"\n{strategy.num_replicas_in_sync} replicas; this worker held {held:,} of {shape[1]:,} movies"
+            f"\n{strategy.num_replicas_in_sync} replicas; "
+            f"this worker held {held:,} of {shape[1]:,} movies"
         )
         print(f"Test RMSE: {movielens.rmse(predicted, test):.4f}")
         print(f"The checkpoint and the export are in {arguments.output}")

@@ -78,3 +78,10 @@ def run_python(*arguments, status=0, **options):
     result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
     assert result.returncode == status, result.stdout + result.stderr
     return result.stdout + result.stderr
+
+
+def model_for_formats():
+    """Has every kind of state. The files in fixtures/formats depend on it staying as it is."""
+    options = {"bias_correction": "per_row", "gradient_accumulation_steps": 3, "use_ema": True}
+    optimizer = tf_sparse.SparseAdam(0.05, amsgrad=True, **options)
+    return small_model(tf_sparse.LossScaleOptimizer(optimizer), partition=[5])

@@ -1,11 +1,13 @@
 """Fails by name when Keras or TensorFlow moves something that keras_private.py relies on."""
 
 import ast
+import importlib
 import inspect
 from pathlib import Path
 
 import keras
 import pytest
+import tensorflow as tf
 
 from tf_sparse import keras_private
 
@@ -36,3 +38,18 @@ def test_no_other_file_reaches_into_the_frameworks():
         assert not [m for m in ("keras.src", "tensorflow.python", "__internal__") if m in text], (
             path
         )
+
+
+def test_names_that_are_looked_for_on_the_call_stack():
+    trainer = importlib.import_module("keras.src.backend.tensorflow.trainer")
+    assert hasattr(trainer, keras_private.AVERAGING_FUNCTION)
+    peeking = inspect.getsource(getattr(keras.Model, keras_private.PEEKING_METHOD))
+    assert "distribute_strategy.reduce(" in peeking
+    assert keras.export.ExportArchive.__module__.startswith(keras_private.KERAS_EXPORT)
+    assert tf.saved_model.save.__module__.startswith(keras_private.TENSORFLOW_EXPORT)
+
+
+def test_other_private_names():
+    assert hasattr(keras.Model, "_flatten_layers")
+    assert "self._initial_epoch" in inspect.getsource(keras.Model.fit)
+    assert hasattr(keras_private.context.Context, "abort_collective_ops")

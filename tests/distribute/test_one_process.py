@@ -40,7 +40,6 @@ twin = functools.cache(twins.trained)
         *((s, c) for s in ("mirrored2", "mirrored3") for c in twins.CASES),
         ("mirrored1", "adagrad"),
         ("one_device", "adam"),
-        ("central", "adam"),
         ("central", "adagrad"),
     ],
 )
@@ -55,10 +54,12 @@ def test_custom_loop_matches_its_twin(case):
     )
 
 
-def test_steps_per_execution():
+def test_steps_per_execution_works_or_is_refused():
     twins.assert_alike(
-        twins.trained("adam", STRATEGIES["mirrored2"](), steps_per_execution=2), twin("adam")
+        twins.trained("adam", STRATEGIES["central"](), steps_per_execution=2), twin("adam")
     )
+    with pytest.raises(ValueError, match="`steps_per_execution` must be 1"):
+        twins.trained("adam", mirrored(2), steps_per_execution=2)
 
 
 def test_each_device_holds_one_shard_and_its_state():

@@ -83,7 +83,7 @@ def test_inf_and_a_bad_id_on_one_worker_reach_all(tmp_path):
         assert re.search(r"(?s)^InvalidArgumentError.*main: id 99 .*On worker 1", error)
         twins.assert_alike(after, before, 0)
         assert scale == 2**14
-        twins.assert_alike(worker["steps_per_execution:adam"], twin("adam"))
+        assert "`steps_per_execution` must be 1" in worker["steps_per_execution:adam"]
 
 
 def test_files(tmp_path):

@@ -70,7 +70,7 @@ def fit_error(case):
 
 
 def steps_per_execution(case):
-    return twins.trained(case, STRATEGY, steps_per_execution=2)
+    return failure(twins.trained, case, STRATEGY, steps_per_execution=2)
 
 
 def faults(case):
@@ -93,7 +93,8 @@ def files(case):
     tf_sparse.load_checkpoint(model, FOLDER / "checkpoint")
     twins.fit(model, case, 1)
     tf_sparse.save_checkpoint(model, FOLDER / "checkpoint")
-    tf_sparse.export(model, FOLDER / "export")
+    with STRATEGY.scope():
+        tf_sparse.export(model, FOLDER / "export")
     own = FOLDER / f"own{os.getpid()}"
     found["refusals"] = [
         failure(model.save, f"{own}.keras"),

@@ -179,7 +179,8 @@ from tf_sparse.saving import checkpoint
 checkpoint._PIECE_BYTES = 4000
 
 def victim(tell, first):
-    model = keras.Sequential([keras.Input((), dtype="int64"), tf_sparse.DistEmbedding(999, 4, "zeros", num_shards=2), keras.layers.Dense(1)])
+    table = tf_sparse.DistEmbedding(999, 4, "zeros", num_shards=2)
+    model = keras.Sequential([keras.Input((), dtype="int64"), table, keras.layers.Dense(1)])
     if not first:
         tf_sparse.load_checkpoint(model, sys.argv[1])
     value = model.weights[-1].numpy()[0]

@@ -71,4 +71,6 @@ class Route:
     def _filled(self, counts: tf.Tensor) -> tf.Tensor:
         """The places in the flattened blocks that are not padding."""
         starts = tf.range(self._workers.count) * self._block
-        return tf.ragged.range(starts, starts + counts).flat_values
+        return tf.raw_ops.RaggedRange(
+            starts=starts, limits=starts + counts, deltas=1
+        ).rt_dense_values

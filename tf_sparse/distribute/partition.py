@@ -58,7 +58,7 @@ class Partition:
         return range(self.boundaries[shard], self.boundaries[shard + 1])
 
     def overlap(self, shard: int, rows: range) -> tuple[range, slice]:
-        """The shard's own numbers for those of `rows` that it holds, and where they are in `rows`."""
+        """The shard's own numbers for those of `rows` that it holds, and their place in `rows`."""
         held = self.rows_of(shard)
         later = rows[len(range(rows.start, held.start, rows.step)) :]
         first = next((row for row in later[: held.step] if row in held), None)

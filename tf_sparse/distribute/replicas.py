@@ -83,7 +83,8 @@ class Replicas:
             with tf.init_scope(), placed(device):
                 return make()
 
-        if not self.wraps_variables:
+        someone_elses_scope = self.strategy is None and tf.distribute.has_strategy()
+        if not self.wraps_variables and not someone_elses_scope:
             return on_device()
         # A scope cannot be left from within, but belongs to its thread.
         with ThreadPoolExecutor(1) as thread:

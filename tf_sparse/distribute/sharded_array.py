@@ -107,7 +107,7 @@ class ShardedArray:
         return any(self.partition.overlap(shard.index, numbers)[0] for shard in self.shards)
 
     def write_rows(self, numbers: range, values: Any) -> None:
-        """Overwrites those of the rows that this process holds. In place, to keep the huge pages."""
+        """Overwrites those of the rows that this process holds, in place to keep huge pages."""
         if not tf.is_tensor(values):
             values = np.asarray(values, self.dtype.as_numpy_dtype)
         for shard in self.shards:

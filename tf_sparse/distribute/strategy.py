@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tf_sparse import arguments
 from tf_sparse.distribute.workers import DEFAULT_TIMEOUT, Workers
-from tf_sparse.keras_private import keras_is_averaging_logs, keras_is_peeking_at_a_batch
+from tf_sparse.keras_private import callers, keras_is_averaging_logs, keras_is_peeking_at_a_batch
 
 
 class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
@@ -35,6 +36,7 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
 
     def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
         if keras_is_peeking_at_a_batch():
+            refuse_steps_per_execution(self)
             # It asks for the mean of a nest of uneven batches, and wants only their shapes.
             return self.experimental_local_results(value)[0]
         if keras_is_averaging_logs() and self.experimental_local_results(value)[0].shape.rank == 0:
@@ -49,6 +51,18 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
         if self._workers is None:
             return gather(value, axis)
         return self._workers.watchdog.run(lambda: gather(value, axis))
+
+
+def refuse_steps_per_execution(strategy: tf.distribute.Strategy | None) -> None:
+    """Keras's loop of steps would fail later, on a placeholder that it says nothing of."""
+    collective = tf.distribute.MirroredStrategy | tf.distribute.MultiWorkerMirroredStrategy
+    if isinstance(strategy, collective) and strategy.num_replicas_in_sync > 1:
+        for model in callers(keras.Model):
+            if getattr(model, "steps_per_execution", 1) > 1:
+                raise ValueError(
+                    "`steps_per_execution` must be 1 with several replicas: TensorFlow cannot run "
+                    "its all-reduce inside the loop that Keras builds for more."
+                )
 
 
 def name_remedy_in_fit(strategy: tf.distribute.Strategy) -> None:

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+import numpy as np
 import tensorflow as tf
 
 from tf_sparse.distribute.watchdog import Watchdog
@@ -16,14 +17,10 @@ _GROUP_KEY = 0x7F5A0000
 _DTYPES = (tf.int64, tf.float32, tf.float64, tf.float16, tf.bfloat16)
 # Sizes are rounded up to one of this many in each octave, which wastes 3% on average.
 _SIZES_PER_OCTAVE = 16
-_SIZES = sorted(
-    {
-        min(round(2 ** (i / _SIZES_PER_OCTAVE)), tf.int32.max)
-        for i in range(31 * _SIZES_PER_OCTAVE + 1)
-    }
-)
+_SIZES = np.unique(np.round(2 ** np.arange(0, 31, 1 / _SIZES_PER_OCTAVE)).astype(np.int32))
 _MAX_WIDTH = tf.int32.max // (len(_DTYPES) * len(_SIZES)) - 1
 _MAX_TEXT = 2048
+_BYTES = np.array([bytes([code]).strip(b"\0") for code in range(256)], object)
 
 
 def padded_size(size: Any) -> tf.Tensor:
@@ -99,11 +96,12 @@ class Workers:
         return self.all_to_all(tf.tile(vector[None, None], [self.count, 1, 1]), limited)[:, 0]
 
     def all_texts(self, text: Any, limited: bool = True) -> tf.Tensor:
-        """Every worker's string, cut off at a few thousand characters."""
-        codes = tf.cast(tf.strings.unicode_decode(text, "UTF-8")[:_MAX_TEXT], tf.int64)
-        codes = tf.ensure_shape(tf.pad(codes, [[0, _MAX_TEXT - tf.size(codes)]]), [_MAX_TEXT])
-        codes = tf.cast(self.all_gather(codes, limited), tf.int32)
-        return tf.strings.unicode_encode(tf.ragged.boolean_mask(codes, codes > 0), "UTF-8")
+        """Every worker's string, cut off at a few thousand bytes."""
+        # Decoding straight to int64 would drop the bytes after the last whole eight.
+        padded = tf.io.decode_raw(text, tf.uint8, fixed_length=_MAX_TEXT)
+        packed = tf.bitcast(tf.reshape(padded, [_MAX_TEXT // 8, 8]), tf.int64)
+        codes = tf.cast(tf.bitcast(self.all_gather(packed, limited), tf.uint8), tf.int32)
+        return tf.strings.reduce_join(tf.gather(_BYTES, codes), [1, 2])
 
 
 def from_chief(workers: Workers | None, text: str) -> str:
@@ -124,4 +122,4 @@ def together(workers: Workers | None) -> Iterator[None]:
         raise
     for index, text in enumerate(workers.all_texts("", limited=False).numpy() if workers else []):
         if text:
-            raise RuntimeError(f"Worker {index} failed with {text.decode()}")
+            raise RuntimeError(f"Worker {index} failed with {text.decode(errors='replace')}")

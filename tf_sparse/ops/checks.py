@@ -25,7 +25,8 @@ def _prefix(table: str) -> str:
 
 class Check(NamedTuple):
     holds: tf.Tensor
-    # The parts of the message: strings and tensors. Called only to build the failing branch.
+    # The parts of the message: strings and tensors. Computed only once some check has failed,
+    # but that may be another one.
     complaint: Callable[[], Sequence[Any]]
 
     def text(self) -> tf.Tensor:
@@ -42,9 +43,10 @@ def all_hold(checks: Sequence[Check]) -> tf.Tensor:
 
 def first_complaint(checks: Sequence[Check]) -> tf.Tensor:
     """The message of the first check that fails, or an empty string."""
-    if not checks:
-        return tf.constant("")
-    return tf.cond(checks[0].holds, lambda: first_complaint(checks[1:]), checks[0].text)
+    text = tf.constant("")
+    for check in reversed(checks):
+        text = tf.where(check.holds, text, check.text())
+    return text
 
 
 def enforce(checks: Sequence[Check]) -> list[Any]:
@@ -70,8 +72,9 @@ def check_ids(good: tf.Tensor, ids: tf.Tensor, table: str, complaint: Sequence[A
     """Names the first of a vector of ids that is not `good`."""
 
     def message() -> list[Any]:
-        position = tf.where(~good)[0, 0]
-        return [_prefix(table), "id ", ids[position], " (at position ", position, ") ", *complaint]
+        position = tf.argmin(tf.concat([good, [True]], 0))
+        bad = tf.gather(tf.concat([ids, tf.zeros([1], ids.dtype)], 0), position)
+        return [_prefix(table), "id ", bad, " (at position ", position, ") ", *complaint]
 
     return Check(tf.reduce_all(good), message)
 

@@ -12,6 +12,7 @@ from tf_sparse import arguments
 from tf_sparse.distribute.gradients import TableGradient, by_table, deliver, sum_over_replicas
 from tf_sparse.distribute.replicas import placed
 from tf_sparse.distribute.sharded_array import Shard
+from tf_sparse.distribute.strategy import refuse_steps_per_execution
 from tf_sparse.keras_private import callers, compiling_with_xla
 from tf_sparse.ops import checks, rows
 from tf_sparse.ops.apply import Rule, Step, apply
@@ -58,6 +59,7 @@ class SparseOptimizer(StatefulOptimizer):
                 "Under a strategy, make the optimizer in `strategy.scope()` and call `apply` in "
                 "`strategy.run`."
             )
+        refuse_steps_per_execution(replicas.strategy)
         pairs = self._pair(list(grads), trainable_variables)
         if replicas.strategy and context:
             # One thread then does the step for all devices, and is free to branch.
@@ -127,11 +129,13 @@ class SparseOptimizer(StatefulOptimizer):
         self._warn_of_whole_table_costs(updates)
         scale = 1.0 if self.loss_scale_factor is None else 1.0 / self.loss_scale_factor
         # A lone update is checked by its own op. Several must all pass before any is written.
-        conditions = []
-        if len(updates) > 1 or self._merges_first(updates):
-            for target, gradient, _ in updates:
+        conditions, arrived = [], []
+        for target, gradient, _ in updates:
+            if target.routed:
+                arrived.append(rows.ids_of(gradient))
+            elif len(updates) > 1 or self._merges_first(updates):
                 conditions += checks.check_gradient(gradient, target.variable.shape, target.name)
-        with tf.control_dependencies(checks.enforce(conditions)):
+        with tf.control_dependencies([*arrived, *checks.enforce(conditions)]):
             if self.gradient_accumulation_steps:
                 done = self._accumulate(updates, scale)
             elif self._merges_first(updates):

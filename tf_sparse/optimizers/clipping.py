@@ -51,7 +51,7 @@ def _squared_norms(
             with placed(target.device):
                 parts[target.weight].append(tf.cast(tf.reduce_sum(tf.square(gradient)), tf.float64))
     squares = {weight: tf.add_n(own) for weight, own in parts.items()}
-    spanning = sorted({target.weight for target in targets if target.spans_workers})
+    spanning = sorted({target.weight for target in targets if target.routed})
     if workers and spanning:
         totals = tf.reduce_sum(workers.all_gather(tf.stack([squares[w] for w in spanning])), 0)
         squares.update(zip(spanning, tf.unstack(totals), strict=True))

@@ -36,7 +36,7 @@ class Target:
     name: str
     weight: int  # the same for the shards of one table
     copy: int  # among this process's copies of a mirrored variable
-    spans_workers: bool
+    routed: bool  # a shard that gets its gradient from several replicas, checked on the way
     device: str | None  # set only where there is a choice
     is_table: bool
     states: list[tf.Variable]
@@ -145,7 +145,8 @@ class StatefulOptimizer(OptimizerHooks):
         table, sharded, replicas = is_table(weight), isinstance(weight, Shard), self._own.replicas
         if sharded and weight.array.replicas.count != replicas.count:
             raise ValueError(
-                f"Make the layer of '{name_of(weight)}' and its optimizer in the same strategy's scope."
+                f"Make the layer of '{name_of(weight)}' and its optimizer in the same "
+                "strategy's scope."
             )
         states = [_pieces(self._add_slot(weight, slot)) for slot in self._slots(table)]
         accumulators = self._accumulators(index, weight)
@@ -159,7 +160,7 @@ class StatefulOptimizer(OptimizerHooks):
                 name=name_of(weight),
                 weight=index,
                 copy=0 if sharded else i,
-                spans_workers=sharded and replicas.workers is not None,
+                routed=sharded and replicas.count > 1,
                 device=variable.device if replicas.count > 1 else None,
                 is_table=table,
                 states=[state[i] for state in states],

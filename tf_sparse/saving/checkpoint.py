@@ -172,7 +172,8 @@ def _pairs(model: keras.Model, manifest: Manifest) -> list[tuple[Array, Any]]:
     if contents.optimizer_kind(optimizer) != manifest.optimizer_kind:
         raise ValueError(
             f"The checkpoint has the state of {manifest.optimizer_kind}, but the model's optimizer "
-            f"is {contents.optimizer_kind(optimizer)}. For the weights alone, load before `compile`."
+            f"is {contents.optimizer_kind(optimizer)}. For the weights alone, "
+            "load before `compile`."
         )
     return pairs + _match("optimizer", manifest.optimizer, contents.optimizer_arrays(optimizer))
 
