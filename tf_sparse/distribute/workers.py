@@ -97,11 +97,9 @@ class Workers:
 
     def all_texts(self, text: Any, limited: bool = True) -> tf.Tensor:
         """Every worker's string, cut off at a few thousand bytes."""
-        # Decoding straight to int64 would drop the bytes after the last whole eight.
-        padded = tf.io.decode_raw(text, tf.uint8, fixed_length=_MAX_TEXT)
-        packed = tf.bitcast(tf.reshape(padded, [_MAX_TEXT // 8, 8]), tf.int64)
+        packed = tf.io.decode_raw(text, tf.int64, fixed_length=_MAX_TEXT)
         codes = tf.cast(tf.bitcast(self.all_gather(packed, limited), tf.uint8), tf.int32)
-        return tf.strings.reduce_join(tf.gather(_BYTES, codes), [1, 2])
+        return tf.strings.reduce_join(tf.gather(_BYTES, tf.reshape(codes, [self.count, -1])), 1)
 
 
 def from_chief(workers: Workers | None, text: str) -> str:
