@@ -102,7 +102,7 @@ needs_tensorflow = [f"{distribution}>={OLDEST_TENSORFLOW}"] if distribution else
 
 setup(
     setup_requires=[] if installed else needs_tensorflow,
-    install_requires=[*needs_tensorflow, "keras>=3.12", "numpy"],
+    install_requires=[*needs_tensorflow, "keras>=3.16", "numpy"],
     ext_modules=[
         Extension(OPS, SOURCES["CORE_SOURCES"] + SOURCES["OP_SOURCES"]),
         Extension(CORE, SOURCES["PYTHON_SOURCES"]),

@@ -123,6 +123,14 @@ def test_optimizers_that_cannot_work_are_refused_by_name(optimizer, message):
         fit(model)
 
 
+def test_swap_ema_weights_is_refused():
+    with mirrored(2).scope():
+        model = small_model(tf_sparse.SparseSGD(use_ema=True))
+    with pytest.raises(ValueError, match="SwapEMAWeights cannot"):
+        model.optimizer.build(model.trainable_weights)
+        model.evaluate(*examples(8), verbose=0, callbacks=[keras.callbacks.SwapEMAWeights()])
+
+
 def test_optimizer_outside_the_scope_or_the_run_is_refused():
     strategy = STRATEGIES["mirrored2"]()
     with strategy.scope():

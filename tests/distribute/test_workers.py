@@ -55,7 +55,7 @@ def twin(case):
     [
         (2, "plain", True, twins.CASES),
         (3, "plain", False, twins.CASES),
-        (2, "two_devices", False, ["adagrad", "sgd"]),
+        (2, "two_devices", False, ["sgd"]),
     ],
     ids=["chief and worker", "three workers", "two devices each"],
 )

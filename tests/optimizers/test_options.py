@@ -143,6 +143,15 @@ def test_table_with_no_gradient_or_an_empty_one_stays(name, mode):
     assert np.all(variables[2] < 1)
 
 
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+def test_scalar_without_a_gradient_under_accumulation():
+    unused, used = tf.Variable(1.0), tf.Variable(1.0)
+    optimizer = SparseSGD(1.0, gradient_accumulation_steps=2)
+    for _ in range(2):
+        optimizer.apply([None, tf.ones([])], [unused, used])
+    assert (unused.numpy(), used.numpy()) == (1, 0)
+
+
 def test_row_whose_gradients_cancel_is_touched():
     table = tf.Variable(tf.ones([2, 1]))
     SparseSGD(0.5, weight_decay=0.5).apply([slices([0, 0], [[1.0], [-1.0]])], [table])
@@ -246,7 +255,6 @@ def test_mixed_float16_warns_once_inside_keras_wrapper_and_not_inside_ours():
     assert "tf_sparse.LossScaleOptimizer(SparseAdagrad" in message
 
 
-@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="this Keras has none")
 def test_multi_optimizer():
     mapping = keras.optimizers.OptimizerMap(
         keras.optimizers.Adagrad(0.1), {".*embeddings.*": SparseAdagrad(0.1)}

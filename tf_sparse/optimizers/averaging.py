@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse.distribute.sharded_array import pieces
+from tf_sparse.distribute.sharded_array import Shard, pieces
 from tf_sparse.keras_private import compiling_with_xla
 from tf_sparse.ops import rows
 
@@ -66,6 +66,11 @@ class CurrentAverages:
 
     def __getitem__(self, index: int) -> Any:
         variable, copies = self._entries[index]
+        if isinstance(variable, Shard) and variable.array.replicas.wraps_variables:
+            raise ValueError(
+                "SwapEMAWeights cannot swap a table that a strategy shards. Leave it out: `fit` "
+                "still ends with the averaged weights."
+            )
         for copy in copies:
             copy.catch_up(None)
         return variable

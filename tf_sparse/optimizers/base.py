@@ -90,8 +90,8 @@ class SparseOptimizer(StatefulOptimizer):
         pairs = self.without_missing(grads, variables)
         if self.gradient_accumulation_steps:
             # Rows that earlier calls added are still due.
-            missing = [v for g, v in zip(grads, variables, strict=True) if g is None and v.shape]
-            pairs += [(rows.no_slices(variable), variable) for variable in missing]
+            missing = [v for g, v in zip(grads, variables, strict=True) if g is None]
+            pairs += [(rows.no_slices(v), v) for v in missing if v.shape.rank > 0]
         checked = []
         for gradient, variable in pairs:
             target = self._targets(variable)[0]
