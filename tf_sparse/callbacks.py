@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse import arguments
-from tf_sparse.distribute.workers import from_chief, together
+from tf_sparse.distribute.workers import from_chief, is_chief, together, wait_for_all
 from tf_sparse.keras_private import resume_fit_at
 from tf_sparse.saving import checkpoint, contents, manifest
 
@@ -71,7 +71,7 @@ class BackupAndRestore(keras.callbacks.Callback):
     def on_train_end(self, logs: Any = None) -> None:
         resume_fit_at(self.model, None)
         workers = contents.workers_of(self.model)
-        from_chief(workers, "")  # all have finished
+        wait_for_all(workers)
         with together(workers):
-            if self.delete_checkpoint and (workers is None or workers.is_chief):
+            if self.delete_checkpoint and is_chief(workers):
                 checkpoint.remove(self.backup_dir)

@@ -63,10 +63,6 @@ class Workers:
         if order != list(range(self.count)):
             raise RuntimeError(f"TensorFlow ranks the workers in the unexpected order {order}.")
 
-    @property
-    def is_chief(self) -> bool:
-        return self.index == 0
-
     def all_to_all(self, blocks: tf.Tensor, limited: bool = True) -> tf.Tensor:
         """Sends block i of [count, padded size, width] to worker i, and returns what each sent."""
         width = blocks.shape[2]
@@ -100,6 +96,17 @@ class Workers:
         packed = tf.io.decode_raw(text, tf.int64, fixed_length=_MAX_TEXT)
         codes = tf.cast(tf.bitcast(self.all_gather(packed, limited), tf.uint8), tf.int32)
         return tf.strings.reduce_join(tf.gather(_BYTES, tf.reshape(codes, [self.count, -1])), 1)
+
+
+def is_chief(workers: Workers | None) -> bool:
+    """A lone process is its own chief."""
+    return workers is None or workers.index == 0
+
+
+def wait_for_all(workers: Workers | None) -> None:
+    """Unlike `together`, has a time limit for a worker that never comes."""
+    if workers:
+        workers.all_texts("")
 
 
 def from_chief(workers: Workers | None, text: str) -> str:

@@ -29,13 +29,13 @@ class Rule(Protocol):
 
 @dataclass(frozen=True)
 class Step:
-    """All that one update needs besides the variables. Scalars are numbers or float64 tensors."""
+    """All that one update needs besides the variables."""
 
     rule: Rule
-    learning_rate: Any
+    learning_rate: Any  # a number or a float64 scalar
     gradient_scale: Any = 1.0
-    weight_decay: Any = 0.0
-    l2: Any = 0.0
+    weight_decay: float = 0.0
+    l2: float = 0.0
     duplicates: str = "sum"
     table: str = ""  # for messages
 
@@ -92,9 +92,9 @@ def apply_portably(
         learning_rate = tf.convert_to_tensor(step.learning_rate, tf.float64)
         w = tf.cast(rows.read(variable, ids), g.dtype)
         g *= scalar(step.gradient_scale)
-        if tf.is_tensor(step.weight_decay) or step.weight_decay:
+        if step.weight_decay:
             w -= w * scalar(learning_rate * step.weight_decay)
-        if tf.is_tensor(step.l2) or step.l2:
+        if step.l2:
             g += w * scalar(step.l2)
         w, state = step.rule.update(g, w, [rows.read(s, ids) for s in states], learning_rate)
         written = zip([variable, *states], [w, *state], strict=True)

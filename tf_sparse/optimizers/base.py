@@ -128,17 +128,18 @@ class SparseOptimizer(StatefulOptimizer):
     def _step(self, updates: list[Update]) -> None:
         self._warn_of_whole_table_costs(updates)
         scale = 1.0 if self.loss_scale_factor is None else 1.0 / self.loss_scale_factor
+        merges_first = self._merges_first(updates)
         # A lone update is checked by its own op. Several must all pass before any is written.
         conditions, arrived = [], []
         for target, gradient, _ in updates:
             if target.routed:
                 arrived.append(rows.ids_of(gradient))
-            elif len(updates) > 1 or self._merges_first(updates):
+            elif len(updates) > 1 or merges_first:
                 conditions += checks.check_gradient(gradient, target.variable.shape, target.name)
         with tf.control_dependencies([*arrived, *checks.enforce(conditions)]):
             if self.gradient_accumulation_steps:
                 done = self._accumulate(updates, scale)
-            elif self._merges_first(updates):
+            elif merges_first:
                 merged = [
                     u.with_rows(u.merged().slices(self.duplicates)) if u.is_sparse else u
                     for u in updates

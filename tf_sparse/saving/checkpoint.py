@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.distribute.sharded_array import Shard
-from tf_sparse.distribute.workers import Workers, from_chief, together
+from tf_sparse.distribute.workers import Workers, from_chief, is_chief, together, wait_for_all
 from tf_sparse.saving import contents, files
 from tf_sparse.saving import manifest as manifests
 from tf_sparse.saving.manifest import COMMON_BUNDLE, GENERATION, Array, Manifest, Piece
@@ -50,7 +50,7 @@ def load_checkpoint(model: keras.Model, directory: str | os.PathLike[str]) -> No
 
 
 def _with_progress(work: Sequence[T], title: str, workers: Workers | None) -> Iterator[T]:
-    shown = len(work) >= _PIECES_FOR_PROGRESS and (workers is None or workers.is_chief)
+    shown = len(work) >= _PIECES_FOR_PROGRESS and is_chief(workers)
     bar = keras.utils.Progbar(len(work), verbose=int(shown), unit_name=title)
     for done, item in enumerate(work, 1):
         yield item
@@ -75,7 +75,7 @@ def _describe(part: str, variables: Sequence[keras.Variable]) -> list[Array]:
 
 def save(model: keras.Model, directory: str, epoch: int | None) -> None:
     workers = contents.workers_of(model)
-    chief = workers is None or workers.is_chief
+    chief = is_chief(workers)
     optimizer = getattr(model, "optimizer", None)
     state = contents.optimizer_arrays(optimizer) if optimizer and optimizer.built else []
     weights = contents.model_arrays(model)
@@ -187,7 +187,7 @@ def _read(folder: str, array: Array, piece: Piece | None) -> tf.Tensor:
 
 def load(model: keras.Model, directory: str) -> Manifest:
     workers = contents.workers_of(model)
-    from_chief(workers, "")  # unlike `together`, has a time limit for a worker that never comes
+    wait_for_all(workers)
     with together(workers):
         manifest = Manifest.read(directory)
     folder = tf.io.gfile.join(directory, manifest.generation)

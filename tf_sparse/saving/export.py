@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from tf_sparse.distribute.workers import together
+from tf_sparse.distribute.workers import is_chief, together
 from tf_sparse.keras_private import all_layers
 from tf_sparse.layers.embedding import DistEmbedding
 from tf_sparse.saving.contents import workers_of
@@ -34,7 +34,7 @@ def export(
     layers = [
         layer for layer in all_layers(model) if isinstance(layer, DistEmbedding) and layer.built
     ]
-    writes = workers is None or workers.is_chief
+    writes = is_chief(workers)
     with contextlib.ExitStack() as stack:
         for layer in layers if workers else []:
             stack.enter_context(layer._gathered(wanted=writes))
