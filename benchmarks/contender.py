@@ -4,17 +4,20 @@ import gc
 import importlib
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from workloads import BATCHES, WORKLOADS
+from workloads import BATCHES, TABLE_SETS, WORKLOADS
 
 # A turn ends after this long, or after one step on each batch.
 TURN_SECONDS = 0.5
+# Thread pools spin for a while after their work, and would steal from the next contender.
+REST_SECONDS = 0.05
 
 
 class Contender:
@@ -46,14 +49,26 @@ class Contender:
         self._process.communicate()
 
 
-def turn(step: Callable[[int], None], first: int) -> list[float]:
+def turn(step: Callable[[int], None], first: int, most: int = BATCHES) -> list[float]:
     """Milliseconds of consecutive steps."""
     times: list[float] = []
-    while len(times) < BATCHES and sum(times) < 1000 * TURN_SECONDS:
+    while len(times) < most and sum(times) < 1000 * TURN_SECONDS:
         start = time.perf_counter()
         step((first + len(times)) % BATCHES)
         times.append(1000 * (time.perf_counter() - start))
     return times
+
+
+def in_turns(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
+    """Each prepared contender's median step. Releases them."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            time.sleep(REST_SECONDS)
+            times[name] += contender.ask("turn")
+    for contender in contenders.values():
+        contender.ask("release")
+    return {name: statistics.median(own) for name, own in times.items()}
 
 
 def serve(name: str) -> None:
@@ -66,8 +81,8 @@ def serve(name: str) -> None:
         command, *arguments = json.loads(line)
         times = []
         if command == "prepare":
-            step = create(arguments[0], WORKLOADS[arguments[1]])
-            step(0)
+            step = create(arguments[0], (WORKLOADS | TABLE_SETS)[arguments[1]])
+            times = turn(step, 0, 1)  # the first call, which traces
             turn(step, 0)
         elif command == "turn":
             times = turn(step, steps)

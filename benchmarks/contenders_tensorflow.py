@@ -5,11 +5,9 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from workloads import Workload
+from workloads import LEARNING_RATE, Workload
 
 import tf_sparse
-
-LEARNING_RATE = 1e-3
 
 
 def _stepper(update: Callable[[Any], Any], workload: Workload) -> Callable[[int], None]:

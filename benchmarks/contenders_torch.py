@@ -4,9 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from workloads import BATCHES, Workload
-
-LEARNING_RATE = 1e-3
+from workloads import BATCHES, LEARNING_RATE, Workload
 
 
 def _batches(workload: Workload) -> tuple[list[torch.Tensor], list[torch.Tensor]]:

@@ -1,11 +1,9 @@
 """Times the optimizer step beside its peers and the floor, in turns. Needs about 20 GiB."""
 
 import argparse
-import statistics
 import sys
-import time
 
-from contender import Contender
+from contender import Contender, in_turns
 from workloads import WORKLOADS
 
 CONTENDERS = {
@@ -19,8 +17,6 @@ CONTENDERS = {
     "empty call": "contenders_tensorflow.empty_function",
 }
 PEERS = ("Keras", "TF ops", "PyTorch", "FBGEMM", "DeepSpeed")
-# Thread pools spin for a while after their work, and would steal from the next contender.
-REST_SECONDS = 0.05
 
 
 def takes_part(name: str, rule: str, workload: str) -> bool:
@@ -34,16 +30,10 @@ def takes_part(name: str, rule: str, workload: str) -> bool:
 def measure(
     contenders: dict[str, Contender], rule: str, workload: str, rounds: int
 ) -> dict[str, float]:
-    times: dict[str, list[float]] = {n: [] for n in contenders if takes_part(n, rule, workload)}
-    for name in times:
-        contenders[name].ask("prepare", rule, workload)
-    for _ in range(rounds):
-        for name in times:
-            time.sleep(REST_SECONDS)
-            times[name] += contenders[name].ask("turn")
-    for name in times:
-        contenders[name].ask("release")
-    return {name: statistics.median(own) for name, own in times.items()}
+    present = {name: own for name, own in contenders.items() if takes_part(name, rule, workload)}
+    for contender in present.values():
+        contender.ask("prepare", rule, workload)
+    return in_turns(present, rounds)
 
 
 def row(medians: dict[str, float], names: list[str]) -> list[str]:

@@ -47,6 +47,7 @@ def speed_and_traffic(tf_keras_python: str | None, rounds: int) -> None:
     specs = {
         "tf_sparse, 1 worker": (sys.executable, "ours", 1),
         "tf_sparse, 2 workers": (sys.executable, "ours", 2),
+        "tf_sparse, 2 jobs of 1 worker at once": (sys.executable, "apart", 2),
     }
     if tf_keras_python:
         specs["tf-keras, 2 workers"] = (tf_keras_python, "tf-keras", 2)

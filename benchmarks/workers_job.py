@@ -10,6 +10,7 @@ from typing import Any
 ANSWERS = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)  # libraries print
 KIND, ROWS, INDEX, WORKERS = sys.argv[1], *map(int, sys.argv[2:5])
+TOGETHER = WORKERS > 1 and KIND != "apart"
 CORES = sorted(os.sched_getaffinity(0))
 os.sched_setaffinity(0, {CORES[INDEX % len(CORES)]})
 
@@ -34,7 +35,7 @@ def build() -> tuple[Any, Any]:
 
         strategy = (
             tf_sparse.distribute.MultiWorkerMirroredStrategy()
-            if WORKERS > 1
+            if TOGETHER
             else tf.distribute.get_strategy()
         )
         embedding, optimizer = tf_sparse.DistEmbedding, tf_sparse.SparseAdagrad
@@ -67,7 +68,7 @@ def main() -> None:
     own = tf.data.Dataset.from_tensor_slices(
         (np.reshape(batches, (BATCHES, BATCH, FEATURES)), labels)
     ).repeat()
-    data = strategy.distribute_datasets_from_function(lambda _: own) if WORKERS > 1 else own
+    data = strategy.distribute_datasets_from_function(lambda _: own) if TOGETHER else own
 
     for line in sys.stdin:
         command, *arguments = json.loads(line)

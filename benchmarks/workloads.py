@@ -6,6 +6,7 @@ import numpy as np
 
 # Enough that no batch is still in a cache when its turn comes again.
 BATCHES = 12
+LEARNING_RATE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,53 @@ class Workload:
         count = BATCHES if self.ids else 2
         return [random.standard_normal(shape, np.float32) / 100 for _ in range(count)]
 
+
+@dataclass(frozen=True)
+class Tables:
+    """Sizes rise from 10 to `largest` in 26 equal ratios, and then begin again."""
+
+    count: int
+    largest: int
+    bag: int  # the mean number of ids
+    width: int = 64
+    batch: int = 4096
+
+    @property
+    def rows(self) -> list[int]:
+        return np.resize(
+            np.geomspace(10, self.largest, 26).round().astype(int), self.count
+        ).tolist()
+
+    def bags(self) -> list[list[tuple[np.ndarray, np.ndarray]]]:
+        """For each batch and table: Zipf ids, and the length of each bag."""
+        by_table = []
+        for seed, rows in enumerate(self.rows):
+            random = np.random.default_rng(seed)
+            lengths = 1 + random.poisson(self.bag - 1, (BATCHES, self.batch))
+            ids = Workload(rows, self.width, lengths.sum(1).max(), 1.05).id_batches(seed)
+            by_table.append([(own[: n.sum()], n) for own, n in zip(ids, lengths, strict=True)])
+        return [list(batch) for batch in zip(*by_table, strict=True)]
+
+    def gradient(self) -> np.ndarray:
+        """Of the pooled rows, by table."""
+        shape = (self.count, self.batch, self.width)
+        return np.random.default_rng(1).standard_normal(shape, np.float32) / 100
+
+    def counts_and_labels(self, counts: int) -> tuple[np.ndarray, np.ndarray]:
+        random = np.random.default_rng(2)
+        clicks = random.random((BATCHES, self.batch, 1)) < 0.25
+        return random.random((BATCHES, self.batch, counts), np.float32), clicks.astype("float32")
+
+
+TABLE_SETS = {
+    "single": Tables(26, 4_000_000, 1),
+    "bags": Tables(26, 4_000_000, 20),
+    # Smaller, so that ten times as many fit in memory.
+    "26 single": Tables(26, 400_000, 1),
+    "260 single": Tables(260, 400_000, 1),
+    "26 bags": Tables(26, 400_000, 20),
+    "260 bags": Tables(260, 400_000, 20),
+}
 
 WORKLOADS = {
     "uniform": Workload(4_000_000, 64, 65_536),

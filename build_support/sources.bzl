@@ -3,10 +3,15 @@
 # Includes no framework.
 CORE_SOURCES = [
     "cc/cpu/apply.cc",
+    "cc/cpu/buffers.cc",
     "cc/cpu/deduplicate.cc",
+    "cc/cpu/gradient_reader.cc",
+    "cc/cpu/half_rows.cc",
     "cc/cpu/huge_pages.cc",
     "cc/cpu/isa.cc",
     "cc/cpu/merge_plan.cc",
+    "cc/cpu/pack_bags.cc",
+    "cc/cpu/pool.cc",
     "cc/cpu/sort_ids.cc",
     "cc/cpu/team.cc",
 ]
@@ -14,6 +19,7 @@ CORE_SOURCES = [
 # TensorFlow's headers cost each of these some 15 s, so keep them few.
 OP_SOURCES = [
     "cc/kernels/deduplicate_kernel.cc",
+    "cc/kernels/lookup_kernels.cc",
     "cc/kernels/variable_kernels.cc",
     "cc/ops/ops.cc",
 ]

@@ -12,6 +12,7 @@ import numpy as np
 import ratings
 import tensorflow as tf
 from ratings import Ratings
+from text_files import TextError
 
 import tf_sparse
 
@@ -126,7 +127,7 @@ def load(arguments: argparse.Namespace) -> Ratings:
         sys.exit("--epochs must be at least 1.")
     try:
         data = ratings.load(arguments.ratings)
-    except ratings.RatingsError as error:
+    except TextError as error:
         sys.exit(str(error))
     if len(data.stars) < MIN_RATINGS:
         sys.exit(

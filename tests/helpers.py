@@ -37,6 +37,17 @@ def stepper(optimizer, variables, mode):
     return step if mode == "eager" else tf.function(step, jit_compile=mode == "xla")
 
 
+def ops_of(function):
+    """The types of the ops that a concrete function's results and effects need."""
+    graph = function.graph
+    needed, pending = set(), [*graph.control_outputs, *(tensor.op for tensor in graph.outputs)]
+    while pending:
+        if (op := pending.pop()) not in needed:
+            needed.add(op)
+            pending += [*op.control_inputs, *(tensor.op for tensor in op.inputs)]
+    return [op.type for op in needed]
+
+
 def small_model(optimizer=None, rows=ROWS, embedding=tf_sparse.DistEmbedding, **options):
     """The same weights whatever the sharding."""
     ids = keras.Input((3,), dtype="int64")

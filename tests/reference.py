@@ -1,4 +1,4 @@
-"""The documented update rules in float64 NumPy. Shares nothing with the product."""
+"""The documented update and pooling rules in float64 NumPy. Shares nothing with the product."""
 
 import numpy as np
 
@@ -84,7 +84,8 @@ class Reference:
         return rate * np.sqrt(1 - b2**t) / (1 - b1**t) * m / (np.sqrt(v) + eps)
 
     def adagrad(self, g, state, rate, t, per_row):
-        h = state[0] = state[0] + g**2
+        row_wise = self.option("row_wise") and g.ndim == 2
+        h = state[0] = state[0] + (np.mean(g**2, 1, keepdims=True) if row_wise else g**2)
         eps = self.option("epsilon", 1e-7)
         return (
             rate
@@ -96,3 +97,30 @@ class Reference:
         momentum = self.option("momentum", 0)
         velocity = state[0] = momentum * state[0] - rate * g
         return -(momentum * velocity - rate * g if self.option("nesterov") else velocity)
+
+
+def pool(table, bags, weights, combiner):
+    """`bags` and `weights` are lists of lists. An id of None is left out."""
+    table = np.asarray(table).astype(np.float64)
+    sums = np.zeros((len(bags), table.shape[1]))
+    for total, ids, own in zip(sums, bags, weights, strict=True):
+        kept = [(i, w) for i, w in zip(ids, own, strict=True) if i is not None]
+        divisor = {
+            "sum": 1,
+            "mean": sum(w for _, w in kept),
+            "sqrtn": np.sqrt(sum(w * w for _, w in kept)),
+        }[combiner]
+        if divisor != 0:
+            total += sum(w * table[i] for i, w in kept) / divisor
+    return sums
+
+
+def pool_gradients(table, bags, weights, combiner, upstream):
+    """Of sum(pool * upstream): for the table by linearity, and for the weights by differences."""
+    of_table = pool(np.eye(len(table)), bags, weights, combiner).T @ upstream
+    of_weights, step = [], 1e-6
+    for ids, own, row in zip(bags, weights, upstream, strict=True):
+        for change in np.eye(len(own)) * step:
+            above, below = (pool(table, [ids], [own + c], combiner) for c in (change, -change))
+            of_weights.append((above - below)[0] @ row / (2 * step))
+    return of_table, np.array(of_weights)

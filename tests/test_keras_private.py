@@ -51,5 +51,9 @@ def test_names_that_are_looked_for_on_the_call_stack():
 
 def test_other_private_names():
     assert hasattr(keras.Model, "_flatten_layers")
+    inputs = keras.Input((1,))
+    assert (
+        keras_private.symbolic_inputs(keras.Sequential([inputs, keras.layers.Dense(1)])) is inputs
+    )
     assert "self._initial_epoch" in inspect.getsource(keras.Model.fit)
     assert hasattr(keras_private.context.Context, "abort_collective_ops")

@@ -1,7 +1,9 @@
 """Exact, fast training of large embeddings in TensorFlow and Keras 3."""
 
 from tf_sparse import callbacks, distribute
+from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.layers.embedding import DistEmbedding
+from tf_sparse.layers.table import Table
 from tf_sparse.ops.merge import deduplicate
 from tf_sparse.optimizers.adagrad import SparseAdagrad
 from tf_sparse.optimizers.adam import SparseAdam
@@ -12,10 +14,12 @@ from tf_sparse.saving.export import export
 
 __all__ = [
     "DistEmbedding",
+    "DistEmbeddingCollection",
     "LossScaleOptimizer",
     "SparseAdagrad",
     "SparseAdam",
     "SparseSGD",
+    "Table",
     "callbacks",
     "deduplicate",
     "distribute",

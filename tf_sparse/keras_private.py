@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from tensorflow.python.eager import context
+from tensorflow.python.framework import auto_control_deps_utils
 
 if keras.backend.backend() != "tensorflow":
     raise ImportError(
@@ -19,7 +20,7 @@ if keras.backend.backend() != "tensorflow":
         "Set KERAS_BACKEND=tensorflow before importing Keras."
     )
 
-_CHECKPOINT_KEY = "VARIABLE_VALUE"
+_CHECKPOINT_KEY, _LABEL_KEY = "VARIABLE_VALUE", "LABEL"
 KERAS_EXPORT, TENSORFLOW_EXPORT = "keras.src.export", "tensorflow.python.saved_model"
 PEEKING_METHOD, AVERAGING_FUNCTION = "_maybe_symbolic_build", "reduce_per_replica"
 
@@ -32,8 +33,18 @@ def abort_collectives(message: str) -> None:
     context.context().abort_collective_ops(tf.errors.DEADLINE_EXCEEDED, message)
 
 
+def declare_read_only(op: str) -> None:
+    """Otherwise a `tf.function` runs it even if nothing needs it, and never beside another read."""
+    auto_control_deps_utils.register_read_only_resource_op(op)
+
+
 def all_layers(model: keras.Model) -> list[keras.Layer]:
     return model._flatten_layers()
+
+
+def symbolic_inputs(model: keras.Model) -> Any:
+    """The nest of `keras.Input`s that the model was made from, or None."""
+    return getattr(getattr(model, "_functional", model), "_inputs_struct", None)
 
 
 def resume_fit_at(model: keras.Model, epoch: int | None) -> None:
@@ -62,7 +73,7 @@ def callers(kind: type) -> Iterator[Any]:
 
 
 def exporting() -> bool:
-    packages = (f"{KERAS_EXPORT}.", f"{TENSORFLOW_EXPORT}.")
+    packages = (f"{KERAS_EXPORT}.", f"{TENSORFLOW_EXPORT}.", "tf_sparse.saving.export")
     return any(frame.f_globals.get("__name__", "").startswith(packages) for frame in _frames())
 
 
@@ -94,7 +105,11 @@ class VariableHooks(keras.Variable):
     def checkpoint_value(self) -> tf.Tensor:
         raise NotImplementedError
 
-    def restore_checkpoint_value(self, value: tf.Tensor) -> None:
+    def checkpoint_label(self) -> str | None:
+        """What must be the same where the value is restored, besides its shape."""
+        raise NotImplementedError
+
+    def restore_checkpoint_value(self, value: tf.Tensor, label: tf.Tensor | None) -> None:
         raise NotImplementedError
 
     def check_exportable(self) -> None:
@@ -112,10 +127,14 @@ class VariableHooks(keras.Variable):
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         with tf.device("CPU:0"):
-            return {_CHECKPOINT_KEY: tf.identity(self.checkpoint_value())}
+            tensors = {_CHECKPOINT_KEY: tf.identity(self.checkpoint_value())}
+            label = self.checkpoint_label()
+            return {**tensors, _LABEL_KEY: tf.constant(label)} if label else tensors
 
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
-        self.restore_checkpoint_value(restored_tensors[_CHECKPOINT_KEY])
+        self.restore_checkpoint_value(
+            restored_tensors[_CHECKPOINT_KEY], restored_tensors.get(_LABEL_KEY)
+        )
         return tf.no_op()
 
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:

@@ -14,7 +14,7 @@ namespace tf_sparse {
 struct RuleInfo {
   const char* name;
   int slots;
-  bool counts_rows;
+  RowState row_state;
   int hyperparameters;
   AnyRule (*make)(double learning_rate, const double* hyperparameters);
 };
@@ -26,7 +26,7 @@ std::optional<RuleInfo> FindRule(std::string_view name) {
   } else {
     using Rule = std::variant_alternative_t<kIndex, AnyRule>;
     if (name != Rule::kName) return FindRule<kIndex + 1>(name);
-    return RuleInfo{Rule::kName, Rule::kSlots, Rule::kCountsRows, Rule::kHyperparameters,
+    return RuleInfo{Rule::kName, Rule::kSlots, Rule::kRowState, Rule::kHyperparameters,
                     [](double rate, const double* hyper) { return AnyRule(Rule(rate, hyper)); }};
   }
 }
@@ -35,7 +35,7 @@ std::optional<RuleInfo> FindRule(std::string_view name) {
 inline std::string RuleCallError(const std::string& name, int states, int hyperparameters) {
   const std::optional<RuleInfo> rule = FindRule(name);
   if (!rule) return "There is no update rule named '" + name + "'.";
-  const int expected_states = rule->slots + rule->counts_rows;
+  const int expected_states = rule->slots + (rule->row_state != RowState::kNone);
   if (states == expected_states && hyperparameters == rule->hyperparameters) return "";
   return "Rule '" + name + "' takes " + std::to_string(expected_states) + " state variables and " +
          std::to_string(rule->hyperparameters) + " hyperparameters, but received " +

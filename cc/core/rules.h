@@ -3,8 +3,7 @@
 // A rule is a struct with
 //   kName             the value of the ops' `rule` attribute
 //   kSlots            how many state arrays of the variable's shape it keeps
-//   kCountsRows       whether it also keeps an int64 count of updates for each row; if so,
-//                     ForCount(n) gives the rule for a row's nth update
+//   kRowState         what else it keeps for each row
 //   kHyperparameters  how many values its constructor reads after the learning rate
 //   Update(g, w, state)
 // and an entry in AnyRule. Hyperparameters arrive as doubles because 1 - 0.999f is off by 1e-5.
@@ -20,13 +19,19 @@
 
 namespace tf_sparse {
 
+enum class RowState {
+  kNone,
+  kCount,    // an int64 count of updates; ForCount(n) gives the rule for a row's nth update
+  kSquares,  // a float sum of each gradient's mean square; ForSquares(sum) gives the row's rule
+};
+
 // Hyperparameters: beta_1, beta_2, epsilon, step (from 1; a per-row rule ignores it).
 template <bool kAmsgrad, bool kPerRow>
 struct Adam {
   static constexpr const char* kName =
       kAmsgrad ? (kPerRow ? "amsgrad_per_row" : "amsgrad") : (kPerRow ? "adam_per_row" : "adam");
   static constexpr int kSlots = kAmsgrad ? 3 : 2;
-  static constexpr bool kCountsRows = kPerRow;
+  static constexpr RowState kRowState = kPerRow ? RowState::kCount : RowState::kNone;
   static constexpr int kHyperparameters = 4;
 
   Adam(double learning_rate, const double* hyper)
@@ -65,7 +70,7 @@ struct Adam {
 struct Adagrad {
   static constexpr const char* kName = "adagrad";
   static constexpr int kSlots = 1;
-  static constexpr bool kCountsRows = false;
+  static constexpr RowState kRowState = RowState::kNone;
   static constexpr int kHyperparameters = 2;
 
   Adagrad(double learning_rate, const double* hyper)
@@ -83,7 +88,7 @@ struct Adagrad {
 struct Sgd {
   static constexpr const char* kName = "sgd";
   static constexpr int kSlots = 0;
-  static constexpr bool kCountsRows = false;
+  static constexpr RowState kRowState = RowState::kNone;
   static constexpr int kHyperparameters = 0;
 
   Sgd(double learning_rate, const double*) : learning_rate(learning_rate) {}
@@ -96,12 +101,30 @@ struct Sgd {
   float learning_rate;
 };
 
+// Hyperparameters: those of Adagrad.
+struct RowWiseAdagrad : Sgd {
+  static constexpr const char* kName = "adagrad_row_wise";
+  static constexpr RowState kRowState = RowState::kSquares;
+  static constexpr int kHyperparameters = 2;
+
+  RowWiseAdagrad(double learning_rate, const double* hyper)
+      : Sgd(learning_rate, hyper), inside(hyper[0]), outside(hyper[1]) {}
+
+  TF_SPARSE_HOST_DEVICE Sgd ForSquares(float sum) const {
+    Sgd scaled = *this;
+    scaled.learning_rate = learning_rate / (Sqrt(sum + inside) + outside);
+    return scaled;
+  }
+
+  float inside, outside;
+};
+
 // Hyperparameter: momentum.
 template <bool kNesterov>
 struct Momentum {
   static constexpr const char* kName = kNesterov ? "nesterov" : "momentum";
   static constexpr int kSlots = 1;
-  static constexpr bool kCountsRows = false;
+  static constexpr RowState kRowState = RowState::kNone;
   static constexpr int kHyperparameters = 1;
 
   Momentum(double learning_rate, const double* hyper)
@@ -116,8 +139,9 @@ struct Momentum {
   float learning_rate, momentum;
 };
 
-using AnyRule = std::variant<Adam<false, false>, Adam<false, true>, Adam<true, false>,
-                             Adam<true, true>, Adagrad, Sgd, Momentum<false>, Momentum<true>>;
+using AnyRule =
+    std::variant<Adam<false, false>, Adam<false, true>, Adam<true, false>, Adam<true, true>,
+                 Adagrad, RowWiseAdagrad, Sgd, Momentum<false>, Momentum<true>>;
 
 }  // namespace tf_sparse
 

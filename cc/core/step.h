@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cc/core/scalar.h"
+#include "cc/core/storage.h"
 
 namespace tf_sparse {
 
@@ -14,9 +15,11 @@ inline constexpr int kMaxSlots = 3;
 struct TableView {
   int64_t rows = 0;
   int64_t width = 0;
-  float* weights = nullptr;
+  void* weights = nullptr;
   float* slots[kMaxSlots] = {};
-  int64_t* row_counts = nullptr;  // [rows], for rules with kCountsRows
+  void* row_states = nullptr;           // [rows] of what the rule's kRowState says
+  Storage storage = Storage::kFloat32;  // of the weights alone
+  RoundingNoise noise = {};
 };
 
 struct Prologue {

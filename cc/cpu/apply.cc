@@ -1,8 +1,10 @@
 #include "cc/cpu/apply.h"
 
 #include <algorithm>
+#include <utility>
 #include <variant>
 
+#include "cc/cpu/half_rows.h"
 #include "cc/cpu/lanes.h"
 #include "cc/cpu/merge_rows.h"
 
@@ -11,61 +13,124 @@ namespace {
 
 constexpr int64_t kDenseTaskFloats = 1 << 16;
 constexpr int64_t kDenseFloatsAhead = 256;
+// A half-precision row is widened this many elements at a time.
+constexpr int64_t kTileFloats = 512;
 
-// Updates `count` floats from `offset` on in each of the table's arrays, and prefetches as many
-// from `later` on.
+// Updates `count` weights, and as many floats from `offset` on in each slot. Prefetches as many
+// elements from `later` on.
 template <int N, class Rule>
-void UpdateFloats(const Rule rule, const Prologue prologue, const TableView& table, int64_t offset,
-                  int64_t count, const float* gradient, int64_t later) {
+void UpdateFloats(const Rule rule, const Prologue prologue, const TableView& table, float* weights,
+                  int64_t offset, int64_t count, const float* gradient, int64_t later) {
   static_assert(Rule::kSlots <= kMaxSlots);
+  const int64_t bytes = ElementBytes(table.storage);
+  const char* const later_weights = static_cast<const char*>(table.weights) + later * bytes;
   ForEachLanes<N>(0, count, [&](auto lanes, int64_t i) {
     using V = decltype(lanes);
-    __builtin_prefetch(table.weights + later + i);
+    __builtin_prefetch(later_weights + i * bytes);
     for (int s = 0; s < Rule::kSlots; ++s) __builtin_prefetch(table.slots[s] + later + i);
     V g = V::Load(gradient + i);
-    V w = V::Load(table.weights + offset + i);
+    V w = V::Load(weights + i);
     V state[kMaxSlots];
     for (int s = 0; s < Rule::kSlots; ++s) state[s] = V::Load(table.slots[s] + offset + i);
     prologue.Apply(g, w);
     rule.Update(g, w, state);
-    w.Store(table.weights + offset + i);
+    w.Store(weights + i);
     for (int s = 0; s < Rule::kSlots; ++s) state[s].Store(table.slots[s] + offset + i);
   });
 }
 
-template <int N, class Rule>
-void UpdateRow(const Rule& rule, const Prologue& prologue, const TableView& table, int64_t row,
-               const float* gradient, int64_t later_row) {
-  const int64_t offset = row * table.width, later = later_row * table.width;
-  if constexpr (Rule::kCountsRows) {
-    __builtin_prefetch(table.row_counts + later_row);
-    // Unsigned, so that a count of any value is safe to raise.
-    const int64_t count = table.row_counts[row] = static_cast<uint64_t>(table.row_counts[row]) + 1;
-    UpdateFloats<N>(rule.ForCount(count), prologue, table, offset, table.width, gradient, later);
-  } else {
-    UpdateFloats<N>(rule, prologue, table, offset, table.width, gradient, later);
-  }
-}
-
 template <class Rule>
-struct UpdateSink {
-  void Prefetch(int64_t id) const {
-    PrefetchRow(table.weights + id * table.width, table.width);
-    for (int s = 0; s < Rule::kSlots; ++s) {
-      PrefetchRow(table.slots[s] + id * table.width, table.width);
+struct RowUpdater {
+  // Calls visit(weights in float32, column, count) over the row, and keeps changes if `writes`.
+  template <class Visit>
+  void InTiles(int64_t row, bool writes, const Visit& visit) const {
+    const bool half = table.storage != Storage::kFloat32;
+    float tile[kTileFloats];
+    float* const weights = half ? tile : static_cast<float*>(table.weights) + row * table.width;
+    for (int64_t column = 0, count; column < table.width; column += count) {
+      count = half ? std::min(table.width - column, kTileFloats) : table.width;
+      if (half) WidenRow(table, row, column, count, tile, isa);
+      visit(weights, column, count);
+      if (half && writes) NarrowRow(table, row, column, count, tile, isa);
+    }
+  }
+
+  // Of the gradient that the rule will see. Eight partial sums on every instruction set, so that
+  // all give the same bits.
+  template <int N>
+  float MeanSquare(const Prologue prologue, int64_t row, const float* gradient) const {
+    constexpr int kSums = 8, kLanes = std::min(N, kSums);
+    Lanes<kLanes> sums[kSums / kLanes] = {};
+    float total = 0;
+    InTiles(row, false, [&](const float* weights, int64_t column, int64_t count) {
+      const auto square = [&](auto lanes, int64_t i) {
+        auto g = decltype(lanes)::Load(gradient + column + i), w = lanes.Load(weights + i);
+        prologue.Apply(g, w);
+        return g * g;
+      };
+      int64_t i = 0;
+      while (i + kSums <= count) {
+        for (auto& sum : sums) sum = sum + square(sum, std::exchange(i, i + kLanes));
+      }
+      for (; i < count; ++i) total += square(Lanes<1>{}, i).raw[0];
+    });
+    const auto at = [&](int i) { return sums[i / kLanes].raw[i % kLanes]; };
+    total += ((at(0) + at(4)) + (at(2) + at(6))) + ((at(1) + at(5)) + (at(3) + at(7)));
+    return total / table.width;
+  }
+
+  // Advances the row's own state.
+  template <int N>
+  auto RuleFor(const Prologue& prologue, int64_t row, const float* gradient, int64_t later) const {
+    if constexpr (Rule::kRowState == RowState::kCount) {
+      // Unsigned, so that a count of any value is safe to raise.
+      uint64_t* const counts = static_cast<uint64_t*>(table.row_states);
+      __builtin_prefetch(counts + later);
+      return rule.ForCount(++counts[row]);
+    } else if constexpr (Rule::kRowState == RowState::kSquares) {
+      float* const squares = static_cast<float*>(table.row_states);
+      __builtin_prefetch(squares + later);
+      return rule.ForSquares(squares[row] += MeanSquare<N>(prologue, row, gradient));
+    } else {
+      return rule;
     }
   }
 
   template <int N>
-  void Take(const MergedRow& row) const {
+  void Update(int64_t row, const float* gradient, int64_t later_row, int64_t divisor = 1) const {
     Prologue scaled = prologue;
-    if (duplicates == Duplicates::kMean) scaled.gradient_scale /= row.occurrences;
-    UpdateRow<N>(rule, scaled, table, row.id, row.sum, row.later_id);
+    if (divisor != 1) scaled.gradient_scale /= divisor;
+    const auto own_rule = RuleFor<N>(scaled, row, gradient, later_row);
+    InTiles(row, true, [&](float* weights, int64_t column, int64_t count) {
+      UpdateFloats<N>(own_rule, scaled, table, weights, row * table.width + column, count,
+                      gradient + column, later_row * table.width + column);
+    });
   }
 
   Rule rule;
   Prologue prologue;
   TableView table;
+  Isa isa;
+};
+
+template <class Rule>
+struct UpdateSink {
+  void Prefetch(int64_t id) const {
+    const TableView& table = updater.table;
+    const int64_t row_bytes = table.width * ElementBytes(table.storage);
+    PrefetchBytes(static_cast<const char*>(table.weights) + id * row_bytes, row_bytes);
+    for (int s = 0; s < Rule::kSlots; ++s) {
+      PrefetchBytes(table.slots[s] + id * table.width, table.width * sizeof(float));
+    }
+  }
+
+  template <int N>
+  void Take(const MergedRow& row) const {
+    updater.template Update<N>(row.id, row.sum, row.later_id,
+                               duplicates == Duplicates::kMean ? row.occurrences : 1);
+  }
+
+  RowUpdater<Rule> updater;
   Duplicates duplicates;
 };
 
@@ -73,21 +138,23 @@ struct UpdateSink {
 template <class Rule>
 void ApplyDenseRule(const Rule& rule, const Prologue& prologue, const TableView& table,
                     const float* gradient, Team& team) {
-  // Tasks hold whole rows if the rule counts them, and otherwise ignore the shape.
-  const int64_t unit = Rule::kCountsRows ? table.width : 1;
-  const int64_t units = Rule::kCountsRows ? table.rows : table.rows * table.width;
+  // Where rows mean nothing to the rule or the rounding, tasks ignore the shape.
+  const bool by_row = Rule::kRowState != RowState::kNone || table.storage != Storage::kFloat32;
+  const int64_t unit = by_row ? table.width : 1;
+  const int64_t units = by_row ? table.rows : table.rows * table.width;
   const int64_t per_task = std::max<int64_t>(kDenseTaskFloats / std::max<int64_t>(unit, 1), 1);
   team.ForEach((units + per_task - 1) / per_task, [&](int64_t task) {
     const int64_t begin = task * per_task, end = std::min(begin + per_task, units);
     RunOn(team.isa(), [&](auto lanes) {
-      if constexpr (Rule::kCountsRows) {
+      if (by_row) {
+        const RowUpdater<Rule> updater{rule, prologue, table, team.isa()};
         for (int64_t row = begin; row < end; ++row) {
-          UpdateRow<lanes()>(rule, prologue, table, row, gradient + row * unit,
-                             std::min(row + 1, end - 1));
+          updater.template Update<lanes()>(row, gradient + row * unit, std::min(row + 1, end - 1));
         }
-      } else {
+      } else if constexpr (Rule::kRowState == RowState::kNone) {
         const int64_t later = std::min(begin + kDenseFloatsAhead, units - (end - begin));
-        UpdateFloats<lanes()>(rule, prologue, table, begin, end - begin, gradient + begin, later);
+        UpdateFloats<lanes()>(rule, prologue, table, static_cast<float*>(table.weights) + begin,
+                              begin, end - begin, gradient + begin, later);
       }
     });
   });
@@ -96,12 +163,12 @@ void ApplyDenseRule(const Rule& rule, const Prologue& prologue, const TableView&
 }  // namespace
 
 void ApplyRows(const AnyRule& any_rule, const Prologue& prologue, const TableView& table,
-               const SortedIds& ids, const float* gradients, Duplicates duplicates, Team& team) {
+               const SortedIds& ids, const Gradient& gradient, Duplicates duplicates, Team& team) {
   const MergePlan plan(ids, table.width);
   std::visit(
       [&](auto rule) {
-        const UpdateSink<decltype(rule)> sink{rule, prologue, table, duplicates};
-        MergeRows(ids, plan, gradients, table.width, sink, team);
+        const UpdateSink<decltype(rule)> sink{{rule, prologue, table, team.isa()}, duplicates};
+        MergeRows(ids, plan, gradient, sink, team);
       },
       any_rule);
 }

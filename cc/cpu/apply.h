@@ -4,14 +4,15 @@
 
 #include "cc/core/rules.h"
 #include "cc/core/step.h"
+#include "cc/cpu/gradient_reader.h"
 #include "cc/cpu/sort_ids.h"
 #include "cc/cpu/team.h"
 
 namespace tf_sparse {
 
-// Updates the rows that `ids` names, each once. `gradients` is [ids.size(), table.width].
+// Updates the rows that `ids` names, each once.
 void ApplyRows(const AnyRule& rule, const Prologue& prologue, const TableView& table,
-               const SortedIds& ids, const float* gradients, Duplicates duplicates, Team& team);
+               const SortedIds& ids, const Gradient& gradient, Duplicates duplicates, Team& team);
 
 // Updates every row. `gradient` is [table.rows, table.width].
 void ApplyDense(const AnyRule& rule, const Prologue& prologue, const TableView& table,

@@ -44,13 +44,26 @@ Deduplicator::Deduplicator(const SortedIds& ids, int64_t width)
 }
 
 template <class Index>
-void Deduplicator::Write(const float* gradients, Index* ids, int64_t* counts, float* sums,
+void Deduplicator::Write(const Gradient& gradient, Index* ids, int64_t* counts, float* sums,
                          Team& team) const {
   const CopySink<Index> sink{first_output_.data(), width_, ids, counts, sums};
-  MergeRows(ids_, plan_, gradients, width_, sink, team);
+  MergeRows(ids_, plan_, gradient, sink, team);
 }
 
-template void Deduplicator::Write(const float*, int32_t*, int64_t*, float*, Team&) const;
-template void Deduplicator::Write(const float*, int64_t*, int64_t*, float*, Team&) const;
+void Deduplicator::WritePlaces(int64_t* ids, int32_t* places, Team& team) const {
+  team.ForEachIf(plan_.worth_threads, plan_.spans.size(), [&](int64_t index) {
+    const Span span = plan_.spans[index];
+    const Entry* const entries = ids_.entries();
+    int64_t place = first_output_[index];
+    for (int64_t i = span.begin; i < span.end; ++i) {
+      place += i > span.begin && entries[i].key != entries[i - 1].key;
+      ids[place] = ids_.Id(entries[i].key);
+      places[entries[i].position] = place;
+    }
+  });
+}
+
+template void Deduplicator::Write(const Gradient&, int32_t*, int64_t*, float*, Team&) const;
+template void Deduplicator::Write(const Gradient&, int64_t*, int64_t*, float*, Team&) const;
 
 }  // namespace tf_sparse

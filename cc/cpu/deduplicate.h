@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "cc/cpu/gradient_reader.h"
 #include "cc/cpu/merge_plan.h"
 #include "cc/cpu/sort_ids.h"
 #include "cc/cpu/team.h"
@@ -21,7 +22,10 @@ class Deduplicator {
 
   // Writes distinct() ascending ids, how often each occurs, and the sum of its rows.
   template <class Index>
-  void Write(const float* gradients, Index* ids, int64_t* counts, float* sums, Team& team) const;
+  void Write(const Gradient& gradient, Index* ids, int64_t* counts, float* sums, Team& team) const;
+
+  // Writes distinct() ascending ids, and for each given id its place among them.
+  void WritePlaces(int64_t* ids, int32_t* places, Team& team) const;
 
  private:
   const SortedIds& ids_;

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "cc/core/scalar.h"
+#include "cc/core/storage.h"
 
 namespace tf_sparse {
 
@@ -14,6 +15,7 @@ namespace tf_sparse {
 template <int N>
 struct RawLanes {
   typedef float Type __attribute__((vector_size(4 * N)));
+  typedef uint32_t Bits __attribute__((vector_size(4 * N)));
 };
 
 template <int N>
@@ -25,6 +27,12 @@ struct Lanes {
     typename RawLanes<N>::Type loaded;
     std::memcpy(&loaded, from, sizeof(loaded));
     return {loaded};
+  }
+  template <class Half>
+  static Lanes Load(const Half* from) {
+    typename RawLanes<N>::Bits bits;
+    for (int i = 0; i < N; ++i) bits[i] = from[i].bits;
+    return {Half::template Widen<typename RawLanes<N>::Type>(bits)};
   }
   void Store(float* to) const {
     const typename RawLanes<N>::Type stored = raw;

@@ -28,6 +28,7 @@ MergePlan::MergePlan(const SortedIds& ids, int64_t width) {
     while (planned < limit) {
       int64_t end = std::min(planned + span_length, limit);
       while (end < limit && entries[end].key == entries[end - 1].key) ++end;
+      tasks.push_back(spans.size());
       spans.push_back({planned, end, false, 0});
       planned = end;
     }
@@ -45,6 +46,7 @@ MergePlan::MergePlan(const SortedIds& ids, int64_t width) {
     add_ordinary_spans(begin);
     spans.push_back({begin, end, true, static_cast<int64_t>(blocks.size())});
     for (int64_t at = begin; at < end; at += kBlock) {
+      tasks.push_back(~static_cast<int64_t>(blocks.size()));
       blocks.push_back({at, std::min(at + kBlock, end)});
     }
     planned = end;

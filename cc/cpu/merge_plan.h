@@ -33,6 +33,9 @@ struct MergePlan {
 
   std::vector<Span> spans;  // in order, covering every entry
   std::vector<Block> blocks;
+  // Each span that is not hot as its index, and each block as ~index. In the order of the entries,
+  // because neighbouring ids tend to share gradient rows.
+  std::vector<int64_t> tasks;
   bool worth_threads;
 };
 

@@ -7,8 +7,8 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <memory>
 
+#include "cc/cpu/buffers.h"
 #include "cc/cpu/gradient_reader.h"
 #include "cc/cpu/lanes.h"
 #include "cc/cpu/merge_plan.h"
@@ -32,9 +32,8 @@ struct MergedRow {
 namespace internal {
 
 template <int N, class Sink>
-void MergeSpan(const SortedIds& ids, Span span, int64_t span_index, const float* gradients,
+void MergeSpan(const SortedIds& ids, Span span, int64_t span_index, const GradientReader& reader,
                int64_t width, const Sink sink, float* scratch) {
-  GradientReader reader(ids.entries(), span.begin, span.end, gradients, width);
   const Entry* const entries = ids.entries() + span.begin;
   const int64_t size = span.end - span.begin;
 
@@ -53,45 +52,36 @@ void MergeSpan(const SortedIds& ids, Span span, int64_t span_index, const float*
   for (int64_t i = 0; i < std::min(ahead, distinct); ++i) sink.Prefetch(id_at(i));
   for (int64_t i = 0; i < distinct; ++i) {
     const int64_t later_id = id_at(std::min(i + ahead, distinct - 1));
-    const int64_t count = starts[i + 1] - starts[i];
-    sink.template Take<N>(
-        {id_at(i), reader.Sum<N>(count, scratch), count, span_index, i, later_id});
+    const float* const sum = reader.Sum(starts[i], starts[i + 1], scratch);
+    sink.template Take<N>({id_at(i), sum, starts[i + 1] - starts[i], span_index, i, later_id});
   }
 }
 
 }  // namespace internal
 
 // Calls sink.Take<N>(MergedRow) once for each distinct id, from any of the team's threads, and
-// sink.Prefetch(id) for those that no `later_id` announces. `gradients` is [ids.size(), width].
+// sink.Prefetch(id) for those that no `later_id` announces.
 template <class Sink>
-void MergeRows(const SortedIds& ids, const MergePlan& plan, const float* gradients, int64_t width,
+void MergeRows(const SortedIds& ids, const MergePlan& plan, const Gradient& gradient,
                const Sink& sink, Team& team) {
-  const int64_t spans = plan.spans.size(), blocks = plan.blocks.size();
-  const std::unique_ptr<float[]> block_sums(new float[blocks * width]);
-
-  const auto sum_block = [&](auto lanes, int64_t index) {
-    const Block block = plan.blocks[index];
-    float* const out = block_sums.get() + index * width;
-    GradientReader reader(ids.entries(), block.begin, block.end, gradients, width);
-    const float* sum = reader.Sum<lanes()>(block.end - block.begin, out);
-    if (sum != out) std::copy_n(sum, width, out);
+  const int64_t spans = plan.spans.size(), width = gradient.rows.width();
+  const Buffer<float> block_sums = MakeBuffer<float>(plan.blocks.size() * width);
+  const auto reader_of = [&](auto part) {
+    return GradientReader(ids.entries() + part.begin, part.end - part.begin, gradient, team.isa());
   };
-  const auto task = [&](int64_t index) {
-    if (index >= spans) {
-      RunOn(team.isa(), [&](auto lanes) { sum_block(lanes, index - spans); });
-    } else if (!plan.spans[index].hot) {
-      const std::unique_ptr<float[]> scratch(new float[width]);
-      RunOn(team.isa(), [&](auto lanes) {
-        internal::MergeSpan<lanes()>(ids, plan.spans[index], index, gradients, width, sink,
-                                     scratch.get());
-      });
+  team.ForEachIf(plan.worth_threads, plan.tasks.size(), [&](int64_t task) {
+    const int64_t index = plan.tasks[task];
+    if (index < 0) {
+      const Block block = plan.blocks[~index];
+      return reader_of(block).Write(0, block.end - block.begin, &block_sums[~index * width]);
     }
-  };
-  if (plan.worth_threads) {
-    team.ForEach(spans + blocks, task);
-  } else {
-    for (int64_t i = 0; i < spans + blocks; ++i) task(i);
-  }
+    const GradientReader reader = reader_of(plan.spans[index]);
+    const Buffer<float> scratch = MakeBuffer<float>(width);
+    RunOn(team.isa(), [&](auto lanes) {
+      internal::MergeSpan<lanes()>(ids, plan.spans[index], index, reader, width, sink,
+                                   scratch.get());
+    });
+  });
 
   // What is left is about one row in kBlock.
   RunOn(team.isa(), [&](auto lanes) {

@@ -27,11 +27,12 @@ void PrefetchNextLine(const Entry* entry) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(entry) + 64), 1);
 }
 
-// A digit of the key.
+// A digit of the key's distance from the least.
 struct Digit {
-  uint32_t Of(Entry entry) const { return entry.key >> shift & (Values() - 1); }
+  uint32_t Of(Entry entry) const { return (entry.key - least) >> shift & (Values() - 1); }
   uint32_t Values() const { return 1u << bits; }
 
+  uint32_t least;
   int shift, bits;
 };
 
@@ -89,63 +90,101 @@ void RadixPass(Read read, Chunks chunks, Digit digit, Entry* out, Team& team) {
   });
 }
 
-// The largest id when read as unsigned, which makes a negative id larger than any valid one.
+// Ids [begin, end), and their range when read as unsigned, which makes a negative id larger than
+// any valid one.
+struct Run {
+  int64_t begin, end;
+  uint64_t least = ~uint64_t{0}, largest = 0;
+};
+
+// The most runs such that each one's ids are below the next one's, cut only where we have looked.
 template <class Index>
-uint64_t LargestId(const Index* ids, Chunks chunks, Team& team) {
-  std::vector<uint64_t> largest(chunks.count);
-  team.ForEach(chunks.count, [&](int64_t chunk) {
+std::vector<Run> AscendingRuns(const Index* ids, int64_t count, std::vector<int64_t> cuts,
+                               Team& team) {
+  constexpr int64_t kMaxPiece = 4 * kMinChunk;
+  std::vector<Run> pieces, runs;
+  cuts.push_back(count);
+  for (int64_t at = 0, i = 0; at < count; at = pieces.back().end) {
+    while (cuts[i] <= at) ++i;
+    pieces.push_back({at, std::min({at + kMaxPiece, cuts[i], count})});
+  }
+  team.ForEachIf(count > kMinChunk, pieces.size(), [&](int64_t index) {
     RunOn(team.isa(), [&](auto) {
-      uint64_t value = 0;
-      for (int64_t i = chunks.Begin(chunk), end = chunks.Begin(chunk + 1); i < end; ++i) {
-        value = std::max(value, static_cast<uint64_t>(ids[i]));
+      Run piece = pieces[index];
+      for (int64_t i = piece.begin; i < piece.end; ++i) {
+        piece.least = std::min(piece.least, static_cast<uint64_t>(ids[i]));
+        piece.largest = std::max(piece.largest, static_cast<uint64_t>(ids[i]));
       }
-      largest[chunk] = value;
+      pieces[index] = piece;
     });
   });
-  return *std::max_element(largest.begin(), largest.end());
+  for (Run run : pieces) {
+    for (; !runs.empty() && runs.back().largest >= run.least; runs.pop_back()) {
+      const Run earlier = runs.back();
+      run = {earlier.begin, run.end, std::min(earlier.least, run.least),
+             std::max(earlier.largest, run.largest)};
+    }
+    runs.push_back(run);
+  }
+  return runs;
+}
+
+// Least significant digit first: each thread has an equal share whatever the ids' distribution.
+template <class Index>
+void RadixSort(const Index* ids, Run run, Entry* entries, Team& team) {
+  const Chunks chunks(run.end - run.begin, team);
+  const int bits = std::max(BitWidth(run.largest - run.least), 1);
+  // Counters must be fewer than entries, or clearing and summing them is most of the work.
+  const int widest = std::clamp(BitWidth(chunks.size / chunks.count) - 2, 4, kMaxDigitBits);
+  const int passes = (bits + widest - 1) / widest;
+  Digit digit{static_cast<uint32_t>(run.least), 0, (bits + passes - 1) / passes};
+
+  const Buffer<Entry> buffer = MakeBuffer<Entry>(passes > 1 ? chunks.size : 0);
+  Entry *written = entries + run.begin, *spare = buffer.get();
+  if (passes % 2 == 0) std::swap(written, spare);
+  const auto read_ids = [ids, begin = run.begin](int64_t i) {
+    return Entry{static_cast<uint32_t>(ids[begin + i]), static_cast<uint32_t>(begin + i)};
+  };
+  RadixPass(read_ids, chunks, digit, written, team);
+  for (int pass = 1; pass < passes; ++pass) {
+    digit.shift += digit.bits;
+    RadixPass([from = written](int64_t i) { return from[i]; }, chunks, digit, spare, team);
+    std::swap(written, spare);
+  }
 }
 
 }  // namespace
 
 template <class Index>
-int64_t SortedIds::Sort(const Index* ids, int64_t count, int64_t max_id, Team& team) {
+int64_t SortedIds::Sort(const Index* ids, int64_t count, int64_t max_id, Team& team,
+                        const std::vector<int64_t>& cuts) {
   size_ = 0;
   wide_ids_.clear();
   if (count == 0) return -1;
-  const uint64_t largest = LargestId(ids, Chunks(count, team), team);
-  if (max_id < 0 || largest > static_cast<uint64_t>(max_id)) {
+  const std::vector<Run> runs = AscendingRuns(ids, count, cuts, team);
+  if (max_id < 0 || runs.back().largest > static_cast<uint64_t>(max_id)) {
     return std::find_if(ids, ids + count, [&](Index id) { return id < 0 || id > max_id; }) - ids;
   }
   size_ = count;
-  if (BitWidth(largest) <= 32) {
-    RadixSort(ids, std::max(BitWidth(largest), 1), team);
-  } else {
+  entries_ = MakeBuffer<Entry>(count);
+  if (BitWidth(runs.back().largest) > 32) {
     SortWide(ids);
+    return -1;
   }
+  // A run that would keep one thread busy long after the others is shared among them all.
+  std::vector<Run> short_runs;
+  for (const Run& run : runs) {
+    if ((run.end - run.begin) * 2 * team.threads() > count) {
+      RadixSort(ids, run, entries_.get(), team);
+    } else {
+      short_runs.push_back(run);
+    }
+  }
+  team.ForEachIf(count > kMinChunk, short_runs.size(), [&](int64_t i) {
+    Team alone(1, nullptr, team.isa());
+    RadixSort(ids, short_runs[i], entries_.get(), alone);
+  });
   return -1;
-}
-
-// Least significant digit first: each thread has an equal share whatever the ids' distribution.
-template <class Index>
-void SortedIds::RadixSort(const Index* ids, int bits, Team& team) {
-  const Chunks chunks(size_, team);
-  // Counters must be fewer than entries, or clearing and summing them is most of the work.
-  const int widest = std::clamp(BitWidth(size_ / chunks.count) - 2, 4, kMaxDigitBits);
-  const int passes = (bits + widest - 1) / widest;
-  const int digit_bits = (bits + passes - 1) / passes;
-
-  storage_.reset(new Entry[size_ * std::min(passes, 2)]);
-  entries_ = storage_.get();
-  Entry* spare = entries_ + size_;
-  const auto read_ids = [ids](int64_t i) {
-    return Entry{static_cast<uint32_t>(ids[i]), static_cast<uint32_t>(i)};
-  };
-  RadixPass(read_ids, chunks, {0, digit_bits}, entries_, team);
-  for (int shift = digit_bits; shift < bits; shift += digit_bits) {
-    const auto read_entries = [from = entries_](int64_t i) { return from[i]; };
-    RadixPass(read_entries, chunks, {shift, digit_bits}, spare, team);
-    std::swap(entries_, spare);
-  }
 }
 
 template <class Index>
@@ -153,15 +192,15 @@ void SortedIds::SortWide(const Index* ids) {
   std::vector<std::pair<int64_t, uint32_t>> pairs(size_);
   for (int64_t i = 0; i < size_; ++i) pairs[i] = {ids[i], static_cast<uint32_t>(i)};
   std::sort(pairs.begin(), pairs.end());
-  storage_.reset(new Entry[size_]);
-  entries_ = storage_.get();
   for (int64_t i = 0; i < size_; ++i) {
     if (i == 0 || pairs[i].first != pairs[i - 1].first) wide_ids_.push_back(pairs[i].first);
     entries_[i] = {static_cast<uint32_t>(wide_ids_.size() - 1), pairs[i].second};
   }
 }
 
-template int64_t SortedIds::Sort(const int32_t*, int64_t, int64_t, Team&);
-template int64_t SortedIds::Sort(const int64_t*, int64_t, int64_t, Team&);
+template int64_t SortedIds::Sort(const int32_t*, int64_t, int64_t, Team&,
+                                 const std::vector<int64_t>&);
+template int64_t SortedIds::Sort(const int64_t*, int64_t, int64_t, Team&,
+                                 const std::vector<int64_t>&);
 
 }  // namespace tf_sparse

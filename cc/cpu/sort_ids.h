@@ -4,9 +4,9 @@
 
 #include <cstdint>
 #include <limits>
-#include <memory>
 #include <vector>
 
+#include "cc/cpu/buffers.h"
 #include "cc/cpu/team.h"
 
 namespace tf_sparse {
@@ -24,21 +24,22 @@ class SortedIds {
  public:
   // Sorts ids[0, count), with count <= kMaxIds, if all are in [0, max_id]. Returns -1 then, and
   // otherwise the position of the first that is not.
+  //
+  // `cuts` are ascending positions at which the ids may pass from one stacked table to the next.
+  // Where they do, each table's are sorted apart: within a cache, and on its own bits alone.
   template <class Index>
-  int64_t Sort(const Index* ids, int64_t count, int64_t max_id, Team& team);
+  int64_t Sort(const Index* ids, int64_t count, int64_t max_id, Team& team,
+               const std::vector<int64_t>& cuts = {});
 
-  const Entry* entries() const { return entries_; }
+  const Entry* entries() const { return entries_.get(); }
   int64_t size() const { return size_; }
   int64_t Id(uint32_t key) const { return wide_ids_.empty() ? key : wide_ids_[key]; }
 
  private:
   template <class Index>
-  void RadixSort(const Index* ids, int bits, Team& team);
-  template <class Index>
   void SortWide(const Index* ids);
 
-  std::unique_ptr<Entry[]> storage_;
-  Entry* entries_ = nullptr;
+  Buffer<Entry> entries_;
   int64_t size_ = 0;
   // The distinct ids, if one needs more than 32 bits. Keys are then indices into this.
   std::vector<int64_t> wide_ids_;

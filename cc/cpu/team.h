@@ -29,6 +29,12 @@ class Team {
   // Calls task(i) for each i in [0, tasks), in any order, and returns when all are done.
   void ForEach(int64_t tasks, const std::function<void(int64_t)>& task);
 
+  // The same, but on the caller alone unless the work is `worth_threads`.
+  void ForEachIf(bool worth_threads, int64_t tasks, const std::function<void(int64_t)>& task) {
+    if (worth_threads) return ForEach(tasks, task);
+    for (int64_t i = 0; i < tasks; ++i) task(i);
+  }
+
  private:
   struct Shared;
 

@@ -1,6 +1,7 @@
 #include <string>
 
 #include "cc/cpu/deduplicate.h"
+#include "cc/kernels/gradient_input.h"
 #include "cc/kernels/launch.h"
 #include "cc/ops/shapes.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -10,6 +11,7 @@ namespace {
 
 using tensorflow::Tensor;
 
+template <bool kPicked>
 class DeduplicateKernel : public tensorflow::OpKernel {
  public:
   explicit DeduplicateKernel(tensorflow::OpKernelConstruction* context) : OpKernel(context) {
@@ -17,27 +19,30 @@ class DeduplicateKernel : public tensorflow::OpKernel {
   }
 
   void Compute(tensorflow::OpKernelContext* context) override {
-    const Tensor &ids = context->input(0), &values = context->input(1), &rows = context->input(2);
-    OP_REQUIRES_OK(context, CheckDeduplicate(table_, ids.shape(), values.shape(), rows.shape()));
+    const int count = context->num_inputs();
+    Shape row;
+    OP_REQUIRES_OK(context, CheckDeduplicate(table_, kPicked, count, InputShapes(context), &row));
     IntraOpTeam team(context);
-    SortedIds sorted;
-    OP_REQUIRES_OK(context, SortIds(table_, ids, rows.unaligned_flat<int64_t>()(0), team, &sorted));
+    GradientInput slices;
+    OP_REQUIRES_OK(context, slices.Read(context, table_, DeduplicateInputs(kPicked, count),
+                                        *Data<int64_t>(context->input(count - 1)), team));
 
-    const Deduplicator deduplicator(sorted, RowWidth(values));
-    tensorflow::TensorShape sums_shape = values.shape();
-    sums_shape.set_dim(0, deduplicator.distinct());
-    Tensor *distinct_ids, *sums, *counts;
-    OP_REQUIRES_OK(context, context->allocate_output(0, {deduplicator.distinct()}, &distinct_ids));
-    OP_REQUIRES_OK(context, context->allocate_output(1, sums_shape, &sums));
-    OP_REQUIRES_OK(context, context->allocate_output(2, {deduplicator.distinct()}, &counts));
-    const auto write = [&](auto* out_ids) {
-      deduplicator.Write(values.unaligned_flat<float>().data(), out_ids,
-                         counts->flat<int64_t>().data(), sums->flat<float>().data(), team);
+    const Deduplicator deduplicator(slices.ids, slices.gradient->rows.width());
+    const Shape distinct({deduplicator.distinct()});
+    Tensor outputs[3];
+    for (int i = 0; i < 3; ++i) {
+      const Shape shape = i == 1 ? distinct.Concatenate(row) : distinct;
+      OP_REQUIRES_OK(context, AllocateKept(output_type(i), shape, &outputs[i]));
+      context->set_output(i, outputs[i]);
+    }
+    const auto write = [&](auto* ids) {
+      deduplicator.Write(*slices.gradient, ids, Data<int64_t>(outputs[2]), Data<float>(outputs[1]),
+                         team);
     };
-    if (ids.dtype() == tensorflow::DT_INT32) {
-      write(distinct_ids->flat<int32_t>().data());
+    if (output_type(0) == tensorflow::DT_INT32) {
+      write(Data<int32_t>(outputs[0]));
     } else {
-      write(distinct_ids->flat<int64_t>().data());
+      write(Data<int64_t>(outputs[0]));
     }
   }
 
@@ -45,8 +50,32 @@ class DeduplicateKernel : public tensorflow::OpKernel {
   std::string table_;
 };
 
+class UniqueKernel : public tensorflow::OpKernel {
+ public:
+  using OpKernel::OpKernel;
+
+  void Compute(tensorflow::OpKernelContext* context) override {
+    const Tensor& ids = context->input(0);
+    OP_REQUIRES_OK(context, CheckIds("", ids.shape()));
+    IntraOpTeam team(context);
+    SortedIds sorted;
+    const int64_t* const data = Data<int64_t>(ids);
+    const int64_t bad = sorted.Sort(data, ids.NumElements(), INT64_MAX, team);
+    OP_REQUIRES(context, bad < 0, Refuse("", BadIdText(data[bad], bad, -1)));
+    const Deduplicator deduplicator(sorted, 1);
+    Tensor distinct, places;
+    OP_REQUIRES_OK(context, AllocateKept(ids.dtype(), Shape({deduplicator.distinct()}), &distinct));
+    OP_REQUIRES_OK(context, AllocateKept(tensorflow::DT_INT32, ids.shape(), &places));
+    deduplicator.WritePlaces(Data<int64_t>(distinct), Data<int32_t>(places), team);
+    context->set_output(0, distinct);
+    context->set_output(1, places);
+  }
+};
+
+REGISTER_KERNEL_BUILDER(Name("TfSparseUnique").Device("CPU"), UniqueKernel);
 REGISTER_KERNEL_BUILDER(Name("TfSparseDeduplicate").Device("CPU").TypeConstraint<float>("T"),
-                        DeduplicateKernel);
+                        DeduplicateKernel<false>);
+REGISTER_KERNEL_BUILDER(Name("TfSparseDeduplicateSpread").Device("CPU"), DeduplicateKernel<true>);
 
 }  // namespace
 }  // namespace tf_sparse

@@ -6,6 +6,7 @@
 
 #include "cc/cpu/apply.h"
 #include "cc/cpu/huge_pages.h"
+#include "cc/kernels/gradient_input.h"
 #include "cc/kernels/launch.h"
 #include "cc/kernels/locked_variables.h"
 #include "cc/ops/shapes.h"
@@ -19,11 +20,13 @@ using tensorflow::OpKernelConstruction;
 using tensorflow::OpKernelContext;
 using tensorflow::Tensor;
 
-template <bool kSparse>
+template <GradientForm kForm>
 class ApplyKernel : public OpKernel {
+  static constexpr bool kSparse = kForm != GradientForm::kDense;
+
  public:
   explicit ApplyKernel(OpKernelConstruction* context) : OpKernel(context) {
-    OP_REQUIRES_OK(context, ReadApplyAttributes(context, kSparse, &inputs_));
+    OP_REQUIRES_OK(context, ReadApplyAttributes(context, kForm, &inputs_));
     if (kSparse) {
       std::string duplicates;
       OP_REQUIRES_OK(context, context->GetAttr("duplicates", &duplicates));
@@ -34,17 +37,15 @@ class ApplyKernel : public OpKernel {
   void Compute(OpKernelContext* context) override {
     LockedVariables variables;
     OP_REQUIRES_OK(context, variables.Lock(context, 1 + inputs_.states, inputs_.table));
-    const auto input_shape = [&](int i) { return Shape(context->input(i).shape()); };
-    OP_REQUIRES_OK(context, CheckApply(inputs_, variables.Specs(), input_shape));
+    OP_REQUIRES_OK(context, CheckApply(inputs_, variables.Specs(), InputShapes(context)));
 
     IntraOpTeam team(context);
-    SortedIds ids;
+    GradientInput slices;
     if (kSparse) {
-      OP_REQUIRES_OK(context, SortIds(inputs_.table, context->input(inputs_.ids()),
-                                      variables.tensor(0).dim_size(0), team, &ids));
+      OP_REQUIRES_OK(context, slices.Read(context, inputs_.table, inputs_.slices,
+                                          variables.tensor(0).dim_size(0), team));
     }
-    const Tensor& gradient = context->input(inputs_.gradient());
-    if (gradient.NumElements() == 0) return;
+    if (variables.tensor(0).NumElements() == 0 || (kSparse && slices.ids.size() == 0)) return;
     OP_REQUIRES_OK(context, variables.PrepareToWrite(context, kSparse));
 
     std::vector<double> scalars(inputs_.scalars());
@@ -55,26 +56,31 @@ class ApplyKernel : public OpKernel {
     const Prologue prologue = Prologue::Make(learning_rate, scalars[1], scalars[2], scalars[3]);
     const AnyRule rule =
         inputs_.rule.make(learning_rate, scalars.data() + ApplyInputs::kFixedScalars);
-    const float* values = gradient.unaligned_flat<float>().data();
+    const TableView table = View(context, variables);
     if (kSparse) {
-      ApplyRows(rule, prologue, View(variables), ids, values, duplicates_, team);
+      ApplyRows(rule, prologue, table, slices.ids, *slices.gradient, duplicates_, team);
     } else {
-      ApplyDense(rule, prologue, View(variables), values, team);
+      ApplyDense(rule, prologue, table, Data<float>(context->input(inputs_.slices.values)), team);
     }
   }
 
  private:
-  TableView View(LockedVariables& variables) const {
+  TableView View(OpKernelContext* context, LockedVariables& variables) const {
     Tensor& weights = variables.tensor(0);
     TableView table;
     table.rows = weights.dims() == 0 ? 1 : weights.dim_size(0);
     table.width = weights.dims() == 0 ? 1 : RowWidth(weights);
-    table.weights = weights.unaligned_flat<float>().data();
+    table.weights = weights.data();
+    table.storage = *StorageOf(weights.dtype());
     for (int s = 0; s < inputs_.rule.slots; ++s) {
       table.slots[s] = variables.tensor(1 + s).unaligned_flat<float>().data();
     }
-    if (inputs_.rule.counts_rows) {
-      table.row_counts = variables.tensor(inputs_.states).unaligned_flat<int64_t>().data();
+    if (inputs_.rule.row_state != RowState::kNone) {
+      table.row_states = variables.tensor(inputs_.states).data();
+    }
+    if (inputs_.rounds > 0) {
+      const int64_t* const key = Data<int64_t>(context->input(inputs_.rounding()));
+      table.noise = RoundingNoise::Make(key[0], key[1], key[2], key[3]);
     }
     return table;
   }
@@ -98,9 +104,11 @@ class UseHugePagesKernel : public OpKernel {
 };
 
 REGISTER_KERNEL_BUILDER(Name("TfSparseApplyRows").Device("CPU").TypeConstraint<float>("T"),
-                        ApplyKernel<true>);
+                        ApplyKernel<GradientForm::kRows>);
+REGISTER_KERNEL_BUILDER(Name("TfSparseApplySpread").Device("CPU").TypeConstraint<float>("T"),
+                        ApplyKernel<GradientForm::kPicked>);
 REGISTER_KERNEL_BUILDER(Name("TfSparseApplyDense").Device("CPU").TypeConstraint<float>("T"),
-                        ApplyKernel<false>);
+                        ApplyKernel<GradientForm::kDense>);
 REGISTER_KERNEL_BUILDER(Name("TfSparseUseHugePages").Device("CPU"), UseHugePagesKernel);
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Op signatures. Users' graphs store them: add attributes with defaults, and change nothing else.
+// Op signatures. Users' graphs store them: add attributes with defaults, or lists of inputs that
+// are empty by default, and change nothing else.
 
 #include <string>
 #include <vector>
@@ -18,41 +19,65 @@ Shape KnownShape(InferenceContext* context, ShapeHandle handle) {
   return Shape(context->ShapeHandleToProto(handle));
 }
 
-template <bool kSparse>
+auto InputShapes(InferenceContext* context) {
+  return [context](int i) { return KnownShape(context, context->input(i)); };
+}
+
+// Rows of this shape, `count` of them.
+absl::Status SetRows(InferenceContext* context, int output, int64_t count, const Shape& row) {
+  ShapeHandle shape;
+  TF_RETURN_IF_ERROR(
+      context->MakeShapeFromPartialTensorShape(Shape({count}).Concatenate(row), &shape));
+  context->set_output(output, shape);
+  return absl::OkStatus();
+}
+
+template <GradientForm kForm>
 absl::Status ApplyShape(InferenceContext* context) {
   ApplyInputs inputs;
-  TF_RETURN_IF_ERROR(ReadApplyAttributes(context, kSparse, &inputs));
+  TF_RETURN_IF_ERROR(ReadApplyAttributes(context, kForm, &inputs));
   std::vector<VariableSpec> variables(1 + inputs.states, {tensorflow::DT_INVALID, Shape()});
   for (int i = 0; i <= inputs.states; ++i) {
     const auto* known = context->input_handle_shapes_and_types(i);
     if (known == nullptr || known->empty()) continue;
     variables[i] = {known->front().dtype, KnownShape(context, known->front().shape)};
   }
-  return CheckApply(inputs, variables,
-                    [&](int i) { return KnownShape(context, context->input(i)); });
+  return CheckApply(inputs, variables, InputShapes(context));
 }
 
+template <bool kPicked>
 absl::Status DeduplicateShape(InferenceContext* context) {
   std::string table;
+  Shape row;
   TF_RETURN_IF_ERROR(context->GetAttr("table", &table));
-  const auto shape = [&](int i) { return KnownShape(context, context->input(i)); };
-  TF_RETURN_IF_ERROR(CheckDeduplicate(table, shape(0), shape(1), shape(2)));
-  const auto distinct = context->UnknownDim();
-  ShapeHandle sums;
-  TF_RETURN_IF_ERROR(context->ReplaceDim(context->input(1), 0, distinct, &sums));
-  context->set_output(0, context->Vector(distinct));
-  context->set_output(1, sums);
-  context->set_output(2, context->Vector(distinct));
+  TF_RETURN_IF_ERROR(
+      CheckDeduplicate(table, kPicked, context->num_inputs(), InputShapes(context), &row));
+  for (int i : {0, 2}) context->set_output(i, context->UnknownShapeOfRank(1));
+  return SetRows(context, 1, -1, row);
+}
+
+absl::Status SpreadShape(InferenceContext* context) {
+  const SliceInputs inputs = SliceInputs::Picked(0, context->num_inputs() - 3);
+  Shape row;
+  TF_RETURN_IF_ERROR(CheckSlices("", inputs, InputShapes(context), &row));
+  return SetRows(context, 0, context->Value(context->Dim(context->input(inputs.ids), 0)), row);
+}
+
+absl::Status PackBagsShape(InferenceContext* context) {
+  for (int i = 0; i < 4; ++i) context->set_output(i, context->UnknownShapeOfRank(1));
+  context->set_output(4, context->Scalar());
   return absl::OkStatus();
 }
 
-// The inputs after the gradient, and the attributes, that both apply ops have.
+// The inputs after the gradient, and the attributes, that all apply ops have.
 #define TF_SPARSE_RULE_SIGNATURE                              \
   Input("learning_rate: double")                              \
       .Input("gradient_scale: double")                        \
       .Input("weight_decay: double")                          \
       .Input("l2: double")                                    \
       .Input("hyperparameters: num_hyperparameters * double") \
+      .Input("rounding: num_rounding * int64")                \
+      .Attr("num_rounding: int >= 0 = 0")                     \
       .Attr("rule: string")                                   \
       .Attr("num_states: int >= 0")                           \
       .Attr("num_hyperparameters: int >= 0")                  \
@@ -60,7 +85,9 @@ absl::Status DeduplicateShape(InferenceContext* context) {
       .Attr("table: string = ''")
 
 // Merges the gradient's rows by id and applies `rule` (see core/rules.h) once to each row named.
-// `states` holds the rule's slots and then its row counts, if any. `table` is for messages.
+// `states` holds the rule's slots and then its row state, if any. `table` is for messages.
+// A float16 or bfloat16 variable needs `rounding`, a vector of the arguments of
+// RoundingNoise::Make.
 REGISTER_OP("TfSparseApplyRows")
     .Input("variable: resource")
     .Input("states: num_states * resource")
@@ -68,14 +95,28 @@ REGISTER_OP("TfSparseApplyRows")
     .Input("ids: Tindices")
     .TF_SPARSE_RULE_SIGNATURE.Attr("Tindices: {int32, int64}")
     .Attr("duplicates: {'sum', 'mean'} = 'sum'")
-    .SetShapeFn(ApplyShape<true>);
+    .SetShapeFn(ApplyShape<GradientForm::kRows>);
 
 // The same for a gradient of the variable's own shape.
 REGISTER_OP("TfSparseApplyDense")
     .Input("variable: resource")
     .Input("states: num_states * resource")
     .Input("gradient: T")
-    .TF_SPARSE_RULE_SIGNATURE.SetShapeFn(ApplyShape<false>);
+    .TF_SPARSE_RULE_SIGNATURE.SetShapeFn(ApplyShape<GradientForm::kDense>);
+
+// The same for the slices of `ids` and TfSparseSpread(gradients, ids, picks, scales), without
+// computing those.
+REGISTER_OP("TfSparseApplySpread")
+    .Input("variable: resource")
+    .Input("states: num_states * resource")
+    .Input("gradients: N * T")
+    .Input("ids: Tindices")
+    .Input("picks: int32")
+    .Input("scales: float")
+    .TF_SPARSE_RULE_SIGNATURE.Attr("N: int >= 1")
+    .Attr("Tindices: {int32, int64}")
+    .Attr("duplicates: {'sum', 'mean'} = 'sum'")
+    .SetShapeFn(ApplyShape<GradientForm::kPicked>);
 
 // The distinct ids in ascending order, the sum of each one's rows, and how often each occurs.
 // Ids must be below `rows`, unless that is negative.
@@ -89,7 +130,100 @@ REGISTER_OP("TfSparseDeduplicate")
     .Attr("T: {float}")
     .Attr("Tindices: {int32, int64}")
     .Attr("table: string = ''")
-    .SetShapeFn(DeduplicateShape);
+    .SetShapeFn(DeduplicateShape<false>);
+
+// The same for the slices that TfSparseApplySpread takes.
+REGISTER_OP("TfSparseDeduplicateSpread")
+    .Input("gradients: N * float")
+    .Input("ids: Tindices")
+    .Input("picks: int32")
+    .Input("scales: float")
+    .Input("rows: int64")
+    .Output("distinct_ids: Tindices")
+    .Output("sums: float")
+    .Output("counts: int64")
+    .Attr("N: int >= 1")
+    .Attr("Tindices: {int32, int64}")
+    .Attr("table: string = ''")
+    .SetShapeFn(DeduplicateShape<true>);
+
+// The distinct ids in ascending order, and each id's place among them. None may be negative.
+REGISTER_OP("TfSparseUnique")
+    .Input("ids: int64")
+    .Output("distinct_ids: int64")
+    .Output("places: int32")
+    .SetShapeFn([](InferenceContext* context) {
+      context->set_output(0, context->UnknownShapeOfRank(1));
+      context->set_output(1, context->input(0));
+      return absl::OkStatus();
+    });
+
+// Row i is row picks[i] of the matrices, one under another, times scales[i] if there are scales.
+// The matrices may have any rank: rows run along the last axis. `ids` are not read. They say, for
+// whoever finds this op in a graph, which rows of a table of `table_rows` the result is for.
+REGISTER_OP("TfSparseSpread")
+    .Input("matrices: N * float")
+    .Input("ids: Tindices")
+    .Input("picks: int32")
+    .Input("scales: float")
+    .Output("values: float")
+    .Attr("N: int >= 1")
+    .Attr("Tindices: {int32, int64}")
+    .Attr("table_rows: int = -1")
+    .SetShapeFn(SpreadShape);
+
+// Lists the ids of several features as rows of their stacked tables, each with the number of its
+// bag and its multiplier. `scales` is empty if all are unweighted sums. `shapes` holds the shape of
+// each feature's bags. Each list attribute has an entry for each feature.
+//
+// A ragged feature takes its row splits from `layouts`, and a sparse one its indices and dense
+// shape. A weighted one then takes its weights' own, and its weights from `weights`.
+//
+// Without `raises`, bad input gives empty outputs and the message as `complaint`.
+REGISTER_OP("TfSparsePackBags")
+    .Input("ids: Tids")
+    .Input("layouts: num_layouts * int64")
+    .Input("weights: num_weights * float")
+    .Output("rows: int64")
+    .Output("bags: int32")
+    .Output("scales: float")
+    .Output("shapes: int64")
+    .Output("complaint: string")
+    .Attr("Tids: list({int32, int64}) >= 1")
+    .Attr("num_layouts: int >= 0")
+    .Attr("num_weights: int >= 0")
+    .Attr("labels: list(string)")
+    .Attr("forms: list({'dense', 'ragged', 'sparse'})")
+    .Attr("combiners: list({'none', 'sum', 'mean', 'sqrtn'})")
+    .Attr("table_rows: list(int)")
+    .Attr("first_rows: list(int)")
+    .Attr("weighted: list(bool)")
+    .Attr("drops_zero: list(bool)")
+    .Attr("drops_outside: list(bool)")
+    .Attr("raises: bool = true")
+    .SetShapeFn(PackBagsShape);
+
+// The inputs after the rows' source, and all else, that both pooling ops have.
+#define TF_SPARSE_POOL_SIGNATURE           \
+  Input("rows: Tindices")                  \
+      .Input("bags: int32")                \
+      .Input("scales: float")              \
+      .Input("shapes: int64")              \
+      .Output("sums: num_outputs * float") \
+      .Attr("Tindices: {int32, int64}")    \
+      .Attr("num_outputs: int >= 1")       \
+      .Attr("ranks: list(int)")            \
+      .SetShapeFn(tensorflow::shape_inference::UnknownShape)
+
+// Sums each bag's rows of a float32, float16 or bfloat16 variable, given what TfSparsePackBags
+// returned. Output i has the next ranks[i] of `shapes`, and then the width.
+REGISTER_OP("TfSparsePoolVariable").Input("variable: resource").TF_SPARSE_POOL_SIGNATURE;
+
+// The same for rows of matrices, one under another.
+REGISTER_OP("TfSparsePool")
+    .Input("matrices: N * float")
+    .Attr("N: int >= 1")
+    .TF_SPARSE_POOL_SIGNATURE;
 
 // See cpu/huge_pages.h.
 REGISTER_OP("TfSparseUseHugePages")

@@ -3,12 +3,14 @@
 #ifndef TF_SPARSE_CC_OPS_SHAPES_H_
 #define TF_SPARSE_CC_OPS_SHAPES_H_
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "cc/core/rule_info.h"
+#include "cc/core/storage.h"
 #include "cc/cpu/sort_ids.h"
 #include "tensorflow/core/framework/tensor_shape.h"
 #include "tensorflow/core/framework/types.h"
@@ -17,18 +19,36 @@ namespace tf_sparse {
 
 using Shape = tensorflow::PartialTensorShape;
 
-// Where the inputs of the two apply ops are.
+// Where an op's ids and their gradient are. That is one tensor with a row for each id, or with
+// `picked` any number of matrices, and after the ids their picks and scales: see Gradient.
+struct SliceInputs {
+  static SliceInputs Picked(int first, int matrices) {
+    return {first, first + matrices, matrices, true};
+  }
+  int picks() const { return ids + 1; }
+  int scales() const { return ids + 2; }
+
+  int values = 0, ids = 0;
+  int matrices = 1;
+  bool picked = false;
+};
+
+enum class GradientForm { kDense, kRows, kPicked };
+
+// Where the inputs of the apply ops are.
 struct ApplyInputs {
   static constexpr int kFixedScalars = 4;
+  static constexpr int kRoundingValues = 4;
 
-  int gradient() const { return 1 + states; }
-  int ids() const { return gradient() + 1; }  // if sparse
-  int first_scalar() const { return gradient() + 1 + sparse; }
+  int first_scalar() const { return slices.ids + sparse + 2 * slices.picked; }
   int scalars() const { return kFixedScalars + hyperparameters; }
+  int rounding() const { return first_scalar() + scalars(); }  // if rounds
 
   bool sparse = false;
+  SliceInputs slices;  // if not sparse, `values` is the gradient
   int states = 0;
   int hyperparameters = 0;
+  int rounds = 0;
   std::string table;
   RuleInfo rule{};
 };
@@ -44,15 +64,36 @@ absl::Status Refuse(const std::string& table, const Parts&... parts) {
       absl::StrCat(table.empty() ? "" : absl::StrCat("Table '", table, "': "), parts...));
 }
 
+// Negative `rows` means no upper limit.
+inline std::string BadIdText(int64_t id, int64_t position, int64_t rows) {
+  return absl::StrCat("id ", id, " (at position ", position, ") is ",
+                      rows < 0 ? "negative" : absl::StrCat("outside [0, ", rows, ")"),
+                      ". Map the ids into range, or make the table larger.");
+}
+
+inline std::optional<Storage> StorageOf(tensorflow::DataType dtype) {
+  if (dtype == tensorflow::DT_FLOAT) return Storage::kFloat32;
+  if (dtype == tensorflow::DT_HALF) return Storage::kFloat16;
+  if (dtype == tensorflow::DT_BFLOAT16) return Storage::kBfloat16;
+  return std::nullopt;
+}
+
 // `Context` is that of a shape function or of a kernel's constructor.
 template <class Context>
-absl::Status ReadApplyAttributes(Context* context, bool sparse, ApplyInputs* inputs) {
+absl::Status ReadApplyAttributes(Context* context, GradientForm form, ApplyInputs* inputs) {
   std::string rule;
-  inputs->sparse = sparse;
+  inputs->sparse = form != GradientForm::kDense;
   TF_RETURN_IF_ERROR(context->GetAttr("rule", &rule));
   TF_RETURN_IF_ERROR(context->GetAttr("table", &inputs->table));
   TF_RETURN_IF_ERROR(context->GetAttr("num_states", &inputs->states));
   TF_RETURN_IF_ERROR(context->GetAttr("num_hyperparameters", &inputs->hyperparameters));
+  TF_RETURN_IF_ERROR(context->GetAttr("num_rounding", &inputs->rounds));
+  inputs->slices = {1 + inputs->states, 2 + inputs->states};
+  if (form == GradientForm::kPicked) {
+    int matrices;
+    TF_RETURN_IF_ERROR(context->GetAttr("N", &matrices));
+    inputs->slices = SliceInputs::Picked(1 + inputs->states, matrices);
+  }
   const std::string error = RuleCallError(rule, inputs->states, inputs->hyperparameters);
   if (!error.empty()) return Refuse(inputs->table, error);
   inputs->rule = *FindRule(rule);
@@ -66,10 +107,58 @@ inline Shape RowShape(const Shape& shape) {
   return row;
 }
 
-inline absl::Status CheckSlices(const std::string& table, const Shape& ids, const Shape& values) {
-  if (!ids.unknown_rank() && ids.dims() != 1) {
+inline absl::Status CheckIds(const std::string& table, const Shape& ids) {
+  if (ids.unknown_rank()) return absl::OkStatus();
+  if (ids.dims() != 1) {
     return Refuse(table, "ids must be a vector, but have shape ", ids.DebugString(), ".");
   }
+  if (ids.dim_size(0) > kMaxIds) {
+    return Refuse(table, "a gradient may hold at most ", kMaxIds, " ids, but has ", ids.dim_size(0),
+                  ". Use a smaller batch.");
+  }
+  return absl::OkStatus();
+}
+
+// Vectors of one length, but `scales` may be empty instead.
+inline absl::Status CheckPicks(const std::string& table, const Shape& ids, const Shape& picks,
+                               const Shape& scales) {
+  TF_RETURN_IF_ERROR(CheckIds(table, ids));
+  const auto fits = [&](const Shape& other) { return other.IsCompatibleWith(ids); };
+  if (fits(picks) && (fits(scales) || scales.IsCompatibleWith(Shape({0})))) return absl::OkStatus();
+  return Refuse(table, "ids of shape ", ids.DebugString(), " need a pick and a scale each, but ",
+                "those have shapes ", picks.DebugString(), " and ", scales.DebugString(), ".");
+}
+
+// Inputs [first, first + count) must end in one dimension above 0, which becomes `row`.
+// `input_shape(i)` gives an input's shape.
+template <class InputShape>
+absl::Status CheckMatrices(const std::string& table, int first, int count,
+                           const InputShape& input_shape, Shape* row) {
+  int64_t width = -1;
+  for (int i = first; i < first + count; ++i) {
+    const Shape shape = input_shape(i);
+    if (shape.unknown_rank()) continue;
+    const int64_t own = shape.dims() == 0 ? 0 : shape.dim_size(shape.dims() - 1);
+    if (own == 0 || (own > 0 && width > 0 && own != width)) {
+      return Refuse(table, "the matrices must have one width above 0, but one has shape ",
+                    shape.DebugString(), ".");
+    }
+    width = std::max(width, own);
+  }
+  *row = Shape({width});
+  return absl::OkStatus();
+}
+
+// Also gives the shape of the gradient of one id.
+template <class InputShape>
+absl::Status CheckSlices(const std::string& table, const SliceInputs& inputs,
+                         const InputShape& input_shape, Shape* row) {
+  const Shape ids = input_shape(inputs.ids), values = input_shape(inputs.values);
+  if (inputs.picked) {
+    TF_RETURN_IF_ERROR(CheckMatrices(table, inputs.values, inputs.matrices, input_shape, row));
+    return CheckPicks(table, ids, input_shape(inputs.picks()), input_shape(inputs.scales()));
+  }
+  TF_RETURN_IF_ERROR(CheckIds(table, ids));
   if (values.dims() == 0) {
     return Refuse(table, "the gradient must have one row for each id, but is a scalar.");
   }
@@ -79,46 +168,49 @@ inline absl::Status CheckSlices(const std::string& table, const Shape& ids, cons
     return Refuse(table, "the gradient must have one row for each id, but has ", rows, " rows for ",
                   count, " ids.");
   }
-  if (count > kMaxIds) {
-    return Refuse(table, "a gradient may hold at most ", kMaxIds, " ids, but has ", count,
-                  ". Use a smaller batch.");
-  }
+  *row = RowShape(values);
   return absl::OkStatus();
 }
 
-// `variables` is the variable and then its state. `input_shape(i)` gives any other input's shape.
+// `variables` is the variable and then its state.
 template <class InputShape>
 absl::Status CheckApply(const ApplyInputs& inputs, const std::vector<VariableSpec>& variables,
                         const InputShape& input_shape) {
   const std::string& table = inputs.table;
   const Shape& shape = variables[0].shape;
-  if (shape.dims() == 0 && (inputs.sparse || inputs.rule.counts_rows)) {
+  if (shape.dims() == 0 && (inputs.sparse || inputs.rule.row_state != RowState::kNone)) {
     return Refuse(table, "the variable is a scalar, which has no rows to update.");
   }
 
   for (int i = 0; i <= inputs.states; ++i) {
-    const bool counts = i > inputs.rule.slots;
+    const bool by_row = i > inputs.rule.slots;
     const std::string name = i == 0 ? "the variable" : absl::StrCat("state variable ", i - 1);
+    const bool counts = by_row && inputs.rule.row_state == RowState::kCount;
     const tensorflow::DataType dtype = counts ? tensorflow::DT_INT64 : tensorflow::DT_FLOAT;
-    if (variables[i].dtype != tensorflow::DT_INVALID && variables[i].dtype != dtype) {
+    const bool rounded = i == 0 && inputs.rounds > 0 && StorageOf(variables[i].dtype);
+    if (variables[i].dtype != tensorflow::DT_INVALID && variables[i].dtype != dtype && !rounded) {
       return Refuse(table, name, " must have dtype ", tensorflow::DataTypeString(dtype),
                     ", but has ", tensorflow::DataTypeString(variables[i].dtype), ".");
     }
-    const Shape expected = counts ? Shape({shape.unknown_rank() ? -1 : shape.dim_size(0)}) : shape;
+    const Shape expected = by_row ? Shape({shape.unknown_rank() ? -1 : shape.dim_size(0)}) : shape;
     if (!variables[i].shape.IsCompatibleWith(expected)) {
       return Refuse(table, name, " must have shape ", expected.DebugString(), ", but has ",
                     variables[i].shape.DebugString(), ".");
     }
   }
 
-  const Shape gradient = input_shape(inputs.gradient());
-  if (inputs.sparse) TF_RETURN_IF_ERROR(CheckSlices(table, input_shape(inputs.ids()), gradient));
-  if (inputs.sparse ? !RowShape(gradient).IsCompatibleWith(RowShape(shape))
-                    : !gradient.IsCompatibleWith(shape)) {
+  const Shape gradient = input_shape(inputs.slices.values);
+  Shape row;
+  if (inputs.sparse) TF_RETURN_IF_ERROR(CheckSlices(table, inputs.slices, input_shape, &row));
+  if (inputs.sparse ? !row.IsCompatibleWith(RowShape(shape)) : !gradient.IsCompatibleWith(shape)) {
     return Refuse(table, "a gradient of shape ", gradient.DebugString(),
                   " does not fit a variable of shape ", shape.DebugString(), ".");
   }
 
+  if (inputs.rounds > 0 &&
+      !input_shape(inputs.rounding()).IsCompatibleWith(Shape({ApplyInputs::kRoundingValues}))) {
+    return Refuse(table, "rounding must hold ", ApplyInputs::kRoundingValues, " values.");
+  }
   static constexpr const char* kNames[] = {"learning_rate", "gradient_scale", "weight_decay", "l2"};
   for (int i = 0; i < inputs.scalars(); ++i) {
     const Shape scalar = input_shape(inputs.first_scalar() + i);
@@ -130,12 +222,18 @@ absl::Status CheckApply(const ApplyInputs& inputs, const std::vector<VariableSpe
   return absl::OkStatus();
 }
 
-inline absl::Status CheckDeduplicate(const std::string& table, const Shape& ids,
-                                     const Shape& values, const Shape& rows) {
-  if (rows.dims() > 0) {
+// The inputs of either op that de-duplicates. The last is the number of rows.
+inline SliceInputs DeduplicateInputs(bool picked, int inputs) {
+  return picked ? SliceInputs::Picked(0, inputs - 4) : SliceInputs{1, 0};
+}
+
+template <class InputShape>
+absl::Status CheckDeduplicate(const std::string& table, bool picked, int inputs,
+                              const InputShape& input_shape, Shape* row) {
+  if (const Shape rows = input_shape(inputs - 1); rows.dims() > 0) {
     return Refuse(table, "rows must be a scalar, but has shape ", rows.DebugString(), ".");
   }
-  return CheckSlices(table, ids, values);
+  return CheckSlices(table, DeduplicateInputs(picked, inputs), input_shape, row);
 }
 
 }  // namespace tf_sparse

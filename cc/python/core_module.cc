@@ -63,8 +63,10 @@ void Apply(const std::string& rule_name, const py::array& weights,
   for (int s = 0; s < info.slots; ++s) {
     table.slots[s] = Exactly<float>(states[s], {table.rows, table.width}, "state").mutable_data();
   }
-  if (info.counts_rows) {
-    table.row_counts = Exactly<int64_t>(states.back(), {table.rows}, "counts").mutable_data();
+  if (info.row_state == RowState::kCount) {
+    table.row_states = Exactly<int64_t>(states.back(), {table.rows}, "counts").mutable_data();
+  } else if (info.row_state == RowState::kSquares) {
+    table.row_states = Exactly<float>(states.back(), {table.rows}, "squares").mutable_data();
   }
   const int64_t count = ids ? ids->size() : table.rows;
   const float* values = Exactly<float>(gradient, {count, table.width}, "gradient").data();
@@ -79,8 +81,8 @@ void Apply(const std::string& rule_name, const py::array& weights,
   SortedIds sorted;
   const int64_t bad = sorted.Sort(id_data, count, table.rows - 1, team);
   if (bad >= 0) throw py::value_error("id " + std::to_string(id_data[bad]) + " is out of range.");
-  ApplyRows(rule, prologue, table, sorted, values, mean ? Duplicates::kMean : Duplicates::kSum,
-            team);
+  ApplyRows(rule, prologue, table, sorted, {values, count, table.width},
+            mean ? Duplicates::kMean : Duplicates::kSum, team);
 }
 
 }  // namespace

@@ -2,43 +2,21 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <map>
-#include <random>
 
 #include "cc/core/rule_info.h"
 #include "cc/cpu/apply.h"
 #include "cc/cpu/deduplicate.h"
 #include "cc/cpu/huge_pages.h"
 #include "cc/tests/check.h"
+#include "cc/tests/inputs.h"
 
 namespace tf_sparse {
 namespace {
 
 constexpr int64_t kAnyId = std::numeric_limits<int64_t>::max();
-constexpr int64_t kWidths[] = {1, 3, 4, 9, 24, 50, 64, 385, 769};
-
-std::mt19937_64 generator(0);
-
-std::vector<Isa> Isas() {
-  std::vector<Isa> isas = SupportedIsas();
-  if (isas.back() != Isa::kAvx512) isas.push_back(Isa::kAvx512);  // see BUILD
-  return isas;
-}
-
-// Small ids are far more frequent than large ones.
-std::vector<int64_t> SkewedIds(int64_t count, int64_t max_id) {
-  std::vector<int64_t> ids(count);
-  for (int64_t& id : ids)
-    id = generator() % (static_cast<uint64_t>(max_id) + 1) >> generator() % 16;
-  return ids;
-}
-
-std::vector<float> Floats(int64_t count) {
-  std::vector<float> values(count);
-  for (float& value : values) value = std::uniform_real_distribution<float>(0.1f, 1)(generator);
-  return values;
-}
 
 struct Sum {
   int64_t count = 0;
@@ -54,10 +32,6 @@ std::map<int64_t, Sum> Sums(const std::vector<int64_t>& ids, const float* rows, 
     for (double& value : sum.row) value += *rows++;
   }
   return sums;
-}
-
-bool Near(double actual, double expected) {
-  return std::abs(actual - expected) <= 5e-6 * (1 + std::abs(expected));
 }
 
 TEST(SortsStablyAtEveryKeyWidth) {
@@ -76,6 +50,24 @@ TEST(SortsStablyAtEveryKeyWidth) {
       }
     }
   }
+}
+
+TEST(CutsChangeNothing) {
+  // Tables in order, one that two features share, one out of order, and a cut in a wrong place.
+  std::vector<int64_t> ids, cuts{0, 0, 17};
+  const std::pair<int64_t, int64_t> tables[] = {
+      {0, 9}, {10, 70000}, {80000, 0}, {90000, 500}, {90000, 500}, {300000, 5000}, {200000, 5000}};
+  for (const auto& [first, last] : tables) {
+    for (int64_t id : SkewedIds(first == 10 ? 50000 : 3000, last)) ids.push_back(first + id);
+    cuts.push_back(ids.size());
+  }
+  Team team(3, ScheduleOnNewThread);
+  SortedIds cut, plain;
+  CHECK(cut.Sort(ids.data(), ids.size(), kAnyId, team, cuts) == -1);
+  plain.Sort(ids.data(), ids.size(), kAnyId, team);
+  CHECK(std::memcmp(cut.entries(), plain.entries(), ids.size() * sizeof(Entry)) == 0);
+  ids[5] = -1;
+  CHECK(cut.Sort(ids.data(), ids.size(), kAnyId, team, cuts) == 5);
 }
 
 TEST(FindsTheFirstBadId) {
@@ -114,13 +106,19 @@ TEST(DeduplicatesRunsOfEveryLength) {
       CHECK(deduplicator.distinct() == static_cast<int64_t>(expected.size()));
       std::vector<int64_t> distinct(expected.size()), counts(expected.size());
       std::vector<float> sums(expected.size() * width);
-      deduplicator.Write(rows.data(), distinct.data(), counts.data(), sums.data(), team);
+      deduplicator.Write({rows.data(), sorted.size(), width}, distinct.data(), counts.data(),
+                         sums.data(), team);
       int64_t at = 0;
       for (const auto& [id, sum] : expected) {
         CHECK(distinct[at] == id && counts[at] == sum.count);
         for (int64_t i = 0; i < width; ++i) CHECK(Near(sums[at * width + i], sum.row[i]));
         ++at;
       }
+      std::vector<int64_t> again(distinct.size());
+      std::vector<int32_t> places(ids.size());
+      deduplicator.WritePlaces(again.data(), places.data(), team);
+      CHECK(again == distinct);
+      for (size_t i = 0; i < ids.size(); ++i) CHECK(again[places[i]] == ids[i]);
     }
   }
 }
@@ -154,8 +152,8 @@ TEST(AdagradMatchesAPlainLoop) {
     SortedIds sorted;
     sorted.Sort(ids.data(), ids.size(), 499, team);
     const double epsilons[] = {0.25, 0.5};
-    ApplyRows(Adagrad(0.3, epsilons), {}, after.View(), sorted, rows.data(), Duplicates::kMean,
-              team);
+    ApplyRows(Adagrad(0.3, epsilons), {}, after.View(), sorted, {rows.data(), 3000, width},
+              Duplicates::kMean, team);
 
     const std::map<int64_t, Sum> sums = Sums(ids, rows.data(), width);
     for (int64_t at = 0; at < 500 * width; ++at) {
@@ -173,7 +171,8 @@ TEST(AdagradMatchesAPlainLoop) {
 // The Python contract suite holds each rule to its reference; this extends that to what it cannot
 // run: the sanitizers, and 16 lanes on any processor.
 TEST(EveryRuleGivesTheSameBitsOnAnyThreadsAndInstructionSet) {
-  for (const char* name : {"adam", "amsgrad_per_row", "adagrad", "sgd", "momentum", "nesterov"}) {
+  for (const char* name :
+       {"adam", "amsgrad_per_row", "adagrad", "adagrad_row_wise", "sgd", "momentum", "nesterov"}) {
     const double hyperparameters[] = {0.9, 0.99, 1e-7, 2};
     const AnyRule rule = FindRule(name)->make(0.1, hyperparameters);
     const Prologue prologue = Prologue::Make(0.1, 0.5, 0.01, 0.02);
@@ -187,7 +186,8 @@ TEST(EveryRuleGivesTheSameBitsOnAnyThreadsAndInstructionSet) {
         Team team(threads, ScheduleOnNewThread, isa);
         SortedIds sorted;
         sorted.Sort(ids.data(), ids.size(), rows - 1, team);
-        ApplyRows(rule, prologue, table.View(), sorted, gradient.data(), Duplicates::kSum, team);
+        ApplyRows(rule, prologue, table.View(), sorted, {gradient.data(), 2 * rows, width},
+                  Duplicates::kSum, team);
         ApplyDense(rule, prologue, table.View(), gradient.data(), team);
         return table;
       };
@@ -199,6 +199,32 @@ TEST(EveryRuleGivesTheSameBitsOnAnyThreadsAndInstructionSet) {
         CHECK(actual.counts == expected.counts);
       }
     }
+  }
+}
+
+TEST(PickedGradientsSumLikeTheirCopies) {
+  for (int64_t width : {3, 64, 200}) {
+    const std::vector<int64_t> ids = SkewedIds(6000, 999);
+    const std::vector<float> upper = Floats(70 * width), lower = Floats(30 * width);
+    const std::vector<float> scales = Floats(ids.size());
+    std::vector<int32_t> picks;
+    std::vector<float> copies;
+    for (float scale : scales) {
+      const int32_t pick = picks.emplace_back(generator() % 100);
+      const float* row = pick < 70 ? &upper[pick * width] : &lower[(pick - 70) * width];
+      for (int64_t i = 0; i < width; ++i) copies.push_back(row[i] * scale);
+    }
+    const auto run = [&](const Gradient& gradient) {
+      Team team(3, ScheduleOnNewThread);
+      SortedIds sorted;
+      sorted.Sort(ids.data(), ids.size(), 999, team, gradient.Cuts(ids.size()));
+      std::vector<float> weights(1000 * width);
+      ApplyRows(Sgd(1, nullptr), {}, {1000, width, weights.data()}, sorted, gradient,
+                Duplicates::kSum, team);
+      return weights;
+    };
+    StackedRows rows({{upper.data(), 70}, {nullptr, 0}, {lower.data(), 30}}, width);
+    CHECK(run({std::move(rows), picks.data(), scales.data()}) == run({copies.data(), 6000, width}));
   }
 }
 

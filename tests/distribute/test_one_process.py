@@ -2,6 +2,7 @@
 
 import functools
 
+import collection_twins
 import keras
 import numpy as np
 import pytest
@@ -45,6 +46,59 @@ twin = functools.cache(twins.trained)
 )
 def test_fit_matches_its_twin(strategy, case):
     twins.assert_alike(twins.trained(case, STRATEGIES[strategy]()), twin(case))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "case"),
+    [
+        *((strategy, case) for strategy in (None, "mirrored3") for case in collection_twins.CASES),
+        ("one_device", "adam"),
+        ("central", "adagrad"),
+    ],
+)
+def test_collection_matches_separate_layers(strategy, case):
+    model = collection_twins.build(case, strategy and STRATEGIES[strategy]())
+    collection_twins.fit(model, 2)
+    twins.assert_alike(collection_twins.outcome(model), collection_twins.separate(case, 2))
+
+
+def test_collections_files_load_under_any_plan(tmp_path):
+    model = collection_twins.build("adagrad", mirrored(3))
+    plan = model.get_layer("tables").plan
+    assert {plan[name].sharding for name in plan} == {"replicated", "whole", "rows"}
+    collection_twins.fit(model, 1)
+    tf_sparse.save_checkpoint(model, tmp_path / "checkpoint")
+    model.save_weights(tmp_path / "m.weights.h5")
+    tf.train.Checkpoint(model).write(tmp_path / "tf")
+    loaders = [
+        (mirrored(2), lambda other: tf_sparse.load_checkpoint(other, tmp_path / "checkpoint")),
+        (None, lambda other: other.load_weights(tmp_path / "m.weights.h5")),
+        (None, lambda other: tf.train.Checkpoint(other).read(tmp_path / "tf").expect_partial()),
+    ]
+    for strategy, load in loaders:
+        other = collection_twins.build("adagrad", strategy, replanned=True)
+        other.optimizer.build(other.trainable_weights)
+        load(other)
+        collection_twins.fit(other, 1)
+        twins.assert_alike(collection_twins.outcome(other), collection_twins.separate("adagrad", 2))
+
+
+def test_copies_of_a_half_precision_table_round_alike():
+    with mirrored(2).scope():
+        tables = {
+            n: tf_sparse.Table(rows, 4, table_dtype="bfloat16")
+            for n, rows in (("a", 3000), ("b", 20))
+        }
+        layer = tf_sparse.DistEmbeddingCollection(tables)
+        ids = keras.Input((3,), dtype="int64")
+        found = layer({"a": ids, "b": ids})
+        model = keras.Model(ids, keras.ops.sum(found["a"] + found["b"], (1, 2)))
+        model.compile(tf_sparse.SparseAdagrad(0.01, row_wise=True), "mse")
+    before = layer.get_table("b")
+    fit(model)
+    assert np.any(layer.get_table("b") != before)
+    for shard in layer.weights:
+        np.testing.assert_array_equal(shard.numpy()[:20], layer.get_table("b"))
 
 
 @pytest.mark.parametrize("case", ["adam", "sgd"])

@@ -3,7 +3,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tf_sparse.distribute.partition import Partition
+from tf_sparse.distribute.partition import Partition, overlap
 
 
 @st.composite
@@ -30,7 +30,7 @@ def test_every_row_has_one_place_and_all_views_agree(partition, start, length, s
     asked = range(partition.rows)[start : start + length : step]
     window = list(asked)
     for shard, rows in enumerate(held):
-        local, within = partition.overlap(shard, asked)
+        local, within = overlap(partition.rows_of(shard), asked)
         assert [rows[i] for i in local] == window[within] == [r for r in rows if r in window]
 
 

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import collection_twins
 import local_cluster
 import numpy as np
 import pytest
@@ -51,16 +52,20 @@ def twin(case):
 
 
 @pytest.mark.parametrize(
-    ("count", "setup", "chief", "cases"),
+    ("count", "setup", "chief", "cases", "tables_case"),
     [
-        (2, "plain", True, twins.CASES),
-        (3, "plain", False, twins.CASES),
-        (2, "two_devices", False, ["sgd"]),
+        (2, "plain", True, twins.CASES, "adagrad"),
+        (3, "plain", False, twins.CASES, "adam"),
+        (2, "two_devices", False, ["sgd"], "adam"),
     ],
     ids=["chief and worker", "three workers", "two devices each"],
 )
-def test_fit_matches_its_twin(tmp_path, count, setup, chief, cases):
-    workers = results(tmp_path, count, setup, *(f"train:{case}" for case in cases), chief=chief)
+def test_fit_matches_its_twin(tmp_path, count, setup, chief, cases, tables_case):
+    scenarios = [*(f"train:{case}" for case in cases), f"many_tables:{tables_case}"]
+    workers = results(tmp_path, count, setup, *scenarios, chief=chief)
+    found = [worker[scenarios[-1]] for worker in workers]
+    twins.assert_alike(found[0], collection_twins.separate(tables_case, 1))
+    twins.assert_alike(found[-1], found[0], 0)
     for case in cases:
         outcomes, held, losses = zip(*(worker[f"train:{case}"] for worker in workers), strict=True)
         twins.assert_alike(outcomes[0], twin(case))
@@ -98,7 +103,13 @@ def test_files(tmp_path):
     (lost,) = (tmp_path / "damaged").glob("*/model1-0-0.index")  # the row that only worker 0 needs
     lost.unlink()
 
-    for worker in results(tmp_path, 2, "plain", f"files:{case}"):
+    tables = collection_twins.build(case)
+    collection_twins.fit(tables, 1)
+    tf_sparse.save_checkpoint(tables, tmp_path / "tables")
+
+    for worker in results(tmp_path, 2, "plain", f"files:{case}", f"many_tables_in_files:{case}"):
+        error = worker[f"many_tables_in_files:{case}"]
+        assert re.search(r"(?s)^InvalidArgumentError.*Feature tags: id 99 .*On worker 1", error)
         found = worker[f"files:{case}"]
         assert f"{lost} is missing" in found["damaged"]
         np.testing.assert_array_equal(found["after damaged"], initial)
@@ -110,6 +121,11 @@ def test_files(tmp_path):
         ]
         assert "shared file system" in found["unshared"]
         twins.assert_alike([found["loaded"], found["doubled"]], [whole, whole * 2], 0)
+
+    tf_sparse.load_checkpoint(tables, tmp_path / "tables")
+    outcome = collection_twins.outcome(tables)
+    twins.assert_alike(outcome, collection_twins.separate(case, 2))
+    twins.assert_plain_export(tmp_path / "tables_export", collection_twins.data()[0], outcome[-1])
 
     resumed = twins.build(case)
     tf_sparse.load_checkpoint(resumed, tmp_path / "checkpoint")

@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import collection_twins
 import keras
 import numpy as np
 import tensorflow as tf
@@ -59,6 +60,23 @@ def train(case):
         held,
         model.evaluate(*twins.data(case), twins.BATCH, verbose=0),
     )
+
+
+def many_tables(case):
+    model = collection_twins.build(case, STRATEGY)
+    collection_twins.fit(model, 1)
+    return collection_twins.outcome(model)
+
+
+def many_tables_in_files(case):
+    """Goes on from the test's checkpoint, refuses bad input, and leaves another and an export."""
+    model = collection_twins.build(case, STRATEGY)
+    tf_sparse.load_checkpoint(model, FOLDER / "tables")
+    collection_twins.fit(model, 1)
+    error = failure(collection_twins.fit, model, 1, bad=True)
+    tf_sparse.save_checkpoint(model, FOLDER / "tables")
+    tf_sparse.export(model, FOLDER / "tables_export")
+    return error
 
 
 def custom_loop(case):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import ratings
 from helpers import run_python
+from text_files import TextError
 
 SCRIPT = Path(__file__).parents[2] / "examples/movielens.py"
 HEADER = "userId,movieId,rating,timestamp\n"
@@ -56,7 +57,7 @@ def test_layouts(tmp_path, text, encoding):
     ],
 )
 def test_bad_file(tmp_path, text, message):
-    with pytest.raises(ratings.RatingsError, match=message):
+    with pytest.raises(TextError, match=message):
         load(tmp_path, text)
 
 

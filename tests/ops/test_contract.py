@@ -24,6 +24,10 @@ RULES = {
         {"initial_accumulator_value": 0.0, "epsilon_inside_sqrt": False},
     ),
     "adagrad_l2": ("adagrad", {"l2": 0.1}),
+    "adagrad_row_wise": (
+        "adagrad",
+        {"row_wise": True, "initial_accumulator_value": 0.0, "l2": 0.1, "duplicates": "mean"},
+    ),
     "sgd": ("sgd", {"l2": 0.1, "weight_decay": 0.3}),
     "momentum": ("sgd", {"momentum": 0.9, "duplicates": "mean"}),
     "nesterov": ("sgd", {"momentum": 0.9, "nesterov": True}),
@@ -104,10 +108,46 @@ def test_float64_keeps_its_precision(monkeypatch, rule):
     check(monkeypatch, rule, "portable", [(ROWS, 5)], sparse_gradient, tf.float64, 1e-12)
 
 
-@pytest.mark.parametrize("back_end", ["portable", "xla"])
-@pytest.mark.parametrize(("dtype", "half_ulp"), [(tf.float16, 2.0**-11), (tf.bfloat16, 2.0**-8)])
-def test_half_precision_only_rounds_the_weights(monkeypatch, back_end, dtype, half_ulp):
-    check(monkeypatch, "adam", back_end, [(ROWS, 5)], sparse_gradient, dtype, 4 * half_ulp, steps=4)
+@pytest.mark.parametrize("back_end", ["op", "portable", "xla"])
+@pytest.mark.parametrize("rule", ["adam", "adagrad_row_wise"])
+@pytest.mark.parametrize(("dtype", "bits"), [(tf.float16, 10), (tf.bfloat16, 7)])
+def test_half_precision_only_rounds_the_weights(monkeypatch, back_end, rule, dtype, bits):
+    """Each step ends on one of the two values next to the exact result."""
+    (kind, options), (function, mode) = RULES[rule], BACK_ENDS[back_end]
+    monkeypatch.setattr(base, "apply", function)
+    random = np.random.default_rng(0)
+    shapes = [(ROWS, 5), (ROWS, 769), (3, 21)]
+    variables = [tf.Variable(tf.constant(random.uniform(-1, 1, shape), dtype)) for shape in shapes]
+    reference = Reference(kind, variables, RATE, **options)
+    step = stepper(OPTIMIZERS[kind](RATE, **options), variables, mode)
+    for _ in range(6):
+        gradients = [sparse_gradient(random, s) for s in shapes[:2]]
+        gradients.append(dense_gradient(random, shapes[2]))
+        reference.apply(gradients)
+        step([as_gradient(g) for g in gradients])
+        for variable, exact in zip(variables, reference.weights, strict=True):
+            spacing = 2.0 ** (np.floor(np.log2(np.maximum(np.abs(exact), 2.0**-14))) - bits)
+            actual = variable.numpy().astype(np.float64)
+            assert np.all(np.abs(actual - exact) <= spacing + 1e-6)
+            exact[...] = actual
+
+
+@pytest.mark.parametrize("back_end", ["op", "portable", "xla"])
+@pytest.mark.parametrize(
+    ("dtype", "start", "spacing"),
+    [(tf.bfloat16, 1.5, 2.0**-7), (tf.float16, -1.5, 2.0**-10), (tf.float16, 2.0**-20, 2.0**-24)],
+)
+def test_updates_far_below_the_spacing_add_up(monkeypatch, back_end, dtype, start, spacing):
+    function, mode = BACK_ENDS[back_end]
+    monkeypatch.setattr(base, "apply", function)
+    table = tf.Variable(tf.fill([200, 200], tf.constant(start, dtype)))
+    step = stepper(OPTIMIZERS["sgd"](spacing / 50), [table], mode)
+    for _ in range(50):
+        step([as_gradient((np.arange(200), np.ones((200, 200))))])
+    moved = (start - table.numpy().astype(np.float64)) / spacing
+    # Binomial, if steps, rows and columns are independent. The bounds are five standard errors.
+    assert abs(moved.mean() - 1) < 0.025 and abs(moved.var() - 0.98) < 0.045
+    assert max(np.abs(moved.mean(axis) - 1).max() for axis in (0, 1)) < 0.35
 
 
 @every_back_end

@@ -28,6 +28,7 @@ def adagrad_inputs(**changes):
         "weight_decay": np.float64(0),
         "l2": np.float64(0),
         "hyperparameters": [np.float64(0), np.float64(0)],
+        "rounding": [],
         "rule": "adagrad",
         "table": "items",
         **changes,

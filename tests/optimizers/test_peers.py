@@ -15,6 +15,7 @@ SETTINGS = {
     "deepspeed_adagrad": {**TORCH_ADAGRAD, "l2": 0.01},
     "dgl_adam": {"epsilon": 1e-8, "duplicates": "mean", "bias_correction": "per_row"},
     "dgl_adagrad": {"initial_accumulator_value": 0, "epsilon": 1e-10, "duplicates": "mean"},
+    "fbgemm_adagrad": {**TORCH_ADAGRAD, "epsilon": 1e-8, "row_wise": True},
 }
 
 

@@ -1,19 +1,22 @@
 """Sends rows to the workers that own them, and answers back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_sparse.distribute.workers import Workers, padded_size
 from tf_sparse.ops import checks
+from tf_sparse.ops.picked import Picked
 
 
 class Route:
     """Where each of this worker's items goes, agreed with the other workers.
 
-    The collective takes only equal blocks, so each is padded to the longest that any worker sends
-    to another. Items for this worker itself do not travel and do not count.
+    The collective takes a grid of equal blocks, one for each worker, so each is padded to the
+    longest that any worker sends to another. Items for this worker itself do not count: those that
+    its own block has no room for are the overflow, and stay behind. Rows are copied once, into the
+    grid. What arrives is left in its padding, and `Picked` says where it lies.
     """
 
     def __init__(
@@ -21,15 +24,33 @@ class Route:
     ) -> None:
         """If one of any worker's `conditions` fails, every worker raises its message."""
         self._workers = workers
-        places = tf.dynamic_partition(tf.range(tf.size(destinations)), destinations, workers.count)
-        self._staying = places[workers.index]
-        places[workers.index] = tf.zeros([0], tf.int32)
-        self._leaving = tf.concat(places, 0)
-        self._sent = tf.stack([tf.size(positions) for positions in places])
+        size = tf.size(destinations)
+        places = tf.dynamic_partition(tf.range(size), destinations, workers.count)
+        own, places[workers.index] = places[workers.index], tf.zeros([0], tf.int32)
+        sent = tf.stack([tf.size(positions) for positions in places])
+        received, self._block = self._agree(sent, conditions)
 
+        places[workers.index], self._overflow = own[: self._block], own[self._block :]
+        kept = tf.one_hot(workers.index, workers.count, tf.size(places[workers.index]), 0)
+        order = tf.concat([*places, self._overflow], 0)
+        self._slots = workers.count * self._block
+        overflow_slots = self._slots + tf.range(tf.size(self._overflow))
+        slots = tf.concat([self._filled(sent + kept), overflow_slots], 0)
+        self._slot_of_item = tf.gather(slots, tf.math.invert_permutation(order))
+        # Padding is the item after the last.
+        ranks, counts = tf.range(self._block), (sent + kept)[:, None]
+        in_order = tf.where(ranks < counts, tf.cumsum(counts, exclusive=True) + ranks, size)
+        self._item_of_slot = tf.gather(tf.concat([order, [size]], 0), tf.reshape(in_order, [-1]))
+        self._arrived = tf.concat([self._filled(received + kept), overflow_slots], 0)
+
+    def _agree(
+        self, sent: tf.Tensor, conditions: Sequence[checks.Check]
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """How many items each worker sends to this one, and the length of a block."""
+        workers = self._workers
         failed = tf.cast(~checks.all_hold(conditions), tf.int32)
-        common = tf.tile([[tf.reduce_max(self._sent), failed]], [workers.count, 1])
-        header = tf.cast(tf.concat([self._sent[:, None], common], 1), tf.int64)
+        common = tf.tile([[tf.reduce_max(sent), failed]], [workers.count, 1])
+        header = tf.cast(tf.concat([sent[:, None], common], 1), tf.int64)
         header = tf.cast(workers.all_to_all(header[:, None])[:, 0], tf.int32)
         culprit = tf.argmax(header[:, 2])
 
@@ -40,36 +61,27 @@ class Route:
         with tf.control_dependencies(
             checks.enforce([checks.Check(header[culprit, 2] < 1, complaint)])
         ):
-            self._received = header[:, 0]
-            self._block = padded_size(tf.reduce_max(header[:, 1]))
+            return header[:, 0], padded_size(tf.reduce_max(header[:, 1]))
 
-    def send(self, items: tf.Tensor) -> tf.Tensor:
-        """From a row for each item to all the rows that this worker is sent, its own last."""
-        arrived = self._swap(items, self._leaving, self._sent, self._received)
-        return tf.concat([arrived, tf.gather(items, self._staying)], 0)
+    def send(self, items: tf.Tensor) -> Picked:
+        """From a row for each item to all the rows that this worker is sent."""
+        padding = tf.zeros([1, items.shape[1]], items.dtype)
+        grid = Picked([items, padding], self._item_of_slot).values()
+        return Picked([self._swap(grid), tf.gather(items, self._overflow)], self._arrived)
 
-    def reply(self, answers: tf.Tensor) -> tf.Tensor:
-        """From a row for each that `send` returned to the answer for each item."""
-        foreign = tf.reduce_sum(self._received)
-        arrived = self._swap(answers, tf.range(foreign), self._received, self._sent)
-        return tf.dynamic_stitch([self._leaving, self._staying], [arrived, answers[foreign:]])
+    def ask(self, ids: tf.Tensor, answer: Callable[[tf.Tensor], tf.Tensor]) -> Picked:
+        """A row for each id, from its owner's `answer`. That is also asked for -1, the padding."""
+        grid = tf.gather(tf.concat([ids, [-1]], 0), self._item_of_slot)
+        answers = self._swap(answer(self._swap(grid[:, None])[:, 0]))
+        return Picked([answers, answer(tf.gather(ids, self._overflow))], self._slot_of_item)
 
-    def _swap(
-        self, rows: tf.Tensor, order: tf.Tensor, sent: tf.Tensor, received: tf.Tensor
-    ) -> tf.Tensor:
-        """Sends rows[order], the first sent[0] of them to worker 0 and so on."""
-        count, width = self._workers.count, rows.shape[1]
-        grid = tf.scatter_nd(self._filled(sent)[:, None], order, [count * self._block])
-        blocks = tf.cond(
-            tf.size(order) > 0,
-            lambda: tf.gather(rows, grid),  # row 0 is the padding
-            lambda: tf.zeros([count * self._block, width], rows.dtype),
-        )
-        blocks = self._workers.all_to_all(tf.reshape(blocks, [count, self._block, width]))
-        return tf.gather(tf.reshape(blocks, [-1, width]), self._filled(received))
+    def _swap(self, grid: tf.Tensor) -> tf.Tensor:
+        width = grid.shape[1]
+        blocks = tf.reshape(grid, [self._workers.count, self._block, width])
+        return tf.reshape(self._workers.all_to_all(blocks), [self._slots, width])
 
     def _filled(self, counts: tf.Tensor) -> tf.Tensor:
-        """The places in the flattened blocks that are not padding."""
+        """The slots of the grid that are not padding."""
         starts = tf.range(self._workers.count) * self._block
         return tf.raw_ops.RaggedRange(
             starts=starts, limits=starts + counts, deltas=1

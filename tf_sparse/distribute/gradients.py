@@ -7,10 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse.distribute.exchange import Route
-from tf_sparse.distribute.replicas import Replicas, placed
+from tf_sparse.distribute.replicas import Replicas
 from tf_sparse.distribute.sharded_array import Shard, ShardedArray, shards_of, without_later_shards
 from tf_sparse.ops import checks
 from tf_sparse.ops.merge import Merged, merge
+from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import compute_dtype
 
 
@@ -44,6 +45,8 @@ class TableGradient:
             if not isinstance(gradient, tf.IndexedSlices):
                 gradient = tf.IndexedSlices(gradient, tf.range(table.shape[0]))
             parts.append(gradient)
+        if len(parts) == 1 and Picked.behind(parts[0], table.shape[0]):
+            return cls(merge(parts[0], table.shape[0], table.path), [])
         ids = tf.concat([tf.cast(part.indices, tf.int64) for part in parts], 0)
         values = tf.concat([tf.cast(p.values, compute_dtype(table.dtype)) for p in parts], 0)
         conditions = checks.check_slices(tf.IndexedSlices(values, ids), table.shape[0], table.path)
@@ -57,31 +60,73 @@ def deliver(
 ) -> list[tuple[tf.IndexedSlices, tf.Tensor | None]]:
     """Across replicas. For each shard of this process: its slices, and how many rows each sums."""
     conditions = [condition for gradient in gradients for condition in gradient.conditions]
-    ids, sums, counts = (tf.concat(f, 0) for f in zip(*(g.merged for g in gradients), strict=True))
+    parts = [gradient.merged for gradient in gradients]
+    copied = None
+    if table.layout.copied_rows:
+        copied, parts = zip(*(_split_off_copied(table, part) for part in parts), strict=True)
+    ids, counts = tf.concat([p.ids for p in parts], 0), tf.concat([p.counts for p in parts], 0)
+    sums = Picked([_with_width(table, part.sums) for part in parts], tf.range(tf.size(ids)))
     if workers := table.replicas.workers:
-        if len(gradients) > 1:
-            ids, sums, counts = merge(tf.IndexedSlices(sums, ids), table.shape[0], "", counts)
-        route = Route(workers, table.replicas.worker_of(table.partition.locate(ids)[0]), conditions)
-        labels = route.send(tf.stack([ids, counts] if with_counts else [ids], 1))
-        ids, counts, sums = (
-            labels[:, 0],
-            labels[:, -1],
-            route.send(tf.ensure_shape(sums, [None, *table.row_shape])),
-        )
+        own = parts[0]
+        if len(parts) > 1:
+            own = merge(sums.slices(ids, table.shape), table.shape[0], "", counts)
+        route = Route(workers, table.owner_of(own.ids), conditions)
+        labels = route.send(
+            tf.stack([own.ids, own.counts] if with_counts else [own.ids], 1)
+        ).values()
+        ids, counts, sums = labels[:, 0], labels[:, -1], route.send(_with_width(table, own.sums))
     else:
         with tf.control_dependencies(checks.enforce(conditions)):
             ids = tf.identity(ids)
 
     place, local = table.locate(ids)
-    fields = [[field] for field in (sums, local, counts)]
-    if len(table.shards) > 1:
-        fields = [tf.dynamic_partition(field, place, len(table.shards)) for (field,) in fields]
+    common = copied and _sum_copied(table, copied)
     delivered = []
-    for shard, values, rows, occurrences in zip(table.shards, *fields, strict=True):
-        with placed(shard.variable.device):
-            slices = tf.IndexedSlices(tf.identity(values), tf.identity(rows))
-        delivered.append((slices, occurrences if with_counts else None))
+    for index, shard in enumerate(table.shards):
+        rows, values, occurrences = local, sums, counts
+        if len(table.shards) > 1:
+            mine = tf.where(tf.equal(place, index))[:, 0]
+            rows, values, occurrences = (
+                tf.gather(local, mine),
+                sums.take(mine),
+                tf.gather(counts, mine),
+            )
+        if common and shard.index < table.replicas.holders:
+            rows, occurrences = (
+                tf.concat([common.ids, rows], 0),
+                tf.concat([common.counts, occurrences], 0),
+            )
+            count = tf.size(common.ids)
+            picks = tf.concat([tf.range(count), count + values.picks], 0)
+            values = Picked([common.sums, *values.matrices], picks)
+        delivered.append((values.slices(rows, shard.shape), occurrences if with_counts else None))
     return delivered
+
+
+def _with_width(table: ShardedArray, sums: tf.Tensor) -> tf.Tensor:
+    return tf.ensure_shape(sums, [None, *table.row_shape])
+
+
+def _split_off_copied(table: ShardedArray, merged: Merged) -> tuple[tf.Tensor, Merged]:
+    """The rows that every device holds, as a dense matrix with their counts last, and the rest."""
+    is_copied = table.layout.is_copied(merged.ids)
+    ids, sums, counts = (tf.boolean_mask(field, is_copied) for field in merged)
+    dense = tf.scatter_nd(
+        table.layout.locate(ids)[1][:, None],
+        tf.concat([sums, tf.cast(counts, sums.dtype)[:, None]], 1),
+        [table.layout.copied_rows, table.row_shape[0] + 1],
+    )
+    return dense, Merged(*(tf.boolean_mask(field, ~is_copied) for field in merged))
+
+
+def _sum_copied(table: ShardedArray, parts: Sequence[tf.Tensor]) -> Merged:
+    """Over all replicas. The ids number a shard's rows."""
+    total = tf.add_n(parts)
+    if table.replicas.workers:
+        total = table.replicas.workers.all_sum(total)
+    touched = tf.where(total[:, -1] > 0)[:, 0]
+    total = tf.gather(total, touched)
+    return Merged(touched, total[:, :-1], tf.cast(total[:, -1], tf.int64))
 
 
 def sum_over_replicas(replicas: Replicas, pairs: Sequence[tuple[Any, Any]]) -> list[Any]:

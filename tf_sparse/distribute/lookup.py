@@ -1,4 +1,4 @@
-"""Gathers rows from the shards that hold them, in stock ops, so that an export needs no plugin."""
+"""Gathers rows from the shards that hold them. An export gets stock ops alone."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.distribute.backward import with_gradient
 from tf_sparse.distribute.exchange import Route
-from tf_sparse.distribute.sharded_array import ShardedArray, pieces
+from tf_sparse.distribute.sharded_array import ShardedArray
+from tf_sparse.distribute.window import Window, pieces
 from tf_sparse.keras_private import compiling_with_xla, exporting
 from tf_sparse.ops import checks
+from tf_sparse.ops.merge import unique
+from tf_sparse.ops.picked import Picked
+from tf_sparse.ops.rows import compute_dtype
 
 
 def lookup(
@@ -21,71 +26,63 @@ def lookup(
     """Returns the given rows of the table, with zeros and no gradient where not `present`.
 
     `rows` is an int64 vector, in range wherever it is present if the `conditions` hold.
-    `present=None` means everywhere.
+    `present=None` means everywhere. The result is in float32, unless the table is in float64.
     """
-    if table.replicas.count > 1:
-        if not exporting():
-            return _lookup_for_replica(table, rows, present, conditions)
-        table.shards[0].check_exportable()
-    return _gather(table, rows, present, conditions)
+    dtype = compute_dtype(table.dtype)
+    if (table.replicas.count == 1 and dtype == table.dtype) or exporting():
+        if table.replicas.count > 1:
+            table.shards[0].check_exportable()
+        return tf.cast(_gather(table, rows, present, conditions), dtype)
+    if table.replicas.count == 1:
+        # TensorFlow's own gradient would be rounded to the table's dtype.
+        found = tf.cast(tf.stop_gradient(_gather(table, rows, present, conditions)), dtype)
+        return with_gradient(table, rows, [found], present=present)[0]
 
-
-def _lookup_for_replica(
-    table: ShardedArray,
-    rows: tf.Tensor,
-    present: tf.Tensor | None,
-    conditions: Sequence[checks.Check],
-) -> tf.Tensor:
-    """Fetches each distinct row once.
-
-    The gradient does not travel back here. It is handed to the optimizer as it is, on one of this
-    process's shards but with the whole table's row numbers, and travels once for all lookups.
-    """
     places = None if present is None else tf.where(present)
     wanted = rows if places is None else tf.gather_nd(rows, places)
-    distinct, copies = tf.unique(wanted)
-    found = tf.gather(tf.stop_gradient(_fetch(table, distinct, conditions)), copies)
-
-    context = tf.distribute.get_replica_context()
-    replica = tf.get_static_value(context.replica_id_in_sync_group) if context else 0
-    anchor = table.shards[
-        int(replica or 0) % len(table.replicas.devices) % len(table.shards)
-    ].variable
-    tf.gather(anchor, tf.zeros([0], tf.int64))  # makes a tape watch it
-
-    @tf.custom_gradient
-    def with_gradient(_handle: tf.Tensor, values: tf.Tensor) -> Any:
-        def gradient(upstream: Any) -> Any:
-            shape = tf.constant(table.shape, tf.int64)
-            return tf.IndexedSlices(tf.convert_to_tensor(upstream), wanted, shape), None
-
-        return tf.identity(values), gradient
-
-    found = with_gradient(anchor.handle, found)
+    wanted = tf.maximum(wanted, 0)  # a bad id is reported later, by all workers at once
+    (found,) = with_gradient(table, wanted, [fetch(table, wanted, conditions).values()])
     if places is None:
         return found
     return tf.scatter_nd(places, found, [tf.size(rows, tf.int64), *table.row_shape])
 
 
-def _fetch(table: ShardedArray, rows: tf.Tensor, conditions: Sequence[checks.Check]) -> tf.Tensor:
-    replicas = table.replicas
-    if not replicas.workers:
-        return _gather(table, rows, None, conditions)
-    route = Route(replicas.workers, replicas.worker_of(table.partition.locate(rows)[0]), conditions)
-    return route.reply(_gather(table, route.send(rows[:, None])[:, 0], None, []))
+def fetch(table: ShardedArray, rows: tf.Tensor, conditions: Sequence[checks.Check]) -> Picked:
+    """The rows, without a gradient. Each distinct one is fetched once. None may be negative."""
+    distinct, copies = unique(rows)
+    found = _fetch(table, distinct, conditions).take(copies)
+    dtype = compute_dtype(table.dtype)
+    return found._replace(matrices=[tf.cast(tf.stop_gradient(m), dtype) for m in found.matrices])
 
 
-def read_whole(table: ShardedArray, wanted: bool = True) -> np.ndarray:
+def _fetch(table: ShardedArray, rows: tf.Tensor, conditions: Sequence[checks.Check]) -> Picked:
+    workers = table.replicas.workers
+    if not workers:
+        return Picked([_gather(table, rows, None, conditions)], tf.range(tf.size(rows)))
+    runs = [run.rows for shard in table.shards for run in table.layout.runs(shard.index)]
+    any_own_row = next((own[0] for own in runs if own), None)
+
+    def answer(asked: tf.Tensor) -> tf.Tensor:
+        if any_own_row is None:
+            return tf.zeros([tf.size(asked), *table.row_shape], table.dtype)
+        return _gather(
+            table, tf.where(asked < 0, tf.constant(any_own_row, tf.int64), asked), None, []
+        )
+
+    return Route(workers, table.owner_of(rows), conditions).ask(rows, answer)
+
+
+def read_whole(table: Window, wanted: bool = True) -> np.ndarray:
     """The table in row order. Every worker calls this; one that does not want it gets no rows."""
-    if not table.replicas.workers:
+    array, first = table.array, table.first
+    if not array.replicas.workers:
         return table.read()
     whole = np.empty(
-        (table.shape[0] if wanted else 0, *table.row_shape), table.dtype.as_numpy_dtype
+        (table.shape[0] if wanted else 0, *array.row_shape), array.dtype.as_numpy_dtype
     )
-    for start, stop in pieces(table.shape[0], table.row_shape):
-        whole[start:stop] = _fetch(
-            table, tf.range(start, stop if wanted else start, dtype=tf.int64), []
-        )
+    for start, stop in pieces(table.shape[0], array.row_shape):
+        rows = first + tf.range(start, stop if wanted else start, dtype=tf.int64)
+        whole[start:stop] = _fetch(array, rows, []).values()
     return whole
 
 
@@ -100,11 +97,9 @@ def _gather(
         rows = tf.identity(rows)
     # Gathering from the `tf.Variable` reads only these rows; a Keras op would read them all.
     variables = [shard.value for shard in table.shards]
-    shard, local = table.locate(rows)
+    shard, local = table.locate(rows, present)
     if len(variables) == 1 and present is None:
         return tf.gather(variables[0], local)
-    if present is not None:
-        shard = tf.where(present, shard, len(variables))
     if compiling_with_xla():
         return _lookup_with_fixed_shapes(variables, shard, local)
 
@@ -116,7 +111,7 @@ def _gather(
 
 
 def _lookup_with_fixed_shapes(
-    variables: list[tf.Variable], shard: tf.Tensor, local: tf.Tensor
+    variables: list[Any], shard: tf.Tensor, local: tf.Tensor
 ) -> tf.Tensor:
     """Asks every shard for every id. A row past the end takes no update under XLA."""
     result = tf.zeros([], variables[0].dtype)

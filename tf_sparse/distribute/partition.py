@@ -50,26 +50,17 @@ class Partition:
             )
         return cls(rows, len(cuts) - 1, tuple(cuts))
 
+    @classmethod
+    def whole(cls, rows: int, shard: int) -> "Partition":
+        """With all the rows in one shard."""
+        return cls(rows, shard + 1, (0,) * (shard + 1) + (rows,) if shard else None)
+
     def rows_of(self, shard: int) -> range:
         if shard >= self.shards:
             return range(0)
         if self.boundaries is None:
             return range(shard, self.rows, self.shards)
         return range(self.boundaries[shard], self.boundaries[shard + 1])
-
-    def overlap(self, shard: int, rows: range) -> tuple[range, slice]:
-        """The shard's own numbers for those of `rows` that it holds, and their place in `rows`."""
-        held = self.rows_of(shard)
-        later = rows[len(range(rows.start, held.start, rows.step)) :]
-        first = next((row for row in later[: held.step] if row in held), None)
-        if first is None:
-            return range(0), slice(0, 0)
-        common = range(first, min(rows.stop, held.stop), math.lcm(rows.step, held.step))
-
-        def places(within: range) -> tuple[int, int, int]:
-            return within.index(first), within.index(common[-1]) + 1, common.step // within.step
-
-        return range(*places(held)), slice(*places(rows))
 
     def locate(self, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """For a vector of int64 rows: each one's shard (int32), and its number within that."""
@@ -78,3 +69,17 @@ class Partition:
         starts = tf.constant(self.boundaries[:-1], tf.int64)
         shard = tf.maximum(tf.searchsorted(starts, rows, side="right") - 1, 0)
         return shard, rows - tf.gather(starts, shard)
+
+
+def overlap(held: range, rows: range) -> tuple[range, slice]:
+    """The places in `held` of the rows that both have, and their places in `rows`."""
+    later = rows[len(range(rows.start, held.start, rows.step)) :]
+    first = next((row for row in later[: held.step] if row in held), None)
+    if first is None:
+        return range(0), slice(0, 0)
+    common = range(first, min(rows.stop, held.stop), math.lcm(rows.step, held.step))
+
+    def places(within: range) -> tuple[int, int, int]:
+        return within.index(first), within.index(common[-1]) + 1, common.step // within.step
+
+    return range(*places(held)), slice(*places(rows))

@@ -1,55 +1,42 @@
-"""An array whose rows are spread over variables: a table, or optimizer state for one.
+"""An array whose rows are spread over variables: a stack of tables, or its optimizer state.
 
 Whatever is stored is the whole array in row order, so that it loads under any partition.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.distribute.partition import Partition
+from tf_sparse.distribute.layout import Layout
 from tf_sparse.distribute.replicas import Replicas
+from tf_sparse.distribute.window import Window, as_ids, pieces
 from tf_sparse.keras_private import VariableHooks, callers
 from tf_sparse.ops import library, rows
 
-# Whole arrays move in pieces of this many elements, so that no second copy is needed.
-PIECE_ELEMENTS = 1 << 20
 
-
-def pieces(count: int, row_shape: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """Cuts `count` rows into (start, stop) pairs of bounded size."""
-    length = max(PIECE_ELEMENTS // max(math.prod(row_shape), 1), 1)
-    return ((start, min(start + length, count)) for start in range(0, count, length))
-
-
-def _ids(numbers: range) -> tf.Tensor:
-    return tf.range(numbers.start, max(numbers.start, numbers.stop), numbers.step, dtype=tf.int64)
-
-
-class ShardedArray:
+class ShardedArray(Window):
     """Its values are undefined until they are written."""
 
     def __init__(
         self,
         name: str,
-        partition: Partition,
+        layout: Layout,
         row_shape: Sequence[int],
         dtype: Any,
         replicas: Replicas,
         trainable: bool = False,
     ) -> None:
-        self.partition = partition
+        self.layout = layout
         self.row_shape = tuple(row_shape)
-        self.shape = (partition.rows, *self.row_shape)
         self.dtype = tf.as_dtype(dtype)
         self.replicas = replicas
         self.on_write: list[Callable[[], Any]] = []
         self.row_regularizer: Callable[[tf.Tensor], tf.Tensor] | None = None
-        self.is_whole = partition.shards == 1 and not replicas.workers
+        self.is_whole = layout.shards == 1 and not replicas.workers
         # Those of this process.
         self.shards = [
             Shard(
@@ -58,13 +45,23 @@ class ShardedArray:
                 self._allocate(name, i, trainable),
                 name if self.is_whole else f"{name}_{i}",
             )
-            for i in replicas.own_shards(partition.shards)
+            for i in replicas.own_shards(layout.shards)
         ]
-        self.path = self.shards[0].path if self.is_whole else self.shards[0].path.rpartition("_")[0]
+        path = self.shards[0].path if self.is_whole else self.shards[0].path.rpartition("_")[0]
+        super().__init__(self, 0, layout.rows, path)
+        self.tables = [
+            Window(
+                self,
+                first,
+                section.partition.rows,
+                f"{path}/{section.name}" if section.name else path,
+            )
+            for section, first in zip(layout.sections, layout.starts, strict=False)
+        ]
 
     def _allocate(self, name: str, shard: int, trainable: bool) -> tf.Variable:
         """Asks for huge pages before anything touches the memory, when they are free."""
-        shape = (len(self.partition.rows_of(shard)), *self.row_shape)
+        shape = (self.layout.size_of(shard), *self.row_shape)
         if max(shape) > tf.int32.max:
             raise ValueError(
                 f"A shard of '{name}' would have shape {shape}, but a dimension may be at most "
@@ -86,76 +83,51 @@ class ShardedArray:
                 f"it. Call tf_sparse.{remedy} on every worker instead."
             )
 
-    def fill(self, value: float) -> None:
-        with tf.init_scope():
-            for shard in self.shards:
-                for start, stop in pieces(shard.shape[0], self.row_shape):
-                    rows.write(
-                        shard.variable, _ids(range(start, stop)), tf.constant(value, tf.float64)
-                    )
+    def nearest_shard(self) -> "Shard":
+        """The first on the calling replica's device, if it has any."""
+        context = tf.distribute.get_replica_context()
+        replica = tf.get_static_value(context.replica_id_in_sync_group) if context else 0
+        return self.shards[int(replica or 0) % len(self.replicas.devices) % len(self.shards)]
 
-    def locate(self, numbers: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """For rows of this process: each one's place in `shards`, and its number within that."""
+    def owner_of(self, numbers: tf.Tensor) -> tf.Tensor:
+        """The worker to ask for each row."""
+        return self.replicas.worker_of(self.layout.locate(numbers, self.shards[0].index)[0])
+
+    def locate(
+        self, numbers: tf.Tensor, present: tf.Tensor | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """For rows of this process: each one's place in `shards`, and its number within that.
+
+        A row that is not `present` gets the place after the last.
+        """
         if self.is_whole:
-            return tf.zeros_like(numbers, tf.int32), numbers
-        shard, local = self.partition.locate(numbers)
+            place, local = tf.zeros_like(numbers, tf.int32), numbers
+        else:
+            place, local = self.layout.locate(numbers, self.nearest_shard().index)
         if self.replicas.workers:
-            shard = tf.searchsorted([own.index for own in self.shards], shard)
-        return shard, local
-
-    def holds_any(self, numbers: range) -> bool:
-        return any(self.partition.overlap(shard.index, numbers)[0] for shard in self.shards)
-
-    def write_rows(self, numbers: range, values: Any) -> None:
-        """Overwrites those of the rows that this process holds, in place to keep huge pages."""
-        if not tf.is_tensor(values):
-            values = np.asarray(values, self.dtype.as_numpy_dtype)
-        for shard in self.shards:
-            local, within = self.partition.overlap(shard.index, numbers)
-            if local:
-                own = values if len(local) == len(numbers) else values[within]
-                rows.write(shard.variable, _ids(local), tf.convert_to_tensor(own))
-
-    def check_shape(self, shape: Sequence[int]) -> None:
-        if tuple(shape) != self.shape:
-            raise ValueError(
-                f"'{self.path}' has shape {self.shape}, but the array to load into it has shape "
-                f"{tuple(shape)}."
-            )
-
-    def write(self, source: Any) -> None:
-        """Overwrites all rows from anything that can be sliced, such as a data set on disk."""
-        self.check_shape(source.shape)
-        for start, stop in pieces(self.partition.rows, self.row_shape):
-            if self.holds_any(range(start, stop)):
-                self.write_rows(range(start, stop), source[start:stop])
-        self.written()
+            place = tf.searchsorted([own.index for own in self.shards], place)
+        return place if present is None else tf.where(present, place, len(self.shards)), local
 
     def written(self) -> None:
         for listener in self.on_write:
             listener()
 
-    def read(self) -> np.ndarray:
-        self.require_local("a Keras file", "save_checkpoint")
-        whole = np.empty(self.shape, self.dtype.as_numpy_dtype)
-        for shard in self.shards:
-            destination = whole[shard.held.start : shard.held.stop : shard.held.step]
-            for start, stop in pieces(len(shard.held), self.row_shape):
-                destination[start:stop] = shard.read(start, stop)
-        return whole
-
     def as_tensor(self) -> tf.Tensor:
         self.require_local("a tf.train.Checkpoint", "save_checkpoint")
         parts = [shard.variable.read_value_no_copy() for shard in self.shards]
-        if len(parts) == 1 or self.partition.boundaries is not None:
-            return tf.concat(parts, 0)
-        return tf.dynamic_stitch([tf.cast(_ids(s.held), tf.int32) for s in self.shards], parts)
+        if len(parts) == 1:
+            return parts[0]
+        held = [(p, run) for i, p in enumerate(parts) for run in self.layout.runs(i) if run.rows]
+        return tf.dynamic_stitch(
+            [tf.cast(as_ids(run.rows), tf.int32) for _, run in held],
+            [part[run.start : run.start + len(run.rows)] for part, run in held],
+        )
 
 
 class ShardValues(np.ndarray):
     """One shard's values, which remember whose they are: other rows may have the same shape."""
 
-    held: range | None = None
+    held: Any = None
 
     def __array_finalize__(self, original: Any) -> None:
         self.held = getattr(original, "held", None)
@@ -164,7 +136,7 @@ class ShardValues(np.ndarray):
         return _shard_values, (np.asarray(self), self.held)
 
 
-def _shard_values(values: np.ndarray, held: range | None) -> ShardValues:
+def _shard_values(values: np.ndarray, held: Any) -> ShardValues:
     tagged = values.view(ShardValues)
     tagged.held = held
     return tagged
@@ -181,11 +153,12 @@ class Shard(VariableHooks):
         self.array = array
         self.index = index
         self.variable = variable
-        self.held = array.partition.rows_of(index)
+        own = {section.name: section.rows_of(index) for section in array.layout.sections}
+        self.held = own.get(None, own)  # a range, or one for each table of a collection
         super().__init__(variable, name, variable.trainable)
 
     def read(self, start: int, stop: int) -> tf.Tensor:
-        return rows.read(self.variable, _ids(range(start, stop)))
+        return rows.read(self.variable, as_ids(range(start, stop)))
 
     @property
     def overwrite_with_gradient(self) -> bool:
@@ -204,7 +177,11 @@ class Shard(VariableHooks):
 
     def numpy(self) -> np.ndarray:
         values = super().numpy()
-        return values if self.array.is_whole else _shard_values(values, self.held)
+        return (
+            values
+            if self.array.is_whole and isinstance(self.held, range)
+            else _shard_values(values, self.held)
+        )
 
     def check_exportable(self) -> None:
         self.array.require_local("this SavedModel", "export")
@@ -223,7 +200,7 @@ class Shard(VariableHooks):
     def store(self, value: tf.Tensor) -> None:
         if tf.executing_eagerly():
             for start, stop in pieces(self.shape[0], self.array.row_shape):
-                rows.write(self.variable, _ids(range(start, stop)), value[start:stop])
+                rows.write(self.variable, as_ids(range(start, stop)), value[start:stop])
         else:
             self.variable.assign(value)
         self.array.written()
@@ -233,7 +210,18 @@ class Shard(VariableHooks):
             return self.array.as_tensor()
         return tf.zeros(self._PLACEHOLDER_SHAPE, self.array.dtype)
 
-    def restore_checkpoint_value(self, value: tf.Tensor) -> None:
+    def checkpoint_label(self) -> str | None:
+        sections = self.array.layout.sections
+        if len(sections) == 1 or self is not self.array.shards[0]:
+            return None
+        return json.dumps({section.name: section.partition.rows for section in sections})
+
+    def restore_checkpoint_value(self, value: tf.Tensor, label: tf.Tensor | None) -> None:
+        if tf.executing_eagerly() and label is not None and label != self.checkpoint_label():
+            raise ValueError(
+                f"The checkpoint has other tables in place of '{self.array.path}': "
+                f"{label.numpy().decode()}, not {self.checkpoint_label()}."
+            )
         if self is self.array.shards[0]:
             self.array.write(
                 value if tf.executing_eagerly() else tf.ensure_shape(value, self.array.shape)

@@ -1,6 +1,7 @@
-"""The processes of a multi-worker strategy, and the one collective that we use among them."""
+"""The processes of a multi-worker strategy, and the collectives that we use among them."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -8,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.distribute.allocator import keep_freed_memory
 from tf_sparse.distribute.watchdog import Watchdog
 
 DEFAULT_TIMEOUT = 600.0
@@ -59,6 +61,7 @@ class Workers:
         )
         self.watchdog = Watchdog(getattr(strategy, "timeout", DEFAULT_TIMEOUT))
         with tf.init_scope():
+            keep_freed_memory()
             order = self.all_gather(tf.constant([self.index], tf.int64))[:, 0].numpy().tolist()
         if order != list(range(self.count)):
             raise RuntimeError(f"TensorFlow ranks the workers in the unexpected order {order}.")
@@ -70,22 +73,24 @@ class Workers:
             raise ValueError(
                 f"Rows between workers may be {_MAX_WIDTH} wide, but these are {width}."
             )
+        received = self._run(tf.raw_ops.CollectiveAllToAllV2, blocks, width, limited)
+        return tf.ensure_shape(received, [self.count, None, width])
+
+    def all_sum(self, values: tf.Tensor) -> tf.Tensor:
+        """The same bits on every worker. `values` must have one fixed shape."""
+        size = values.shape.num_elements()
+        padded = tf.pad(tf.reshape(values, [1, size]), [[0, 0], [0, padded_size(size) - size]])
+        add = functools.partial(tf.raw_ops.CollectiveReduceV2, merge_op="Add", final_op="Id")
+        return tf.reshape(self._run(add, padded, 0, True)[0, :size], values.shape)
+
+    def _run(self, op: Any, tensor: tf.Tensor, width: int, limited: bool) -> tf.Tensor:
         with tf.device(self.host):
             # TensorFlow ties a key to its first shape. A key made of the shape needs no counter,
             # which would fall out of step when one worker traces more often than another.
-            kind = width * len(_DTYPES) + _DTYPES.index(blocks.dtype)
-            key = kind * len(_SIZES) + _size_number(tf.shape(blocks)[1])
-            received = self.watchdog.run(
-                lambda: tf.raw_ops.CollectiveAllToAllV2(
-                    input=blocks,
-                    group_size=self.count,
-                    group_key=_GROUP_KEY,
-                    instance_key=key,
-                    ordering_token=[],
-                ),
-                limited,
-            )
-        return tf.ensure_shape(received, [self.count, None, width])
+            kind = width * len(_DTYPES) + _DTYPES.index(tensor.dtype)
+            key = kind * len(_SIZES) + _size_number(tf.shape(tensor)[1])
+            group = {"group_size": self.count, "group_key": _GROUP_KEY, "ordering_token": []}
+            return self.watchdog.run(lambda: op(input=tensor, instance_key=key, **group), limited)
 
     def all_gather(self, vector: tf.Tensor, limited: bool = True) -> tf.Tensor:
         """Every worker's vector, of one fixed length, as the rows of a matrix."""

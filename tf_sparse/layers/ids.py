@@ -27,13 +27,13 @@ def as_tensor(ids: Any, table: str) -> Any:
         array = np.asarray(ids)
     except ValueError:
         raise ValueError(
-            f"Table '{table}': the lists of ids differ in length. Pad them, or pass a "
+            f"{checks.prefix(table)}the lists of ids differ in length. Pad them, or pass a "
             "tf.RaggedTensor."
         ) from None
     if array.dtype.kind in "OSU":
         raise TypeError(
-            f"Table '{table}': ids must be integers that fit in 64 bits, but NumPy reads them as "
-            f"{array.dtype}. For strings, put a StringLookup or Hashing layer first."
+            f"{checks.prefix(table)}ids must be integers that fit in 64 bits, but NumPy reads "
+            f"them as {array.dtype}. For strings, put a StringLookup or Hashing layer first."
         )
     return tf.convert_to_tensor(array)
 
@@ -42,32 +42,43 @@ def check_dtype(dtype: Any, table: str) -> None:
     dtype = tf.as_dtype(dtype)
     if not dtype.is_integer and dtype not in _EXACT_BITS:
         raise TypeError(
-            f"Table '{table}': ids must be integers, but have dtype {dtype.name}. For strings, put "
-            "a StringLookup or Hashing layer first."
+            f"{checks.prefix(table)}ids must be integers, but have dtype {dtype.name}. For "
+            "strings, put a StringLookup or Hashing layer first."
         )
+
+
+def check_exact(ids: tf.Tensor, table: str) -> tuple[tf.Tensor | None, list[checks.Check]]:
+    """For floats: which of the flattened ids can be trusted, and the condition that all can."""
+    if not ids.dtype.is_floating:
+        return None, []
+    bits = _EXACT_BITS[ids.dtype]
+    ids = tf.reshape(tf.cast(ids, tf.float64) if bits < 24 else ids, [-1])
+    exact = tf.equal(tf.floor(ids), ids) & (tf.abs(ids) < 2.0**bits)
+    complaint = (
+        f"is a float that is not a whole number below 2^{bits}, so it may have been rounded. "
+        'Pass integers, and give keras.Input the argument dtype="int64".'
+    )
+    return exact, [checks.check_ids(exact, ids, table, [complaint])]
 
 
 def to_rows(ids: tf.Tensor, rows: int, out_of_range: str, table: str) -> Rows:
     """Flattens the ids, and says what must hold of them."""
     check_dtype(ids.dtype, table)
+    exact, conditions = check_exact(ids, table)
     ids = tf.reshape(ids, [-1])
     numbers = tf.cast(ids, tf.int64)
     present = checks.in_range(numbers, rows)
     accepted = present if out_of_range == "error" else tf.ones_like(present)
-    conditions = []
-    if ids.dtype.is_floating:
-        bits = _EXACT_BITS[ids.dtype]
-        ids = tf.cast(ids, tf.float64) if bits < 24 else ids
-        exact = tf.equal(tf.floor(ids), ids) & (tf.abs(ids) < 2.0**bits)
-        complaint = (
-            f"is a float that is not a whole number below 2^{bits}, so it may have been rounded. "
-            'Pass integers, and give keras.Input the argument dtype="int64".'
-        )
-        conditions.append(checks.check_ids(exact, ids, table, [complaint]))
+    if exact is not None:
         accepted &= exact
     if compiling_with_xla():
         return Rows(numbers, present & accepted, ~accepted, [])
     if out_of_range == "zeros":
         return Rows(numbers, present, None, conditions)
     remedy = [*checks.outside(rows), ' To read zeros, set out_of_range="zeros".']
-    return Rows(numbers, None, None, [*conditions, checks.check_ids(present, ids, table, remedy)])
+    return Rows(
+        numbers,
+        None,
+        None,
+        [*conditions, checks.check_ids(present, ids if exact is None else numbers, table, remedy)],
+    )

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from keras import initializers
 
-from tf_sparse.distribute.sharded_array import ShardedArray
+from tf_sparse.distribute.window import Window
 from tf_sparse.distribute.workers import from_chief
 from tf_sparse.ops.rows import compute_dtype
 
@@ -68,14 +68,13 @@ def _seed(initializer: Any) -> int:
     return int(initializer.seed)
 
 
-def initialize(table: ShardedArray, initializer: Any) -> None:
-    rows, width = table.shape
+def initialize(table: Window, initializer: Any) -> None:
+    (rows, width), dtype = table.shape, compute_dtype(table.array.dtype)
     if (constant := _constant(initializer)) is not None:
         table.fill(constant)
     elif distribution := _distribution(initializer, rows, width):
         sample, *parameters = distribution
-        seed = int(from_chief(table.replicas.workers, str(_seed(initializer))))
-        dtype = compute_dtype(table.dtype)
+        seed = int(from_chief(table.array.replicas.workers, str(_seed(initializer))))
         block_rows = max(_BLOCK_ELEMENTS // width, 1)
         for block, start in enumerate(range(0, rows, block_rows)):
             numbers = range(start, min(start + block_rows, rows))
@@ -85,11 +84,11 @@ def initialize(table: ShardedArray, initializer: Any) -> None:
                     numbers, sample((len(numbers), width), key, *parameters, dtype=dtype)
                 )
     else:
-        size = rows * width * table.dtype.size
+        size = rows * width * dtype.size
         if size >= _LARGE_BYTES:
             warnings.warn(
                 f"The initializer of '{table.path}' is called once on the whole table, which takes "
                 f"at least {size / 2**30:.1f} GiB more. Keras's element-wise initializers do not.",
                 stacklevel=2,
             )
-        table.write(tf.convert_to_tensor(initializer(table.shape, dtype=table.dtype.name)))
+        table.write(tf.convert_to_tensor(initializer(table.shape, dtype=dtype.name)))

@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from tf_sparse.ops import checks, library, rows
 from tf_sparse.ops.merge import merge_portably
+from tf_sparse.ops.picked import Picked
+from tf_sparse.ops.rounding import round_stochastically
 
 
 class Rule(Protocol):
@@ -38,6 +40,8 @@ class Step:
     l2: float = 0.0
     duplicates: str = "sum"
     table: str = ""  # for messages
+    # For a half-precision variable: the four int64 of RoundingNoise::Make in cc/core/storage.h.
+    rounding: tf.Tensor | None = None
 
 
 def apply(
@@ -45,9 +49,7 @@ def apply(
 ) -> Any:
     """Updates the rows that a standardized gradient touches. Returns the op."""
     values = tf.cast(rows.values_of(gradient), rows.compute_dtype(variable.dtype))
-    back_end = (
-        apply_kernel if library.has_kernel(variable.dtype, variable.device) else apply_portably
-    )
+    back_end = apply_kernel if library.has_kernel(values.dtype, variable.device) else apply_portably
     return back_end(step, variable, states, rows.with_values(gradient, values))
 
 
@@ -57,21 +59,24 @@ def apply_kernel(
     common = {
         "variable": variable.handle,
         "states": [state.handle for state in states],
-        "gradient": rows.values_of(gradient),
         "learning_rate": step.learning_rate,
         "gradient_scale": step.gradient_scale,
         "weight_decay": step.weight_decay,
         "l2": step.l2,
         "hyperparameters": list(step.rule.hyperparameters),
+        "rounding": [] if step.rounding is None else [step.rounding],
         "rule": step.rule.name,
         "table": step.table,
         "name": step.rule.name,
     }
-    if isinstance(gradient, tf.IndexedSlices):
-        return library.kernels.tf_sparse_apply_rows(
-            ids=gradient.indices, duplicates=step.duplicates, **common
+    if not isinstance(gradient, tf.IndexedSlices):
+        return library.kernels.tf_sparse_apply_dense(gradient=gradient, **common)
+    common.update(ids=gradient.indices, duplicates=step.duplicates)
+    if picked := Picked.behind(gradient, variable.shape[0]):
+        return library.kernels.tf_sparse_apply_spread(
+            gradients=picked.matrices, **picked.op_inputs(), **common
         )
-    return library.kernels.tf_sparse_apply_dense(**common)
+    return library.kernels.tf_sparse_apply_rows(gradient=gradient.values, **common)
 
 
 def apply_portably(
@@ -97,5 +102,7 @@ def apply_portably(
         if step.l2:
             g += w * scalar(step.l2)
         w, state = step.rule.update(g, w, [rows.read(s, ids) for s in states], learning_rate)
+        if step.rounding is not None:
+            w = round_stochastically(w, variable.dtype, step.rounding)
         written = zip([variable, *states], [w, *state], strict=True)
         return tf.group([rows.write(target, ids, values) for target, values in written])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import tensorflow as tf
 
 from tf_sparse.keras_private import compiling_with_xla
+from tf_sparse.ops.picked import Picked
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 
@@ -19,8 +20,13 @@ def _misfit(gradient_shape: Any, shape: tf.TensorShape) -> list[Any]:
     return ["a gradient of shape ", gradient_shape, f" does not fit a variable of shape {shape}."]
 
 
-def _prefix(table: str) -> str:
-    return f"Table '{table}': " if table else ""
+class FeatureName(str):
+    """Stands in for a table's name where a message should name a feature."""
+
+
+def prefix(table: str) -> str:
+    kind = "Feature" if isinstance(table, FeatureName) else "Table"
+    return f"{kind} '{table}': " if table else ""
 
 
 class Check(NamedTuple):
@@ -74,7 +80,7 @@ def check_ids(good: tf.Tensor, ids: tf.Tensor, table: str, complaint: Sequence[A
     def message() -> list[Any]:
         position = tf.argmin(tf.concat([good, [True]], 0))
         bad = tf.gather(tf.concat([ids, tf.zeros([1], ids.dtype)], 0), position)
-        return [_prefix(table), "id ", bad, " (at position ", position, ") ", *complaint]
+        return [prefix(table), "id ", bad, " (at position ", position, ") ", *complaint]
 
     return Check(tf.reduce_all(good), message)
 
@@ -97,7 +103,7 @@ def standardize(gradient: Any, shape: tf.TensorShape, table: str) -> Gradient:
     """Converts a gradient to tensors, and refuses one whose type or known shape cannot fit."""
 
     def refuse(cause: str) -> ValueError:
-        return ValueError(_prefix(table) + cause)
+        return ValueError(prefix(table) + cause)
 
     sparse = isinstance(gradient, tf.IndexedSlices)
     values = tf.convert_to_tensor(gradient.values if sparse else gradient)
@@ -126,13 +132,15 @@ def standardize(gradient: Any, shape: tf.TensorShape, table: str) -> Gradient:
 
 
 def check_slices(slices: tf.IndexedSlices, rows: Any, table: str) -> list[Check]:
+    if Picked.behind(slices, rows):
+        return []
     ids, values = slices.indices, slices.values
     flat = tf.reshape(ids, [-1])
     checks = [check_ids(in_range(flat, rows), flat, table, outside(rows))]
     if not (ids.shape.is_fully_defined() and values.shape[:1].is_fully_defined()):
         fits = tf.equal(tf.reduce_sum(tf.shape(values)[:1]), tf.size(ids))
         fits &= tf.equal(tf.rank(ids), 1) & (tf.rank(values) > 0)
-        start = _prefix(table) + _ONE_ROW_EACH
+        start = prefix(table) + _ONE_ROW_EACH
         checks.append(
             Check(fits, lambda: [start, tf.shape(values), " for ids of shape ", tf.shape(ids)])
         )
@@ -149,5 +157,5 @@ def check_gradient(gradient: Gradient, shape: tf.TensorShape, table: str) -> lis
         padded = tf.pad(tf.shape(values, tf.int64)[first:], [[0, len(expected)]])
         fits = tf.reduce_all(tf.equal(padded[: len(expected)], tf.constant(expected, tf.int64)))
         fits &= tf.equal(tf.rank(values), shape.rank)
-        checks.append(Check(fits, lambda: [_prefix(table), *_misfit(tf.shape(values), shape)]))
+        checks.append(Check(fits, lambda: [prefix(table), *_misfit(tf.shape(values), shape)]))
     return checks

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlparse
 
 import tensorflow as tf
 
-from tf_sparse.keras_private import compiling_with_xla
+from tf_sparse.keras_private import compiling_with_xla, declare_read_only
 
 _FOLDER = Path(__file__).parent
 
@@ -64,7 +64,10 @@ def load(folder: Path) -> tuple[dict[str, Any], Any]:
 
 BUILD, kernels = load(_FOLDER)
 
-tf.no_gradient("TfSparseDeduplicate")
+# distribute/backward.py gives lookups their gradients.
+for _op in ("Deduplicate", "DeduplicateSpread", "PackBags", "Pool", "PoolVariable", "Unique"):
+    tf.no_gradient(f"TfSparse{_op}")
+declare_read_only("TfSparsePoolVariable")
 
 
 def on_cpu(device: str) -> bool:

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tf_sparse.keras_private import compiling_with_xla
 from tf_sparse.ops import checks, library
+from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import along_rows, compute_dtype
 
 
@@ -39,10 +40,21 @@ def merge(
             tf.IndexedSlices(tf.cast(occurrences, tf.float32), slices.indices), rows
         ).sums
         return merge(slices, rows, table)._replace(counts=tf.cast(counts, tf.int64))
+    if picked := Picked.behind(slices, rows):
+        return Merged(
+            *library.kernels.tf_sparse_deduplicate_spread(
+                picked.matrices, slices.indices, **picked.op_inputs(), rows=rows, table=table
+            )
+        )
     values = tf.cast(slices.values, compute_dtype(slices.dtype))
     if library.has_kernel(values.dtype):
         return Merged(*library.kernels.tf_sparse_deduplicate(slices.indices, values, rows, table))
     return merge_portably(tf.IndexedSlices(values, slices.indices), rows, table)
+
+
+def unique(ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The distinct values of int64 ids that are not negative, and each id's place among them."""
+    return (library.kernels.tf_sparse_unique if library.has_kernel(tf.float32) else tf.unique)(ids)
 
 
 def merge_portably(slices: tf.IndexedSlices, rows: Any, table: str) -> Merged:

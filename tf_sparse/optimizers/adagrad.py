@@ -15,7 +15,11 @@ from tf_sparse.optimizers.state import Slot
 class AdagradRule:
     epsilon: float
     epsilon_inside_sqrt: bool = True
-    name = "adagrad"
+    row_wise: bool = False
+
+    @property
+    def name(self) -> str:
+        return "adagrad_row_wise" if self.row_wise else "adagrad"
 
     @property
     def hyperparameters(self) -> list[float]:
@@ -25,8 +29,9 @@ class AdagradRule:
         self, g: tf.Tensor, w: tf.Tensor, state: list[tf.Tensor], learning_rate: tf.Tensor
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         inside, outside = self.hyperparameters
-        h = state[0] + g * g
-        return w - g * tf.cast(learning_rate, g.dtype) / (tf.sqrt(h + inside) + outside), [h]
+        h = state[0] + (tf.reduce_mean(g * g, 1) if self.row_wise else g * g)
+        divisor = tf.sqrt((h[:, None] if self.row_wise else h) + inside) + outside
+        return w - g * tf.cast(learning_rate, g.dtype) / divisor, [h]
 
 
 @keras.saving.register_keras_serializable("tf_sparse")
@@ -49,6 +54,8 @@ class SparseAdagrad(SparseOptimizer):
         initial_accumulator_value: Where `h` starts. PyTorch starts at 0.
         epsilon: Keeps the divisor from zero.
         epsilon_inside_sqrt: False divides by `sqrt(h) + epsilon`, as PyTorch and FBGEMM do.
+        row_wise: Whether to keep one `h` for each row, with `h += mean(g^2)`, which nearly halves
+            the memory. It applies to embedding tables and to matrices that no layer owns.
         duplicates: Whether `g` is the `"sum"` or the `"mean"` of an id's gradient rows.
         l2: Adds `l2 * w` to `g`, for every variable.
         **kwargs: The options of `keras.Optimizer`, such as `clipnorm` and `weight_decay`.
@@ -61,6 +68,7 @@ class SparseAdagrad(SparseOptimizer):
         epsilon: float = 1e-7,
         *,
         epsilon_inside_sqrt: bool = True,
+        row_wise: bool = False,
         duplicates: str = "sum",
         l2: float = 0.0,
         **kwargs: Any,
@@ -71,13 +79,14 @@ class SparseAdagrad(SparseOptimizer):
         )
         self.epsilon = arguments.number("epsilon", epsilon)
         self.epsilon_inside_sqrt = bool(epsilon_inside_sqrt)
+        self.row_wise = bool(row_wise)
 
     def _slots(self, is_table: bool) -> list[Slot]:
-        return [Slot("accumulator", self.initial_accumulator_value)]
+        return [Slot("accumulator", self.initial_accumulator_value, self.row_wise and is_table)]
 
     def _rule(self, is_table: bool) -> AdagradRule:
-        return AdagradRule(self.epsilon, self.epsilon_inside_sqrt)
+        return AdagradRule(self.epsilon, self.epsilon_inside_sqrt, self.row_wise and is_table)
 
     def get_config(self) -> dict[str, Any]:
-        names = ("initial_accumulator_value", "epsilon", "epsilon_inside_sqrt")
+        names = ("initial_accumulator_value", "epsilon", "epsilon_inside_sqrt", "row_wise")
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}

@@ -105,7 +105,7 @@ class SparseAdam(SparseOptimizer):
         if self.amsgrad:
             slots.append(Slot("velocity_hat"))
         if self._per_row(is_table):
-            slots.append(Slot("steps", counts_rows=True))
+            slots.append(Slot.of_counts("steps"))
         return slots
 
     def _rule(self, is_table: bool) -> AdamRule:

@@ -11,7 +11,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse.distribute.sharded_array import Shard, pieces
+from tf_sparse.distribute.sharded_array import Shard
+from tf_sparse.distribute.window import pieces
 from tf_sparse.keras_private import compiling_with_xla
 from tf_sparse.ops import rows
 

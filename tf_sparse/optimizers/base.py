@@ -16,10 +16,11 @@ from tf_sparse.distribute.strategy import refuse_steps_per_execution
 from tf_sparse.keras_private import callers, compiling_with_xla
 from tf_sparse.ops import checks, rows
 from tf_sparse.ops.apply import Rule, Step, apply
+from tf_sparse.ops.rounding import is_half
 from tf_sparse.optimizers import clipping
 from tf_sparse.optimizers.constraints import acts_on_each_row, constrain
 from tf_sparse.optimizers.loss_scale import LossScaleOptimizer
-from tf_sparse.optimizers.state import StatefulOptimizer, backing, is_table, name_of
+from tf_sparse.optimizers.state import StatefulOptimizer, Target, backing, is_table, name_of
 from tf_sparse.optimizers.update import Update
 
 
@@ -179,10 +180,10 @@ class SparseOptimizer(StatefulOptimizer):
         """Unscales, clips and applies. Rows are distinct already if `_merges_first` says so."""
         targets, gradients = [u.target for u in updates], [u.gradient for u in updates]
         if updates and clipping.clips(self):
-            values = [rows.values_of(gradient) for gradient in gradients]
-            values = values if scale == 1 else [value * scale for value in values]
-            values = clipping.clip(self, values, targets, self._own.replicas.workers)
-            gradients, scale = list(map(rows.with_values, gradients, values)), 1.0
+            if scale != 1:
+                gradients = [rows.with_values(g, rows.values_of(g) * scale) for g in gradients]
+            gradients = clipping.clip(self, gradients, targets, self._own.replicas.workers)
+            scale = 1.0
 
         learning_rate = self._current_learning_rate()
         rules = {kind: self._rule(kind) for kind in sorted({t.is_table for t in targets})}
@@ -198,6 +199,7 @@ class SparseOptimizer(StatefulOptimizer):
                 l2=self.l2,
                 duplicates=self.duplicates,
                 table=target.name,
+                rounding=self._rounding_key(target),
             )
             with placed(target.device):
                 if target.average:
@@ -206,6 +208,15 @@ class SparseOptimizer(StatefulOptimizer):
                 if target.constraint:
                     constrain(target.variable, target.constraint, rows.ids_of(gradient))
         return tf.group(written)
+
+    def _rounding_key(self, target: Target) -> tf.Tensor | None:
+        """It needs no state of its own, so a resumed run rounds as an uninterrupted one does."""
+        if not is_half(target.variable.dtype):
+            return None
+        # A stack goes by its shards' own numbers, which are the same for all copies of a row.
+        held = None if target.shard is None else target.shard.held
+        first, stride = (held.start, held.step) if isinstance(held, range) else (0, 1)
+        return tf.stack([target.weight, tf.cast(self.iterations, tf.int64), first, stride])
 
     def _current_learning_rate(self) -> Any:
         rate = self.learning_rate

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse.distribute import keras_store
+from tf_sparse.distribute.layout import Layout
 from tf_sparse.distribute.partition import Partition
 from tf_sparse.distribute.replicas import Replicas, placed
 from tf_sparse.distribute.sharded_array import Shard, ShardedArray, shards_of, without_later_shards
@@ -21,11 +22,16 @@ from tf_sparse.optimizers.averaging import CurrentAverages, MovingAverage
 
 @dataclass(frozen=True)
 class Slot:
-    """An array of the variable's shape, or with `counts_rows` an int64 for each of its rows."""
+    """An array of the variable's shape, or with `by_row` one value for each of its rows."""
 
     name: str
     initial_value: float = 0.0
-    counts_rows: bool = False
+    by_row: bool = False
+    counts: bool = False  # int64, not floats
+
+    @classmethod
+    def of_counts(cls, name: str) -> "Slot":
+        return cls(name, by_row=True, counts=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +41,7 @@ class Target:
     variable: tf.Variable
     name: str
     weight: int  # the same for the shards of one table
+    shard: Shard | None
     copy: int  # among this process's copies of a mirrored variable
     routed: bool  # a shard that gets its gradient from several replicas, checked on the way
     device: str | None  # set only where there is a choice
@@ -159,6 +166,7 @@ class StatefulOptimizer(OptimizerHooks):
                 variable=variable,
                 name=name_of(weight),
                 weight=index,
+                shard=weight.array.shards[i] if sharded else None,
                 copy=0 if sharded else i,
                 routed=sharded and replicas.count > 1,
                 device=variable.device if replicas.count > 1 else None,
@@ -174,7 +182,7 @@ class StatefulOptimizer(OptimizerHooks):
     def _accumulators(self, index: int, weight: Any) -> list[Accumulator]:
         if not self.gradient_accumulation_steps:
             return []
-        counts = self._add_slot(weight, Slot("gradient_count", counts_rows=True))
+        counts = self._add_slot(weight, Slot.of_counts("gradient_count"))
         # A list of touched rows is safe only if loading the counts can say that it is out of date.
         listed = isinstance(counts, Shard)
         accumulators = [
@@ -190,7 +198,7 @@ class StatefulOptimizer(OptimizerHooks):
     def _averages(self, index: int, weight: Any) -> list[MovingAverage]:
         if not self.use_ema:
             return []
-        dates = self._add_slot(weight, Slot("average_date", counts_rows=True))
+        dates = self._add_slot(weight, Slot.of_counts("average_date"))
         arrays = map(_pieces, (weight, self.moving_averages()[index], dates))
         clock = (self.step_counter(), self.ema_momentum, self.gradient_accumulation_steps or 1)
         return [MovingAverage(w, average, d, *clock) for w, average, d in zip(*arrays, strict=True)]
@@ -198,13 +206,13 @@ class StatefulOptimizer(OptimizerHooks):
     def _add_slot(self, weight: Any, slot: Slot) -> keras.Variable:
         """Returns the new variable, or the first of its shards."""
         name = f"{name_of(weight).replace('/', '_')}_{slot.name}"
-        dtype = tf.int64 if slot.counts_rows else compute_dtype(weight.dtype)
-        shape = tuple(weight.shape[:1] if slot.counts_rows else weight.shape)
+        dtype = tf.int64 if slot.counts else compute_dtype(weight.dtype)
+        shape = tuple(weight.shape[:1] if slot.by_row else weight.shape)
         mirrored, device = self._own.replicas.wraps_variables, backing(weight).device
         if isinstance(weight, Shard):
-            layout = weight.array.partition, weight.array.replicas
-        elif not mirrored and (is_table(weight) or (slot.counts_rows and shape)):
-            layout = Partition(shape[0]), Replicas(devices=(device,))
+            layout = weight.array.layout, weight.array.replicas
+        elif not mirrored and (is_table(weight) or (slot.by_row and shape)):
+            layout = Layout.of(Partition(shape[0])), Replicas(devices=(device,))
         else:
             layout = None
         if layout:

@@ -3,6 +3,7 @@
 import math
 import os
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -10,10 +11,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.distribute.sharded_array import Shard
 from tf_sparse.distribute.workers import Workers, from_chief, is_chief, together, wait_for_all
 from tf_sparse.saving import contents, files
 from tf_sparse.saving import manifest as manifests
+from tf_sparse.saving.contents import TableRows
 from tf_sparse.saving.manifest import COMMON_BUNDLE, GENERATION, Array, Manifest, Piece
 
 T = TypeVar("T")
@@ -38,9 +39,10 @@ def save_checkpoint(model: keras.Model, directory: str | os.PathLike[str]) -> No
 def load_checkpoint(model: keras.Model, directory: str | os.PathLike[str]) -> None:
     """Loads what `save_checkpoint` wrote, under any sharding. Every worker must call this.
 
-    The model must have the same structure; its names may differ. A `DistEmbedding` may have a
-    larger `input_dim`, and its new rows then stay as they are. A compiled model also gets the
-    optimizer's state. Every file is checked before anything is written.
+    The model must have the same structure; its names may differ, but for those of a collection's
+    tables. A table may have a larger `input_dim`, and its new rows then stay as they are. A
+    compiled model also gets the optimizer's state. Every file is checked before anything is
+    written.
 
     Args:
         model: A built Keras model.
@@ -57,19 +59,19 @@ def _with_progress(work: Sequence[T], title: str, workers: Workers | None) -> It
         bar.update(done)
 
 
-def _describe(part: str, variables: Sequence[keras.Variable]) -> list[Array]:
+def _describe(part: str, entries: Sequence[Any]) -> list[Array]:
     arrays = []
-    for i, variable in enumerate(variables):
-        shape, layout = contents.whole_shape(variable), {}
-        if isinstance(variable, Shard):
-            row_bytes = max(math.prod(shape[1:]), 1) * variable.array.dtype.size
+    for i, entry in enumerate(entries):
+        layout: dict[str, Any] = {}
+        if isinstance(entry, TableRows):
+            row_bytes = max(math.prod(entry.shape[1:]), 1) * entry.window.array.dtype.size
             layout = {
                 "piece_rows": max(_PIECE_BYTES // row_bytes, 1),
-                "shards": variable.array.partition.shards,
-                "boundaries": variable.array.partition.boundaries,
+                "shards": entry.section.partition.shards,
+                "boundaries": entry.section.partition.boundaries,
+                "table": entry.section.name,
             }
-        name = variable.array.path if isinstance(variable, Shard) else variable.path
-        arrays.append(Array(f"{part}{i}", name, variable.dtype, list(shape), **layout))
+        arrays.append(Array(f"{part}{i}", entry.path, entry.dtype, list(entry.shape), **layout))
     return arrays
 
 
@@ -96,18 +98,17 @@ def save(model: keras.Model, directory: str, epoch: int | None) -> None:
         if chief:
             files.write(folder, COMMON_BUNDLE, common)
         own = [
-            (array, piece, shard)
-            for array, variable in pairs
-            if isinstance(variable, Shard) and (chief or variable.array.replicas.workers)
+            (array, piece, shard, entry.window.array.layout.runs(shard.index)[entry.place].start)
+            for array, entry in pairs
+            if isinstance(entry, TableRows) and (chief or entry.window.array.replicas.workers)
             for piece in array.pieces()
-            for shard in variable.array.shards
+            for shard in entry.window.array.shards
             if shard.index == piece.shard
         ]
-        for array, piece, shard in _with_progress(own, "piece saved", workers):
+        for array, piece, shard, first in _with_progress(own, "piece saved", workers):
+            start = first + piece.start
             files.write(
-                folder,
-                piece.bundle,
-                {array.key: shard.read(piece.start, piece.start + len(piece.rows))},
+                folder, piece.bundle, {array.key: shard.read(start, start + len(piece.rows))}
             )
     with together(workers):
         if chief:
@@ -142,23 +143,31 @@ def remove(directory: str) -> None:
             tf.io.gfile.rmtree(directory)
 
 
-def _match(
-    part: str, arrays: list[Array], variables: list[keras.Variable]
-) -> list[tuple[Array, Any]]:
-    if len(arrays) != len(variables):
-        raise ValueError(
-            f"The {part} has {len(variables)} arrays, but the checkpoint has {len(arrays)} for it. "
-            "Its structure and options must be those that were saved."
-        )
-    for array, variable in zip(arrays, variables, strict=True):
-        shape, saved = contents.whole_shape(variable), tuple(array.shape)
-        grew = isinstance(variable, Shard) and saved[1:] == shape[1:] and () < saved[:1] < shape[:1]
-        if variable.dtype != array.dtype or (saved != shape and not grew):
+def _match(part: str, arrays: list[Array], entries: list[Any]) -> list[tuple[Array, Any]]:
+    """By order, among the arrays of one table's name and among those of none."""
+    groups: dict[str | None, tuple[list[Array], list[Any]]] = defaultdict(lambda: ([], []))
+    for array in arrays:
+        groups[array.table][0].append(array)
+    for entry in entries:
+        groups[contents.table_name(entry)][1].append(entry)
+    pairs: list[tuple[Array, Any]] = []
+    for table, (saved, own) in groups.items():
+        if len(saved) != len(own):
             raise ValueError(
-                f"'{variable.path}' is {variable.dtype} of shape {shape}, but the checkpoint has "
-                f"'{array.name}' in its place, which is {array.dtype} of shape {saved}."
+                f"The {part} has {len(own)} arrays{f' for the table {table!r}' if table else ''}, "
+                f"but the checkpoint has {len(saved)} for it. Its structure and options must be "
+                "those that were saved."
             )
-    return list(zip(arrays, variables, strict=True))
+        pairs += zip(saved, own, strict=True)
+    for array, entry in pairs:
+        shape, old = tuple(entry.shape), tuple(array.shape)
+        grew = isinstance(entry, TableRows) and old[1:] == shape[1:] and () < old[:1] < shape[:1]
+        if entry.dtype != array.dtype or (old != shape and not grew):
+            raise ValueError(
+                f"'{entry.path}' is {entry.dtype} of shape {shape}, but the checkpoint has "
+                f"'{array.name}' in its place, which is {array.dtype} of shape {old}."
+            )
+    return pairs
 
 
 def _pairs(model: keras.Model, manifest: Manifest) -> list[tuple[Array, Any]]:
@@ -198,7 +207,8 @@ def load(model: keras.Model, directory: str) -> Manifest:
             (array, variable, piece)
             for array, variable in pairs
             for piece in (array.pieces() if array.piece_rows else [None])
-            if not (piece and isinstance(variable, Shard)) or variable.array.holds_any(piece.rows)
+            if not (piece and isinstance(variable, TableRows))
+            or variable.window.holds_any(piece.rows)
         ]
         # Reading twice is the price of leaving the model as it was, with no second copy of it.
         for array, _, piece in _with_progress(work, "piece checked", workers):
@@ -206,15 +216,15 @@ def load(model: keras.Model, directory: str) -> Manifest:
 
     with together(workers):
         for array, variable, piece in _with_progress(work, "piece loaded", workers):
-            if isinstance(variable, Shard):
-                variable.array.write_rows(
+            if isinstance(variable, TableRows):
+                variable.window.write_rows(
                     piece.rows if piece else range(array.shape[0]), _read(folder, array, piece)
                 )
-                variable.array.written()
+                variable.window.array.written()
             elif piece is None:
                 variable.assign(_read(folder, array, None))
         for array, variable in pairs:
-            if array.piece_rows and not isinstance(variable, Shard):
+            if array.piece_rows and not isinstance(variable, TableRows):
                 whole = np.empty(array.shape, tf.as_dtype(array.dtype).as_numpy_dtype)
                 for piece in array.pieces():
                     whole[piece.rows.start : piece.rows.stop : piece.rows.step] = _read(

@@ -1,11 +1,38 @@
 """What of a model is saved, in an order that follows its structure and not its names."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
+from tf_sparse.distribute.layout import Section
 from tf_sparse.distribute.sharded_array import Shard, without_later_shards
+from tf_sparse.distribute.window import Window
 from tf_sparse.distribute.workers import Workers
+
+
+class TableRows(NamedTuple):
+    """One table of a sharded array. It has the attributes of a variable that a manifest needs."""
+
+    window: Window
+    section: Section
+    place: int  # among the array's tables
+    path: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def _by_table(variables: list[keras.Variable]) -> list[Any]:
+    entries: list[Any] = []
+    for variable in without_later_shards(variables):
+        if not isinstance(variable, Shard):
+            entries.append(variable)
+            continue
+        sections = variable.array.layout.sections
+        for place, (table, section) in enumerate(zip(variable.array.tables, sections, strict=True)):
+            entries.append(
+                TableRows(table, section, place, table.path, variable.dtype, table.shape)
+            )
+    return entries
 
 
 def workers_of(model: keras.Model) -> Workers | None:
@@ -19,15 +46,15 @@ def workers_of(model: keras.Model) -> Workers | None:
     return next(filter(None, tables), None) or Workers.of(model.distribute_strategy)
 
 
-def model_arrays(model: keras.Model) -> list[keras.Variable]:
-    """The weights, and then the seeds of layers such as Dropout. A table is its first shard."""
+def model_arrays(model: keras.Model) -> list[Any]:
+    """The weights, and then the seeds of layers such as Dropout. A table is a `TableRows`."""
     known = {id(variable) for variable in (*model.weights, *model.metrics_variables)}
     seeds = [variable for variable in model.variables if id(variable) not in known]
-    return without_later_shards([*model.weights, *seeds])
+    return _by_table([*model.weights, *seeds])
 
 
-def optimizer_arrays(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    return without_later_shards(optimizer.variables)
+def optimizer_arrays(optimizer: keras.Optimizer) -> list[Any]:
+    return _by_table(optimizer.variables)
 
 
 def optimizer_kind(optimizer: Any) -> str:
@@ -41,5 +68,5 @@ def optimizer_kind(optimizer: Any) -> str:
     )
 
 
-def whole_shape(variable: keras.Variable) -> tuple[int, ...]:
-    return variable.array.shape if isinstance(variable, Shard) else tuple(variable.shape)
+def table_name(entry: Any) -> str | None:
+    return entry.section.name if isinstance(entry, TableRows) else None

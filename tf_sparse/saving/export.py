@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tf_sparse.distribute.workers import is_chief, together
-from tf_sparse.keras_private import all_layers
-from tf_sparse.layers.embedding import DistEmbedding
+from tf_sparse.keras_private import all_layers, symbolic_inputs
+from tf_sparse.layers.base import TableLayer
+from tf_sparse.layers.features import form_of
 from tf_sparse.saving.contents import workers_of
 
 
@@ -27,17 +29,43 @@ def export(
     Args:
         model: A built Keras model.
         directory: Where to write; any path that `tf.io.gfile` takes.
-        input_signature: A `tf.TensorSpec`, or a nest of them, for each argument of the model. A
+        input_signature: A `tf.TypeSpec`, or a nest of them, for each argument of the model. A
             subclassed model needs it to take integer ids: Keras would assume float32.
     """
     workers = workers_of(model)
-    layers = [
-        layer for layer in all_layers(model) if isinstance(layer, DistEmbedding) and layer.built
-    ]
+    layers = [layer for layer in all_layers(model) if isinstance(layer, TableLayer) and layer.built]
     writes = is_chief(workers)
     with contextlib.ExitStack() as stack:
         for layer in layers if workers else []:
             stack.enter_context(layer._gathered(wanted=writes))
         with together(workers):
             if writes:
-                model.export(os.fspath(directory), verbose=False, input_signature=input_signature)
+                _write(model, os.fspath(directory), input_signature)
+
+
+def _write(model: keras.Model, directory: str, signature: Sequence[Any] | None) -> None:
+    specs = signature or keras.tree.map_structure(_spec_of, [symbolic_inputs(model)])
+    composite = tf.RaggedTensorSpec | tf.SparseTensorSpec
+    if not any(isinstance(spec, composite) for spec in keras.tree.flatten(specs)):
+        model.export(directory, verbose=False, input_signature=signature)
+        return
+    # Keras would make every input dense.
+    serve = tf.function(lambda *inputs: model(*inputs, training=False), specs, autograph=False)
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    serve.get_concrete_function()
+    archive.add_endpoint("serve", serve)
+    archive.write_out(directory, verbose=False)
+
+
+def _spec_of(tensor: keras.KerasTensor | None) -> tf.TypeSpec | None:
+    if tensor is None:
+        return None
+    shape = [None, *tensor.shape[1:]]
+    if form_of(tensor) == "ragged":
+        return tf.RaggedTensorSpec(
+            shape, tensor.dtype, tensor.ragged_rank, tensor.row_splits_dtype or tf.int64
+        )
+    if form_of(tensor) == "sparse":
+        return tf.SparseTensorSpec(shape, tensor.dtype)
+    return tf.TensorSpec(shape, tensor.dtype, tensor.name)

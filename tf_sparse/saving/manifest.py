@@ -35,6 +35,7 @@ class Array:
     piece_rows: int | None = None
     shards: int = 1
     boundaries: list[int] | None = None
+    table: str | None = None  # its name within a collection, or that of the one it is state for
 
     def pieces(self) -> Iterator[Piece]:
         if self.piece_rows is None:

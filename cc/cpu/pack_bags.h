@@ -1,0 +1,64 @@
+// Turns the bags of many features into one list of rows, each with its bag and its multiplier.
+#ifndef TF_SPARSE_CC_CPU_PACK_BAGS_H_
+#define TF_SPARSE_CC_CPU_PACK_BAGS_H_
+
+#include <cstdint>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "cc/cpu/team.h"
+
+namespace tf_sparse {
+
+enum class Combiner { kSum, kMean, kSqrtn };
+
+struct Feature {
+  int64_t BagStart(int64_t bag) const { return splits ? splits[bag] : bag * length; }
+
+  std::variant<const int32_t*, const int64_t*> ids;
+  const float* weights = nullptr;  // one for each id; null: ones
+  int64_t bags = 0;
+  const int64_t* splits = nullptr;  // bags + 1, ascending from 0; null: each bag has `length` ids
+  int64_t length = 1;
+
+  int64_t rows = 0;       // of its table
+  int64_t first_row = 0;  // of that among the stacked tables
+  Combiner combiner = Combiner::kSum;
+  bool drops_zero = false;     // as padding
+  bool drops_outside = false;  // instead of refusing
+};
+
+struct BadId {
+  int64_t feature, position, id;
+};
+
+// In two steps, so that the caller can allocate the outputs in between. Bags are numbered on
+// through the features. There may be kMaxIds of them, and as many ids.
+class BagPacker {
+ public:
+  // `features` must outlive this object.
+  BagPacker(const std::vector<Feature>& features, Team& team);
+
+  int64_t kept() const { return kept_; }
+  bool scaled() const { return scaled_; }  // whether any multiplier can differ from 1
+
+  // Writes kept() of each, but `scales` only if scaled(). Returns the first id that is refused.
+  std::optional<BadId> Write(int64_t* rows, int32_t* bags, float* scales, Team& team) const;
+
+ private:
+  struct Task {
+    int64_t feature, begin, end;  // the feature's own bags
+    int64_t first_bag;            // of the feature
+    int64_t first_output;
+  };
+
+  const std::vector<Feature>& features_;
+  std::vector<Task> tasks_;
+  int64_t kept_ = 0;
+  bool scaled_ = false;
+};
+
+}  // namespace tf_sparse
+
+#endif  // TF_SPARSE_CC_CPU_PACK_BAGS_H_

@@ -1,0 +1,159 @@
+// Memory latency bounds this loop for rows that no cache holds, and loads bound it for the rest.
+
+#include "cc/cpu/pool.h"
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+#include <type_traits>
+#include <vector>
+
+#include "cc/cpu/sum_rows.h"
+
+namespace tf_sparse {
+namespace {
+
+constexpr int64_t kTaskFloats = 1 << 17;
+constexpr int64_t kLineFloats = 16;
+// Under skew most rows are in a cache, so it takes more rows ahead to keep as many misses in
+// flight.
+constexpr int64_t kAheadFactor = 3;
+
+template <class T>
+struct TableRows {
+  const T* Row(int64_t i) const { return static_cast<const T*>(rows[i]); }
+  const T* Later(int64_t i) const { return static_cast<const T*>(later[i]); }
+
+  const void *const *rows, *const *later;
+};
+
+// Whole bags, with everything checked. Positions count from the task's first.
+struct Task {
+  const void* const* rows;  // `ahead` more than there are
+  int64_t ahead;
+  const float* scales;
+  const int32_t *starts, *bags;  // of each bag that is not empty; `starts` has the end too
+  int64_t filled;
+};
+
+template <class T, bool kScaled>
+void SumBags(const Task task, const StackedRows& sums, Isa isa) {
+  RunOn(isa, [&](auto lanes) {
+    const RowSum<TableRows<T>, kScaled> sum{
+        {task.rows, task.rows + task.ahead}, task.scales, sums.width()};
+    const StackedRows::View out = sums.view();
+    for (int64_t i = 0; i < task.filled; ++i) {
+      sum.template Write<lanes()>(task.starts[i], task.starts[i + 1], out.Row<float>(task.bags[i]));
+    }
+  });
+}
+
+template <class Index>
+bool InRange(const Index* values, int64_t count, int64_t limit, Isa isa) {
+  bool inside = true;
+  RunOn(isa, [&](auto) {
+    // A sign bit shows in either term for a value outside.
+    int64_t signs = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      signs |= values[i] | static_cast<int64_t>(static_cast<uint64_t>(limit - 1) - values[i]);
+    }
+    inside = signs >= 0;
+  });
+  return inside;
+}
+
+// Where a task begins.
+struct Mark {
+  int64_t position, bag;
+};
+
+template <class Index>
+bool PoolBetween(const StackedRows& table, const Index* rows, const int32_t* bags,
+                 const float* scales, Mark from, Mark to, const StackedRows& sums, Isa isa) {
+  const int64_t count = to.position - from.position;
+  const int64_t ahead = kAheadFactor * RowsAhead(table.width());
+  rows += from.position;
+  if (!InRange(rows, count, table.rows(), isa)) return false;
+
+  const Buffer<int32_t> numbers = MakeBuffer<int32_t>(2 * count + 1);
+  int32_t *const filled_bags = numbers.get(), *const starts = filled_bags + count;
+  int64_t filled = 0;
+  if (bags == nullptr) {
+    filled = count;
+    std::iota(starts, starts + count, 0);
+    std::iota(filled_bags, filled_bags + count, from.bag);
+  } else if (count > 0) {
+    bags += from.position;
+    starts[filled++] = 0;
+    for (int64_t i = 1; i < count; ++i) {  // without a branch, because none could be predicted
+      starts[filled] = i;
+      filled += bags[i] != bags[i - 1];
+    }
+    for (int64_t i = 0; i < filled; ++i) filled_bags[i] = bags[starts[i]];
+  }
+  starts[filled] = count;
+  for (int64_t i = 0, next = from.bag; i <= filled; ++i, ++next) {
+    const int64_t bag = i < filled ? filled_bags[i] : to.bag;
+    if (bag < next || bag > to.bag) return false;
+    for (; next < bag; ++next) std::fill_n(sums.view().Row<float>(next), sums.width(), 0.0f);
+  }
+  if (count == 0) return true;
+
+  const Buffer<const void*> addresses = MakeBuffer<const void*>(count + ahead);
+  const StackedRows::View view = table.view();
+  for (int64_t i = 0; i < count; ++i) addresses[i] = view.Row<char>(rows[i]);
+  std::fill_n(&addresses[count], ahead, addresses[count - 1]);
+  for (int64_t i = 0; i < ahead; ++i) PrefetchBytes(addresses[i], view.row_bytes);
+
+  const Task task{addresses.get(), ahead,       scales ? scales + from.position : nullptr,
+                  starts,          filled_bags, filled};
+  WithElement(table.storage(), [&](auto element) {
+    (scales ? SumBags<decltype(element), true> : SumBags<decltype(element), false>)(task, sums,
+                                                                                    isa);
+  });
+  return true;
+}
+
+}  // namespace
+
+template <class Index>
+bool Pool(const StackedRows& table, const Index* rows, const int32_t* bags, const float* scales,
+          int64_t count, const StackedRows& sums, Team& team) {
+  if (bags == nullptr && count > sums.rows()) return false;
+  if (sums.width() == 0) return true;
+  const int64_t length = std::max<int64_t>(kTaskFloats / std::max(table.width(), kLineFloats), 1);
+  std::vector<Mark> marks{{0, 0}};
+  for (int64_t at = length; at < count; at += length) {
+    while (bags && at < count && bags[at] == bags[at - 1]) ++at;
+    if (at < count) marks.push_back({at, bags ? bags[at] : at});
+  }
+  marks.push_back({count, sums.rows()});
+  if (!std::is_sorted(marks.begin(), marks.end(), [](Mark a, Mark b) { return a.bag < b.bag; })) {
+    return false;
+  }
+  std::atomic<bool> valid{true};
+  team.ForEach(marks.size() - 1, [&](int64_t i) {
+    if (!PoolBetween(table, rows, bags, scales, marks[i], marks[i + 1], sums, team.isa())) {
+      valid = false;
+    }
+  });
+  return valid;
+}
+
+template <class Index>
+bool AllBelow(const Index* values, int64_t count, int64_t limit, Team& team) {
+  std::atomic<bool> valid{true};
+  team.ForEach((count + kTaskFloats - 1) / kTaskFloats, [&](int64_t task) {
+    const int64_t begin = task * kTaskFloats, size = std::min(kTaskFloats, count - begin);
+    if (!InRange(values + begin, size, limit, team.isa())) valid = false;
+  });
+  return valid;
+}
+
+template bool Pool(const StackedRows&, const int32_t*, const int32_t*, const float*, int64_t,
+                   const StackedRows&, Team&);
+template bool Pool(const StackedRows&, const int64_t*, const int32_t*, const float*, int64_t,
+                   const StackedRows&, Team&);
+template bool AllBelow(const int32_t*, int64_t, int64_t, Team&);
+
+}  // namespace tf_sparse

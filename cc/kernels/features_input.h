@@ -1,0 +1,151 @@
+// Reads and checks the inputs of TfSparsePackBags.
+#ifndef TF_SPARSE_CC_KERNELS_FEATURES_INPUT_H_
+#define TF_SPARSE_CC_KERNELS_FEATURES_INPUT_H_
+
+#include <algorithm>
+#include <list>
+#include <numeric>
+#include <string>
+#include <vector>
+
+#include "cc/cpu/pack_bags.h"
+#include "cc/kernels/launch.h"
+#include "tensorflow/core/util/overflow.h"
+
+namespace tf_sparse {
+
+enum class Form { kDense, kRagged, kSparse };
+
+// How many tensors say where the values of a tensor of this form lie.
+inline int LayoutTensors(Form form) { return static_cast<int>(form); }
+
+// What the attributes say of one feature.
+struct FeatureSpec {
+  std::string label;  // begins each message
+  Form form;
+  bool pooled, weighted;
+  Feature feature;  // without the data
+};
+
+class FeaturesInput {
+ public:
+  // The op's inputs must be as many as the specs call for.
+  absl::Status Read(tensorflow::OpKernelContext* context, const std::vector<FeatureSpec>& specs,
+                    int layout_inputs) {
+    context_ = context;
+    next_layout_ = specs.size();
+    next_weights_ = specs.size() + layout_inputs;
+    int64_t ids = 0, bags = 0;
+    for (const FeatureSpec& spec : specs) {
+      const tensorflow::Tensor& values = context->input(features.size());
+      absl::Status status = Add(spec, values);
+      if (status.ok() &&
+          std::max(ids += values.NumElements(), bags += features.back().bags) > kMaxIds) {
+        status = TooMany();
+      }
+      if (!status.ok()) return Refuse("", spec.label, status.message());
+    }
+    return absl::OkStatus();
+  }
+
+  std::vector<Feature> features;
+  std::vector<int64_t> shapes;  // each output's but for the width, one after another
+
+ private:
+  static absl::Status TooMany() {
+    return Refuse("", "a lookup may hold at most ", kMaxIds,
+                  " ids, and as many bags. Use a smaller batch.");
+  }
+
+  absl::Status Add(const FeatureSpec& spec, const tensorflow::Tensor& ids) {
+    Feature& feature = features.emplace_back(spec.feature);
+    WithIndices(ids, [&](const auto* data) { feature.ids = data; });
+    const int layout = next_layout_, tensors = LayoutTensors(spec.form);
+    next_layout_ += tensors * (1 + spec.weighted);
+    if (spec.weighted) {
+      const tensorflow::Tensor& weights = context_->input(next_weights_++);
+      static const float kNoWeights[1] = {};  // an empty tensor's data is null
+      feature.weights = weights.NumElements() > 0 ? Data<float>(weights) : kNoWeights;
+      if (weights.shape() != ids.shape()) {
+        return Refuse("", "the weights have shape ", weights.shape().DebugString(),
+                      ", but the ids have shape ", ids.shape().DebugString(), ".");
+      }
+      for (int i = layout; i < layout + tensors; ++i) {
+        const tensorflow::Tensor &own = context_->input(i), &other = context_->input(i + tensors);
+        if (own.shape() != other.shape() || own.tensor_data() != other.tensor_data()) {
+          return Refuse("", "the weights have another shape than the ids: their bags differ.");
+        }
+      }
+    }
+    if (spec.form == Form::kDense) {
+      const auto dims = ids.shape().dim_sizes();
+      const bool has_bags = spec.pooled && dims.size() > 1;
+      feature.length = has_bags ? dims.back() : 1;
+      return AddShape(dims.data(), dims.size() - has_bags, &feature);
+    }
+    if (ids.dims() != 1) return Refuse("", "the values of the ids must be a vector.");
+    if (spec.form == Form::kSparse) {
+      return AddSparse(context_->input(layout), context_->input(layout + 1), ids.dim_size(0),
+                       &feature);
+    }
+    const tensorflow::Tensor& splits = context_->input(layout);
+    const int64_t *const first = Data<int64_t>(splits), size = splits.NumElements();
+    const int64_t count = ids.dim_size(0), bags = spec.pooled ? size - 1 : count;
+    if (splits.dims() != 1 || size == 0 || first[0] != 0 || first[size - 1] != count ||
+        !std::is_sorted(first, first + size)) {
+      return Refuse("", "the row splits must ascend from 0 to the number of ids, ", count,
+                    ", but are [", splits.SummarizeValue(20), "].");
+    }
+    if (spec.pooled) feature.splits = first;
+    return AddShape(&bags, 1, &feature);
+  }
+
+  absl::Status AddShape(const int64_t* dims, int rank, Feature* feature) {
+    feature->bags = 1;
+    for (int i = 0; i < rank; ++i) {
+      if (dims[i] < 0) return Refuse("", "the ids have the negative dimension ", dims[i], ".");
+      feature->bags = tensorflow::MultiplyWithoutOverflow(feature->bags, dims[i]);
+      if (feature->bags < 0 || feature->bags > kMaxIds) return TooMany();
+    }
+    shapes.insert(shapes.end(), dims, dims + rank);
+    return absl::OkStatus();
+  }
+
+  absl::Status AddSparse(const tensorflow::Tensor& indices, const tensorflow::Tensor& shape,
+                         int64_t count, Feature* feature) {
+    const int64_t rank = shape.NumElements(), *const dims = Data<int64_t>(shape);
+    if (rank == 0 || indices.dims() != 2 || indices.dim_size(0) != count ||
+        indices.dim_size(1) != rank) {
+      return Refuse("", "the sparse indices have shape ", indices.shape().DebugString(), " for ",
+                    count, " ids of rank ", rank, ".");
+    }
+    const int outer = std::max<int64_t>(rank - 1, 1);
+    TF_RETURN_IF_ERROR(AddShape(dims, outer, feature));
+    std::vector<int64_t>& splits = own_splits_.emplace_back(feature->bags + 1);
+    const int64_t* index = Data<int64_t>(indices);
+    for (int64_t i = 0, previous = 0; i < count; ++i, index += rank) {
+      int64_t bag = 0;
+      bool inside = true;
+      for (int d = 0; d < outer && inside; ++d) {
+        inside = 0 <= index[d] && index[d] < dims[d];
+        if (inside) bag = bag * dims[d] + index[d];
+      }
+      if (!inside || bag < previous) {
+        return Refuse("", "the sparse indices must lie within the dense shape and be in order, ",
+                      "but entry ", i, " is not. tf.sparse.reorder sorts them.");
+      }
+      ++splits[(previous = bag) + 1];
+    }
+    std::partial_sum(splits.begin(), splits.end(), splits.begin());
+    feature->splits = splits.data();
+    return absl::OkStatus();
+  }
+
+  tensorflow::OpKernelContext* context_;
+  int next_layout_, next_weights_;
+  std::list<std::vector<int64_t>> own_splits_;
+};
+
+}  // namespace tf_sparse
+
+#endif  // TF_SPARSE_CC_KERNELS_FEATURES_INPUT_H_

@@ -1,0 +1,124 @@
+// Packing and pooling, against plain loops.
+
+#include <algorithm>
+
+#include "cc/cpu/pack_bags.h"
+#include "cc/cpu/pool.h"
+#include "cc/tests/check.h"
+#include "cc/tests/inputs.h"
+
+namespace tf_sparse {
+namespace {
+
+struct Packed {
+  explicit Packed(const std::vector<Feature>& features) {
+    Team team(3, ScheduleOnNewThread);
+    const BagPacker packer(features, team);
+    rows.resize(packer.kept());
+    bags.resize(packer.kept());
+    scales.resize(packer.scaled() ? packer.kept() : 0);
+    bad = packer.Write(rows.data(), bags.data(), scales.data(), team);
+  }
+
+  std::vector<int64_t> rows;
+  std::vector<int32_t> bags;
+  std::vector<float> scales;
+  std::optional<BadId> bad;
+};
+
+TEST(PacksEveryKindOfFeature) {
+  constexpr int64_t kIds = 42000;
+  const std::vector<int64_t> ids = SkewedIds(kIds, 999);
+  const std::vector<int32_t> narrow(ids.begin(), ids.end());
+  const std::vector<float> weights = Floats(kIds);
+  std::vector<int64_t> splits{0, 0, 20000};  // an empty bag, and one that is longer than a task
+  while (splits.back() < kIds)
+    splits.push_back(std::min<int64_t>(splits.back() + generator() % 9, kIds));
+  const int64_t ragged = splits.size() - 1;
+  std::vector<Feature> features{
+      {ids.data(), nullptr, kIds, nullptr, 1, 1000, 0},
+      {narrow.data(), weights.data(), kIds / 7, nullptr, 7, 1000, 1000, Combiner::kMean, true},
+      {ids.data(), nullptr, 5, nullptr, 0, 1000, 1000, Combiner::kMean},
+      {ids.data(), weights.data(), ragged, splits.data(), 1, 50, 2000, Combiner::kSqrtn, false,
+       true},
+      {narrow.data(), nullptr, ragged, splits.data(), 1, 1000, 2050, Combiner::kSqrtn},
+  };
+  const Packed packed(features);
+  CHECK(!packed.bad);
+  size_t at = 0;
+  int32_t number = 0;
+  for (const Feature& feature : features) {
+    for (int64_t bag = 0; bag < feature.bags; ++bag, ++number) {
+      std::vector<std::pair<int64_t, double>> kept;
+      double sum = 0, squares = 0;
+      for (int64_t i = feature.BagStart(bag); i < feature.BagStart(bag + 1); ++i) {
+        if ((feature.drops_zero && ids[i] == 0) || ids[i] >= feature.rows) continue;
+        const double weight = kept.emplace_back(ids[i], feature.weights ? weights[i] : 1).second;
+        sum += weight;
+        squares += weight * weight;
+      }
+      const double divisors[] = {1, sum, std::sqrt(squares)};
+      for (const auto& [id, weight] : kept) {
+        CHECK(packed.rows.at(at) == feature.first_row + id && packed.bags[at] == number);
+        CHECK(Near(packed.scales[at++], weight / divisors[static_cast<int>(feature.combiner)]));
+      }
+    }
+  }
+  CHECK(at == packed.rows.size());
+
+  features[3].drops_outside = false;
+  const BadId bad = Packed(features).bad.value();
+  const auto first = std::find_if(ids.begin(), ids.end(), [](int64_t id) { return id >= 50; });
+  CHECK(bad.feature == 3 && bad.position == first - ids.begin() && bad.id == *first);
+}
+
+TEST(PoolsBagsOfEveryLength) {
+  for (int64_t width : kWidths) {
+    const int64_t count = width < 100 ? 12000 : 1200;
+    const std::vector<int64_t> rows = SkewedIds(count, 299);
+    const std::vector<float> table = Floats(300 * width), scales = Floats(count);
+    std::vector<int32_t> bags(count, 2);
+    for (int64_t i = 50; i < count; ++i)
+      bags[i] = bags[i - 1] + (generator() % 4 ? 0 : generator() % 3);
+    const int64_t total = bags.back() + 3;
+    for (const float* own_scales : {scales.data(), static_cast<const float*>(nullptr)}) {
+      std::vector<double> expected(total * width);
+      for (int64_t i = 0; i < count * width; ++i) {
+        const int64_t at = i / width, column = i % width;
+        expected[bags[at] * width + column] +=
+            table[rows[at] * width + column] * (own_scales ? scales[at] : 1);
+      }
+      for (Isa isa : Isas()) {
+        std::vector<float> upper(5 * width, NAN), lower((total - 5) * width, NAN);
+        Team team(3, ScheduleOnNewThread, isa);
+        CHECK(Pool({{{table.data(), 300}}, width}, rows.data(), bags.data(), own_scales, count,
+                   {{{upper.data(), 5}, {lower.data(), total - 5}}, width}, team));
+        upper.insert(upper.end(), lower.begin(), lower.end());
+        CHECK(std::equal(upper.begin(), upper.end(), expected.begin(), Near));
+      }
+    }
+  }
+}
+
+TEST(PoolRefusesWhatIsOutOfRangeOrOrder) {
+  constexpr int64_t kCount = 20000;
+  const std::vector<float> table = Floats(4);
+  std::vector<float> sums(kCount / 2);
+  const auto accepts = [&](int64_t place, int32_t row, int32_t bag) {
+    std::vector<int32_t> rows(kCount, 3), bags(kCount);
+    for (int64_t i = 0; i < kCount; ++i) bags[i] = i / 2;
+    rows[place] = row;
+    bags[place] = bag;
+    Team team(3, ScheduleOnNewThread);
+    return Pool({{{table.data(), 4}}, 1}, rows.data(), bags.data(), nullptr, kCount,
+                {{{sums.data(), kCount / 2}}, 1}, team);
+  };
+  for (int32_t place : {0, 8191, 8192, 9001, 19999}) {
+    CHECK(accepts(place, 0, place / 2));
+    for (int32_t row : {-1, 4}) CHECK(!accepts(place, row, place / 2));
+    for (int32_t bag : {-1, place / 2 - 3, place / 2 + 3, 10000}) CHECK(!accepts(place, 0, bag));
+  }
+}
+
+}  // namespace
+}  // namespace tf_sparse

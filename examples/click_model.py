@@ -1,0 +1,137 @@
+"""Trains a DLRM click model on a file in Criteo's layout, or on generated clicks."""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import clicks
+import keras
+import numpy as np
+from clicks import CATEGORIES, COUNTS, Clicks
+from text_files import TextError
+
+import tf_sparse
+
+BOTTOM, TOP = (512, 256), (512, 256)
+LEARNING_RATE = 0.02
+GENERATED_EXAMPLES = 200_000
+MIN_EXAMPLES = 20
+# A category seen less often in training shares row 0 with the empty and the unseen ones.
+MIN_OCCURRENCES = 3
+
+Lookup = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+
+
+def tables_of(rows: Mapping[str, int], width: int) -> tf_sparse.DistEmbeddingCollection:
+    tables = {name: tf_sparse.Table(own, width, combiner="sum") for name, own in rows.items()}
+    return tf_sparse.DistEmbeddingCollection(tables, name="tables")
+
+
+def build_model(look_up: Lookup, ids: Mapping[str, keras.KerasTensor]) -> keras.Model:
+    """The counts become one more vector, and the dot products of all pairs give the logit.
+
+    This is the DLRM of Naumov et al. (2019).
+    """
+    vectors = list(look_up(ids).values())
+    width = vectors[0].shape[-1]
+    bottom = counts = keras.Input((COUNTS,), name="counts")
+    for units in (*BOTTOM, width):
+        bottom = keras.layers.Dense(units, "relu")(bottom)
+    count = len(vectors) + 1
+    stacked = keras.ops.reshape(keras.ops.concatenate([bottom, *vectors], 1), (-1, count, width))
+    products = keras.ops.reshape(keras.ops.einsum("bik,bjk->bij", stacked, stacked), (-1, count**2))
+    pairs = keras.ops.take(products, np.flatnonzero(np.tri(count, k=-1)), axis=1)
+    top = keras.ops.concatenate([bottom, pairs], 1)
+    for units in TOP:
+        top = keras.layers.Dense(units, "relu")(top)
+    return keras.Model({"counts": counts, **ids}, keras.layers.Dense(1)(top))
+
+
+def features(data: Clicks, training: int) -> tuple[dict[str, np.ndarray], dict[str, int]]:
+    """The model's inputs, and each table's rows. Only the first `training` examples name rows."""
+    inputs = {"counts": np.arcsinh(np.nan_to_num(data.counts))}
+    rows = {}
+    for index in range(CATEGORIES):
+        name, column = f"C{index + 1}", data.categories[:, index]
+        known, occurrences = np.unique(column[:training], return_counts=True)
+        known = known[(occurrences >= MIN_OCCURRENCES) & (known != 0)]
+        inputs[name] = np.where(np.isin(column, known), np.searchsorted(known, column) + 1, 0)
+        rows[name] = len(known) + 1
+    return inputs, rows
+
+
+def auc(labels: np.ndarray, scores: np.ndarray) -> float:
+    """How often a click outscores an impression without one. Ties count half."""
+    others = np.sort(scores[labels == 0])
+    below = sum(np.searchsorted(others, scores[labels == 1], side) for side in ("left", "right"))
+    return float(np.mean(below) / (2 * len(others)))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", nargs="?", type=Path, help="tab-separated, or CSV with a header")
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--width", type=int, default=16, help="of the tables")
+    parser.add_argument(
+        "--batch", type=int, help="default: a fiftieth of the examples, up to 1,024"
+    )
+    parser.add_argument("--examples", type=int, help="how many to generate, or to read at most")
+    arguments = parser.parse_args()
+    for name in ("epochs", "width", "batch", "examples"):
+        if (value := getattr(arguments, name)) is not None and value < 1:
+            parser.error(f"--{name} must be at least 1")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    if arguments.file is None:
+        print("No file was given, so these clicks are generated. They say nothing of real ones.")
+        data = clicks.generate(arguments.examples or GENERATED_EXAMPLES)
+    else:
+        try:
+            data = clicks.load(arguments.file, arguments.examples or sys.maxsize)
+        except TextError as error:
+            sys.exit(str(error))
+    total = len(data.labels)
+    training = total * 4 // 5  # Criteo's files are in order of time, so the test is the future
+    if total < MIN_EXAMPLES or len(set(data.labels[training:])) < 2:
+        sys.exit(
+            f"There are {total} impressions. At least {MIN_EXAMPLES} are needed, and the last "
+            "fifth must have some with a click and some without."
+        )
+    inputs, rows = features(data, training)
+    print(
+        f"{total:,} impressions, {data.labels.mean():.1%} clicked; "
+        f"{len(rows)} tables of {min(rows.values()):,} to {max(rows.values()):,} rows"
+    )
+
+    keras.utils.set_random_seed(0)
+    ids = {name: keras.Input((), dtype="int64", name=name) for name in rows}
+    model = build_model(tables_of(rows, arguments.width), ids)
+    model.compile(
+        tf_sparse.SparseAdagrad(LEARNING_RATE, initial_accumulator_value=1e-4, row_wise=True),
+        keras.losses.BinaryCrossentropy(from_logits=True),
+    )
+    batch, ends = arguments.batch or min(max(total // 50, 1), 1024), [time.perf_counter()]
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
+    )
+    train = {name: column[:training] for name, column in inputs.items()}
+    model.fit(train, data.labels[:training], batch, arguments.epochs, callbacks=[clock])
+
+    scores = model.predict(
+        {name: column[training:] for name, column in inputs.items()}, 4096, verbose=0
+    )
+    area = auc(data.labels[training:], scores[:, 0])
+    print(f"\nTest AUC: {area:.4f} on the last {total - training:,}")
+    speed = min(batch, training) / statistics.median(np.diff(ends))
+    print(f"Training: {speed:,.0f} examples a second, in the median step of {batch}")
+
+
+if __name__ == "__main__":
+    main()

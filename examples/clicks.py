@@ -1,0 +1,114 @@
+"""Ad impressions in Criteo's layout: a label, 13 counts and 26 categories, any of them empty."""
+
+import itertools
+import math
+import re
+import zlib
+from array import array
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from text_files import TextError, lines_of, rows_of
+
+COUNTS, CATEGORIES = 13, 26
+COLUMNS = [
+    "label",
+    *(f"i{i + 1}" for i in range(COUNTS)),
+    *(f"c{i + 1}" for i in range(CATEGORIES)),
+]
+SEPARATORS = ("\t", ",", ";", "|")
+# How far down a header or the first impression may be.
+PREAMBLE_LINES = 30
+# Digits in groups, such as 1,382, are not taken: they may as well be a fraction.
+NUMBER = re.compile(r"[-+]?\d+([.,]0{1,2})?")
+
+
+class Clicks(NamedTuple):
+    labels: np.ndarray
+    counts: np.ndarray  # NaN where empty
+    categories: np.ndarray  # 32-bit hashes, and 0 where empty
+
+
+def generate(examples: int, seed: int = 0) -> Clicks:
+    """Made-up impressions whose clicks follow two counts, a few categories and a pair of them."""
+    random = np.random.default_rng(seed)
+    sizes = np.geomspace(5, 100_000, CATEGORIES).astype(int)
+    categories = random.zipf(1.2, (examples, CATEGORIES)) % sizes
+    counts = np.floor(random.lognormal(1, 1.5, (examples, COUNTS)))
+    effects = [random.normal(size=size)[ids] for size, ids in zip(sizes, categories.T, strict=True)]
+    logits = (
+        0.5 * sum(effects[::4]) + effects[1] * effects[2] + np.log1p(counts[:, :2]) @ [0.5, -0.5]
+    )
+    labels = random.logistic(size=examples) < logits - np.mean(logits) - 1.5
+    counts[random.random(counts.shape) < 0.1] = np.nan
+    return Clicks(labels.astype("float32"), counts.astype("float32"), categories.astype("uint32"))
+
+
+def _header_columns(cells: list[str]) -> list[int] | None:
+    names = [re.sub("[^a-z0-9]", "", cell.lower()) for cell in cells]
+    if len(set(names) & set(COLUMNS)) < len(COLUMNS) / 2:
+        return None
+    if wrong := [name.upper() for name in COLUMNS if names.count(name) != 1]:
+        raise TextError(f"the header must have each of {', '.join(wrong)} exactly once.")
+    return [names.index(name) for name in COLUMNS]
+
+
+def _layout(preamble: list[str]) -> tuple[str, list[int], int, int]:
+    """The separator, where each of COLUMNS is, the cells in a line, and the first line of data."""
+    for number, line in enumerate(preamble, 1):
+        for separator in SEPARATORS:
+            for _, cells in rows_of([line], separator):
+                if columns := _header_columns(cells):
+                    return separator, columns, len(cells), number + 1
+                if len(cells) > COUNTS and NUMBER.fullmatch(cells[0]):
+                    return separator, list(range(len(COLUMNS))), len(COLUMNS), number
+    raise TextError(
+        "found no impressions. Expected a label, 13 counts and 26 categories on each line, in that "
+        "order or under the header Label, I1 to I13 and C1 to C26."
+    )
+
+
+def _number(cell: str) -> float | None:
+    return float(cell.replace(",", ".")) if NUMBER.fullmatch(cell) and len(cell) < 30 else None
+
+
+def _read(path: Path, limit: int) -> Clicks:
+    lines = lines_of(path)
+    preamble = list(itertools.islice(lines, PREAMBLE_LINES))
+    separator, columns, width, first = _layout(preamble)
+    labels, counts, categories = array("f"), array("f"), array("I")
+    for number, cells in rows_of(itertools.chain(preamble, lines), separator):
+        if number < first or not any(cells) or cells[0].startswith("#"):
+            continue
+        if len(cells) <= max(columns) or any(cells[width:]):
+            raise TextError(f"line {number} has {len(cells)} columns, but {width} were expected.")
+        label, *own = (cells[column] for column in columns)
+        if (value := _number(label)) not in (0, 1):
+            if _header_columns(cells) == columns:
+                continue  # files joined end to end
+            raise TextError(f"line {number}: the label {label!r} is neither 0 nor 1.")
+        labels.append(value or 0)
+        for index, cell in enumerate(own[:COUNTS], 1):
+            if (value := _number(cell) if cell else math.nan) is None:
+                raise TextError(
+                    f"line {number}: the count I{index}, {cell!r}, is not plainly a whole number. "
+                    "Write it in digits alone, or leave it empty."
+                )
+            counts.append(value)
+        categories.extend(zlib.crc32(cell.encode()) for cell in own[COUNTS:])
+        if len(labels) == limit:
+            break
+    if not labels:
+        raise TextError("there is a header but no impressions.")
+    return Clicks(
+        np.array(labels), np.reshape(counts, (-1, COUNTS)), np.reshape(categories, (-1, CATEGORIES))
+    )
+
+
+def load(path: Path, limit: int) -> Clicks:
+    """The first `limit` impressions."""
+    try:
+        return _read(path, limit)
+    except (OSError, TextError) as error:
+        raise TextError(f"{path}: {getattr(error, 'strerror', None) or error}") from None

@@ -1,0 +1,226 @@
+"""Many tables in one layer."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse.distribute.layout import Section
+from tf_sparse.distribute.partition import Partition
+from tf_sparse.distribute.planner import Plan, Request, section_of
+from tf_sparse.layers import features as forms
+from tf_sparse.layers import ids as id_rules
+from tf_sparse.layers.base import TableLayer, makes_mask
+from tf_sparse.layers.features import Feature
+from tf_sparse.layers.table import Table
+from tf_sparse.ops.checks import FeatureName
+from tf_sparse.optimizers.constraints import acts_on_each_row
+
+# Their penalty on several tables' rows is the sum of those on each table's.
+_ADDITIVE = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2, type(None))
+
+
+@keras.saving.register_keras_serializable("tf_sparse")
+class DistEmbeddingCollection(TableLayer):
+    """Looks up a dict of features in many tables, with the same few ops however many there are.
+
+    >>> collection = DistEmbeddingCollection(
+    ...     tables={"users": Table(1000, 8), "items": Table(5000, 8, combiner="mean")},
+    ...     features={"user": "users", "item": "items", "history": "items"},
+    ... )
+    >>> history = tf.ragged.constant([[7, 4999, 7], []])
+    >>> found = collection({"user": [3, 5], "item": [7, 9], "history": history})
+    >>> {name: tuple(rows.shape) for name, rows in found.items()}
+    {'user': (2, 8), 'item': (2, 8), 'history': (2, 8)}
+
+    Each feature gets what a `DistEmbedding` with its table's options would give it. The call's
+    `weights` are a dict too, for any of the features whose table has a `combiner`.
+
+    Tables of one width and dtype are stacked into one variable on each device. Under a strategy a
+    planner decides which rows go where: print `plan` to see it.
+
+    Args:
+        tables: A dict from names to `Table`s.
+        features: A dict from the name of each feature to that of its table. By default each table
+            has one feature of its own name.
+        **kwargs: The arguments of `keras.Layer`.
+    """
+
+    def __init__(
+        self, tables: Mapping[str, Table], features: Mapping[str, str] | None = None, **kwargs: Any
+    ) -> None:
+        _check_dict("tables", tables, Table, "tf_sparse.Table")
+        features = {name: name for name in tables} if features is None else features
+        _check_dict("features", features, str, "the name of a table")
+        for feature, table in features.items():
+            if table not in tables:
+                raise ValueError(
+                    f"Feature '{feature}' is given the table '{table}', but the tables are "
+                    f"{list(tables)}."
+                )
+        super().__init__(tables, features, **kwargs)
+
+    @property
+    def plan(self) -> Plan:
+        """Each table's `sharding` and `devices`. It can be read before any memory is taken."""
+        return self._plan(self._replicas().holders)
+
+    def _plan(self, devices: int) -> Plan:
+        requests = {}
+        for name, table in self._own.tables.items():
+            rows = Partition.create(table.input_dim, table.num_shards, table.partition, devices)
+            element_bytes = self._storage_dtype(table).size
+            requests[name] = Request(table.sharding, rows, table.output_dim, element_bytes)
+        return Plan(requests, devices)
+
+    def _stacking(self, devices: int) -> dict[str, dict[str, Section]]:
+        """Neither the stacks nor the order within them depend on the plan, so files do not."""
+        plan = self._plan(devices)
+        stacks: dict[Any, dict[str, Section]] = defaultdict(dict)
+        for name in plan:
+            table = self._own.tables[name]
+            regularizer, constraint = table.embeddings_regularizer, table.embeddings_constraint
+            alone = type(regularizer) not in _ADDITIVE or not acts_on_each_row(constraint)
+            config = table.get_config()
+            options = repr([config["embeddings_regularizer"], config["embeddings_constraint"]])
+            key = name if alone else (table.output_dim, self._storage_dtype(table), options)
+            stacks[key][name] = section_of(plan, name)
+        return {f"embeddings{index}": stack for index, stack in enumerate(stacks.values())}
+
+    def _known(self, table: str) -> str:
+        if table not in self._own.tables:
+            raise ValueError(
+                f"Layer '{self.name}' has no table {table!r}, but only {list(self._own.tables)}."
+            )
+        return table
+
+    def get_table(self, name: str) -> np.ndarray:
+        """Returns a copy of one whole table, in id order. Every worker must call this."""
+        return self._read(self._known(name))
+
+    def set_table(self, name: str, array: Any) -> None:
+        """Overwrites one whole table with an `(input_dim, output_dim)` array in id order."""
+        self._write(self._known(name), array, f"Table '{name}'")
+
+    def _table_of(self, feature: str) -> Table:
+        return self._own.tables[self._own.features[feature]]
+
+    def _check_names(self, features: Any, weights: Any) -> None:
+        known = self._own.features
+        for argument, given in (
+            ("features", features),
+            ("weights", {} if weights is None else weights),
+        ):
+            if not isinstance(given, Mapping):
+                raise TypeError(
+                    f"Layer '{self.name}' needs `{argument}` as a dict by the features' names. "
+                    f"Received: {type(given).__name__}"
+                )
+            if unknown := [name for name in given if name not in known]:
+                raise ValueError(
+                    f"Layer '{self.name}' was given `{argument}` for the unknown features "
+                    f"{unknown}. Its features are {list(known)}."
+                )
+        if missing := [name for name in known if features.get(name) is None]:
+            raise ValueError(f"Layer '{self.name}' is missing the features {missing}.")
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, features: Any, weights: Any = None, **kwargs: Any) -> Any:
+        self._check_names(features, weights)
+        ids = {name: id_rules.as_tensor(own, FeatureName(name)) for name, own in features.items()}
+        if weights:
+            kwargs["weights"] = {
+                name: forms.weights_as_tensor(own, FeatureName(name))
+                for name, own in weights.items()
+            }
+        return super().__call__(ids, **kwargs)
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, features: Mapping[str, Any], weights: Any = None) -> dict[str, Any]:
+        by_stack = defaultdict(list)
+        # In the order of the stacked rows, so that the update can sort each table's ids apart.
+        for name, table in sorted(self._own.features.items(), key=lambda pair: pair[::-1]):
+            first_row, own_weights = self._place(table)[1].first, (weights or {}).get(name)
+            feature = Feature.of(
+                FeatureName(name), self._table_of(name), first_row, features[name], own_weights
+            )
+            by_stack[self._own.places[table][0]].append(feature)
+        outputs: dict[str, Any] = {}
+        for index, own in by_stack.items():
+            names = [feature.name for feature in own]
+            outputs.update(zip(names, self._pool(self._own.stacks[index], own), strict=True))
+        return {name: outputs[name] for name in self._own.features}
+
+    def compute_mask(self, features: Mapping[str, Any], previous_mask: Any = None) -> Any:
+        return {
+            name: keras.ops.not_equal(features[name], 0)
+            if makes_mask(self._table_of(name))
+            else None
+            for name in self._own.features
+        }
+
+    def compute_output_shape(self, input_shape: Mapping[str, Any]) -> dict[str, Any]:
+        names = self._own.features
+        return {name: forms.output_shape(self._table_of(name), input_shape[name]) for name in names}
+
+    def compute_output_spec(self, features: Mapping[str, Any], weights: Any = None) -> Any:
+        return {
+            name: forms.output_spec(
+                FeatureName(name),
+                self._table_of(name),
+                features[name],
+                (weights or {}).get(name),
+                self.compute_dtype,
+            )
+            for name in self._own.features
+        }
+
+    def save_own_variables(self, store: Any) -> None:
+        for name in self._own.places:
+            store[_store_key(name)] = self._place(name)[1].read()
+
+    def load_own_variables(self, store: Any) -> None:
+        if not len(store.keys()) and not self.built:
+            return
+        windows = {_store_key(name): self._place(name)[1] for name in self._own.tables}
+        if set(store.keys()) != set(windows):
+            raise ValueError(
+                f"Layer '{self.name}' has {sorted(windows)}, but the file has "
+                f"{sorted(store.keys())} for it."
+            )
+        sources = {key: store[key] for key in windows}
+        for key, window in windows.items():
+            window.check_shape(sources[key].shape)
+        for key, window in windows.items():
+            window.write(sources[key])
+
+    def get_config(self) -> dict[str, Any]:
+        # Lists of pairs, because Keras reads a meaning into some keys of a dict.
+        return {
+            **super().get_config(),
+            "tables": [[name, table.get_config()] for name, table in self._own.tables.items()],
+            "features": [list(pair) for pair in self._own.features.items()],
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "DistEmbeddingCollection":
+        tables = {name: Table.from_config(own) for name, own in config["tables"]}
+        return cls(**{**config, "tables": tables, "features": dict(config["features"])})
+
+
+def _store_key(table: str) -> str:
+    """HDF5 would take a slash for a folder."""
+    return "table " + table.replace("%", "%25").replace("/", "%2F")
+
+
+def _check_dict(argument: str, value: Any, kind: type, expected: str) -> None:
+    if not isinstance(value, Mapping) or not value:
+        raise ValueError(f"`{argument}` must be a dict that is not empty. Received: {value!r}")
+    for name, entry in value.items():
+        if not (isinstance(name, str) and name and isinstance(entry, kind)):
+            raise ValueError(
+                f"`{argument}` must map each name to {expected}. Received: {name!r}: {entry!r}"
+            )

@@ -1,0 +1,111 @@
+"""The options of one table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from tf_sparse import arguments
+from tf_sparse.distribute.partition import Partition
+from tf_sparse.distribute.planner import SHARDINGS
+from tf_sparse.optimizers.constraints import acts_on_each_row
+
+
+@keras.saving.register_keras_serializable("tf_sparse")
+class Table:
+    """One table of a `DistEmbeddingCollection`. It only describes the table, and holds no variable.
+
+    Args:
+        input_dim: The number of rows.
+        output_dim: The width of a row.
+        embeddings_initializer: A Keras initializer.
+        sharding: `"replicated"` keeps a copy on every device, `"whole"` keeps the table on one, and
+            `"rows"` splits it by row. `"auto"` leaves the choice to the planner, unless
+            `num_shards` or `partition` is given, which means `"rows"`.
+        mask_zero, num_shards, partition, out_of_range, combiner, table_dtype, weights,
+        embeddings_regularizer, embeddings_constraint: As in `DistEmbedding`.
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        embeddings_initializer: Any = "uniform",
+        *,
+        sharding: str = "auto",
+        mask_zero: bool = False,
+        num_shards: int | None = None,
+        partition: str | Sequence[int] = "mod",
+        out_of_range: str = "error",
+        combiner: str | None = None,
+        table_dtype: Any = None,
+        weights: Any = None,
+        embeddings_regularizer: Any = None,
+        embeddings_constraint: Any = None,
+    ) -> None:
+        self.input_dim = arguments.positive_integer("input_dim", input_dim)
+        self.output_dim = arguments.positive_integer("output_dim", output_dim)
+        self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
+        self.mask_zero = bool(mask_zero)
+        if num_shards is not None:
+            num_shards = arguments.positive_integer("num_shards", num_shards)
+        shards = Partition.create(self.input_dim, num_shards, partition).shards
+        self.num_shards = num_shards
+        self.partition = partition if isinstance(partition, str) else [int(p) for p in partition]
+        self.sharding = arguments.one_of("sharding", sharding, SHARDINGS)
+        if num_shards is not None or self.partition != "mod":
+            if sharding not in ("auto", "rows"):
+                raise ValueError(
+                    f'`num_shards` and `partition` need sharding="rows". Received: {sharding=}'
+                )
+            self.sharding = "rows"
+        self.out_of_range = arguments.one_of("out_of_range", out_of_range, ("error", "zeros"))
+        if combiner is not None:
+            arguments.one_of("combiner", combiner, ("sum", "mean", "sqrtn"))
+        self.combiner = combiner
+        if table_dtype is not None:
+            table_dtype = getattr(
+                table_dtype, "name", getattr(table_dtype, "__name__", table_dtype)
+            )
+            arguments.one_of("table_dtype", table_dtype, ("float32", "float16", "bfloat16"))
+        self.table_dtype = table_dtype
+        if isinstance(weights, list | tuple) and len(weights) == 1 and np.ndim(weights[0]) == 2:
+            (weights,) = weights
+        self.weights = None if weights is None else checked_values(self, weights, "The table")
+        self.embeddings_regularizer = keras.regularizers.get(embeddings_regularizer)
+        self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
+        check_constraint(self, shards)
+
+    def get_config(self) -> dict[str, Any]:
+        """Leaves out `weights`, which are saved as the variables that they went into."""
+        config = {name: value for name, value in vars(self).items() if name != "weights"}
+        return {
+            **config,
+            "embeddings_initializer": keras.initializers.serialize(self.embeddings_initializer),
+            "embeddings_regularizer": keras.regularizers.serialize(self.embeddings_regularizer),
+            "embeddings_constraint": keras.constraints.serialize(self.embeddings_constraint),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Table":
+        return cls(**config)
+
+
+def check_constraint(table: Table, shards: int) -> None:
+    if shards > 1 and not acts_on_each_row(table.embeddings_constraint):
+        raise ValueError(
+            "A table with several shards needs an `embeddings_constraint` that treats each row "
+            "by itself, such as NonNeg() or MaxNorm(axis=1). Received: "
+            f"embeddings_constraint={table.embeddings_constraint!r}"
+        )
+
+
+def checked_values(table: Table, array: Any, subject: str) -> np.ndarray:
+    values = np.asarray(array)
+    if values.shape != (table.input_dim, table.output_dim) or values.dtype.kind in "OSUcMm":
+        raise ValueError(
+            f"{subject} needs real numbers of shape ({table.input_dim}, {table.output_dim}). "
+            f"Received: {values.dtype} of shape {values.shape}"
+        )
+    return values

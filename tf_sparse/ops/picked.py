@@ -1,0 +1,74 @@
+"""Rows picked from several matrices, which are copied out only if someone needs them so.
+
+The gradient of a pooled lookup has a row for each id, but that is only its bag's row, scaled. It is
+handed on as ordinary `tf.IndexedSlices`. If those reach our ops untouched within one graph, the ops
+read the bags' rows instead, and TensorFlow drops the copy as unused.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_sparse.ops import library
+
+
+class Picked(NamedTuple):
+    """Row i is row picks[i] of the matrices, one under another, times scales[i]."""
+
+    matrices: Sequence[tf.Tensor]  # of any rank: rows run along the last axis
+    picks: tf.Tensor  # int32
+    scales: tf.Tensor | None = None
+
+    def take(self, places: tf.Tensor) -> "Picked":
+        scales = None if self.scales is None else tf.gather(self.scales, places)
+        return Picked(self.matrices, tf.gather(self.picks, places), scales)
+
+    def op_inputs(self) -> dict[str, Any]:
+        return {"picks": self.picks, "scales": scales_input(self.scales)}
+
+    def values(self, ids: tf.Tensor | None = None, table_rows: int = -1) -> tf.Tensor:
+        if library.has_kernel(self.matrices[0].dtype):
+            ids = self.picks if ids is None else ids
+            return library.kernels.tf_sparse_spread(
+                self.matrices, ids, **self.op_inputs(), table_rows=table_rows
+            )
+        return self.values_portably()
+
+    def values_portably(self) -> tf.Tensor:
+        stacked = tf.concat([tf.reshape(m, [-1, m.shape[-1]]) for m in self.matrices], 0)
+        values = tf.gather(stacked, self.picks)
+        return values if self.scales is None else values * self.scales[:, None]
+
+    def slices(self, ids: tf.Tensor, shape: Sequence[int]) -> tf.IndexedSlices:
+        """The caller vouches that the ids are rows of a table of this shape."""
+        return tf.IndexedSlices(self.values(ids, shape[0]), ids, tf.constant(list(shape), tf.int64))
+
+    @classmethod
+    def behind(cls, slices: Any, table_rows: Any) -> "Picked | None":
+        """What `slices` made these from, if it did so in this graph and for such a table."""
+        if not isinstance(slices, tf.IndexedSlices) or not tf.is_symbolic_tensor(slices.values):
+            return None
+        op = slices.values.op
+        if op.type != "TfSparseSpread" or not isinstance(table_rows, int):
+            return None
+        *matrices, ids, picks, scales = op.inputs
+        fits = ids is slices.indices and op.get_attr("table_rows") == table_rows >= 0
+        return cls(matrices, picks, scales) if fits else None
+
+
+@tf.RegisterGradient("TfSparseSpread")
+def _spread_gradient(op: tf.Operation, upstream: Any) -> list[Any]:
+    """For the gradient of a gradient."""
+    *matrices, _, picks, scales = op.inputs
+    ones = tf.ones([tf.size(picks) - tf.size(scales)])
+    with tf.GradientTape() as tape:
+        tape.watch([*matrices, scales])
+        values = Picked(matrices, picks, tf.concat([scales, ones], 0)).values_portably()
+    *of_matrices, of_scales = tape.gradient(values, [*matrices, scales], upstream)
+    return [*of_matrices, None, None, of_scales]
+
+
+def scales_input(scales: tf.Tensor | None) -> tf.Tensor:
+    """The ops take no scales for all ones."""
+    return tf.zeros([0]) if scales is None else scales
