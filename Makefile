@@ -37,6 +37,7 @@ bazel-test: $(VENV)/installed $(BAZEL_HOME)/bin/bazel
 
 benchmark: $(VENV)/installed $(PEERS)/installed
 	$(BIN)/python benchmarks/updates.py --peers-python $(abspath $(PEERS))/bin/python
+	$(BIN)/python benchmarks/tables.py --peers-python $(abspath $(PEERS))/bin/python
 
 $(BAZEL_HOME)/bin/bazel:
 	micromamba create --yes --quiet --prefix $(BAZEL_HOME) --channel conda-forge bazel=$$(cat .bazelversion)

@@ -1,36 +1,34 @@
-"""Times many tables and a whole click model beside FBGEMM and Keras, in turns. Needs 22 GiB."""
+"""Times many tables and a whole click model beside FBGEMM and Keras, in turns. Needs 18 GiB."""
 
 import argparse
+import itertools
 import sys
 
 from contender import Contender, in_turns
 
-OURS, FBGEMM, KERAS = (
-    "tables_tensorflow.ours",
-    "tables_torch.fbgemm",
-    "tables_tensorflow.stock_keras",
-)
-TASKS = ("lookup", "adagrad", "row_wise", "dlrm")
+OURS, FBGEMM = "tables_tensorflow.ours", "tables_torch.fbgemm"
+# What is timed, and beside whom. In "dlrm_tuned" PyTorch gets our example's hand-written gradient.
+TASKS = {
+    "lookup": FBGEMM,
+    "adagrad": FBGEMM,
+    "row_wise": FBGEMM,
+    "dlrm": FBGEMM,
+    "dlrm_tuned": FBGEMM,
+    "dlrm_keras": "tables_tensorflow.stock_keras",
+}
 
 
 def beside_peers(arguments: argparse.Namespace) -> None:
-    print("| ids | task | tf_sparse | FBGEMM | ratio | Keras | ratio |\n|" + " --- |" * 7)
-    for workload in arguments.workloads:
-        for task in arguments.tasks:
-            contenders = {OURS: Contender(sys.executable, OURS)}
-            if arguments.peers_python:
-                contenders[FBGEMM] = Contender(arguments.peers_python, FBGEMM)
-            if task == "dlrm" and not arguments.without_keras:
-                contenders[KERAS] = Contender(sys.executable, KERAS)
-            for contender in contenders.values():
-                contender.ask("prepare", task, workload)
-            medians = in_turns(contenders, arguments.rounds)
-            cells = [workload, task, f"{medians[OURS]:.1f}"]
-            for peer in (medians.get(FBGEMM), medians.get(KERAS)):
-                cells += [f"{peer:.1f}", f"{peer / medians[OURS]:.2f}x"] if peer else ["", ""]
-            print("|", " | ".join(cells), "|", flush=True)
-            for contender in contenders.values():
-                contender.close()
+    print("| ids | task | tf_sparse | peer | ratio |\n|" + " --- |" * 5)
+    for workload, task in itertools.product(arguments.workloads, arguments.tasks):
+        python = arguments.peers_python if TASKS[task] == FBGEMM else sys.executable
+        pair = {"ours": Contender(sys.executable, OURS), "peer": Contender(python, TASKS[task])}
+        for contender in pair.values():
+            contender.ask("prepare", task, workload)
+        ours, peer = in_turns(pair, arguments.rounds).values()
+        print(f"| {workload} | {task} | {ours:.1f} | {peer:.1f} | {peer / ours:.2f}x |", flush=True)
+        for contender in pair.values():
+            contender.close()
 
 
 def growth(rounds: int) -> None:
@@ -50,12 +48,13 @@ def growth(rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers-python", help="an interpreter with peers.txt installed")
+    parser.add_argument(
+        "--peers-python", required=True, help="an interpreter with peers.txt installed"
+    )
     parser.add_argument(
         "--workloads", nargs="*", choices=["single", "bags"], default=["single", "bags"]
     )
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
-    parser.add_argument("--without-keras", action="store_true")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--without-growth", action="store_true")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()

@@ -38,7 +38,7 @@ def _batches(workload: Tables, padded: bool = False) -> list[dict[str, Any]]:
 def ours(task: str, workload: Tables) -> Callable[[int], None]:
     layer = click_model.tables_of(_rows(workload), workload.width)
     optimizer = tf_sparse.SparseAdagrad(LEARNING_RATE, row_wise=task == "row_wise")
-    if task == "dlrm":
+    if task.startswith("dlrm"):
         return _fit(layer, optimizer, workload, padded=False)
     layer.build()
     if task != "lookup":

@@ -26,8 +26,9 @@ def fbgemm(task: str, workload: Tables) -> Callable[[int], None]:
     for batch in workload.bags():
         ids, lengths = (np.concatenate(parts) for parts in zip(*batch, strict=True))
         batches.append((torch.from_numpy(ids), torch.from_numpy(np.cumsum(np.append(0, lengths)))))
-    if task == "dlrm":
-        return _dlrm(lambda batch: layer(*batches[batch]), workload)
+    if task.startswith("dlrm"):
+        products = _SymmetricProducts.apply if task == "dlrm_tuned" else _products
+        return _dlrm(lambda batch: layer(*batches[batch]), products, workload)
     if task == "lookup":
         return torch.no_grad()(lambda batch: layer(*batches[batch]))
     upstream = torch.from_numpy(np.concatenate(list(workload.gradient()), 1))
@@ -39,7 +40,28 @@ def _layers(sizes: Sequence[int]) -> list[Any]:
     return [layer for pair in pairs for layer in (torch.nn.Linear(*pair), torch.nn.ReLU(True))]
 
 
-def _dlrm(look_up: Callable[[int], Any], workload: Tables) -> Callable[[int], None]:
+def _products(vectors: Any, left: Any, right: Any) -> Any:
+    """As PyTorch's users write it."""
+    return torch.bmm(vectors, vectors.transpose(1, 2))[:, left, right]
+
+
+class _SymmetricProducts(torch.autograd.Function):
+    """With the gradient that the example's PairProducts has."""
+
+    @staticmethod
+    def forward(context: Any, *inputs: Any) -> Any:
+        context.save_for_backward(*inputs)
+        return _products(*inputs)
+
+    @staticmethod
+    def backward(context: Any, upstream: Any) -> Any:
+        vectors, left, right = context.saved_tensors
+        places = torch.full((vectors.shape[1],) * 2, len(left))
+        places[left, right] = places[right, left] = torch.arange(len(left))
+        return torch.nn.functional.pad(upstream, (0, 1))[:, places] @ vectors, None, None
+
+
+def _dlrm(look_up: Callable[[int], Any], products: Any, workload: Tables) -> Callable[[int], None]:
     count, width = workload.count + 1, workload.width
     left, right = torch.tril_indices(count, count, -1)
     bottom = torch.nn.Sequential(*_layers([COUNTS, *BOTTOM, width]))
@@ -51,8 +73,7 @@ def _dlrm(look_up: Callable[[int], Any], workload: Tables) -> Callable[[int], No
     def step(batch: int) -> None:
         vector = bottom(counts[batch])
         stacked = torch.cat([vector, look_up(batch)], 1).view(-1, count, width)
-        pairs = torch.bmm(stacked, stacked.transpose(1, 2))[:, left, right]
-        logits = top(torch.cat([vector, pairs], 1))
+        logits = top(torch.cat([vector, products(stacked, left, right)], 1))
         optimizer.zero_grad()
         torch.nn.functional.binary_cross_entropy_with_logits(logits, labels[batch]).backward()
         optimizer.step()

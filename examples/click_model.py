@@ -11,6 +11,7 @@ from typing import Any
 import clicks
 import keras
 import numpy as np
+import tensorflow as tf
 from clicks import CATEGORIES, COUNTS, Clicks
 from text_files import TextError
 
@@ -31,6 +32,30 @@ def tables_of(rows: Mapping[str, int], width: int) -> tf_sparse.DistEmbeddingCol
     return tf_sparse.DistEmbeddingCollection(tables, name="tables")
 
 
+class PairProducts(keras.Layer):
+    """The dot product of each pair of an example's vectors."""
+
+    def call(self, vectors: tf.Tensor) -> tf.Tensor:
+        count = vectors.shape[1]
+        pairs = np.flatnonzero(np.tri(count, k=-1))
+        # For each cell of the square, its pair's place. The diagonal points past the last.
+        places = np.full((count, count), len(pairs))
+        places.flat[pairs] = np.arange(len(pairs))
+        places = np.minimum(places, places.T)
+
+        # TensorFlow's own gradient takes two products, a scatter and transposes. By symmetry one
+        # product does.
+        @tf.custom_gradient
+        def products(x: tf.Tensor) -> Any:
+            def gradient(upstream: tf.Tensor) -> tf.Tensor:
+                return tf.gather(tf.pad(upstream, [[0, 0], [0, 1]]), places, axis=1) @ x
+
+            square = tf.reshape(tf.matmul(x, x, transpose_b=True), [-1, count**2])
+            return tf.gather(square, pairs, axis=1), gradient
+
+        return products(vectors)
+
+
 def build_model(look_up: Lookup, ids: Mapping[str, keras.KerasTensor]) -> keras.Model:
     """The counts become one more vector, and the dot products of all pairs give the logit.
 
@@ -41,11 +66,9 @@ def build_model(look_up: Lookup, ids: Mapping[str, keras.KerasTensor]) -> keras.
     bottom = counts = keras.Input((COUNTS,), name="counts")
     for units in (*BOTTOM, width):
         bottom = keras.layers.Dense(units, "relu")(bottom)
-    count = len(vectors) + 1
-    stacked = keras.ops.reshape(keras.ops.concatenate([bottom, *vectors], 1), (-1, count, width))
-    products = keras.ops.reshape(keras.ops.einsum("bik,bjk->bij", stacked, stacked), (-1, count**2))
-    pairs = keras.ops.take(products, np.flatnonzero(np.tri(count, k=-1)), axis=1)
-    top = keras.ops.concatenate([bottom, pairs], 1)
+    stacked = keras.ops.concatenate([bottom, *vectors], 1)
+    stacked = keras.ops.reshape(stacked, (-1, len(vectors) + 1, width))
+    top = keras.ops.concatenate([bottom, PairProducts()(stacked)], 1)
     for units in TOP:
         top = keras.layers.Dense(units, "relu")(top)
     return keras.Model({"counts": counts, **ids}, keras.layers.Dense(1)(top))

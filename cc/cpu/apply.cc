@@ -115,6 +115,8 @@ struct RowUpdater {
 
 template <class Rule>
 struct UpdateSink {
+  static constexpr int kArrays = 1 + Rule::kSlots;
+
   void Prefetch(int64_t id) const {
     const TableView& table = updater.table;
     const int64_t row_bytes = table.width * ElementBytes(table.storage);

@@ -8,6 +8,8 @@ namespace {
 
 template <class Index>
 struct CopySink {
+  static constexpr int kArrays = 1;
+
   void Prefetch(int64_t) const {}
 
   template <int N>

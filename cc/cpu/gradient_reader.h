@@ -3,6 +3,7 @@
 #define TF_SPARSE_CC_CPU_GRADIENT_READER_H_
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "cc/cpu/isa.h"
@@ -20,7 +21,16 @@ struct Gradient {
   Gradient(StackedRows rows, const int32_t* picks, const float* scales)
       : rows(std::move(rows)), picks(picks), scales(scales) {}
 
-  // Where the ids pass from one matrix to the next, if the picks ascend. A hint for SortedIds.
+  // SortedIds::Sort for this gradient's ids. Call it once: unless the scales need positions, the
+  // picks move into the entries, which saves a random read for each.
+  template <class Index>
+  int64_t Sort(const Index* ids, int64_t count, int64_t max_id, Team& team, SortedIds* sorted) {
+    const std::vector<int64_t> cuts = Cuts(count);
+    return sorted->Sort(ids, count, max_id, team, cuts,
+                        scales ? nullptr : std::exchange(picks, nullptr));
+  }
+
+  // Where the ids pass from one matrix to the next, if the picks ascend.
   std::vector<int64_t> Cuts(int64_t count) const;
 
   StackedRows rows;

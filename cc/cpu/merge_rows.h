@@ -12,6 +12,7 @@
 #include "cc/cpu/gradient_reader.h"
 #include "cc/cpu/lanes.h"
 #include "cc/cpu/merge_plan.h"
+#include "cc/cpu/runs.h"
 #include "cc/cpu/sort_ids.h"
 #include "cc/cpu/team.h"
 
@@ -37,18 +38,11 @@ void MergeSpan(const SortedIds& ids, Span span, int64_t span_index, const Gradie
   const Entry* const entries = ids.entries() + span.begin;
   const int64_t size = span.end - span.begin;
 
-  // Where each id's entries start, found without a branch because none could be predicted.
   uint16_t starts[kMaxSpan + 1];
-  int64_t distinct = 1;
-  starts[0] = 0;
-  for (int64_t i = 1; i < size; ++i) {
-    starts[distinct] = static_cast<uint16_t>(i);
-    distinct += entries[i].key != entries[i - 1].key;
-  }
-  starts[distinct] = static_cast<uint16_t>(size);
+  const int64_t distinct = FindRuns([entries](int64_t i) { return entries[i].key; }, size, starts);
 
   const auto id_at = [&](int64_t ordinal) { return ids.Id(entries[starts[ordinal]].key); };
-  const int64_t ahead = RowsAhead(width);
+  const int64_t ahead = RowsAhead(width) * (Sink::kArrays == 1 ? 2 : 1);
   for (int64_t i = 0; i < std::min(ahead, distinct); ++i) sink.Prefetch(id_at(i));
   for (int64_t i = 0; i < distinct; ++i) {
     const int64_t later_id = id_at(std::min(i + ahead, distinct - 1));
@@ -60,7 +54,8 @@ void MergeSpan(const SortedIds& ids, Span span, int64_t span_index, const Gradie
 }  // namespace internal
 
 // Calls sink.Take<N>(MergedRow) once for each distinct id, from any of the team's threads, and
-// sink.Prefetch(id) for those that no `later_id` announces.
+// sink.Prefetch(id) for those that no `later_id` announces. Sink::kArrays says how many
+// arrays of rows it visits.
 template <class Sink>
 void MergeRows(const SortedIds& ids, const MergePlan& plan, const Gradient& gradient,
                const Sink& sink, Team& team) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 namespace tf_sparse {
@@ -32,6 +33,24 @@ void Normalize(Combiner combiner, float* weights, int64_t count) {
   for (int64_t i = 0; i < count; ++i) weights[i] *= factor;
 }
 
+// Gives each id of the bags [begin, end) its bag's number.
+void NumberBags(const Feature& feature, int64_t begin, int64_t end, int64_t first_bag,
+                int32_t* bags) {
+  if (!feature.splits && feature.length == 1)
+    return std::iota(bags, bags + (end - begin), first_bag + begin);
+  // Whole strides, which the next bag overwrites: a loop of a bag's own length is mispredicted.
+  constexpr int64_t kStride = 32;
+  const int64_t from = feature.BagStart(begin), size = feature.BagStart(end) - from;
+  for (int64_t bag = begin; bag < end; ++bag) {
+    const int32_t number = first_bag + bag;
+    int64_t at = feature.BagStart(bag) - from;
+    const int64_t stop = feature.BagStart(bag + 1) - from;
+    for (; at < stop && at + kStride <= size; at += kStride)
+      std::fill_n(bags + at, kStride, number);
+    for (; at < stop; ++at) bags[at] = number;
+  }
+}
+
 // Returns the position of the first bad id, or -1. The outputs point at this task's own part.
 template <class Index>
 int64_t Pack(const Feature feature, const Index* ids, int64_t begin, int64_t end, int64_t first_bag,
@@ -48,6 +67,10 @@ int64_t Pack(const Feature feature, const Index* ids, int64_t begin, int64_t end
   const bool drops = Drops(feature);
   if (!drops) {
     for (int64_t i = from; i < to; ++i) rows[i - from] = ids[i] + feature.first_row;
+  }
+  if (!drops && !scales) {
+    NumberBags(feature, begin, end, first_bag, bags);
+    return -1;
   }
   for (int64_t bag = begin, out = 0; bag < end; ++bag) {
     const int64_t start = feature.BagStart(bag), stop = feature.BagStart(bag + 1), first = out;

@@ -8,6 +8,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "cc/cpu/runs.h"
 #include "cc/cpu/sum_rows.h"
 
 namespace tf_sparse {
@@ -77,21 +78,16 @@ bool PoolBetween(const StackedRows& table, const Index* rows, const int32_t* bag
 
   const Buffer<int32_t> numbers = MakeBuffer<int32_t>(2 * count + 1);
   int32_t *const filled_bags = numbers.get(), *const starts = filled_bags + count;
-  int64_t filled = 0;
+  int64_t filled = count;
   if (bags == nullptr) {
-    filled = count;
-    std::iota(starts, starts + count, 0);
+    std::iota(starts, starts + count + 1, 0);
     std::iota(filled_bags, filled_bags + count, from.bag);
-  } else if (count > 0) {
+  } else {
     bags += from.position;
-    starts[filled++] = 0;
-    for (int64_t i = 1; i < count; ++i) {  // without a branch, because none could be predicted
-      starts[filled] = i;
-      filled += bags[i] != bags[i - 1];
-    }
+    RunOn(isa,
+          [&](auto) { filled = FindRuns([bags](int64_t i) { return bags[i]; }, count, starts); });
     for (int64_t i = 0; i < filled; ++i) filled_bags[i] = bags[starts[i]];
   }
-  starts[filled] = count;
   for (int64_t i = 0, next = from.bag; i <= filled; ++i, ++next) {
     const int64_t bag = i < filled ? filled_bags[i] : to.bag;
     if (bag < next || bag > to.bag) return false;
@@ -101,7 +97,9 @@ bool PoolBetween(const StackedRows& table, const Index* rows, const int32_t* bag
 
   const Buffer<const void*> addresses = MakeBuffer<const void*>(count + ahead);
   const StackedRows::View view = table.view();
-  for (int64_t i = 0; i < count; ++i) addresses[i] = view.Row<char>(rows[i]);
+  RunOn(isa, [=, to = addresses.get()](auto) {
+    for (int64_t i = 0; i < count; ++i) to[i] = view.Row<char>(rows[i]);
+  });
   std::fill_n(&addresses[count], ahead, addresses[count - 1]);
   for (int64_t i = 0; i < ahead; ++i) PrefetchBytes(addresses[i], view.row_bytes);
 

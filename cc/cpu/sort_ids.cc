@@ -131,7 +131,7 @@ std::vector<Run> AscendingRuns(const Index* ids, int64_t count, std::vector<int6
 
 // Least significant digit first: each thread has an equal share whatever the ids' distribution.
 template <class Index>
-void RadixSort(const Index* ids, Run run, Entry* entries, Team& team) {
+void RadixSort(const Index* ids, const int32_t* labels, Run run, Entry* entries, Team& team) {
   const Chunks chunks(run.end - run.begin, team);
   const int bits = std::max(BitWidth(run.largest - run.least), 1);
   // Counters must be fewer than entries, or clearing and summing them is most of the work.
@@ -142,8 +142,9 @@ void RadixSort(const Index* ids, Run run, Entry* entries, Team& team) {
   const Buffer<Entry> buffer = MakeBuffer<Entry>(passes > 1 ? chunks.size : 0);
   Entry *written = entries + run.begin, *spare = buffer.get();
   if (passes % 2 == 0) std::swap(written, spare);
-  const auto read_ids = [ids, begin = run.begin](int64_t i) {
-    return Entry{static_cast<uint32_t>(ids[begin + i]), static_cast<uint32_t>(begin + i)};
+  const auto read_ids = [ids, labels, begin = run.begin](int64_t i) {
+    return Entry{static_cast<uint32_t>(ids[begin + i]),
+                 static_cast<uint32_t>(labels ? labels[begin + i] : begin + i)};
   };
   RadixPass(read_ids, chunks, digit, written, team);
   for (int pass = 1; pass < passes; ++pass) {
@@ -157,7 +158,7 @@ void RadixSort(const Index* ids, Run run, Entry* entries, Team& team) {
 
 template <class Index>
 int64_t SortedIds::Sort(const Index* ids, int64_t count, int64_t max_id, Team& team,
-                        const std::vector<int64_t>& cuts) {
+                        const std::vector<int64_t>& cuts, const int32_t* labels) {
   size_ = 0;
   wide_ids_.clear();
   if (count == 0) return -1;
@@ -168,39 +169,40 @@ int64_t SortedIds::Sort(const Index* ids, int64_t count, int64_t max_id, Team& t
   size_ = count;
   entries_ = MakeBuffer<Entry>(count);
   if (BitWidth(runs.back().largest) > 32) {
-    SortWide(ids);
+    SortWide(ids, labels);
     return -1;
   }
   // A run that would keep one thread busy long after the others is shared among them all.
   std::vector<Run> short_runs;
   for (const Run& run : runs) {
     if ((run.end - run.begin) * 2 * team.threads() > count) {
-      RadixSort(ids, run, entries_.get(), team);
+      RadixSort(ids, labels, run, entries_.get(), team);
     } else {
       short_runs.push_back(run);
     }
   }
   team.ForEachIf(count > kMinChunk, short_runs.size(), [&](int64_t i) {
     Team alone(1, nullptr, team.isa());
-    RadixSort(ids, short_runs[i], entries_.get(), alone);
+    RadixSort(ids, labels, short_runs[i], entries_.get(), alone);
   });
   return -1;
 }
 
 template <class Index>
-void SortedIds::SortWide(const Index* ids) {
+void SortedIds::SortWide(const Index* ids, const int32_t* labels) {
   std::vector<std::pair<int64_t, uint32_t>> pairs(size_);
   for (int64_t i = 0; i < size_; ++i) pairs[i] = {ids[i], static_cast<uint32_t>(i)};
   std::sort(pairs.begin(), pairs.end());
   for (int64_t i = 0; i < size_; ++i) {
     if (i == 0 || pairs[i].first != pairs[i - 1].first) wide_ids_.push_back(pairs[i].first);
-    entries_[i] = {static_cast<uint32_t>(wide_ids_.size() - 1), pairs[i].second};
+    entries_[i] = {static_cast<uint32_t>(wide_ids_.size() - 1),
+                   labels ? labels[pairs[i].second] : pairs[i].second};
   }
 }
 
 template int64_t SortedIds::Sort(const int32_t*, int64_t, int64_t, Team&,
-                                 const std::vector<int64_t>&);
+                                 const std::vector<int64_t>&, const int32_t*);
 template int64_t SortedIds::Sort(const int64_t*, int64_t, int64_t, Team&,
-                                 const std::vector<int64_t>&);
+                                 const std::vector<int64_t>&, const int32_t*);
 
 }  // namespace tf_sparse

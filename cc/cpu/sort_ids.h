@@ -27,9 +27,10 @@ class SortedIds {
   //
   // `cuts` are ascending positions at which the ids may pass from one stacked table to the next.
   // Where they do, each table's are sorted apart: within a cache, and on its own bits alone.
+  // With `labels`, an entry holds labels[position] in place of its position.
   template <class Index>
   int64_t Sort(const Index* ids, int64_t count, int64_t max_id, Team& team,
-               const std::vector<int64_t>& cuts = {});
+               const std::vector<int64_t>& cuts = {}, const int32_t* labels = nullptr);
 
   const Entry* entries() const { return entries_.get(); }
   int64_t size() const { return size_; }
@@ -37,7 +38,7 @@ class SortedIds {
 
  private:
   template <class Index>
-  void SortWide(const Index* ids);
+  void SortWide(const Index* ids, const int32_t* labels);
 
   Buffer<Entry> entries_;
   int64_t size_ = 0;

@@ -31,7 +31,7 @@ struct GradientInput {
     }
     const int64_t max_id = rows < 0 ? std::numeric_limits<int64_t>::max() : rows - 1;
     return WithIndices(id_tensor, [&](const auto* data) {
-      const int64_t bad = ids.Sort(data, count, max_id, team, gradient->Cuts(count));
+      const int64_t bad = gradient->Sort(data, count, max_id, team, &ids);
       if (bad < 0) return absl::OkStatus();
       return Refuse(table, BadIdText(data[bad], bad, rows));
     });

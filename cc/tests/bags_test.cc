@@ -66,6 +66,14 @@ TEST(PacksEveryKindOfFeature) {
   }
   CHECK(at == packed.rows.size());
 
+  features[4].combiner = Combiner::kSum;
+  const Packed plain({features[0], features[4]});
+  const auto tail = packed.bags.end() - kIds;
+  CHECK(plain.scales.empty() &&
+        std::equal(plain.bags.begin(), plain.bags.begin() + kIds, packed.bags.begin()));
+  for (int64_t i = 0; i < kIds; ++i)
+    CHECK(plain.bags[kIds + i] - plain.bags[kIds] == tail[i] - *tail);
+
   features[3].drops_outside = false;
   const BadId bad = Packed(features).bad.value();
   const auto first = std::find_if(ids.begin(), ids.end(), [](int64_t id) { return id >= 50; });

@@ -206,7 +206,9 @@ TEST(PickedGradientsSumLikeTheirCopies) {
   for (int64_t width : {3, 64, 200}) {
     const std::vector<int64_t> ids = SkewedIds(6000, 999);
     const std::vector<float> upper = Floats(70 * width), lower = Floats(30 * width);
-    const std::vector<float> scales = Floats(ids.size());
+    const bool scaled = width != 64;
+    const std::vector<float> scales =
+        scaled ? Floats(ids.size()) : std::vector<float>(ids.size(), 1);
     std::vector<int32_t> picks;
     std::vector<float> copies;
     for (float scale : scales) {
@@ -214,17 +216,18 @@ TEST(PickedGradientsSumLikeTheirCopies) {
       const float* row = pick < 70 ? &upper[pick * width] : &lower[(pick - 70) * width];
       for (int64_t i = 0; i < width; ++i) copies.push_back(row[i] * scale);
     }
-    const auto run = [&](const Gradient& gradient) {
+    const auto run = [&](Gradient gradient) {
       Team team(3, ScheduleOnNewThread);
       SortedIds sorted;
-      sorted.Sort(ids.data(), ids.size(), 999, team, gradient.Cuts(ids.size()));
+      gradient.Sort(ids.data(), ids.size(), 999, team, &sorted);
       std::vector<float> weights(1000 * width);
       ApplyRows(Sgd(1, nullptr), {}, {1000, width, weights.data()}, sorted, gradient,
                 Duplicates::kSum, team);
       return weights;
     };
     StackedRows rows({{upper.data(), 70}, {nullptr, 0}, {lower.data(), 30}}, width);
-    CHECK(run({std::move(rows), picks.data(), scales.data()}) == run({copies.data(), 6000, width}));
+    CHECK(run({std::move(rows), picks.data(), scaled ? scales.data() : nullptr}) ==
+          run({copies.data(), 6000, width}));
   }
 }
 
