@@ -21,7 +21,7 @@ SEPARATORS = ("\t", ",", ";", "|")
 # How far down a header or the first impression may be.
 PREAMBLE_LINES = 30
 # Digits in groups, such as 1,382, are not taken: they may as well be a fraction.
-NUMBER = re.compile(r"[-+]?\d+([.,]0{1,2})?")
+NUMBER = re.compile(r"[-+]?\d+([.,]0{1,2}|(\.\d+)?[eE]\+?\d{1,2})?")
 
 
 class Clicks(NamedTuple):
@@ -61,7 +61,7 @@ def _layout(preamble: list[str]) -> tuple[str, list[int], int, int]:
             for _, cells in rows_of([line], separator):
                 if columns := _header_columns(cells):
                     return separator, columns, len(cells), number + 1
-                if len(cells) > COUNTS and NUMBER.fullmatch(cells[0]):
+                if len(cells) > COUNTS and any(map(NUMBER.fullmatch, cells[:COUNTS])):
                     return separator, list(range(len(COLUMNS))), len(COLUMNS), number
     raise TextError(
         "found no impressions. Expected a label, 13 counts and 26 categories on each line, in that "
@@ -70,7 +70,8 @@ def _layout(preamble: list[str]) -> tuple[str, list[int], int, int]:
 
 
 def _number(cell: str) -> float | None:
-    return float(cell.replace(",", ".")) if NUMBER.fullmatch(cell) and len(cell) < 30 else None
+    value = float(cell.replace(",", ".")) if NUMBER.fullmatch(cell) else math.inf
+    return value if abs(value) < 1e30 else None
 
 
 def _read(path: Path, limit: int) -> Clicks:
@@ -79,7 +80,7 @@ def _read(path: Path, limit: int) -> Clicks:
     separator, columns, width, first = _layout(preamble)
     labels, counts, categories = array("f"), array("f"), array("I")
     for number, cells in rows_of(itertools.chain(preamble, lines), separator):
-        if number < first or not any(cells) or cells[0].startswith("#"):
+        if number < first or not any(cells) or (cells[0][:1] == "#" and not any(cells[COUNTS:])):
             continue
         if len(cells) <= max(columns) or any(cells[width:]):
             raise TextError(f"line {number} has {len(cells)} columns, but {width} were expected.")

@@ -4,6 +4,7 @@ import argparse
 import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -137,7 +138,9 @@ def load(arguments: argparse.Namespace) -> Ratings:
 
 
 def main() -> None:
-    arguments = parser(__doc__).parse_args()
+    options = parser(__doc__)
+    options.add_argument("--table-dtype", choices=["float32", "float16", "bfloat16"])
+    arguments = options.parse_args()
     data = load(arguments)
     users, movies = int(data.users.max()) + 1, int(data.movies.max()) + 1
     print(f"{len(data.stars):,} ratings; tables of {users:,} users and {movies:,} movies")
@@ -146,7 +149,7 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
 
     keras.utils.set_random_seed(0)
-    model = build_model(*shape)
+    model = build_model(*shape, partial(tf_sparse.DistEmbedding, table_dtype=arguments.table_dtype))
     compile_model(model)
     history = model.fit(
         features(train),

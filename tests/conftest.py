@@ -2,6 +2,8 @@ import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+import gc
+
 import hypothesis
 import keras
 import pytest
@@ -9,6 +11,9 @@ import tensorflow as tf
 
 (CPU,) = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(CPU, [tf.config.LogicalDeviceConfiguration()] * 3)
+
+# Tracing makes millions of objects, and searching them for cycles would take a third of the time.
+gc.set_threshold(100_000, 20, 20)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60

@@ -47,7 +47,10 @@ def apply_core(
     _core.apply(
         step.rule.name,
         arrays[0].reshape(len(arrays[0]), -1),
-        [a.reshape(len(a), -1) if a.dtype == np.float32 else a for a in arrays[1:]],
+        [
+            a.reshape(len(a), -1) if a.shape == arrays[0].shape and a.dtype == np.float32 else a
+            for a in arrays[1:]
+        ],
         values_of(gradient).numpy().reshape(-1, arrays[0][0].size),
         None if ids is None else ids.numpy().astype(np.int64),
         hyperparameters=[float(value) for value in step.rule.hyperparameters],

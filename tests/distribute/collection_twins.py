@@ -50,7 +50,10 @@ def _lookup(separately, replanned):
         for name, (rows, width, _, own) in TABLES.items()
     }
     if separately:
-        layers = {n: DistEmbedding(*given, name=n, **own) for n, (given, own) in options.items()}
+        layers = {
+            n: DistEmbedding(*given, name=f"{n}_table", **own)
+            for n, (given, own) in options.items()
+        }
         return lambda ids, weights: {f: layers[FEATURES[f]](ids[f], weights.get(f)) for f in ids}
     shardings = [table[2] for table in TABLES.values()]
     if replanned:
@@ -104,7 +107,7 @@ def outcome(model):
     if any(layer.name == "tables" for layer in model.layers):
         tables = [model.get_layer("tables").get_table(name) for name in used]
     else:
-        tables = [model.get_layer(name).get_table() for name in used]
+        tables = [model.get_layer(f"{name}_table").get_table() for name in used]
     dense = [w for name in ("learned", "head") for w in model.get_layer(name).get_weights()]
     return [*tables, *dense, model.predict(data()[0], BATCH, verbose=0)]
 

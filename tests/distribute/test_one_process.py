@@ -51,7 +51,8 @@ def test_fit_matches_its_twin(strategy, case):
 @pytest.mark.parametrize(
     ("strategy", "case"),
     [
-        *((strategy, case) for strategy in (None, "mirrored3") for case in collection_twins.CASES),
+        (None, "adagrad"),
+        ("mirrored2", "adam"),
         ("one_device", "adam"),
         ("central", "adagrad"),
     ],

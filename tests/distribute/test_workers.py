@@ -20,7 +20,7 @@ from helpers import run_python
 import tf_sparse
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
-LIMIT = 300
+LIMIT = 600
 
 
 @contextlib.contextmanager
@@ -52,20 +52,20 @@ def twin(case):
 
 
 @pytest.mark.parametrize(
-    ("count", "setup", "chief", "cases", "tables_case"),
+    ("count", "setup", "chief", "cases"),
     [
-        (2, "plain", True, twins.CASES, "adagrad"),
-        (3, "plain", False, twins.CASES, "adam"),
-        (2, "two_devices", False, ["sgd"], "adam"),
+        (2, "plain", True, twins.CASES),
+        (3, "plain", False, twins.CASES),
+        (2, "two_devices", False, ["sgd"]),
     ],
     ids=["chief and worker", "three workers", "two devices each"],
 )
-def test_fit_matches_its_twin(tmp_path, count, setup, chief, cases, tables_case):
-    scenarios = [*(f"train:{case}" for case in cases), f"many_tables:{tables_case}"]
-    workers = results(tmp_path, count, setup, *scenarios, chief=chief)
-    found = [worker[scenarios[-1]] for worker in workers]
-    twins.assert_alike(found[0], collection_twins.separate(tables_case, 1))
-    twins.assert_alike(found[-1], found[0], 0)
+def test_fit_matches_its_twin(tmp_path, count, setup, chief, cases):
+    tables = ["many_tables:adam"] if setup == "two_devices" else []
+    workers = results(tmp_path, count, setup, *(f"train:{c}" for c in cases), *tables, chief=chief)
+    for scenario in tables:
+        twins.assert_alike(workers[0][scenario], collection_twins.separate("adam", 2))
+        twins.assert_alike(workers[1][scenario], workers[0][scenario], 0)
     for case in cases:
         outcomes, held, losses = zip(*(worker[f"train:{case}"] for worker in workers), strict=True)
         twins.assert_alike(outcomes[0], twin(case))

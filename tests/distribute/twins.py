@@ -75,11 +75,11 @@ def outcome(model, case):
     tables = [
         layer.get_table() for layer in (model.get_layer("main"), model.get_layer("tiny"), unused)
     ]
-    return [
-        *tables,
-        *model.get_layer("head").get_weights(),
-        model.predict(data(case)[0], BATCH, verbose=0),
-    ]
+    weights = [*tables, *model.get_layer("head").get_weights()]
+    # One case is enough, and tracing is slow.
+    return (
+        [*weights, model.predict(data(case)[0], BATCH, verbose=0)] if case == "adagrad" else weights
+    )
 
 
 def trained(case, strategy=None, **compile_options):

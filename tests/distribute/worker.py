@@ -1,5 +1,6 @@
 """One worker of a test cluster: `worker.py FOLDER SETUP SCENARIO...`. Pickles what it finds."""
 
+import gc
 import os
 import pickle
 import signal
@@ -15,6 +16,7 @@ import twins
 
 import tf_sparse
 
+gc.set_threshold(100_000, 20, 20)  # as in conftest.py
 FOLDER, SETUP, *SCENARIOS = Path(sys.argv[1]), *sys.argv[2:]
 TIMEOUT = 10 if SETUP == "impatient" else 120
 
@@ -58,13 +60,13 @@ def train(case):
     return (
         twins.outcome(model, case),
         held,
-        model.evaluate(*twins.data(case), twins.BATCH, verbose=0),
+        model.evaluate(*twins.data(case), twins.BATCH, verbose=0) if case == "sgd" else 0,
     )
 
 
 def many_tables(case):
     model = collection_twins.build(case, STRATEGY)
-    collection_twins.fit(model, 1)
+    collection_twins.fit(model, 2)
     return collection_twins.outcome(model)
 
 

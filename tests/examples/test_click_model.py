@@ -43,6 +43,7 @@ def test_reads_each_layout(tmp_path, rows, separator):
         ([ROWS[0], ROWS[1][:-1]], "line 2 has 39 columns, but 40"),
         ([["10000", *ROWS[1]]], "line 1 has 41 columns, but 40"),
         ([["2", *ROWS[0][1:]]], "the label '2' is neither 0 nor 1"),
+        ([["#N/A", *ROWS[0][1:]], ROWS[1]], "line 1: the label '#N/A'"),
         ([["1", "1.382", *ROWS[0][2:]]], "the count I1, '1.382'"),
         ([HEADER[1:], ROWS[0][1:]], "must have each of LABEL exactly once"),
         ([HEADER], "no impressions"),
@@ -66,6 +67,8 @@ def test_pair_products_have_the_right_gradient():
 
 
 def test_learns_generated_clicks():
-    output = run_python(Path(click_model.__file__), "--examples", 20_000)
+    output = run_python(
+        Path(click_model.__file__), "--examples", 60_000, "--epochs", 1, "--batch", 128
+    )
     assert "these clicks are generated" in output and "examples a second" in output
     assert float(re.search(r"Test AUC: (\S+)", output)[1]) > 0.7

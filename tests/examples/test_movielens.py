@@ -1,11 +1,16 @@
 import re
+from functools import partial
 from pathlib import Path
 
+import keras
+import movielens
 import numpy as np
 import pytest
 import ratings
 from helpers import run_python
 from text_files import TextError
+
+import tf_sparse
 
 SCRIPT = Path(__file__).parents[2] / "examples/movielens.py"
 HEADER = "userId,movieId,rating,timestamp\n"
@@ -74,3 +79,16 @@ def test_model_beats_the_baseline_and_is_served(tmp_path):
     model, baseline, served = map(float, found.groups())
     assert model == served < baseline < np.std(ratings.sample().stars)
     assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bfloat16_tables_end_within_a_percent_of_float32():
+    train, test = movielens.split(ratings.sample())
+    errors = []
+    for dtype in ("float32", "bfloat16"):
+        keras.utils.set_random_seed(0)
+        layer = partial(tf_sparse.DistEmbedding, table_dtype=dtype)
+        model = movielens.build_model(672, 163_950, float(train.stars.mean()), layer)
+        movielens.compile_model(model)
+        model.fit(movielens.features(train), train.stars, movielens.BATCH, 5, verbose=0)
+        errors.append(movielens.rmse(model(movielens.features(test)), test))
+    assert errors[0] < 0.89 and abs(errors[1] / errors[0] - 1) < 0.01  # biases alone give 0.89

@@ -63,7 +63,7 @@ def deliver(
     parts = [gradient.merged for gradient in gradients]
     copied = None
     if table.layout.copied_rows:
-        copied, parts = zip(*(_split_off_copied(table, part) for part in parts), strict=True)
+        copied, parts = _split_off_copied(table, parts)
     ids, counts = tf.concat([p.ids for p in parts], 0), tf.concat([p.counts for p in parts], 0)
     sums = Picked([_with_width(table, part.sums) for part in parts], tf.range(tf.size(ids)))
     if workers := table.replicas.workers:
@@ -80,7 +80,6 @@ def deliver(
             ids = tf.identity(ids)
 
     place, local = table.locate(ids)
-    common = copied and _sum_copied(table, copied)
     delivered = []
     for index, shard in enumerate(table.shards):
         rows, values, occurrences = local, sums, counts
@@ -91,14 +90,14 @@ def deliver(
                 sums.take(mine),
                 tf.gather(counts, mine),
             )
-        if common and shard.index < table.replicas.holders:
+        if copied and shard.index < table.replicas.holders:
             rows, occurrences = (
-                tf.concat([common.ids, rows], 0),
-                tf.concat([common.counts, occurrences], 0),
+                tf.concat([copied.ids, rows], 0),
+                tf.concat([copied.counts, occurrences], 0),
             )
-            count = tf.size(common.ids)
+            count = tf.size(copied.ids)
             picks = tf.concat([tf.range(count), count + values.picks], 0)
-            values = Picked([common.sums, *values.matrices], picks)
+            values = Picked([copied.sums, *values.matrices], picks)
         delivered.append((values.slices(rows, shard.shape), occurrences if with_counts else None))
     return delivered
 
@@ -107,26 +106,28 @@ def _with_width(table: ShardedArray, sums: tf.Tensor) -> tf.Tensor:
     return tf.ensure_shape(sums, [None, *table.row_shape])
 
 
-def _split_off_copied(table: ShardedArray, merged: Merged) -> tuple[tf.Tensor, Merged]:
-    """The rows that every device holds, as a dense matrix with their counts last, and the rest."""
-    is_copied = table.layout.is_copied(merged.ids)
-    ids, sums, counts = (tf.boolean_mask(field, is_copied) for field in merged)
-    dense = tf.scatter_nd(
-        table.layout.locate(ids)[1][:, None],
-        tf.concat([sums, tf.cast(counts, sums.dtype)[:, None]], 1),
-        [table.layout.copied_rows, table.row_shape[0] + 1],
+def _split_off_copied(table: ShardedArray, parts: list[Merged]) -> tuple[Merged, list[Merged]]:
+    """Sums the rows that every device holds over all replicas, and leaves the others as they are.
+
+    The sum's ids number a shard's rows. It travels as a dense matrix, with the counts last.
+    """
+    rest, copied = [], []
+    for part in parts:
+        side = tf.cast(table.layout.is_copied(part.ids), tf.int32)
+        halves = zip(*(tf.dynamic_partition(field, side, 2) for field in part), strict=True)
+        for own, half in zip((rest, copied), halves, strict=True):
+            own.append(Merged(*half))
+    ids, sums, counts = (tf.concat(field, 0) for field in zip(*copied, strict=True))
+    total = tf.math.unsorted_segment_sum(
+        tf.concat([_with_width(table, sums), tf.cast(counts, sums.dtype)[:, None]], 1),
+        table.layout.locate(ids)[1],
+        table.layout.copied_rows,
     )
-    return dense, Merged(*(tf.boolean_mask(field, ~is_copied) for field in merged))
-
-
-def _sum_copied(table: ShardedArray, parts: Sequence[tf.Tensor]) -> Merged:
-    """Over all replicas. The ids number a shard's rows."""
-    total = tf.add_n(parts)
     if table.replicas.workers:
         total = table.replicas.workers.all_sum(total)
     touched = tf.where(total[:, -1] > 0)[:, 0]
     total = tf.gather(total, touched)
-    return Merged(touched, total[:, :-1], tf.cast(total[:, -1], tf.int64))
+    return Merged(touched, total[:, :-1], tf.cast(total[:, -1], tf.int64)), rest
 
 
 def sum_over_replicas(replicas: Replicas, pairs: Sequence[tuple[Any, Any]]) -> list[Any]:

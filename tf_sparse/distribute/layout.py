@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.distribute.partition import Partition, overlap
+from tf_sparse.distribute.partition import Partition, last_at_most, overlap
 
 
 class Section(NamedTuple):
@@ -91,7 +91,7 @@ class Layout:
                 cuts = enumerate(section.partition.boundaries[:-1])
                 stretches += [(start + cut, shard, 1, index) for shard, cut in cuts]
         starts, *fields = np.array(stretches, np.int64).T
-        stretch = _last_at_most(starts, rows)
+        stretch = last_at_most(starts, rows)
         first_shard, ways, table = (tf.gather(field, stretch) for field in fields)
         offset = rows - tf.gather(starts, stretch)
         shard = first_shard + offset % ways
@@ -101,14 +101,10 @@ class Layout:
 
     def is_copied(self, rows: tf.Tensor) -> tf.Tensor:
         copied = [section.copies > 1 for section in self.sections]
-        return tf.gather(copied, _last_at_most(self.starts[:-1], rows))
+        return tf.gather(copied, last_at_most(self.starts[:-1], rows))
 
     def section_of(self, shard: int, local: tf.Tensor) -> tf.Tensor:
         """Which table each of a shard's own rows belongs to."""
         runs = sorted(self.runs(shard), key=lambda run: (run.start, len(run.rows)))
-        places = _last_at_most([run.start for run in runs], tf.cast(local, tf.int64))
+        places = last_at_most([run.start for run in runs], tf.cast(local, tf.int64))
         return tf.gather([run.section for run in runs], places)
-
-
-def _last_at_most(starts: Sequence[int] | np.ndarray, rows: tf.Tensor) -> tf.Tensor:
-    return tf.maximum(tf.searchsorted(tf.constant(starts, tf.int64), rows, side="right") - 1, 0)

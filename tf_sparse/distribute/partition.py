@@ -66,9 +66,15 @@ class Partition:
         """For a vector of int64 rows: each one's shard (int32), and its number within that."""
         if self.boundaries is None:
             return tf.cast(rows % self.shards, tf.int32), rows // self.shards
-        starts = tf.constant(self.boundaries[:-1], tf.int64)
-        shard = tf.maximum(tf.searchsorted(starts, rows, side="right") - 1, 0)
-        return shard, rows - tf.gather(starts, shard)
+        shard = last_at_most(self.boundaries[:-1], rows)
+        return shard, rows - tf.gather(tf.constant(self.boundaries[:-1], tf.int64), shard)
+
+
+def last_at_most(starts: Sequence[int] | np.ndarray, rows: tf.Tensor) -> tf.Tensor:
+    """For each of a vector of rows, the place of the last of the ascending starts not above it."""
+    later = tf.constant([[*starts[1:], tf.int64.max]], tf.int64)
+    places = tf.raw_ops.UpperBound(sorted_inputs=later, values=tf.expand_dims(rows, 0))
+    return tf.minimum(tf.squeeze(places, 0), len(starts) - 1)
 
 
 def overlap(held: range, rows: range) -> tuple[range, slice]:

@@ -84,10 +84,11 @@ class TableLayer(keras.Layer):
         for index, (names, _) in enumerate(layouts.values()):
             self._own.places.update({name: (index, place) for place, name in enumerate(names)})
         self._own.stacks = stacks
-        for place, shard in enumerate(self.variables):
-            # `tf.train.Checkpoint` finds variables by attribute, and would miss those in `_own`.
-            setattr(self, f"_shard_{place}", shard)
-            shard.trainable = self.trainable
+        for index, stack in enumerate(stacks):
+            for place, shard in enumerate(stack.array.shards):
+                # `tf.train.Checkpoint` matches by attribute, and would miss what is in `_own`.
+                setattr(self, f"_shard{index or ''}_{place}", shard)
+                shard.trainable = self.trainable
 
     def _create(self, name: str, table_names: Sequence[str], layout: Layout) -> Stack:
         tables = [self._own.tables[table] for table in table_names]
