@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CC_FILES := $(shell find cc benchmarks -name '*.cc' -o -name '*.h')
+CC_FILES := $(shell find cc benchmarks -name '*.cc' -o -name '*.cu' -o -name '*.h')
 BUILD_INPUTS := $(filter-out cc/tests/% benchmarks/%,$(CC_FILES)) setup.py pyproject.toml build_support/sources.bzl
 
 BAZEL_HOME := $(CURDIR)/.tools/bazel
@@ -54,6 +54,6 @@ $(VENV)/created:
 	touch $@
 
 $(VENV)/installed: $(VENV)/created $(BUILD_INPUTS)
-	@echo "Compiling tf_sparse, which takes a minute or two."
+	@echo "Compiling tf_sparse, which takes a few minutes."
 	$(BIN)/python -m pip install --quiet --editable ".[examples,test,lint]"
 	touch $@

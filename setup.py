@@ -13,6 +13,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = runpy.run_path("build_support/sources.bzl")
+CUDA = runpy.run_path("build_support/cuda.py")
 OLDEST_TENSORFLOW = "2.21"
 OPS, CORE = "tf_sparse.ops._ops", "tf_sparse.ops._core"
 
@@ -33,6 +34,20 @@ def find_tensorflow(*arguments: str) -> dict[str, Any] | None:
         if found:
             return found
     return None
+
+
+def find_cuda() -> Any:
+    """The toolkit to build the GPU kernels with, or None."""
+    setting = os.environ.get("TF_SPARSE_CUDA", "")
+    if setting not in ("", "0", "1"):
+        raise SystemExit(f"TF_SPARSE_CUDA must be 0, 1 or unset, but is {setting!r}.")
+    try:
+        return None if setting == "0" else CUDA["find"]()
+    except CUDA["NoCudaError"] as error:
+        if setting == "1":
+            raise SystemExit(f"TF_SPARSE_CUDA=1, but {error}") from None
+        print(f"Building without the CUDA kernels: {error}")
+        return None
 
 
 def release(version: str) -> list[int]:
@@ -59,6 +74,9 @@ class BuildLibraries(build_ext):
             )
         op_flags = ["-isystem", tensorflow["include"], *(f"-D{d}" for d in tensorflow["defines"])]
         groups = {"OP": op_flags, "CORE": [], "PYTHON": ["-isystem", pybind11.get_include()]}
+        self.cuda = cuda = find_cuda()
+        if cuda:
+            groups = {"CUDA": [], "GPU": [], "GPU_OP": op_flags, **groups}
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
             jobs = {
                 group: [pool.submit(self.compile, s, flags) for s in SOURCES[f"{group}_SOURCES"]]
@@ -66,6 +84,9 @@ class BuildLibraries(build_ext):
             }
         objects = {group: [job.result() for job in jobs[group]] for group in groups}
         op_link_flags = [tensorflow["library"], *SOURCES["OP_LINK_FLAGS"]]
+        if cuda:
+            objects["OP"] += [*objects["GPU_OP"], *objects["GPU"], *objects["CUDA"]]
+            op_link_flags = [cuda.runtime, *SOURCES["CUDA_LINK_FLAGS"], *op_link_flags]
         self.link(OPS, objects["OP"] + objects["CORE"], op_link_flags)
         self.link(CORE, objects["PYTHON"] + objects["CORE"], [])
         self.record_build()
@@ -75,6 +96,13 @@ class BuildLibraries(build_ext):
         self.record_build()
 
     def compile(self, source: str, flags: list[str]) -> str:
+        if source.endswith(".cu"):
+            path = Path(self.build_temp, f"{source}.o")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            command = [self.cuda.nvcc, *SOURCES["NVCC_FLAGS"], "-I.", "-c", source, "-o", path]
+            if subprocess.run(command).returncode != 0:
+                raise SystemExit(f"nvcc failed on {source}. TF_SPARSE_CUDA=0 builds without it.")
+            return str(path)
         (output,) = self.compiler.compile(
             [source],
             self.build_temp,
@@ -91,7 +119,7 @@ class BuildLibraries(build_ext):
         )
 
     def record_build(self) -> None:
-        record = {"tensorflow": self.tensorflow["version"], "cuda": False}
+        record = {"tensorflow": self.tensorflow["version"], "cuda": self.cuda and self.cuda.version}
         Path(self.get_ext_fullpath(OPS)).with_name("build.json").write_text(json.dumps(record))
 
 

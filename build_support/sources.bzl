@@ -24,6 +24,17 @@ OP_SOURCES = [
     "cc/ops/ops.cc",
 ]
 
+# Kernels, which any C++ compiler can also build to run on the host.
+GPU_SOURCES = [
+    "cc/gpu/apply.cu",
+    "cc/gpu/merge.cu",
+    "cc/gpu/pool.cu",
+]
+
+CUDA_SOURCES = ["cc/gpu/runtime.cu"]
+
+GPU_OP_SOURCES = ["cc/kernels/gpu_kernels.cc"]
+
 PYTHON_SOURCES = ["cc/python/core_module.cc"]
 
 COMPILE_FLAGS = [
@@ -40,7 +51,27 @@ COMPILE_FLAGS = [
     "-Wno-psabi",  # wide vectors never cross a call: see cc/cpu/isa.h
 ]
 
+NVCC_FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-DNDEBUG",
+    "-fmad=false",  # the arithmetic of the CPU
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+    "-gencode=arch=compute_75,code=compute_75",  # PTX, which the driver compiles for older cards
+    "-gencode=arch=compute_80,code=sm_80",
+    "-gencode=arch=compute_90,code=sm_90",
+    "-gencode=arch=compute_90,code=compute_90",  # and for newer ones
+]
+
 LINK_FLAGS = ["-pthread"]
+
+# TensorFlow exports a CUDA runtime of its own. Ours is static, hidden and before it on the link
+# line, or some calls would silently bind to that.
+CUDA_LINK_FLAGS = [
+    "-Wl,--exclude-libs,ALL",
+    "-ldl",
+    "-lrt",
+]
 
 # A symbol that TensorFlow lacks fails the build, not the user's import.
 OP_LINK_FLAGS = ["-Wl,-z,defs"]

@@ -2,6 +2,7 @@ import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+import ctypes
 import gc
 
 import hypothesis
@@ -19,6 +20,15 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def gpu_kernels_on_the_host():
+    """For gpu/test_on_host.py."""
+    if path := os.environ.get("GPU_KERNELS_ON_HOST"):
+        tf.load_op_library(path)
+    yield
+    assert not path or ctypes.c_int.in_dll(ctypes.CDLL(path), "tf_sparse_host_calls").value > 0
 
 
 @pytest.fixture(autouse=True)

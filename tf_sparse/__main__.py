@@ -18,6 +18,7 @@ from tf_sparse.optimizers.adam import AdamRule
 from tf_sparse.optimizers.sgd import SgdRule
 
 TOLERANCE = 1e-5
+CUDA_OP = "CUDA op"
 ROWS, WIDTH, IDS = 500, 61, 4000
 # Each with the number of its state arrays.
 RULES: list[tuple[Rule, int]] = [
@@ -68,7 +69,8 @@ def apply_core(
 
 def back_ends() -> dict[str, BackEnd]:
     cores = {f"CPU core, {isa}": partial(apply_core, isa) for isa in _core.instruction_sets()}
-    return {"CPU op": apply_kernel, **cores, "XLA": apply_with_xla}
+    cuda = {CUDA_OP: apply_kernel} if library.sees_gpu() and library.cuda_works() else {}
+    return {"CPU op": apply_kernel, **cores, "XLA": apply_with_xla, **cuda}
 
 
 def results(back_end: BackEnd) -> np.ndarray:
@@ -92,13 +94,16 @@ def main() -> int:
     print(f"built for:        TensorFlow {library.BUILD['tensorflow']}")
     print(f"running with:     TensorFlow {tf.__version__}, Keras {keras.__version__}")
     print(f"instruction set:  {_core.instruction_sets()[-1]}")
-    print(f"CUDA kernels:     {'built' if library.BUILD['cuda'] else 'not built'}")
+    cuda = library.BUILD["cuda"]
+    print(f"CUDA kernels:     {f'built with CUDA {cuda}' if cuda else 'not built'}")
     print(f"largest relative difference from the portable form (at most {TOLERANCE:g}):")
     passed = True
     with tf.device("CPU:0"):
         expected = results(apply_portably)
         for name, back_end in back_ends().items():
-            difference = np.max(np.abs(results(back_end) - expected) / (1 + np.abs(expected)))
+            with tf.device("GPU:0" if name == CUDA_OP else "CPU:0"):
+                actual = results(back_end)
+            difference = np.max(np.abs(actual - expected) / (1 + np.abs(expected)))
             agrees = bool(difference <= TOLERANCE)
             print(f"  {name:20}{difference:.1e}  {'ok' if agrees else 'FAILED'}")
             passed &= agrees

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "cc/core/rules.h"
 #include "cc/core/scalar.h"
 #include "cc/core/storage.h"
 
@@ -21,6 +22,12 @@ struct TableView {
   Storage storage = Storage::kFloat32;  // of the weights alone
   RoundingNoise noise = {};
 };
+
+// Whether a dense update may ignore the shape, because neither the rule nor the rounding needs it.
+template <class Rule>
+bool RowsMeanNothing(const TableView& table) {
+  return Rule::kRowState == RowState::kNone && table.storage == Storage::kFloat32;
+}
 
 struct Prologue {
   float gradient_scale = 1;

@@ -140,8 +140,7 @@ struct UpdateSink {
 template <class Rule>
 void ApplyDenseRule(const Rule& rule, const Prologue& prologue, const TableView& table,
                     const float* gradient, Team& team) {
-  // Where rows mean nothing to the rule or the rounding, tasks ignore the shape.
-  const bool by_row = Rule::kRowState != RowState::kNone || table.storage != Storage::kFloat32;
+  const bool by_row = !RowsMeanNothing<Rule>(table);
   const int64_t unit = by_row ? table.width : 1;
   const int64_t units = by_row ? table.rows : table.rows * table.width;
   const int64_t per_task = std::max<int64_t>(kDenseTaskFloats / std::max<int64_t>(unit, 1), 1);

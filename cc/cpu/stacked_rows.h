@@ -1,19 +1,14 @@
-// Matrices of one width, read or written as if they stood one under another.
+// Finds any row of several matrices in constant time.
 #ifndef TF_SPARSE_CC_CPU_STACKED_ROWS_H_
 #define TF_SPARSE_CC_CPU_STACKED_ROWS_H_
 
 #include <cstdint>
 #include <vector>
 
-#include "cc/core/storage.h"
+#include "cc/core/matrices.h"
 #include "cc/cpu/buffers.h"
 
 namespace tf_sparse {
-
-struct Matrix {
-  const void* data;
-  int64_t rows;
-};
 
 class StackedRows {
  public:
@@ -29,6 +24,7 @@ class StackedRows {
     int64_t row_bytes;
   };
 
+  StackedRows(const Matrices& all) : StackedRows(all.parts, all.width, all.storage) {}
   StackedRows(const std::vector<Matrix>& matrices, int64_t width,
               Storage storage = Storage::kFloat32)
       : width_(width), storage_(storage), view_{nullptr, nullptr, width * ElementBytes(storage)} {

@@ -28,21 +28,16 @@ class DeduplicateKernel : public tensorflow::OpKernel {
                                         *Data<int64_t>(context->input(count - 1)), team));
 
     const Deduplicator deduplicator(slices.ids, slices.gradient->rows.width());
-    const Shape distinct({deduplicator.distinct()});
-    Tensor outputs[3];
-    for (int i = 0; i < 3; ++i) {
-      const Shape shape = i == 1 ? distinct.Concatenate(row) : distinct;
-      OP_REQUIRES_OK(context, AllocateKept(output_type(i), shape, &outputs[i]));
-      context->set_output(i, outputs[i]);
-    }
+    OP_REQUIRES_OK(context,
+                   AllocateMerged(context, deduplicator.distinct(), row, AllocateKeptOutput));
     const auto write = [&](auto* ids) {
-      deduplicator.Write(*slices.gradient, ids, Data<int64_t>(outputs[2]), Data<float>(outputs[1]),
-                         team);
+      deduplicator.Write(*slices.gradient, ids, Output<int64_t>(context, 2),
+                         Output<float>(context, 1), team);
     };
     if (output_type(0) == tensorflow::DT_INT32) {
-      write(Data<int32_t>(outputs[0]));
+      write(Output<int32_t>(context, 0));
     } else {
-      write(Data<int64_t>(outputs[0]));
+      write(Output<int64_t>(context, 0));
     }
   }
 
@@ -63,12 +58,8 @@ class UniqueKernel : public tensorflow::OpKernel {
     const int64_t bad = sorted.Sort(data, ids.NumElements(), INT64_MAX, team);
     OP_REQUIRES(context, bad < 0, Refuse("", BadIdText(data[bad], bad, -1)));
     const Deduplicator deduplicator(sorted, 1);
-    Tensor distinct, places;
-    OP_REQUIRES_OK(context, AllocateKept(ids.dtype(), Shape({deduplicator.distinct()}), &distinct));
-    OP_REQUIRES_OK(context, AllocateKept(tensorflow::DT_INT32, ids.shape(), &places));
-    deduplicator.WritePlaces(Data<int64_t>(distinct), Data<int32_t>(places), team);
-    context->set_output(0, distinct);
-    context->set_output(1, places);
+    OP_REQUIRES_OK(context, AllocateUnique(context, deduplicator.distinct(), AllocateKeptOutput));
+    deduplicator.WritePlaces(Output<int64_t>(context, 0), Output<int32_t>(context, 1), team);
   }
 };
 

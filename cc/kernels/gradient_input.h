@@ -2,7 +2,6 @@
 #ifndef TF_SPARSE_CC_KERNELS_GRADIENT_INPUT_H_
 #define TF_SPARSE_CC_KERNELS_GRADIENT_INPUT_H_
 
-#include <limits>
 #include <optional>
 #include <string>
 
@@ -20,18 +19,16 @@ struct GradientInput {
                     const SliceInputs& inputs, int64_t rows, Team& team) {
     const tensorflow::Tensor& id_tensor = context->input(inputs.ids);
     const int64_t count = id_tensor.NumElements();
-    gradient.emplace(Stack(context, inputs.values, inputs.matrices, inputs.picked), nullptr,
-                     nullptr);
+    gradient.emplace(GradientMatrices(context, inputs), nullptr, nullptr);
     if (inputs.picked) {
       gradient->picks = Data<int32_t>(context->input(inputs.picks()));
       gradient->scales = OptionalScales(context->input(inputs.scales()));
       if (!AllBelow(gradient->picks, count, gradient->rows.rows(), team)) {
-        return Refuse(table, "a pick is outside the gradients' ", gradient->rows.rows(), " rows.");
+        return BadPick(table, gradient->rows.rows());
       }
     }
-    const int64_t max_id = rows < 0 ? std::numeric_limits<int64_t>::max() : rows - 1;
     return WithIndices(id_tensor, [&](const auto* data) {
-      const int64_t bad = gradient->Sort(data, count, max_id, team, &ids);
+      const int64_t bad = gradient->Sort(data, count, MaxId(rows), team, &ids);
       if (bad < 0) return absl::OkStatus();
       return Refuse(table, BadIdText(data[bad], bad, rows));
     });

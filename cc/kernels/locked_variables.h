@@ -7,11 +7,9 @@
 #define TF_SPARSE_CC_KERNELS_LOCKED_VARIABLES_H_
 
 #include <algorithm>
-#include <cstring>
 #include <string>
 #include <vector>
 
-#include "cc/cpu/huge_pages.h"
 #include "cc/ops/shapes.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/resource_mgr.h"
@@ -59,7 +57,9 @@ class LockedVariables {
 
   // Gives each variable a buffer that no earlier read shares. After a sparse update later reads
   // copy, so that the next update need not. The dtypes must have been checked.
-  absl::Status PrepareToWrite(tensorflow::OpKernelContext* context, bool sparse) {
+  // copy(to, from, bytes) returns a status.
+  template <class Copy>
+  absl::Status PrepareToWrite(tensorflow::OpKernelContext* context, bool sparse, const Copy& copy) {
     for (auto& variable : variables_) {
       tensorflow::Tensor& shared = *variable->tensor();
       if (shared.NumElements() > 0 && !shared.RefCountIsOne()) {
@@ -69,8 +69,7 @@ class LockedVariables {
         tensorflow::Tensor own;
         TF_RETURN_IF_ERROR(
             context->allocate_temp(shared.dtype(), shared.shape(), &own, attributes));
-        if (sparse) UseHugePages(own.data(), own.TotalBytes());
-        std::memcpy(own.data(), shared.data(), own.TotalBytes());
+        TF_RETURN_IF_ERROR(copy(own.data(), shared.data(), own.TotalBytes()));
         shared = own;
       }
       if (sparse) variable->copy_on_read_mode.store(true);

@@ -1,4 +1,4 @@
-// CPU kernels of the ops that read rows.
+// Host kernels of the ops that read rows.
 
 #include <string>
 #include <vector>
@@ -7,10 +7,8 @@
 #include "cc/cpu/pool.h"
 #include "cc/kernels/features_input.h"
 #include "cc/kernels/launch.h"
-#include "cc/ops/shapes.h"
+#include "cc/kernels/pool_call.h"
 #include "tensorflow/core/framework/op_kernel.h"
-#include "tensorflow/core/framework/resource_mgr.h"
-#include "tensorflow/core/framework/resource_var.h"
 
 namespace tf_sparse {
 namespace {
@@ -99,7 +97,7 @@ class PackBagsKernel : public OpKernel {
                              static_cast<int64_t>(input.shapes.size())};
     Tensor outputs[kComplaint];
     for (int i = 0; i < kComplaint; ++i) {
-      TF_RETURN_IF_ERROR(AllocateKept(output_type(i), Shape({sizes[i]}), &outputs[i]));
+      TF_RETURN_IF_ERROR(AllocateKept(output_type(i), {sizes[i]}, &outputs[i]));
     }
     if (const auto bad = packer.Write(Data<int64_t>(outputs[0]), Data<int32_t>(outputs[1]),
                                       Data<float>(outputs[2]), team)) {
@@ -117,104 +115,45 @@ class PackBagsKernel : public OpKernel {
   bool raises_;
 };
 
-template <bool kVariable>
+template <PoolForm kForm>
 class PoolKernel : public OpKernel {
  public:
   explicit PoolKernel(OpKernelConstruction* context) : OpKernel(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("ranks", &ranks_));
+    if (kForm != PoolForm::kSpread) OP_REQUIRES_OK(context, context->GetAttr("ranks", &ranks_));
   }
 
   void Compute(OpKernelContext* context) override {
-    if (kVariable) {
-      OP_REQUIRES_OK(context, FromVariable(context));
-    } else {
-      Shape row;
-      const int matrices = context->num_inputs() - kOtherInputs;
-      OP_REQUIRES_OK(context, CheckMatrices("", 0, matrices, InputShapes(context), &row));
-      OP_REQUIRES_OK(context, From(context, Stack(context, 0, matrices)));
-    }
+    PoolCall call;
+    OP_REQUIRES_OK(context, call.Read(context, kForm, ranks_, AllocateKeptOutput));
+    IntraOpTeam team(context);
+    const bool valid = WithIndices(*call.rows, [&](const auto* rows) {
+      return Pool(call.table, rows, call.bags, call.scales, call.rows->NumElements(), call.sums,
+                  team);
+    });
+    OP_REQUIRES(context, valid, PoolCall::OutOfRange());
   }
 
  private:
-  static constexpr int kOtherInputs = 4;
-
-  absl::Status FromVariable(OpKernelContext* context) const {
-    if (context->input(0).NumElements() != 1) return Refuse("", "input 0 is not one variable.");
-    tensorflow::core::RefCountPtr<tensorflow::Var> variable;
-    TF_RETURN_IF_ERROR(tensorflow::LookupResource(
-        context, context->input(0).flat<tensorflow::ResourceHandle>()(0), &variable));
-    const tensorflow::tf_shared_lock lock(*variable->mu());
-    const Tensor& table = *variable->tensor();
-    const std::optional<Storage> storage = StorageOf(table.dtype());
-    if (!variable->is_initialized || !table.IsInitialized() || !storage || table.dims() != 2) {
-      return Refuse("", "the variable must be an initialised matrix of float32, float16 or ",
-                    "bfloat16.");
-    }
-    return From(context, {{{table.data(), table.dim_size(0)}}, table.dim_size(1), *storage});
-  }
-
-  absl::Status From(OpKernelContext* context, const StackedRows& table) const {
-    const int first = context->num_inputs() - kOtherInputs;
-    const Tensor &rows = context->input(first), &bags = context->input(first + 1),
-                 &scales = context->input(first + 2), &shapes = context->input(first + 3);
-    TF_RETURN_IF_ERROR(CheckPicks("", rows.shape(), bags.shape(), scales.shape()));
-    if (static_cast<int>(ranks_.size()) != context->num_outputs() ||
-        *std::min_element(ranks_.begin(), ranks_.end()) < 0 ||
-        std::accumulate(ranks_.begin(), ranks_.end(), int64_t{0}) != shapes.NumElements()) {
-      return Refuse("", "the shapes do not fit the ranks.");
-    }
-    std::vector<Matrix> sums;
-    const int64_t* dims = Data<int64_t>(shapes);
-    for (int rank : ranks_) {
-      tensorflow::TensorShape shape;
-      TF_RETURN_IF_ERROR(tensorflow::TensorShape::BuildTensorShape(
-          {std::exchange(dims, dims + rank), size_t(rank)}, &shape));
-      const int64_t count = shape.num_elements();
-      TF_RETURN_IF_ERROR(shape.AddDimWithStatus(table.width()));
-      Tensor output;
-      TF_RETURN_IF_ERROR(AllocateKept(tensorflow::DT_FLOAT, shape, &output));
-      context->set_output(sums.size(), output);
-      sums.push_back({output.data(), count});
-    }
-    IntraOpTeam team(context);
-    const bool valid = WithIndices(rows, [&](const auto* numbers) {
-      return Pool(table, numbers, Data<int32_t>(bags), OptionalScales(scales), rows.NumElements(),
-                  {sums, table.width()}, team);
-    });
-    return valid ? absl::OkStatus() : Refuse("", "a row or bag is out of range or out of order.");
-  }
-
   std::vector<int> ranks_;
 };
 
-class SpreadKernel : public OpKernel {
- public:
-  using OpKernel::OpKernel;
-
-  void Compute(OpKernelContext* context) override {
-    const SliceInputs inputs = SliceInputs::Picked(0, context->num_inputs() - 3);
-    Shape row;
-    OP_REQUIRES_OK(context, CheckSlices("", inputs, InputShapes(context), &row));
-    const Tensor& picks = context->input(inputs.picks());
-    const StackedRows rows = Stack(context, 0, inputs.matrices);
-    const int64_t count = picks.NumElements();
-    Tensor output;
-    OP_REQUIRES_OK(context,
-                   AllocateKept(tensorflow::DT_FLOAT, Shape({count, rows.width()}), &output));
-    context->set_output(0, output);
-    IntraOpTeam team(context);
-    OP_REQUIRES(
-        context,
-        Pool(rows, Data<int32_t>(picks), nullptr, OptionalScales(context->input(inputs.scales())),
-             count, {{{output.data(), count}}, rows.width()}, team),
-        Refuse("", "a pick is outside the ", rows.rows(), " rows."));
-  }
-};
-
 REGISTER_KERNEL_BUILDER(Name("TfSparsePackBags").Device("CPU"), PackBagsKernel);
-REGISTER_KERNEL_BUILDER(Name("TfSparsePoolVariable").Device("CPU"), PoolKernel<true>);
-REGISTER_KERNEL_BUILDER(Name("TfSparsePool").Device("CPU"), PoolKernel<false>);
-REGISTER_KERNEL_BUILDER(Name("TfSparseSpread").Device("CPU"), SpreadKernel);
+// Its outputs' sizes depend on the ids, so on a GPU too it is the host that packs.
+REGISTER_KERNEL_BUILDER(Name("TfSparsePackBags")
+                            .Device("GPU")
+                            .HostMemory("ids")
+                            .HostMemory("layouts")
+                            .HostMemory("weights")
+                            .HostMemory("rows")
+                            .HostMemory("bags")
+                            .HostMemory("scales")
+                            .HostMemory("shapes")
+                            .HostMemory("complaint"),
+                        PackBagsKernel);
+REGISTER_KERNEL_BUILDER(Name("TfSparsePoolVariable").Device("CPU"),
+                        PoolKernel<PoolForm::kVariable>);
+REGISTER_KERNEL_BUILDER(Name("TfSparsePool").Device("CPU"), PoolKernel<PoolForm::kMatrices>);
+REGISTER_KERNEL_BUILDER(Name("TfSparseSpread").Device("CPU"), PoolKernel<PoolForm::kSpread>);
 
 }  // namespace
 }  // namespace tf_sparse

@@ -1,11 +1,11 @@
 // CPU kernels of the ops on resource variables. Each locks, checks everything, and only then
 // writes.
 
-#include <string>
-#include <vector>
+#include <cstring>
 
 #include "cc/cpu/apply.h"
 #include "cc/cpu/huge_pages.h"
+#include "cc/kernels/apply_call.h"
 #include "cc/kernels/gradient_input.h"
 #include "cc/kernels/launch.h"
 #include "cc/kernels/locked_variables.h"
@@ -27,66 +27,36 @@ class ApplyKernel : public OpKernel {
  public:
   explicit ApplyKernel(OpKernelConstruction* context) : OpKernel(context) {
     OP_REQUIRES_OK(context, ReadApplyAttributes(context, kForm, &inputs_));
-    if (kSparse) {
-      std::string duplicates;
-      OP_REQUIRES_OK(context, context->GetAttr("duplicates", &duplicates));
-      duplicates_ = duplicates == "mean" ? Duplicates::kMean : Duplicates::kSum;
-    }
   }
 
   void Compute(OpKernelContext* context) override {
-    LockedVariables variables;
-    OP_REQUIRES_OK(context, variables.Lock(context, 1 + inputs_.states, inputs_.table));
-    OP_REQUIRES_OK(context, CheckApply(inputs_, variables.Specs(), InputShapes(context)));
-
+    ApplyCall call;
+    OP_REQUIRES_OK(context, call.Read(context, inputs_));
     IntraOpTeam team(context);
     GradientInput slices;
     if (kSparse) {
-      OP_REQUIRES_OK(context, slices.Read(context, inputs_.table, inputs_.slices,
-                                          variables.tensor(0).dim_size(0), team));
+      OP_REQUIRES_OK(context,
+                     slices.Read(context, inputs_.table, inputs_.slices, call.table().rows, team));
     }
-    if (variables.tensor(0).NumElements() == 0 || (kSparse && slices.ids.size() == 0)) return;
-    OP_REQUIRES_OK(context, variables.PrepareToWrite(context, kSparse));
-
-    std::vector<double> scalars(inputs_.scalars());
-    for (int i = 0; i < inputs_.scalars(); ++i) {
-      scalars[i] = context->input(inputs_.first_scalar() + i).unaligned_flat<double>()(0);
-    }
-    const double learning_rate = scalars[0];
-    const Prologue prologue = Prologue::Make(learning_rate, scalars[1], scalars[2], scalars[3]);
-    const AnyRule rule =
-        inputs_.rule.make(learning_rate, scalars.data() + ApplyInputs::kFixedScalars);
-    const TableView table = View(context, variables);
+    if (call.writes_nothing()) return;
+    OP_REQUIRES_OK(context, call.variables.PrepareToWrite(context, kSparse, Copy));
     if (kSparse) {
-      ApplyRows(rule, prologue, table, slices.ids, *slices.gradient, duplicates_, team);
+      ApplyRows(call.rule(), call.prologue(), call.table(), slices.ids, *slices.gradient,
+                inputs_.duplicates, team);
     } else {
-      ApplyDense(rule, prologue, table, Data<float>(context->input(inputs_.slices.values)), team);
+      ApplyDense(call.rule(), call.prologue(), call.table(),
+                 Data<float>(context->input(inputs_.slices.values)), team);
     }
   }
 
  private:
-  TableView View(OpKernelContext* context, LockedVariables& variables) const {
-    Tensor& weights = variables.tensor(0);
-    TableView table;
-    table.rows = weights.dims() == 0 ? 1 : weights.dim_size(0);
-    table.width = weights.dims() == 0 ? 1 : RowWidth(weights);
-    table.weights = weights.data();
-    table.storage = *StorageOf(weights.dtype());
-    for (int s = 0; s < inputs_.rule.slots; ++s) {
-      table.slots[s] = variables.tensor(1 + s).unaligned_flat<float>().data();
-    }
-    if (inputs_.rule.row_state != RowState::kNone) {
-      table.row_states = variables.tensor(inputs_.states).data();
-    }
-    if (inputs_.rounds > 0) {
-      const int64_t* const key = Data<int64_t>(context->input(inputs_.rounding()));
-      table.noise = RoundingNoise::Make(key[0], key[1], key[2], key[3]);
-    }
-    return table;
+  static absl::Status Copy(void* to, const void* from, size_t bytes) {
+    if (kSparse) UseHugePages(to, bytes);
+    std::memcpy(to, from, bytes);
+    return absl::OkStatus();
   }
 
   ApplyInputs inputs_;
-  Duplicates duplicates_ = Duplicates::kSum;
 };
 
 class UseHugePagesKernel : public OpKernel {

@@ -225,6 +225,12 @@ REGISTER_OP("TfSparsePool")
     .Attr("N: int >= 1")
     .TF_SPARSE_POOL_SIGNATURE;
 
+// Why the CUDA kernels cannot run on the GPU that this is placed on, or empty if they can.
+REGISTER_OP("TfSparseCudaProblem")
+    .Output("problem: string")
+    .SetIsStateful()
+    .SetShapeFn(tensorflow::shape_inference::ScalarShape);
+
 // See cpu/huge_pages.h.
 REGISTER_OP("TfSparseUseHugePages")
     .Input("variable: resource")

@@ -10,7 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "cc/core/rule_info.h"
-#include "cc/core/storage.h"
+#include "cc/core/step.h"
 #include "cc/cpu/sort_ids.h"
 #include "tensorflow/core/framework/tensor_shape.h"
 #include "tensorflow/core/framework/types.h"
@@ -49,6 +49,7 @@ struct ApplyInputs {
   int states = 0;
   int hyperparameters = 0;
   int rounds = 0;
+  Duplicates duplicates = Duplicates::kSum;
   std::string table;
   RuleInfo rule{};
 };
@@ -64,7 +65,13 @@ absl::Status Refuse(const std::string& table, const Parts&... parts) {
       absl::StrCat(table.empty() ? "" : absl::StrCat("Table '", table, "': "), parts...));
 }
 
-// Negative `rows` means no upper limit.
+inline absl::Status BadPick(const std::string& table, int64_t rows) {
+  return Refuse(table, "a pick is outside the gradients' ", rows, " rows.");
+}
+
+// In both, negative `rows` means no upper limit.
+inline int64_t MaxId(int64_t rows) { return rows < 0 ? INT64_MAX : rows - 1; }
+
 inline std::string BadIdText(int64_t id, int64_t position, int64_t rows) {
   return absl::StrCat("id ", id, " (at position ", position, ") is ",
                       rows < 0 ? "negative" : absl::StrCat("outside [0, ", rows, ")"),
@@ -89,6 +96,11 @@ absl::Status ReadApplyAttributes(Context* context, GradientForm form, ApplyInput
   TF_RETURN_IF_ERROR(context->GetAttr("num_hyperparameters", &inputs->hyperparameters));
   TF_RETURN_IF_ERROR(context->GetAttr("num_rounding", &inputs->rounds));
   inputs->slices = {1 + inputs->states, 2 + inputs->states};
+  if (inputs->sparse) {
+    std::string duplicates;
+    TF_RETURN_IF_ERROR(context->GetAttr("duplicates", &duplicates));
+    inputs->duplicates = duplicates == "mean" ? Duplicates::kMean : Duplicates::kSum;
+  }
   if (form == GradientForm::kPicked) {
     int matrices;
     TF_RETURN_IF_ERROR(context->GetAttr("N", &matrices));

@@ -19,7 +19,7 @@ TABLES = {
     "users": (23, 4, "rows", {}),
     "items": (31, 4, "whole", {"combiner": "mean", "out_of_range": "zeros"}),
     "tags": (7, 4, "replicated", {"combiner": "sqrtn", "mask_zero": True}),
-    "words": (9, 4, "whole", {"combiner": "sum"}),
+    "words": (9, 4, "whole", {"combiner": "sum", "placement": "host"}),
     "unused": (2, 4, "replicated", {}),
     "days": (5, 2, "replicated", {"combiner": "sum", "embeddings_regularizer": "l2"}),
 }

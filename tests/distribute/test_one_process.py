@@ -127,6 +127,23 @@ def test_each_device_holds_one_shard_and_its_state():
         ]
 
 
+def test_host_placement_keeps_table_and_state_off_the_replicas():
+    def train():
+        model = small_model(tf_sparse.SparseAdagrad(0.1), placement="host")
+        fit(model)
+        return model
+
+    tf.distribute.MirroredStrategy._collective_key_base += 10
+    with tf.distribute.MirroredStrategy(["CPU:1", "CPU:2"]).scope():
+        model = train()
+        tables = {"big": tf_sparse.Table(4096, 64, placement="host")}
+        plan = str(tf_sparse.DistEmbeddingCollection(tables).plan)
+    (table,) = model.get_layer("table").weights
+    assert {v.value.device[-5:] for v in (table, model.optimizer.variables[2])} == {"CPU:0"}
+    twins.assert_alike(model.get_weights(), train().get_weights())
+    assert plan.endswith("whole     host: 0\nMiB by host: 1.00")
+
+
 def test_stock_embedding_is_mirrored_and_matches_its_twin():
     def train():
         optimizer = tf_sparse.SparseAdam(

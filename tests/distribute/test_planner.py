@@ -33,7 +33,7 @@ def test_plan_follows_sizes_and_prints():
 
 @hypothesis.given(st.lists(st.floats(3.1, 8), min_size=1, max_size=60), st.integers(2, 16))
 def test_memory_is_balanced(exponents, devices):
-    loads = plan_of({str(i): int(10**e) for i, e in enumerate(exponents)}, devices).bytes_by_device
+    loads = plan_of({str(i): int(10**e) for i, e in enumerate(exponents)}, devices).loads()
     assert sum(loads) == 256 * sum(int(10**e) for e in exponents)
     assert max(loads) <= 1.15 * np.mean(loads)
 

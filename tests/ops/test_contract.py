@@ -9,7 +9,7 @@ from helpers import OPTIMIZERS, as_gradient, stepper
 from reference import Reference
 
 from tf_sparse.__main__ import apply_core
-from tf_sparse.ops import _core
+from tf_sparse.ops import _core, library
 from tf_sparse.ops.apply import apply_kernel, apply_portably
 from tf_sparse.optimizers import base
 
@@ -38,12 +38,25 @@ BACK_ENDS = {
     "xla": (apply_portably, "xla"),
     **{isa: (partial(apply_core, isa), "eager") for isa in _core.instruction_sets()},
 }
+if library.sees_gpu():
+    BACK_ENDS |= {f"{name} on a GPU": BACK_ENDS[name] for name in ("op", "portable", "xla")}
+    if not library.cuda_works():
+        del BACK_ENDS["op on a GPU"]
 # Each side of every vector width and of the prefetch limit.
 WIDTHS = [1, 3, 4, 7, 8, 15, 16, 17, 24, 50, 64, 385, 769]
 ROWS, IDS, STEPS, RATE = 19, 24, 25, 2.0**-5
 
 every_rule = pytest.mark.parametrize("rule", RULES)
 every_back_end = pytest.mark.parametrize("back_end", BACK_ENDS)
+in_tensorflow = pytest.mark.parametrize(
+    "back_end", [name for name, (_, mode) in BACK_ENDS.items() if mode != "eager"]
+)
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    with tf.device("GPU:0" if "on a GPU" in request.node.name else "CPU:0"):
+        yield
 
 
 def sparse_gradient(random, shape):
@@ -108,7 +121,7 @@ def test_float64_keeps_its_precision(monkeypatch, rule):
     check(monkeypatch, rule, "portable", [(ROWS, 5)], sparse_gradient, tf.float64, 1e-12)
 
 
-@pytest.mark.parametrize("back_end", ["op", "portable", "xla"])
+@in_tensorflow
 @pytest.mark.parametrize("rule", ["adam", "adagrad_row_wise"])
 @pytest.mark.parametrize(("dtype", "bits"), [(tf.float16, 10), (tf.bfloat16, 7)])
 def test_half_precision_only_rounds_the_weights(monkeypatch, back_end, rule, dtype, bits):
@@ -132,7 +145,7 @@ def test_half_precision_only_rounds_the_weights(monkeypatch, back_end, rule, dty
             exact[...] = actual
 
 
-@pytest.mark.parametrize("back_end", ["op", "portable", "xla"])
+@in_tensorflow
 @pytest.mark.parametrize(
     ("dtype", "start", "spacing"),
     [(tf.bfloat16, 1.5, 2.0**-7), (tf.float16, -1.5, 2.0**-10), (tf.float16, 2.0**-20, 2.0**-24)],

@@ -20,6 +20,7 @@ class Request(NamedTuple):
     partition: Partition  # for "rows"
     width: int
     element_bytes: int
+    on_host: bool = False
 
     @property
     def row_bytes(self) -> int:
@@ -32,20 +33,32 @@ class Request(NamedTuple):
 
 class Placement(NamedTuple):
     sharding: str
-    devices: tuple[int, ...]  # those that hold any of the table, numbered over all workers
+    devices: tuple[
+        int, ...
+    ]  # those that hold any of it, over all workers; or with `on_host`, workers
     bytes_by_device: tuple[int, ...]
+    on_host: bool
 
 
 class Plan(Mapping[str, Placement]):
     """Each table's placement, by its name. Printing it gives a table."""
 
-    def __init__(self, requests: Mapping[str, Request], devices: int) -> None:
-        self._requests, self._devices = dict(sorted(requests.items())), devices
+    def __init__(self, requests: Mapping[str, Request], devices: int, hosts: int = 1) -> None:
+        self._requests, self._holders = (
+            dict(sorted(requests.items())),
+            {False: devices, True: hosts},
+        )
         self._sections: dict[str, Section] = {}
         self._placements: dict[str, Placement] = {}
+        for on_host in self._holders:
+            self._fill(on_host)
+
+    def _fill(self, on_host: bool) -> None:
+        requests = {name: own for name, own in self._requests.items() if own.on_host == on_host}
+        devices = self._holders[on_host]
         share = sum(request.size for request in requests.values()) / devices
         whole = []
-        for name, request in self._requests.items():
+        for name, request in requests.items():
             sharding = _choose(request, devices, share)
             if sharding == "whole":
                 whole.append(name)
@@ -56,7 +69,7 @@ class Plan(Mapping[str, Placement]):
                 self._place(name, sharding, copied)
 
         # The largest first, each on the device that holds the least so far.
-        loads = sorted((load, device) for device, load in enumerate(self.bytes_by_device))
+        loads = sorted((load, device) for device, load in enumerate(self.loads(on_host)))
         for name in sorted(whole, key=lambda name: -requests[name].size):
             load, device = loads[0]
             heapq.heapreplace(loads, (load + requests[name].size, device))
@@ -64,19 +77,19 @@ class Plan(Mapping[str, Placement]):
             self._place(name, "whole", Section(partition, name))
 
     def _place(self, name: str, sharding: str, section: Section) -> None:
-        sizes = [0] * self._devices
+        request = self._requests[name]
+        sizes = [0] * self._holders[request.on_host]
         for shard in range(max(section.partition.shards, section.copies)):
             rows = len(section.rows_of(shard))
-            sizes[shard % self._devices] += rows * self._requests[name].row_bytes
+            sizes[shard % len(sizes)] += rows * request.row_bytes
         devices = tuple(device for device, size in enumerate(sizes) if size)
         self._sections[name] = section
-        self._placements[name] = Placement(sharding, devices, tuple(sizes))
+        self._placements[name] = Placement(sharding, devices, tuple(sizes), request.on_host)
 
-    @property
-    def bytes_by_device(self) -> list[int]:
-        """Without optimizer state."""
-        sizes = [placement.bytes_by_device for placement in self._placements.values()]
-        return [sum(own[device] for own in sizes) for device in range(self._devices)]
+    def loads(self, on_host: bool = False) -> list[int]:
+        """The bytes on each device, or in each worker's host memory, without optimizer state."""
+        sizes = [own.bytes_by_device for own in self._placements.values() if own.on_host == on_host]
+        return [sum(own[device] for own in sizes) for device in range(self._holders[on_host])]
 
     def __getitem__(self, name: str) -> Placement:
         return self._placements[name]
@@ -90,14 +103,20 @@ class Plan(Mapping[str, Placement]):
     def __repr__(self) -> str:
         lines = [("table", "rows", "width", "MiB", "sharding", "devices")]
         for name, request in self._requests.items():
-            sharding, devices, _ = self[name]
-            everywhere = len(devices) == self._devices > 1
+            sharding, devices, sizes, on_host = self[name]
+            everywhere = len(devices) == len(sizes) > 1
             where = "all" if everywhere else ", ".join(map(str, devices))
             rows, size = f"{request.partition.rows:,}", _mebibytes(request.size)
-            lines.append((name, rows, str(request.width), size, sharding, where))
+            lines.append(
+                (name, rows, str(request.width), size, sharding, "host: " * on_host + where)
+            )
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        totals = ", ".join(map(_mebibytes, self.bytes_by_device))
-        return "\n".join([*(_line(cells, widths) for cells in lines), f"MiB by device: {totals}"])
+        totals = [
+            f"MiB by {kind}: {', '.join(map(_mebibytes, loads))}"
+            for kind, loads in (("device", self.loads()), ("host", self.loads(on_host=True)))
+            if any(loads)
+        ]
+        return "\n".join([*(_line(cells, widths) for cells in lines), *totals])
 
 
 def section_of(plan: Plan, name: str) -> Section:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -39,6 +39,10 @@ class Replicas:
     @classmethod
     def current(cls) -> "Replicas":
         return cls.of(tf.distribute.get_strategy() if tf.distribute.has_strategy() else None)
+
+    def on_host(self) -> "Replicas":
+        """The same replicas, with each process's shards in its host memory."""
+        return replace(self, devices=(self.workers.host if self.workers else "/device:CPU:0",))
 
     @property
     def count(self) -> int:

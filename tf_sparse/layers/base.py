@@ -13,7 +13,7 @@ import tensorflow as tf
 from tf_sparse.distribute.layout import Layout, Section
 from tf_sparse.distribute.lookup import lookup, read_whole
 from tf_sparse.distribute.pooling import pool
-from tf_sparse.distribute.replicas import Replicas
+from tf_sparse.distribute.replicas import Replicas, placed
 from tf_sparse.distribute.sharded_array import ShardedArray
 from tf_sparse.distribute.window import Window
 from tf_sparse.keras_private import exporting
@@ -33,6 +33,7 @@ class Stack:
     """Tables that share variables, and so the ops that read and update them."""
 
     array: ShardedArray
+    host: str | None = None  # the device of its lookups, if that is not the caller's
     penalty: RowPenalty = field(default_factory=RowPenalty)
 
 
@@ -57,16 +58,19 @@ class TableLayer(keras.Layer):
         copies = {name: copy.copy(table) for name, table in tables.items()}
         self._own = _Untracked(Replicas.current(), copies, dict(features))
         self.supports_masking = any(map(makes_mask, tables.values()))
-        # XLA would replace the CPU kernels with the slower portable form, and cannot raise.
-        self.supports_jit = bool(tf.config.list_physical_devices("GPU"))
+        # XLA would replace the kernels with the slower portable form, and cannot raise. It also
+        # cannot reach host memory, and would compile anew for each number of ids in ragged bags.
+        plain = all(t.placement == "auto" and t.combiner is None for t in tables.values())
+        self.supports_jit = plain and library.sees_gpu() and not library.cuda_works()
 
-    def _stacking(self, devices: int) -> dict[str, dict[str, Section]]:
+    def _stacking(self) -> dict[str, dict[str, Section]]:
         """For the name of each stack, its tables by name."""
         raise NotImplementedError
 
-    def _replicas(self) -> Replicas:
+    def _replicas(self, placement: str = "auto") -> Replicas:
         known = self._own.replicas.strategy or self._own.stacks
-        return self._own.replicas if known else Replicas.current()
+        replicas = self._own.replicas if known else Replicas.current()
+        return replicas.on_host() if placement == "host" else replicas
 
     def _storage_dtype(self, table: Table) -> tf.DType:
         return tf.as_dtype(table.table_dtype or self.variable_dtype)
@@ -74,9 +78,9 @@ class TableLayer(keras.Layer):
     def build(self, input_shape: Any = None) -> None:
         if self._own.stacks:
             return
-        replicas = self._own.replicas = self._replicas()
+        self._own.replicas = self._replicas()
         layouts = {}
-        for name, sections in self._stacking(replicas.holders).items():
+        for name, sections in self._stacking().items():
             layouts[name] = list(sections), Layout(list(sections.values()))
             for table in sections:
                 check_constraint(self._own.tables[table], layouts[name][1].shards)
@@ -93,7 +97,8 @@ class TableLayer(keras.Layer):
     def _create(self, name: str, table_names: Sequence[str], layout: Layout) -> Stack:
         tables = [self._own.tables[table] for table in table_names]
         width, dtype = tables[0].output_dim, self._storage_dtype(tables[0])
-        array = ShardedArray(name, layout, [width], dtype, self._own.replicas, trainable=True)
+        replicas = self._replicas(tables[0].placement)
+        array = ShardedArray(name, layout, [width], dtype, replicas, trainable=True)
         with tf.init_scope():
             for table, window in zip(tables, array.tables, strict=True):
                 if table.weights is None:
@@ -104,7 +109,7 @@ class TableLayer(keras.Layer):
         array.row_regularizer = tables[0].embeddings_regularizer
         for shard in array.shards:
             shard.constraint = tables[0].embeddings_constraint
-        return Stack(array)
+        return Stack(array, replicas.devices[0] if tables[0].placement == "host" else None)
 
     def _place(self, table: str) -> tuple[Stack, Window]:
         if not self._own.stacks:
@@ -151,7 +156,8 @@ class TableLayer(keras.Layer):
 
     def _look_up(self, stack: Stack, rows: Rows) -> tf.Tensor:
         """A row for each id, in stock ops."""
-        found = lookup(stack.array, rows.numbers, rows.present, rows.conditions)
+        with placed(None if exporting() else stack.host):
+            found = lookup(stack.array, rows.numbers, rows.present, rows.conditions)
         if stack.array.row_regularizer is not None and self.trainable:
             stack.penalty.add(self, stack.array.row_regularizer, rows, found)
         if rows.refused is not None:
@@ -161,9 +167,10 @@ class TableLayer(keras.Layer):
     def _pool(self, stack: Stack, features: Sequence[Feature]) -> list[Any]:
         """An output for each feature, all of whose tables are in this stack."""
         array = stack.array
-        on_cpu = library.has_kernel(compute_dtype(array.dtype), array.shards[0].variable.device)
-        if on_cpu and array.row_regularizer is None and not exporting():
-            sums = pool(array, pack(features, raises=not array.replicas.workers))
+        fused = library.has_kernel(compute_dtype(array.dtype), array.shards[0].variable.device)
+        if fused and array.row_regularizer is None and not exporting():
+            with placed(stack.host):
+                sums = pool(array, pack(features, raises=not array.replicas.workers))
         else:
             sums = portable_bags.pool(features, lambda rows: self._look_up(stack, rows))
         pairs = zip(features, sums, strict=True)

@@ -21,6 +21,7 @@ from tf_sparse.optimizers.constraints import acts_on_each_row
 
 # Their penalty on several tables' rows is the sum of those on each table's.
 _ADDITIVE = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2, type(None))
+_SHARED_OPTIONS = ("placement", "embeddings_regularizer", "embeddings_constraint")
 
 
 @keras.saving.register_keras_serializable("tf_sparse")
@@ -66,26 +67,26 @@ class DistEmbeddingCollection(TableLayer):
     @property
     def plan(self) -> Plan:
         """Each table's `sharding` and `devices`. It can be read before any memory is taken."""
-        return self._plan(self._replicas().holders)
-
-    def _plan(self, devices: int) -> Plan:
+        holders = {placement: self._replicas(placement).holders for placement in ("auto", "host")}
         requests = {}
         for name, table in self._own.tables.items():
-            rows = Partition.create(table.input_dim, table.num_shards, table.partition, devices)
-            element_bytes = self._storage_dtype(table).size
-            requests[name] = Request(table.sharding, rows, table.output_dim, element_bytes)
-        return Plan(requests, devices)
+            rows = Partition.create(
+                table.input_dim, table.num_shards, table.partition, holders[table.placement]
+            )
+            sizes = table.output_dim, self._storage_dtype(table).size
+            requests[name] = Request(table.sharding, rows, *sizes, table.placement == "host")
+        return Plan(requests, holders["auto"], holders["host"])
 
-    def _stacking(self, devices: int) -> dict[str, dict[str, Section]]:
+    def _stacking(self) -> dict[str, dict[str, Section]]:
         """Neither the stacks nor the order within them depend on the plan, so files do not."""
-        plan = self._plan(devices)
+        plan = self.plan
         stacks: dict[Any, dict[str, Section]] = defaultdict(dict)
         for name in plan:
             table = self._own.tables[name]
             regularizer, constraint = table.embeddings_regularizer, table.embeddings_constraint
             alone = type(regularizer) not in _ADDITIVE or not acts_on_each_row(constraint)
             config = table.get_config()
-            options = repr([config["embeddings_regularizer"], config["embeddings_constraint"]])
+            options = repr([config[option] for option in _SHARED_OPTIONS])
             key = name if alone else (table.output_dim, self._storage_dtype(table), options)
             stacks[key][name] = section_of(plan, name)
         return {f"embeddings{index}": stack for index, stack in enumerate(stacks.values())}

@@ -56,6 +56,8 @@ class DistEmbedding(TableLayer):
             divisor, as an empty bag has, gives zeros. Ids of rank 1 are bags of one.
         table_dtype: `"bfloat16"` or `"float16"` halves the table. Gradients, optimizer state and
             arithmetic stay in float32, and our optimizers round each update stochastically.
+        placement: `"host"` keeps the table, its state and its ops on the CPU while other layers use
+            GPUs. It then has one shard for each worker.
         weights: An initial table, as an array or a list of one array.
         embeddings_regularizer: Is given the distinct rows that a batch reads, not the whole table.
         embeddings_constraint: Is applied to the updated rows if it treats each row by itself, as
@@ -76,6 +78,7 @@ class DistEmbedding(TableLayer):
         out_of_range: str = "error",
         combiner: str | None = None,
         table_dtype: Any = None,
+        placement: str = "auto",
         weights: Any = None,
         embeddings_regularizer: Any = None,
         embeddings_constraint: Any = None,
@@ -92,6 +95,7 @@ class DistEmbedding(TableLayer):
             out_of_range=out_of_range,
             combiner=combiner,
             table_dtype=table_dtype,
+            placement=placement,
             weights=weights,
             embeddings_regularizer=embeddings_regularizer,
             embeddings_constraint=embeddings_constraint,
@@ -111,8 +115,9 @@ class DistEmbedding(TableLayer):
             name: value for name, value in self._table.get_config().items() if name != "sharding"
         }
 
-    def _stacking(self, devices: int) -> dict[str, dict[str, Section]]:
+    def _stacking(self) -> dict[str, dict[str, Section]]:
         table = self._table
+        devices = self._replicas(table.placement).holders
         partition = Partition.create(table.input_dim, table.num_shards, table.partition, devices)
         return {_TABLE: {_TABLE: Section(partition)}}
 

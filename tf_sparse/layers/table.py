@@ -23,7 +23,7 @@ class Table:
         sharding: `"replicated"` keeps a copy on every device, `"whole"` keeps the table on one, and
             `"rows"` splits it by row. `"auto"` leaves the choice to the planner, unless
             `num_shards` or `partition` is given, which means `"rows"`.
-        mask_zero, num_shards, partition, out_of_range, combiner, table_dtype, weights,
+        mask_zero, num_shards, partition, out_of_range, combiner, table_dtype, placement, weights,
         embeddings_regularizer, embeddings_constraint: As in `DistEmbedding`.
     """
 
@@ -40,6 +40,7 @@ class Table:
         out_of_range: str = "error",
         combiner: str | None = None,
         table_dtype: Any = None,
+        placement: str = "auto",
         weights: Any = None,
         embeddings_regularizer: Any = None,
         embeddings_constraint: Any = None,
@@ -70,6 +71,7 @@ class Table:
             )
             arguments.one_of("table_dtype", table_dtype, ("float32", "float16", "bfloat16"))
         self.table_dtype = table_dtype
+        self.placement = arguments.one_of("placement", placement, ("auto", "host"))
         if isinstance(weights, list | tuple) and len(weights) == 1 and np.ndim(weights[0]) == 2:
             (weights,) = weights
         self.weights = None if weights is None else checked_values(self, weights, "The table")

@@ -1,9 +1,11 @@
 """Loads the op library, and says when it serves."""
 
+import functools
 import importlib.metadata
 import json
 import shlex
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlparse
@@ -32,11 +34,14 @@ def _source() -> str:
     return editable + shlex.quote(unquote(urlparse(url).path) if url.startswith("file:") else url)
 
 
+def _rebuild_command() -> str:
+    python = shlex.quote(sys.executable)
+    return f"{python} -m pip install --force-reinstall --no-deps --no-cache-dir {_source()}"
+
+
 def _unusable(cause: str) -> ImportError:
     return ImportError(
-        f"{cause} This compiles it for the TensorFlow that you have:\n"
-        f"  {shlex.quote(sys.executable)} -m pip install --force-reinstall --no-deps "
-        f"--no-cache-dir {_source()}"
+        f"{cause} This compiles it for the TensorFlow that you have:\n  {_rebuild_command()}"
     )
 
 
@@ -70,16 +75,49 @@ for _op in ("Deduplicate", "DeduplicateSpread", "PackBags", "Pool", "PoolVariabl
 declare_read_only("TfSparsePoolVariable")
 
 
-def on_cpu(device: str) -> bool:
-    return tf.DeviceSpec.from_string(device).device_type in (None, "CPU")
+def sees_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def _cuda_problem() -> str:
+    if not BUILD["cuda"]:
+        return (
+            "it was built without CUDA. With nvcc 12 or 13 on the PATH, this builds them:\n"
+            f"  TF_SPARSE_CUDA=1 {_rebuild_command()}"
+        )
+    with tf.init_scope(), tf.device("GPU:0"):
+        problem = kernels.tf_sparse_cuda_problem().numpy().decode()
+    return problem and f"they were built with CUDA {BUILD['cuda']}, which says: {problem}."
+
+
+@functools.cache
+def cuda_works() -> bool:
+    """Ask only where there is a GPU."""
+    if problem := _cuda_problem():
+        warnings.warn(
+            "On GPUs tf_sparse takes its slower portable form, and not its CUDA kernels, because "
+            + problem,
+            stacklevel=2,
+        )
+    return not problem
+
+
+def _device_type(device: str) -> str:
+    """Without a device, that of the caller's scope or else TensorFlow's default."""
+    if not device and sees_gpu():
+        return tf.DeviceSpec.from_string(tf.identity(0.0).device).device_type or "GPU"
+    return tf.DeviceSpec.from_string(device).device_type or "CPU"
 
 
 def has_kernel(dtype: tf.DType, device: str = "") -> bool:
-    """Whether a custom op can run here. If not, the portable form does."""
-    return dtype == tf.float32 and on_cpu(device) and not compiling_with_xla()
+    """Whether a custom op can compute in this dtype here. If not, the portable form does."""
+    if dtype != tf.float32 or compiling_with_xla():
+        return False
+    kind = _device_type(device)
+    return kind == "CPU" or (kind == "GPU" and cuda_works())
 
 
 def use_huge_pages(variable: tf.Variable) -> None:
     """See cc/cpu/huge_pages.h."""
-    if on_cpu(variable.device):
+    if _device_type(variable.device) == "CPU":
         kernels.tf_sparse_use_huge_pages(variable.handle)

@@ -155,6 +155,7 @@ class StatefulOptimizer(OptimizerHooks):
                 f"Make the layer of '{name_of(weight)}' and its optimizer in the same "
                 "strategy's scope."
             )
+        pinned = sharded and weight.array.replicas.devices != replicas.devices
         states = [_pieces(self._add_slot(weight, slot)) for slot in self._slots(table)]
         accumulators = self._accumulators(index, weight)
         averages = self._averages(index, weight)
@@ -169,7 +170,7 @@ class StatefulOptimizer(OptimizerHooks):
                 shard=weight.array.shards[i] if sharded else None,
                 copy=0 if sharded else i,
                 routed=sharded and replicas.count > 1,
-                device=variable.device if replicas.count > 1 else None,
+                device=variable.device if replicas.count > 1 or pinned else None,
                 is_table=table,
                 states=[state[i] for state in states],
                 decays=self.decays(weight),

@@ -1,0 +1,123 @@
+// The GPU core's de-duplication and pooling, against plain loops.
+
+#include <map>
+
+#include "cc/tests/gpu/fixtures.h"
+
+namespace tf_sparse::gpu {
+namespace {
+
+template <class Index>
+void CheckDeduplicate(int64_t count, int64_t max_id, int64_t width) {
+  const std::vector<int64_t> given = SkewedIds(count, max_id);
+  const Array<Index> ids(std::vector<Index>(given.begin(), given.end()));
+  const Array<float> values(ExactFloats(count * width));
+  std::map<int64_t, std::pair<int64_t, std::vector<float>>> expected;
+  for (int64_t i = 0; i < count; ++i) {
+    auto& [occurrences, sum] = expected[given[i]];
+    ++occurrences;
+    sum.resize(width);
+    for (int64_t column = 0; column < width; ++column) sum[column] += values[i * width + column];
+  }
+
+  TestQueue queue;
+  const Gradient gradient{{{{values.data(), count}}, width}};
+  SortedIds sorted = Sort(queue, ids.data(), count, max_id, gradient);
+  CountDistinct(queue, &sorted);
+  queue.Finish();
+  const int64_t size = sorted.report->distinct;
+  CHECK(size == static_cast<int64_t>(expected.size()));
+  const Array<Index> distinct(size);
+  const Array<int64_t> counts(size), again(size);
+  const Array<float> sums(size * width);
+  const Array<int32_t> places(count);
+  WriteMerged(queue, sorted, gradient, distinct.data(), counts.data(), sums.data());
+  WritePlaces(queue, sorted, again.data(), places.data());
+  queue.Finish();
+  int64_t at = 0;
+  for (const auto& [id, own] : expected) {
+    CHECK(distinct[at] == id && again[at] == id && counts[at] == own.first);
+    CHECK(std::equal(own.second.begin(), own.second.end(), sums.data() + at++ * width));
+  }
+  for (int64_t i = 0; i < count; ++i) CHECK(again[places[i]] == given[i]);
+}
+
+TEST(Deduplicates) {
+  for (int64_t width : {0, 1, 5, 64, 260}) {
+    CheckDeduplicate<int32_t>(1, 0, width);
+    CheckDeduplicate<int32_t>(1500, 256, width);
+    CheckDeduplicate<int64_t>(300, INT64_MAX, width);
+  }
+}
+
+// The table holds whole numbers, which every format keeps exactly.
+void CheckPool(Storage storage, int64_t width, int offset, bool scaled) {
+  constexpr int64_t kRows = 30, kCount = 400;
+  std::vector<float> exact(kRows * width);
+  std::vector<uint16_t> halves;
+  for (float& value : exact) {
+    value = static_cast<int>(generator() % 200) - 100;
+    halves.push_back(storage == Storage::kFloat16 ? Float16::Narrow(value, 0)
+                                                  : Bfloat16::Narrow(value, 0));
+  }
+  const Array<float> floats(exact, offset), scales(ExactFloats(kCount));
+  const Array<uint16_t> narrow(halves, offset);
+  const Array<int64_t> rows(SkewedIds(kCount, kRows - 1));
+  const Array<int32_t> bags(std::vector<int32_t>(kCount, 2));
+  for (int64_t i = 70; i < kCount; ++i) bags[i] = bags[i - 1] + generator() % 9 / 3 * (i % 2);
+  const int64_t total = bags[kCount - 1] + 3;
+  std::vector<float> expected(total * width);
+  for (int64_t i = 0; i < kCount * width; ++i) {
+    const int64_t at = i / width, column = i % width;
+    expected[bags[at] * width + column] +=
+        exact[rows[at] * width + column] * (scaled ? scales[at] : 1);
+  }
+
+  const void* const data =
+      storage == Storage::kFloat32 ? static_cast<void*>(floats.data()) : narrow.data();
+  const Array<float> upper(5 * width), lower((total - 5) * width);
+  TestQueue queue;
+  const Report* report = Pool(queue, {{{data, kRows}}, width, storage}, rows.data(), bags.data(),
+                              scaled ? scales.data() : nullptr, kCount,
+                              {{{upper.data(), 5}, {lower.data(), total - 5}}, width});
+  queue.Finish();
+  CHECK(report->bad_index == Report::kNone);
+  CHECK(std::equal(expected.begin(), expected.begin() + upper.size(), upper.data()));
+  CHECK(std::equal(expected.begin() + upper.size(), expected.end(), lower.data()));
+}
+
+TEST(PoolsInEveryFormat) {
+  for (Storage storage : {Storage::kFloat32, Storage::kFloat16, Storage::kBfloat16}) {
+    for (int64_t width : {1, 7, 16, 132, 385}) {
+      for (int variant = 0; variant < 4; ++variant)
+        CheckPool(storage, width, variant / 2, variant % 2);
+    }
+  }
+}
+
+TEST(PoolWithoutBagsPicksRowsAndWithoutIdsGivesZeros) {
+  const Array<float> upper(std::vector<float>{1, 2}), lower(std::vector<float>{3}), sums(4);
+  const Array<int32_t> picks(std::vector<int32_t>{2, 0, 2, 1});
+  const Matrices table{{{upper.data(), 2}, {lower.data(), 1}}, 1};
+  for (int64_t count : {4, 0}) {
+    TestQueue queue;
+    Pool(queue, table, picks.data(), nullptr, nullptr, count, {{{sums.data(), 4}}, 1});
+    queue.Finish();
+    CHECK(sums.values() == (count ? std::vector<float>{3, 1, 3, 2} : std::vector<float>(4)));
+  }
+}
+
+TEST(PoolReportsWhatIsOutOfRangeOrOrder) {
+  const Array<float> table(Floats(4)), sums(3);
+  for (const auto& [row, bag] : {std::pair{-1, 1}, {4, 1}, {0, 0}, {0, 3}, {0, -1}}) {
+    const Array<int32_t> rows(std::vector<int32_t>{3, row}), bags(std::vector<int32_t>{1, bag});
+    TestQueue queue;
+    const Report* report = Pool(queue, {{{table.data(), 4}}, 1}, rows.data(), bags.data(), nullptr,
+                                2, {{{sums.data(), 3}}, 1});
+    queue.Finish();
+    CHECK(report->bad_index == 1);
+  }
+}
+
+}  // namespace
+}  // namespace tf_sparse::gpu
