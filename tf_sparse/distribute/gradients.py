@@ -111,7 +111,8 @@ def _split_off_copied(table: ShardedArray, parts: list[Merged]) -> tuple[Merged,
 
     The sum's ids number a shard's rows. It travels as a dense matrix, with the counts last.
     """
-    rest, copied = [], []
+    rest: list[Merged] = []
+    copied: list[Merged] = []
     for part in parts:
         side = tf.cast(table.layout.is_copied(part.ids), tf.int32)
         halves = zip(*(tf.dynamic_partition(field, side, 2) for field in part), strict=True)
