@@ -96,3 +96,24 @@ def model_for_formats():
     options = {"bias_correction": "per_row", "gradient_accumulation_steps": 3, "use_ema": True}
     optimizer = tf_sparse.SparseAdam(0.05, amsgrad=True, **options)
     return small_model(tf_sparse.LossScaleOptimizer(optimizer), partition=[5])
+
+
+def collection_for_formats():
+    """The files in fixtures/formats depend on this too."""
+    tables = {
+        "b": tf_sparse.Table(ROWS, 4, combiner="mean", mask_zero=True, num_shards=2),
+        "a": tf_sparse.Table(ROWS + 1, 4, combiner="sum"),
+        "half": tf_sparse.Table(ROWS, 4, combiner="sqrtn", table_dtype="bfloat16"),
+    }
+    ids = keras.Input((3,), dtype="int64")
+    found = tf_sparse.DistEmbeddingCollection(tables, name="tables")(dict.fromkeys(tables, ids))
+    model = keras.Model(ids, keras.ops.sum(found["a"] + found["b"] + found["half"], 1))
+    model.compile(tf_sparse.SparseAdagrad(0.1, row_wise=True), "mse")
+    return model
+
+
+def collection_contents(model):
+    """The tables, and then the optimizer's state for each stack."""
+    tables = map(model.get_layer("tables").get_table, ("a", "b", "half"))
+    state = {id(shard.array): shard.array.read() for shard in model.optimizer.variables[2:]}
+    return [array.astype("float32") for array in (*tables, *state.values())]

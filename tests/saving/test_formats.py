@@ -6,7 +6,13 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import fit, model_for_formats, whole_weights
+from helpers import (
+    collection_contents,
+    collection_for_formats,
+    fit,
+    model_for_formats,
+    whole_weights,
+)
 
 import tf_sparse
 
@@ -20,15 +26,40 @@ LOADERS = {
 }
 
 
+every_file = pytest.mark.parametrize("name", ["model.keras", *LOADERS])
+
+
+def load(folder, name, make):
+    if name not in LOADERS:
+        return keras.saving.load_model(folder / name)
+    model = make()
+    model.optimizer.build(model.trainable_weights)
+    LOADERS[name](model, folder / name)
+    return model
+
+
 @every_version
-@pytest.mark.parametrize("name", ["model.keras", *LOADERS])
+@every_file
+def test_collection_opens(folder, name):
+    model = load(folder / "collection", name, collection_for_formats)
+    expected = np.load(folder / "collection/contents.npz").values()
+    for actual, stored in zip(collection_contents(model), expected, strict=True):
+        np.testing.assert_array_equal(actual, stored)
+
+
+@every_version
+def test_graph_with_our_pooling_ops_runs(folder):
+    stored = (folder / "collection/graph/saved_model.pb").read_bytes()
+    assert all(op in stored for op in (b"PackBags", b"PoolVariable", b"ApplySpread", b"Unique"))
+    module = tf.saved_model.load(str(folder / "collection/graph"))
+    # Each table starts at 1, and each of a bag's two rows then moves by half of the rate of 0.5.
+    np.testing.assert_array_equal([module.step(), module.step()], [[1, 1], [0.75, 0.75]])
+
+
+@every_version
+@every_file
 def test_training_resumes(folder, name):
-    if name in LOADERS:
-        model = model_for_formats()
-        model.optimizer.build(model.trainable_weights)
-        LOADERS[name](model, folder / name)
-    else:
-        model = keras.saving.load_model(folder / name)
+    model = load(folder, name, model_for_formats)
     fit(model, 1)
     expected = np.load(folder / "after_another_epoch.npz").values()
     for actual, stored in zip(whole_weights(model), expected, strict=True):

@@ -20,6 +20,7 @@ def with_gradient(
     present: tf.Tensor | None = None,
 ) -> list[tf.Tensor]:
     """Returns the `outputs`, which are the `rows` themselves or with `bags` their scaled sums.
+
     `of_scales` gives the scales their gradient, from the outputs'.
 
     Among several replicas the gradient does not travel back here. It is handed to the optimizer as

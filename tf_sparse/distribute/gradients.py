@@ -71,9 +71,8 @@ def deliver(
         if len(parts) > 1:
             own = merge(sums.slices(ids, table.shape), table.shape[0], "", counts)
         route = Route(workers, table.owner_of(own.ids), conditions)
-        labels = route.send(
-            tf.stack([own.ids, own.counts] if with_counts else [own.ids], 1)
-        ).values()
+        fields = [own.ids, own.counts] if with_counts else [own.ids]
+        labels = route.send(tf.stack(fields, 1)).values()
         ids, counts, sums = labels[:, 0], labels[:, -1], route.send(_with_width(table, own.sums))
     else:
         with tf.control_dependencies(checks.enforce(conditions)):
@@ -85,16 +84,11 @@ def deliver(
         rows, values, occurrences = local, sums, counts
         if len(table.shards) > 1:
             mine = tf.where(tf.equal(place, index))[:, 0]
-            rows, values, occurrences = (
-                tf.gather(local, mine),
-                sums.take(mine),
-                tf.gather(counts, mine),
-            )
+            rows, occurrences = tf.gather(local, mine), tf.gather(counts, mine)
+            values = sums.take(mine)
         if copied and shard.index < table.replicas.holders:
-            rows, occurrences = (
-                tf.concat([copied.ids, rows], 0),
-                tf.concat([copied.counts, occurrences], 0),
-            )
+            rows = tf.concat([copied.ids, rows], 0)
+            occurrences = tf.concat([copied.counts, occurrences], 0)
             count = tf.size(copied.ids)
             picks = tf.concat([tf.range(count), count + values.picks], 0)
             values = Picked([copied.sums, *values.matrices], picks)
