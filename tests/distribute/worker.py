@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -15,10 +16,12 @@ import tensorflow as tf
 import twins
 
 import tf_sparse
+from tf_sparse.distribute.workers import Workers
 
 gc.set_threshold(100_000, 20, 20)  # as in conftest.py
 FOLDER, SETUP, *SCENARIOS = Path(sys.argv[1]), *sys.argv[2:]
-TIMEOUT = 10 if SETUP == "impatient" else 120
+PATIENCE = 120
+TIMEOUT = 10 if SETUP == "impatient" else PATIENCE
 
 
 def create_strategy():
@@ -141,6 +144,16 @@ def backed_up(fate):
                 os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(600)
         return np.float32(0)
+
+    def wait_for_the_strike(watchdog):
+        """Until then a busy machine may hold one worker back for longer than the timeout."""
+        timeout, watchdog.seconds = watchdog.seconds, PATIENCE
+        while not (FOLDER / "struck").exists():
+            time.sleep(0.1)
+        watchdog.seconds = timeout
+
+    watchdog = Workers.of(STRATEGY).watchdog
+    threading.Thread(target=wait_for_the_strike, args=[watchdog], daemon=True).start()
 
     class Loss(keras.losses.MeanSquaredError):
         def call(self, labels, predicted):
