@@ -114,3 +114,20 @@ def test_some_shards_without_the_others():
 def test_bad_argument(optimizer, name, value):
     with pytest.raises(ValueError, match=f"`{name}` must be"):
         optimizer(**{name: value})
+
+
+@pytest.mark.parametrize("options", [{}, {"clipvalue": 3}, {"gradient_accumulation_steps": 2}])
+@pytest.mark.parametrize("dtype", [tf.float32, tf.float64])
+def test_a_shape_known_only_at_run_time_is_checked_before_any_write(options, dtype):
+    optimizer = OPTIMIZERS["sgd"](1.0, **options)
+    variables = [tf.Variable(tf.zeros(shape, dtype)) for shape in ([2], [2], [3, 2])]
+    optimizer.build(variables)
+
+    @tf.function(input_signature=[tf.TensorSpec([None], dtype), tf.TensorSpec([None, None], dtype)])
+    def step(dense, rows):
+        optimizer.apply([tf.ones(2, dtype), dense, tf.IndexedSlices(rows, [1])], variables)
+
+    for shapes in ([3], [1, 2]), ([2], [1, 3]):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="does not fit"):
+            step(*(tf.ones(shape, dtype) for shape in shapes))
+    assert not any(np.any(variable.numpy()) for variable in [*variables, *optimizer.variables[2:]])

@@ -14,14 +14,15 @@ class Accumulator:
     """The sum of one variable's gradients, and how often each row occurred in them.
 
     Those two are saved. The list of touched rows is only a shortcut: whenever it is incomplete,
-    as after loading, the counts are scanned once instead.
+    as after loading, the counts are scanned once instead. Unless `listed` there is no list, which
+    a parameter server could not hold: a variable of unknown size aborts the workers that use it.
     """
 
     def __init__(self, sums: tf.Variable, counts: tf.Variable, listed: bool) -> None:
         self._sums = sums
         self._counts = counts
-        self._listed = listed
-        self._touched = tf.Variable(tf.zeros([0], tf.int64), trainable=False, shape=[None])
+        empty = tf.zeros([0], tf.int64)
+        self._touched = tf.Variable(empty, trainable=False, shape=[None]) if listed else None
         self._incomplete = tf.Variable(True, trainable=False)
 
     def forget_touched_rows(self) -> Any:
@@ -29,6 +30,8 @@ class Accumulator:
 
     def add(self, gradient: tf.Tensor | Merged) -> Any:
         if not isinstance(gradient, Merged):
+            # From `assign_add` alone TensorFlow would infer an unknown shape, and drop its check.
+            gradient = tf.reshape(gradient, self._sums.shape)
             return tf.group(
                 self._sums.assign_add(gradient, read_value=False),
                 rows.write(self._counts, None, tf.ones(self._counts.shape, tf.int64)),
@@ -37,7 +40,7 @@ class Accumulator:
         if self._sums.shape[0] == 0:
             return tf.no_op()
         ids = tf.cast(gradient.ids, tf.int64)
-        if compiling_with_xla():
+        if compiling_with_xla() or self._touched is None:
             listed = self.forget_touched_rows()
         else:
             listed = rows.write(self._touched, None, tf.concat([self._touched, ids], 0))
@@ -59,15 +62,18 @@ class Accumulator:
             ids = tf.where(counts > 0, tf.range(size, dtype=tf.int64), size)
             return Merged(ids, sums, counts).slices(duplicates)
 
-        ids = tf.cond(
-            self._incomplete,
-            lambda: tf.where(self._counts.read_value() > 0)[:, 0],
-            # Sorted like the scan, so that a norm adds up in the same order after resuming.
-            lambda: tf.sort(tf.unique(self._touched).y),
-        )
+        ids = self._scan() if self._touched is None else self._take_list(self._touched)
         merged = Merged(ids, rows.read(self._sums, ids), rows.read(self._counts, ids))
         rows.write(self._sums, ids, 0)
         rows.write(self._counts, ids, 0)
-        rows.write(self._touched, None, tf.zeros([0], tf.int64))
-        self._incomplete.assign(not self._listed)
         return merged.slices(duplicates)
+
+    def _scan(self) -> tf.Tensor:
+        return tf.where(self._counts.read_value() > 0)[:, 0]
+
+    def _take_list(self, touched: tf.Variable) -> tf.Tensor:
+        # Sorted like the scan, so that a norm adds up in the same order after resuming.
+        ids = tf.cond(self._incomplete, self._scan, lambda: tf.sort(tf.unique(touched).y))
+        rows.write(touched, None, tf.zeros([0], tf.int64))
+        self._incomplete.assign(False)
+        return ids
