@@ -1,4 +1,4 @@
-"""This process's resident memory, from Linux's own accounts."""
+"""A process's resident memory, from Linux's own accounts."""
 
 import re
 from pathlib import Path
@@ -6,8 +6,8 @@ from pathlib import Path
 GIB = 2**30
 
 
-def _status(field: str) -> int:
-    (kilobytes,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+def _status(field: str, process: int | str = "self") -> int:
+    (kilobytes,) = re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())
     return 1024 * int(kilobytes)
 
 
@@ -15,8 +15,8 @@ def resident() -> int:
     return _status("VmRSS")
 
 
-def peak() -> int:
-    return _status("VmHWM")
+def peak(process: int | str = "self") -> int:
+    return _status("VmHWM", process)
 
 
 def reset_peak() -> None:

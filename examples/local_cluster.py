@@ -1,4 +1,4 @@
-"""Starts the workers of a cluster on this machine, each with its own `TF_CONFIG`."""
+"""Starts the tasks of a cluster on this machine, each with its own `TF_CONFIG`."""
 
 import contextlib
 import json
@@ -18,36 +18,56 @@ def free_addresses(count: int) -> list[str]:
         return [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
 
 
-@contextlib.contextmanager
-def started(
-    commands: Sequence[Sequence[Any]], chief: bool = False, **options: Any
-) -> Iterator[list[subprocess.Popen[Any]]]:
-    """One worker for each command. Any that still runs when the block ends is killed."""
-    addresses = free_addresses(len(commands))
-    cluster = {"chief": addresses[:1], "worker": addresses[1:]} if chief else {"worker": addresses}
-    tasks = [{"type": job, "index": i} for job, own in cluster.items() for i in range(len(own))]
-    processes: list[subprocess.Popen[Any]] = []
-    try:
-        for command, task in zip(commands, tasks, strict=True):
-            environment = {
-                **os.environ,
-                "TF_CONFIG": json.dumps({"cluster": cluster, "task": task}),
-            }
-            processes.append(
-                subprocess.Popen([str(part) for part in command], env=environment, **options)
-            )
-        yield processes
-    finally:
-        for process in processes:
+class Cluster:
+    """Any task that still runs when its `with` block ends is killed."""
+
+    def __init__(self, **tasks_by_job: int) -> None:
+        addresses = iter(free_addresses(sum(tasks_by_job.values())))
+        self.jobs = {
+            job: [next(addresses) for _ in range(count)]
+            for job, count in tasks_by_job.items()
+            if count
+        }
+        self.tasks = [(job, i) for job, own in self.jobs.items() for i in range(len(own))]
+        self._processes: list[subprocess.Popen[Any]] = []
+
+    def start(
+        self, job: str, index: int, command: Sequence[Any], **options: Any
+    ) -> subprocess.Popen[Any]:
+        config = {"cluster": self.jobs, "task": {"type": job, "index": index}}
+        environment = {**os.environ, "TF_CONFIG": json.dumps(config)}
+        process = subprocess.Popen([str(part) for part in command], env=environment, **options)
+        self._processes.append(process)
+        return process
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        for process in self._processes:
             process.kill()
             process.wait()
 
 
+@contextlib.contextmanager
+def started(
+    commands: Sequence[Sequence[Any]], chief: bool = False, **options: Any
+) -> Iterator[list[subprocess.Popen[Any]]]:
+    """One worker for each command, of which the first may be called the chief."""
+    with Cluster(chief=int(chief), worker=len(commands) - chief) as cluster:
+        pairs = zip(cluster.tasks, commands, strict=True)
+        yield [cluster.start(*task, command, **options) for task, command in pairs]
+
+
+def wait(processes: Sequence[subprocess.Popen[Any]], needed: int) -> int:
+    """Returns 0 once the first `needed` have succeeded, and 1 as soon as any fails."""
+    while True:
+        statuses = [process.poll() for process in processes]
+        if any(statuses) or None not in statuses[:needed]:
+            return int(any(statuses))
+        time.sleep(0.1)
+
+
 def run(commands: Sequence[Sequence[Any]]) -> int:
-    """Returns 0 once all workers have succeeded, and 1 as soon as one fails."""
     with started(commands) as processes:
-        while True:
-            statuses = [process.poll() for process in processes]
-            if any(statuses) or None not in statuses:
-                return int(any(statuses))
-            time.sleep(0.1)
+        return wait(processes, len(processes))

@@ -59,6 +59,16 @@ def split(data: Ratings) -> tuple[Ratings, Ratings]:
     return data.take(order[len(order) // 10 :]), data.take(order[: len(order) // 10])
 
 
+def shape_of(data: Ratings, train: Ratings) -> tuple[int, int, float]:
+    """The arguments of `build_model`."""
+    return int(data.users.max()) + 1, int(data.movies.max()) + 1, float(train.stars.mean())
+
+
+def report(predicted: np.ndarray, test: Ratings, output: Path) -> None:
+    print(f"Test RMSE: {rmse(predicted, test):.4f}")
+    print(f"The checkpoint and the export are in {output}")
+
+
 def rmse(predicted: np.ndarray, data: Ratings) -> float:
     return float(np.sqrt(np.mean((np.ravel(predicted) - data.stars) ** 2)))
 
@@ -142,10 +152,9 @@ def main() -> None:
     options.add_argument("--table-dtype", choices=["float32", "float16", "bfloat16"])
     arguments = options.parse_args()
     data = load(arguments)
-    users, movies = int(data.users.max()) + 1, int(data.movies.max()) + 1
-    print(f"{len(data.stars):,} ratings; tables of {users:,} users and {movies:,} movies")
     train, test = split(data)
-    shape = (users, movies, float(train.stars.mean()))
+    users, movies, _ = shape = shape_of(data, train)
+    print(f"{len(data.stars):,} ratings; tables of {users:,} users and {movies:,} movies")
     arguments.output.mkdir(parents=True, exist_ok=True)
 
     keras.utils.set_random_seed(0)

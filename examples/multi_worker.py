@@ -29,7 +29,7 @@ def main() -> int:
     strategy = tf_sparse.distribute.MultiWorkerMirroredStrategy()
     chief = strategy.extended.should_checkpoint
     train, test = movielens.split(data)
-    shape = int(data.users.max()) + 1, int(data.movies.max()) + 1, float(train.stars.mean())
+    shape = movielens.shape_of(data, train)
     keras.utils.set_random_seed(0)  # each worker takes its share of one and the same shuffle
     with strategy.scope():
         model = movielens.build_model(*shape)
@@ -52,8 +52,7 @@ def main() -> int:
             f"\n{strategy.num_replicas_in_sync} replicas; "
             f"this worker held {held:,} of {shape[1]:,} movies"
         )
-        print(f"Test RMSE: {movielens.rmse(predicted, test):.4f}")
-        print(f"The checkpoint and the export are in {arguments.output}")
+        movielens.report(predicted, test, arguments.output)
     return 0
 
 

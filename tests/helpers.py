@@ -91,6 +91,14 @@ def run_python(*arguments, status=0, **options):
     return result.stdout + result.stderr
 
 
+def write_ratings(folder):
+    """3,000 ratings of 30 movies, in MovieLens's oldest layout. Their own spread is 1.1."""
+    users, movies = np.random.default_rng(0).integers(1, 30, (2, 3000))
+    columns = np.stack([users, movies, 1 + users % 2 + 2 * (movies % 2)], 1)
+    np.savetxt(folder / "u.data", columns, "%d", "\t")
+    return folder / "u.data"
+
+
 def model_for_formats():
     """Has every kind of state. The files in fixtures/formats depend on it staying as it is."""
     options = {"bias_correction": "per_row", "gradient_accumulation_steps": 3, "use_ema": True}

@@ -56,4 +56,8 @@ def test_other_private_names():
         keras_private.symbolic_inputs(keras.Sequential([inputs, keras.layers.Dense(1)])) is inputs
     )
     assert "self._initial_epoch" in inspect.getsource(keras.Model.fit)
+    assert "data_batch" in inspect.signature(keras.Model._symbolic_build).parameters
+    assert "self._direct_assign(" in inspect.getsource(keras.Variable.assign)
+    servers = inspect.getsource(inspect.getmodule(tf.distribute.ParameterServerStrategy))
+    assert "self._cluster_resolver =" in servers and "self._variable_partitioner =" in servers
     assert hasattr(keras_private.context.Context, "abort_collective_ops")

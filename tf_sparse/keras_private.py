@@ -3,6 +3,8 @@
 tests/test_keras_private.py fails by name when one of them moves.
 """
 
+import contextlib
+import functools
 import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -33,6 +35,15 @@ def abort_collectives(message: str) -> None:
     context.context().abort_collective_ops(tf.errors.DEADLINE_EXCEEDED, message)
 
 
+def cluster_of(strategy: tf.distribute.ParameterServerStrategy) -> tf.train.ClusterSpec:
+    """Its public `cluster_resolver` is None."""
+    return strategy._cluster_resolver.cluster_spec()
+
+
+def partitions_variables(strategy: tf.distribute.ParameterServerStrategy) -> bool:
+    return strategy.extended._variable_partitioner is not None
+
+
 def declare_read_only(op: str) -> None:
     """Otherwise a `tf.function` runs it even if nothing needs it, and never beside another read."""
     auto_control_deps_utils.register_read_only_resource_op(op)
@@ -50,6 +61,38 @@ def symbolic_inputs(model: keras.Model) -> Any:
 def resume_fit_at(model: keras.Model, epoch: int | None) -> None:
     """Takes effect if called from `on_train_begin`, and lasts until it is called with None."""
     model._initial_epoch = epoch
+
+
+def resumed_epoch(model: keras.Model) -> int | None:
+    return model._initial_epoch
+
+
+def build_for(model: keras.Model, batch_spec: Any) -> None:
+    """Builds whatever of the model, its loss, its metrics and its optimizer is not built."""
+    model._symbolic_build(data_batch=batch_spec)
+
+
+@contextlib.contextmanager
+def held_in_tensors(variables: Sequence[keras.Variable], values: Sequence[Any]) -> Iterator[None]:
+    """While this lasts, the variables start from `values`, and assigning to them writes nothing.
+
+    `keras.StatelessScope` would do that to all variables, and hide those not given to it from
+    their regularizers.
+    """
+
+    def hold(variable: keras.Variable, value: Any) -> None:
+        variable._value = tf.cast(value, variable.dtype)
+
+    originals = [variable._value for variable in variables]
+    try:
+        for variable, value in zip(variables, values, strict=True):
+            variable._direct_assign = functools.partial(hold, variable)
+            hold(variable, value)
+        yield
+    finally:
+        for variable, original in zip(variables, originals, strict=True):
+            variable._value = original
+            vars(variable).pop("_direct_assign", None)
 
 
 # Keras does not tell a variable who updates it, an optimizer who wraps it, a layer that it is being

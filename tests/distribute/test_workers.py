@@ -15,7 +15,7 @@ import local_cluster
 import numpy as np
 import pytest
 import twins
-from helpers import run_python
+from helpers import run_python, write_ratings
 
 import tf_sparse
 
@@ -160,16 +160,8 @@ def test_lost_worker_ends_the_job_and_the_restart_catches_up(tmp_path, fate):
 
 
 def test_example(tmp_path):
-    random = np.random.default_rng(0)
-    users, movies = random.integers(1, 30, (2, 3000))
-    np.savetxt(
-        tmp_path / "u.data",
-        np.stack([users, movies, 1 + users % 2 + 2 * (movies % 2)], 1),
-        "%d",
-        "\t",
-    )
     script = Path(__file__).parents[2] / "examples/multi_worker.py"
-    output = run_python(script, tmp_path / "u.data", "--output", tmp_path)
+    output = run_python(script, write_ratings(tmp_path), "--output", tmp_path)
     assert "2 replicas; this worker held 15 of 30 movies" in output
-    assert float(re.search(r"Test RMSE: (\S+)", output)[1]) < 0.5  # the ratings' own spread is 1.1
+    assert float(re.search(r"Test RMSE: (\S+)", output)[1]) < 0.5
     assert (tmp_path / "serving/saved_model.pb").exists()

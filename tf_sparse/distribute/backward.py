@@ -53,10 +53,12 @@ def with_gradient(
 def _for_each_shard(
     table: ShardedArray, picked: Picked, place: tf.Tensor, local: tf.Tensor
 ) -> Iterator[tf.IndexedSlices]:
-    for index, shard in enumerate(table.shards):
-        mine = tf.equal(place, index)
-        if compiling_with_xla():  # where a row past the end takes no update
-            yield picked.slices(tf.where(mine, local, shard.shape[0]), shard.shape)
-        else:
-            own = tf.where(mine)[:, 0]
-            yield picked.take(own).slices(tf.gather(local, own), shard.shape)
+    if compiling_with_xla():  # where a row past the end takes no update
+        for index, shard in enumerate(table.shards):
+            yield picked.slices(
+                tf.where(tf.equal(place, index), local, shard.shape[0]), shard.shape
+            )
+        return
+    positions = tf.dynamic_partition(tf.range(tf.size(place)), place, len(table.shards) + 1)
+    for shard, own in zip(table.shards, positions, strict=False):
+        yield picked.take(own).slices(tf.gather(local, own), shard.shape)

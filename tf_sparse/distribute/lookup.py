@@ -29,11 +29,12 @@ def lookup(
     `present=None` means everywhere. The result is in float32, unless the table is in float64.
     """
     dtype = compute_dtype(table.dtype)
-    if (table.replicas.count == 1 and dtype == table.dtype) or exporting():
-        if table.replicas.count > 1:
+    travel = table.replicas.rows_travel
+    if (not travel and dtype == table.dtype) or exporting():
+        if travel:
             table.shards[0].check_exportable()
         return tf.cast(_gather(table, rows, present, conditions), dtype)
-    if table.replicas.count == 1:
+    if not travel:
         # TensorFlow's own gradient would be rounded to the table's dtype.
         found = tf.cast(tf.stop_gradient(_gather(table, rows, present, conditions)), dtype)
         return with_gradient(table, rows, [found], present=present)[0]
@@ -58,7 +59,9 @@ def fetch(table: ShardedArray, rows: tf.Tensor, conditions: Sequence[checks.Chec
 def _fetch(table: ShardedArray, rows: tf.Tensor, conditions: Sequence[checks.Check]) -> Picked:
     workers = table.replicas.workers
     if not workers:
-        return Picked([_gather(table, rows, None, conditions)], tf.range(tf.size(rows)))
+        with tf.control_dependencies(checks.enforce(conditions)):
+            found, places = _from_each_shard(table, *table.locate(tf.identity(rows)))
+        return Picked(found, tf.math.invert_permutation(tf.concat(places[:-1], 0)))
     runs = [run.rows for shard in table.shards for run in table.layout.runs(shard.index)]
     any_own_row = next((own[0] for own in runs if own), None)
 
@@ -103,11 +106,19 @@ def _gather(
     if compiling_with_xla():
         return _lookup_with_fixed_shapes(variables, shard, local)
 
-    wanted = tf.dynamic_partition(local, shard, len(variables) + 1)
-    places = tf.dynamic_partition(tf.range(tf.size(rows)), shard, len(variables) + 1)
-    found = [tf.gather(variable, ids) for variable, ids in zip(variables, wanted, strict=False)]
-    found.append(tf.zeros([tf.size(wanted[-1]), *table.row_shape], table.dtype))
+    found, places = _from_each_shard(table, shard, local)
+    found.append(tf.zeros([tf.size(places[-1]), *table.row_shape], table.dtype))
     return tf.ensure_shape(tf.dynamic_stitch(places, found), [None, *table.row_shape])
+
+
+def _from_each_shard(
+    table: ShardedArray, shard: tf.Tensor, local: tf.Tensor
+) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    """Each shard's rows, and their positions. Those of the rows in no shard come last."""
+    parts = len(table.shards) + 1
+    wanted = tf.dynamic_partition(local, shard, parts)
+    found = [tf.gather(own.value, ids) for own, ids in zip(table.shards, wanted, strict=False)]
+    return found, tf.dynamic_partition(tf.range(tf.size(local)), shard, parts)
 
 
 def _lookup_with_fixed_shapes(

@@ -43,7 +43,11 @@ class Placement(NamedTuple):
 class Plan(Mapping[str, Placement]):
     """Each table's placement, by its name. Printing it gives a table."""
 
-    def __init__(self, requests: Mapping[str, Request], devices: int, hosts: int = 1) -> None:
+    def __init__(
+        self, requests: Mapping[str, Request], devices: int, hosts: int = 1, copies: bool = True
+    ) -> None:
+        """Without `copies` a table that would be replicated is kept whole."""
+        self._copies = copies
         self._requests, self._holders = (
             dict(sorted(requests.items())),
             {False: devices, True: hosts},
@@ -60,7 +64,7 @@ class Plan(Mapping[str, Placement]):
         whole = []
         for name, request in requests.items():
             sharding = _choose(request, devices, share)
-            if sharding == "whole":
+            if sharding == "whole" or (sharding == "replicated" and not self._copies):
                 whole.append(name)
             elif sharding == "rows":
                 self._place(name, sharding, Section(request.partition, name))

@@ -33,7 +33,8 @@ def pool(table: ShardedArray, bags: Bags) -> list[tf.Tensor]:
         "num_outputs": len(bags.ranks),
     }
     variable = table.shards[0].variable
-    found = None if table.is_whole else fetch(table, bags.rows, bags.conditions)
+    nearby = table.is_whole and not table.replicas.on_servers
+    found = None if nearby else fetch(table, bags.rows, bags.conditions)
     if found:
         sums = library.kernels.tf_sparse_pool(found.matrices, found.picks, **common)
     else:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from tf_sparse.distribute import servers
 from tf_sparse.distribute.strategy import name_remedy_in_fit
 from tf_sparse.distribute.workers import Workers
 
@@ -19,18 +20,18 @@ class Replicas:
     """The default is a plain process without a strategy."""
 
     strategy: tf.distribute.Strategy | None = None
-    devices: tuple[str | None, ...] = (None,)  # of this process, that hold shards
+    devices: tuple[str | None, ...] = (None,)  # that hold shards: this process's, or the servers
     workers: Workers | None = None  # if there are several processes
 
     @classmethod
     def of(cls, strategy: tf.distribute.Strategy | None) -> "Replicas":
         if strategy is None:
             return cls()
-        if isinstance(strategy, tf.distribute.ParameterServerStrategy | tf.distribute.TPUStrategy):
-            raise ValueError(
-                f"tf_sparse does not work under {type(strategy).__name__}. Use MirroredStrategy or "
-                "tf_sparse.distribute.MultiWorkerMirroredStrategy."
-            )
+        if isinstance(strategy, tf.distribute.TPUStrategy):
+            raise ValueError("tf_sparse does not work under TPUStrategy.")
+        if servers.has_servers(strategy):
+            servers.check_cluster(strategy)
+            return cls(strategy, servers.devices_of(strategy, "ps"))
         workers = Workers.of(strategy)
         if workers:
             name_remedy_in_fit(strategy)
@@ -42,11 +43,23 @@ class Replicas:
 
     def on_host(self) -> "Replicas":
         """The same replicas, with each process's shards in its host memory."""
+        if self.on_servers:
+            return self
         return replace(self, devices=(self.workers.host if self.workers else "/device:CPU:0",))
 
     @property
     def count(self) -> int:
         return self.strategy.num_replicas_in_sync if self.strategy else 1
+
+    @property
+    def on_servers(self) -> bool:
+        """Whether the variables are on parameter servers. Each worker is then a lone replica."""
+        return servers.has_servers(self.strategy)
+
+    @property
+    def rows_travel(self) -> bool:
+        """Whether a lookup may run elsewhere than its rows are, and beside other lookups."""
+        return self.count > 1 or self.on_servers
 
     @property
     def holders(self) -> int:

@@ -109,7 +109,8 @@ class TableLayer(keras.Layer):
         array.row_regularizer = tables[0].embeddings_regularizer
         for shard in array.shards:
             shard.constraint = tables[0].embeddings_constraint
-        return Stack(array, replicas.devices[0] if tables[0].placement == "host" else None)
+        on_host = tables[0].placement == "host" and not replicas.on_servers
+        return Stack(array, replicas.devices[0] if on_host else None)
 
     def _place(self, table: str) -> tuple[Stack, Window]:
         if not self._own.stacks:
@@ -159,7 +160,7 @@ class TableLayer(keras.Layer):
         with placed(None if exporting() else stack.host):
             found = lookup(stack.array, rows.numbers, rows.present, rows.conditions)
         if stack.array.row_regularizer is not None and self.trainable:
-            stack.penalty.add(self, stack.array.row_regularizer, rows, found)
+            stack.penalty.add(self, stack.array, rows, found)
         if rows.refused is not None:
             found = tf.where(rows.refused[:, None], tf.constant(np.nan, found.dtype), found)
         return found

@@ -75,7 +75,8 @@ class DistEmbeddingCollection(TableLayer):
             )
             sizes = table.output_dim, self._storage_dtype(table).size
             requests[name] = Request(table.sharding, rows, *sizes, table.placement == "host")
-        return Plan(requests, holders["auto"], holders["host"])
+        # A copy on another parameter server would be no nearer to a worker.
+        return Plan(requests, holders["auto"], holders["host"], not self._replicas().on_servers)
 
     def _stacking(self) -> dict[str, dict[str, Section]]:
         """Neither the stacks nor the order within them depend on the plan, so files do not."""

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse.distribute.sharded_array import ShardedArray
 from tf_sparse.layers.ids import Rows
 
 
@@ -18,7 +19,7 @@ class RowPenalty:
     def __reduce__(self) -> Any:
         return RowPenalty, ()
 
-    def add(self, layer: keras.Layer, regularizer: Any, rows: Rows, found: tf.Tensor) -> None:
+    def add(self, layer: keras.Layer, table: ShardedArray, rows: Rows, found: tf.Tensor) -> None:
         numbers = rows.numbers if rows.present is None else tf.where(rows.present, rows.numbers, -1)
         # Keras clears a layer's losses when a forward pass begins.
         same_pass = any(loss is self._loss for loss in layer.losses)
@@ -29,10 +30,12 @@ class RowPenalty:
         _, group = tf.unique(self._seen)
         first = tf.math.unsorted_segment_min(positions, group, tf.size(group))
         is_first = tf.equal(tf.gather(first, group), positions)[tf.size(earlier) :]
-        self._loss = regularizer(tf.boolean_mask(found, is_first))
+        assert table.row_regularizer is not None
+        self._loss = table.row_regularizer(tf.boolean_mask(found, is_first))
         context = tf.distribute.get_replica_context()
-        if context and context.num_replicas_in_sync > 1:
+        replicas = context.num_replicas_in_sync if context else 1
+        if replicas > 1 or table.replicas.on_servers:
             # Only a row's owner can count it once, so the optimizer adds the gradient there. This
             # is for the logs, where Keras divides by the number of replicas.
-            self._loss = tf.stop_gradient(self._loss) * context.num_replicas_in_sync
+            self._loss = tf.stop_gradient(self._loss) * replicas
         layer.add_loss(self._loss)

@@ -1,15 +1,18 @@
 """What the optimizers share: the way from gradients to the update rule."""
 
+import contextlib
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_sparse import arguments
+from tf_sparse.distribute import servers
 from tf_sparse.distribute.gradients import TableGradient, by_table, deliver, sum_over_replicas
+from tf_sparse.distribute.push_rules import PushRules
 from tf_sparse.distribute.replicas import placed
 from tf_sparse.distribute.sharded_array import Shard
 from tf_sparse.distribute.strategy import refuse_steps_per_execution
@@ -20,6 +23,7 @@ from tf_sparse.ops.rounding import is_half
 from tf_sparse.optimizers import clipping
 from tf_sparse.optimizers.constraints import acts_on_each_row, constrain
 from tf_sparse.optimizers.loss_scale import LossScaleOptimizer
+from tf_sparse.optimizers.pushes import Pushes
 from tf_sparse.optimizers.state import StatefulOptimizer, Target, backing, is_table, name_of
 from tf_sparse.optimizers.update import Update
 
@@ -61,8 +65,12 @@ class SparseOptimizer(StatefulOptimizer):
                 "`strategy.run`."
             )
         refuse_steps_per_execution(replicas.strategy)
-        pairs = self._pair(list(grads), trainable_variables)
-        if replicas.strategy and context:
+        if replicas.on_servers:
+            if self._own.receiver is None:
+                raise ValueError(servers.USE_THE_TRAINER)
+            self._own.receiver(self._local_updates(grads, trainable_variables))
+        elif replicas.strategy and context:
+            pairs = self._pair(list(grads), trainable_variables)
             # One thread then does the step for all devices, and is free to branch.
             variables = [variable for _, variable in pairs]
             context.merge_call(
@@ -70,7 +78,35 @@ class SparseOptimizer(StatefulOptimizer):
                 args=([gradient for gradient, _ in pairs],),
             )
         else:
-            self._step([Update(t, g) for g, v in pairs for t in self._targets(v)])
+            self._step(self._local_updates(grads, trainable_variables))
+
+    def _local_updates(self, grads: Sequence[Any], variables: Sequence[Any] | None) -> list[Update]:
+        pairs = self._pair(list(grads), variables)
+        return [Update(target, g) for g, variable in pairs for target in self._targets(variable)]
+
+    def _open_to_pushes(self, variables: Sequence[Any], rules: PushRules) -> Pushes:
+        """For `ParameterServerTrainer`."""
+
+        def write(updates: list[Update], slowdown: Any) -> None:
+            self._write([u.regularized(self.loss_scale_factor or 1.0) for u in updates], slowdown)
+
+        self._build_once(variables)
+        targets = list(itertools.chain(*self._own.targets.values()))
+        return Pushes(self, self._own.replicas, targets, rules, write)
+
+    @contextlib.contextmanager
+    def _handing_updates_to(self, receiver: Callable[[list[Update]], None]) -> Iterator[None]:
+        """For `ParameterServerTrainer`, while it traces the model's `train_step`."""
+        self._own.receiver = receiver
+        try:
+            yield
+        finally:
+            self._own.receiver = None
+
+    def _build_once(self, variables: Sequence[Any]) -> None:
+        if not self.built:
+            with keras.name_scope(self.name, caller=self):
+                self.build(variables)
 
     def _pair(self, grads: list[Any], variables: Sequence[Any] | None) -> list[tuple[Any, Any]]:
         """Checked gradients with their variables. Among several replicas a table is one pair."""
@@ -79,9 +115,7 @@ class SparseOptimizer(StatefulOptimizer):
         variables = list(self.built_variables() if variables is None else variables)
         if len(grads) != len(variables):
             raise ValueError(f"Received {len(grads)} gradients for {len(variables)} variables.")
-        if not self.built:
-            with keras.name_scope(self.name, caller=self):
-                self.build(variables)
+        self._build_once(variables)
         if len({self.variable_key(variable) for variable in variables}) < len(variables):
             raise ValueError("A variable was passed twice. Add its gradients.")
         replicated = self._own.replicas.count > 1
@@ -121,33 +155,31 @@ class SparseOptimizer(StatefulOptimizer):
                 parts = deliver(variable.array, replicas.local(gradient), self.duplicates == "mean")
                 for shard, part in zip(variable.array.shards, parts, strict=True):
                     update = Update(self._targets(shard)[0], *part)
-                    if regularizer := variable.array.row_regularizer:
-                        update = update.regularized(regularizer, self.loss_scale_factor or 1.0)
-                    updates.append(update)
+                    updates.append(update.regularized(self.loss_scale_factor or 1.0))
         return updates
 
     def _step(self, updates: list[Update]) -> None:
-        self._warn_of_whole_table_costs(updates)
-        scale = 1.0 if self.loss_scale_factor is None else 1.0 / self.loss_scale_factor
-        merges_first = self._merges_first(updates)
         # A lone update is checked by its own op. Several must all pass before any is written.
+        unchecked = len(updates) > 1 or self._merges_first(updates)
         conditions, arrived = [], []
         for target, gradient, _ in updates:
             if target.routed:
                 arrived.append(rows.ids_of(gradient))
-            elif len(updates) > 1 or merges_first:
+            elif unchecked:
                 conditions += checks.check_gradient(gradient, target.variable.shape, target.name)
         with tf.control_dependencies([*arrived, *checks.enforce(conditions)]):
-            if self.gradient_accumulation_steps:
-                done = self._accumulate(updates, scale)
-            elif merges_first:
-                merged = [
-                    u.with_rows(u.merged().slices(self.duplicates)) if u.is_sparse else u
-                    for u in updates
-                ]
-                done = self._update(merged, scale)
-            else:
-                done = self._update(updates, scale)
+            self._write(updates)
+
+    def _write(self, updates: list[Update], slowdown: Any = 1) -> None:
+        """Applies the updates with the learning rate divided by `slowdown`, and counts the step."""
+        self._warn_of_whole_table_costs(updates)
+        scale = 1.0 if self.loss_scale_factor is None else 1.0 / self.loss_scale_factor
+        if self.gradient_accumulation_steps:
+            done = self._accumulate(updates, scale)
+        elif self._merges_first(updates):
+            done = self._update([u.distinct(self.duplicates) for u in updates], scale, slowdown)
+        else:
+            done = self._update(updates, scale, slowdown)
         with tf.control_dependencies([done]):
             self._count_step()
 
@@ -176,16 +208,19 @@ class SparseOptimizer(StatefulOptimizer):
         due = tf.equal((self.step_counter() + 1) % steps, 0)
         return tf.cond(due, update_from_sums, lambda: tf.constant(False))
 
-    def _update(self, updates: list[Update], scale: float) -> Any:
+    def _update(self, updates: list[Update], scale: float, slowdown: Any = 1) -> Any:
         """Unscales, clips and applies. Rows are distinct already if `_merges_first` says so."""
         targets, gradients = [u.target for u in updates], [u.gradient for u in updates]
         if updates and clipping.clips(self):
-            if scale != 1:
-                gradients = [rows.with_values(g, rows.values_of(g) * scale) for g in gradients]
+            for i, (target, gradient, _) in enumerate(updates if scale != 1 else []):
+                with placed(target.device):
+                    gradients[i] = rows.with_values(gradient, rows.values_of(gradient) * scale)
             gradients = clipping.clip(self, gradients, targets, self._own.replicas.workers)
             scale = 1.0
 
         learning_rate = self._current_learning_rate()
+        if tf.is_tensor(slowdown):
+            learning_rate /= tf.cast(slowdown, tf.float64)
         rules = {kind: self._rule(kind) for kind in sorted({t.is_table for t in targets})}
         written = []
         for target, gradient in zip(targets, gradients, strict=True):
@@ -238,7 +273,8 @@ class SparseOptimizer(StatefulOptimizer):
         """With `use_ema`, overwrites the variables with their averages, as `fit` does last."""
         for target in itertools.chain(*self._own.targets.values()):
             if target.average:
-                target.average.overwrite_weights()
+                with placed(target.device):
+                    target.average.overwrite_weights()
 
     def build(self, var_list: Sequence[Any]) -> None:
         tables = [variable for variable in var_list if is_table(variable)]

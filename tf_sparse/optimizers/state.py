@@ -1,6 +1,7 @@
 """What an optimizer keeps for each variable: how it is created, saved and loaded."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -61,6 +62,7 @@ class _Untracked:
     targets: dict[Any, list[Target]] = field(default_factory=dict)
     arrays: list[keras.Variable] = field(default_factory=list)
     warnings: set[str] = field(default_factory=set)
+    receiver: Callable[[Any], None] | None = None  # on parameter servers, of `apply`'s updates
 
 
 def backing(variable: Any) -> Any:
@@ -76,7 +78,7 @@ def _pieces(variable: Any) -> list[tf.Variable]:
     value = backing(variable)
     if isinstance(value, tf.distribute.DistributedValues):
         return list(value.values)
-    return [value.get() if hasattr(value, "get") else value]  # CentralStorageStrategy's wrapper
+    return [value.get() if hasattr(value, "get") else value]  # a central variable's wrapper
 
 
 def name_of(variable: Any) -> str:
@@ -170,7 +172,7 @@ class StatefulOptimizer(OptimizerHooks):
                 shard=weight.array.shards[i] if sharded else None,
                 copy=0 if sharded else i,
                 routed=sharded and replicas.count > 1,
-                device=variable.device if replicas.count > 1 or pinned else None,
+                device=variable.device if replicas.rows_travel or pinned else None,
                 is_table=table,
                 states=[state[i] for state in states],
                 decays=self.decays(weight),
@@ -183,6 +185,11 @@ class StatefulOptimizer(OptimizerHooks):
     def _accumulators(self, index: int, weight: Any) -> list[Accumulator]:
         if not self.gradient_accumulation_steps:
             return []
+        if self._own.replicas.on_servers:
+            raise ValueError(
+                "Under ParameterServerStrategy, use the `grads_to_wait` of ParameterServerTrainer "
+                "in place of `gradient_accumulation_steps`."
+            )
         counts = self._add_slot(weight, Slot.of_counts("gradient_count"))
         # A list of touched rows is safe only if loading the counts can say that it is out of date.
         listed = isinstance(counts, Shard)
@@ -222,13 +229,20 @@ class StatefulOptimizer(OptimizerHooks):
             variable = array.shards[0]
             self.track(variable)
         else:
-            with placed(None if mirrored else device):
+            with placed(None if mirrored else device), self._beside(weight):
                 initial = tf.fill(
                     shape, tf.cast(tf.constant(slot.initial_value, tf.float64), dtype)
                 )
                 variable = self.add_variable(shape, lambda *_, **__: initial, dtype.name, name=name)
         self._own.arrays.append(variable)
         return variable
+
+    def _beside(self, weight: Any) -> Any:
+        """The strategy would deal new variables out to the servers in turn."""
+        replicas = self._own.replicas
+        if replicas.strategy and replicas.on_servers:
+            return replicas.strategy.extended.colocate_vars_with(backing(weight))
+        return contextlib.nullcontext()
 
     def add_variable_from_reference(
         self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"

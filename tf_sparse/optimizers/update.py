@@ -1,6 +1,5 @@
 """A gradient on its way to the variable that it is for."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -21,17 +20,27 @@ class Update(NamedTuple):
     def is_sparse(self) -> bool:
         return isinstance(self.gradient, tf.IndexedSlices)
 
-    def merged(self) -> Merged:
+    def merged(self, here: bool = False) -> Merged:
+        """On the variable's device, or `here` on the caller's."""
+        count, gradient = self.target.variable.shape[0], self.gradient
+        with placed(None if here else self.target.device):
+            if not self.is_sparse:
+                gradient = tf.IndexedSlices(gradient, tf.range(count))
+            return merge(gradient, count, self.target.name, self.occurrences)
+
+    def distinct(self, duplicates: str) -> "Update":
+        """With one row for each id."""
         with placed(self.target.device):
-            return merge(
-                self.gradient, self.target.variable.shape[0], self.target.name, self.occurrences
-            )
+            return self.with_rows(self.merged().slices(duplicates)) if self.is_sparse else self
 
     def with_rows(self, gradient: Gradient) -> "Update":
         return Update(self.target, gradient)
 
-    def regularized(self, regularizer: Callable[[tf.Tensor], tf.Tensor], scale: float) -> "Update":
-        """With the regularizer's gradient added once to each touched row."""
+    def regularized(self, scale: float) -> "Update":
+        """With the gradient of the table's regularizer, if any, added once to each touched row."""
+        shard = self.target.shard
+        if shard is None or (regularizer := shard.array.row_regularizer) is None:
+            return self
         ids, sums, counts = self.merged()
         with placed(self.target.device):
             weights = tf.cast(rows.read(self.target.variable, ids), sums.dtype)

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.distribute.servers import finish_scheduled_steps
 from tf_sparse.distribute.workers import Workers, from_chief, is_chief, together, wait_for_all
 from tf_sparse.saving import contents, files
 from tf_sparse.saving import manifest as manifests
@@ -77,6 +78,7 @@ def _describe(part: str, entries: Sequence[Any]) -> list[Array]:
 
 def save(model: keras.Model, directory: str, epoch: int | None) -> None:
     workers = contents.workers_of(model)
+    finish_scheduled_steps(model.distribute_strategy)
     chief = is_chief(workers)
     optimizer = getattr(model, "optimizer", None)
     state = contents.optimizer_arrays(optimizer) if optimizer and optimizer.built else []
@@ -196,6 +198,7 @@ def _read(folder: str, array: Array, piece: Piece | None) -> tf.Tensor:
 
 def load(model: keras.Model, directory: str) -> Manifest:
     workers = contents.workers_of(model)
+    finish_scheduled_steps(model.distribute_strategy)
     wait_for_all(workers)
     with together(workers):
         manifest = Manifest.read(directory)

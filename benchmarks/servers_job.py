@@ -1,0 +1,79 @@
+"""One task of a cluster in servers.py. The chief trains a turn for each line that it reads."""
+
+import json
+import os
+import sys
+import time
+from typing import Any
+
+ANSWERS = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)  # libraries print
+os.environ["GRPC_FAIL_FAST"] = "use_caller"
+KIND, ROWS, HIDDEN, BATCH, STEPS = sys.argv[1], *map(int, sys.argv[2:6])
+
+import numpy as np  # noqa: E402
+import tensorflow as tf  # noqa: E402
+from workloads import BATCHES, Workload  # noqa: E402
+
+if KIND == "tf-keras":
+    import tf_keras as keras
+else:
+    import keras
+
+    import tf_sparse
+
+IDS, WIDTH = 65_536, 64
+
+
+def build(embedding: Any) -> Any:
+    ids = keras.Input((IDS // BATCH,), dtype="int64")
+    hidden = keras.layers.Flatten()(embedding(ROWS, WIDTH)(ids))
+    if HIDDEN:
+        hidden = keras.layers.Dense(HIDDEN, "relu")(hidden)
+    return keras.Model(ids, keras.layers.Dense(1)(hidden))
+
+
+def lead(resolver: Any) -> None:
+    ids = np.reshape(Workload(ROWS, WIDTH, IDS, 1.05).id_batches(seed=0), (BATCHES, BATCH, -1))
+    labels = np.random.default_rng(0).normal(size=(BATCHES, BATCH, 1)).astype("float32")
+
+    def batches(_: Any) -> tf.data.Dataset:
+        return tf.data.Dataset.from_tensor_slices((ids, labels)).shuffle(BATCHES).repeat()
+
+    class Turns(keras.callbacks.Callback):
+        """A turn is an epoch, so that nothing is traced twice."""
+
+        def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+            sys.stdin.readline()
+            self.start = time.perf_counter()
+
+        def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+            print(json.dumps(time.perf_counter() - self.start), file=ANSWERS, flush=True)
+
+    options = {"epochs": 1000, "steps_per_epoch": STEPS, "callbacks": [Turns()], "verbose": 0}
+    if KIND == "tf-keras":
+        servers = resolver.cluster_spec().num_tasks("ps")
+        partitioner = tf.distribute.experimental.partitioners.MinSizePartitioner(max_shards=servers)
+        with tf.distribute.ParameterServerStrategy(resolver, partitioner).scope():
+            model = build(keras.layers.Embedding)
+            model.compile(keras.optimizers.legacy.Adagrad(0.01), "mse", steps_per_execution=10)
+        model.fit(keras.utils.experimental.DatasetCreator(batches), **options)
+    else:
+        strategy = tf.distribute.ParameterServerStrategy(resolver)
+        with strategy.scope():
+            model = build(tf_sparse.DistEmbedding)
+            model.compile(tf_sparse.SparseAdagrad(0.01), "mse")
+        waits = 2 if KIND == "synchronous" else 1
+        tf_sparse.distribute.ParameterServerTrainer(model, strategy, waits).fit(batches, **options)
+
+
+def main() -> None:
+    task = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    if task.task_type == "chief":
+        lead(task)
+    else:
+        tf.distribute.Server(task.cluster_spec(), task.task_type, task.task_id, "grpc").join()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,177 @@
+"""`fit` on parameter servers. test_parameter_servers.py runs this in a process of its own."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import collection_twins
+import helpers
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import twins
+
+import tf_sparse
+from tf_sparse.distribute import ParameterServerTrainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
+BATCH = 6
+
+
+def compiled(build, strategy):
+    """Pushes are averaged, so the twin's loss is a mean."""
+    model = build(strategy)
+    with strategy.scope() if strategy else contextlib.nullcontext():
+        model.compile(model.optimizer, "mse", metrics=["mae"])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "data"),
+    [
+        (lambda strategy: twins.build("adam", strategy), twins.data()),
+        (lambda strategy: collection_twins.build("adam", strategy), collection_twins.data()),
+    ],
+    ids=["layers", "collection"],
+)
+def test_synchronous_fit_matches_its_twin(cluster, tmp_path, build, data):
+    """Which worker takes which step is chance, so each step logs the number of its batch."""
+    model, twin = compiled(build, cluster.strategy), compiled(build, None)
+    train_step = model.train_step
+    model.train_step = lambda batch: {**train_step(batch[:2]), "batch": batch[2][0]}
+
+    def dataset_fn(context):
+        numbered = *data, np.arange(len(data[1])) // BATCH
+        batches = tf.data.Dataset.from_tensor_slices(numbered).batch(BATCH, drop_remainder=True)
+        return batches.shard(context.num_input_pipelines, context.input_pipeline_id)
+
+    order = []
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: order.append(logs["batch"])
+    )
+    trainer = ParameterServerTrainer(model, cluster.strategy, grads_to_wait=2)
+    history = trainer.fit(dataset_fn, 2, 7, [note], verbose=0).history
+    assert (trainer.version, history["rejected"], history["staleness"]) == (7, [0, 0], [0, 0])
+    assert len(set(order)) > 3, "one worker did everything"
+
+    rows = (BATCH * np.array(order, int)[:, None] + np.arange(BATCH)).ravel()
+    seen = keras.tree.map_structure(lambda column: column[rows], data)
+    twin.fit(*seen, 2 * BATCH, shuffle=False, verbose=0)
+    expected = twin(data[0])
+    twins.assert_alike([model(data[0])], [expected])
+
+    # The checkpoint has the same weights and state, and the export needs no server.
+    tf_sparse.save_checkpoint(model, tmp_path / "checkpoint")
+    moved = compiled(build, None)
+    tf_sparse.load_checkpoint(moved, tmp_path / "checkpoint")
+    twins.assert_alike(moved.get_weights(), twin.get_weights())
+    twins.assert_alike(*([v.numpy() for v in m.optimizer.variables] for m in (moved, twin)))
+    tf_sparse.export(model, tmp_path / "export")
+    twins.assert_plain_export(tmp_path / "export", data[0], expected)
+
+
+class Examples(keras.metrics.Sum):
+    def update_state(self, labels, predicted, sample_weight=None):
+        super().update_state(tf.ones_like(labels))
+
+
+def counting_model(strategy, optimizer=tf_sparse.SparseAdagrad):
+    with strategy.scope() if strategy else contextlib.nullcontext():
+        model = helpers.small_model()
+        model.compile(optimizer(0.1), "mse", metrics=[Examples("examples")])
+    return model
+
+
+def batches():
+    return tf.data.Dataset.from_tensor_slices(helpers.examples()).batch(8)
+
+
+def test_logs_count_each_batch_once_though_some_are_recomputed(cluster, capsys):
+    model = counting_model(cluster.strategy)
+    trainer = ParameterServerTrainer(model, cluster.strategy, max_staleness=0)
+    history = trainer.fit(batches, 2, 60, validation_data=batches, verbose=1).history
+    assert history["examples"] == [480, 480] and history["val_examples"] == [40, 40]
+    assert sum(history["rejected"]) > 0 and history["staleness"] == [0, 0]
+    assert history["val_loss"][1] < history["val_loss"][0] < history["loss"][0]
+    assert trainer.version == 120
+    assert "1/60" in capsys.readouterr().out
+
+
+def test_evaluate_and_loading(cluster, tmp_path):
+    alone, model = counting_model(None), counting_model(cluster.strategy)
+    helpers.fit(alone)
+    tf_sparse.save_checkpoint(alone, tmp_path)
+    tf_sparse.load_checkpoint(model, tmp_path)
+    trainer = ParameterServerTrainer(model, cluster.strategy)
+    assert trainer.version == 10
+    expected = alone.evaluate(batches(), verbose=0)
+    for data in (batches, batches(), helpers.examples()):
+        np.testing.assert_allclose(trainer.evaluate(data), expected, rtol=1e-6)
+    assert model.get_metrics_result()["examples"] == 40
+    assert trainer.evaluate(batches, 1, return_dict=True)["examples"] == 8
+    with pytest.raises(tf.errors.InvalidArgumentError, match="never ends"):
+        trainer.evaluate(lambda: batches().repeat())
+
+
+def test_a_bad_id_ends_fit_and_a_callback_may(cluster):
+    model = counting_model(cluster.strategy)
+    trainer = ParameterServerTrainer(model, cluster.strategy)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"table: id 1\d\d "):
+        trainer.fit(lambda: batches().map(lambda ids, y: (ids + 100, y)), 1, 20, verbose=0)
+    assert trainer.version == 0
+
+    def stop(batch, logs):
+        model.stop_training = batch == 30
+
+    stopping = keras.callbacks.LambdaCallback(on_train_batch_end=stop)
+    history = trainer.fit(batches, 3, 500, [stopping], verbose=0).history
+    assert 30 < trainer.version < 50 and history["examples"] == [8 * trainer.version]
+    assert history["staleness"][0] > 0
+
+
+@pytest.mark.parametrize("grads_to_wait", [1, 2])
+def test_a_killed_worker_is_replaced(cluster, grads_to_wait):
+    model = counting_model(cluster.strategy)
+    trainer = ParameterServerTrainer(model, cluster.strategy, grads_to_wait)
+
+    def strike(batch, logs):
+        if batch == 10:
+            cluster.kill("worker", grads_to_wait - 1)
+        if batch == 40:
+            cluster.serve("worker", grads_to_wait - 1)
+
+    striking = keras.callbacks.LambdaCallback(on_train_batch_end=strike)
+    assert trainer.fit(batches, 1, 80, [striking], verbose=0).history["examples"] == [640]
+    assert 80 // grads_to_wait <= trainer.version <= 81 // grads_to_wait
+
+    # Staleness shows that two workers are at it again.
+    trainer = ParameterServerTrainer(model, cluster.strategy)
+    assert any(trainer.fit(batches, 1, 50, verbose=0).history["staleness"][0] for _ in range(200))
+
+
+def backed_up(cluster, *callbacks):
+    model = counting_model(cluster.strategy)
+    trainer = ParameterServerTrainer(model, cluster.strategy)
+    backup = tf_sparse.callbacks.BackupAndRestore(Path(os.environ["FOLDER"], "backup"))
+    return trainer.fit(batches, 3, 30, [backup, *callbacks], verbose=0), trainer
+
+
+def test_a_killed_server_is_named(cluster):
+    """It must be the last to use this cluster."""
+    epochs = []
+
+    def strike(batch, logs):
+        if (len(epochs), batch) == (2, 5):
+            cluster.kill("ps", 1)
+
+    striking = keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda epoch, _: epochs.append(epoch), on_train_batch_end=strike
+    )
+    with pytest.raises(tf.errors.UnavailableError, match=r"Lost the parameter server .*task:1"):
+        backed_up(cluster, striking)
+
+
+def test_restarted_job_resumes(cluster):
+    history, trainer = backed_up(cluster)
+    assert (history.epoch, trainer.version) == ([1, 2], 90)

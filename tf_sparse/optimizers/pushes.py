@@ -1,0 +1,135 @@
+"""Takes a worker's gradients to the parameter servers, and applies them there in turn.
+
+The worker checks and merges them, and sends each to its server. Only when all have arrived does the
+push take the cluster's one lock, under which it is judged, kept or applied, and counted. So pushes
+travel side by side, every server sees them in one order, and no step waits on a worker's network.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse.distribute.push_rules import Answer, PushRules
+from tf_sparse.distribute.replicas import Replicas
+from tf_sparse.ops import checks, rows
+from tf_sparse.optimizers.state import StatefulOptimizer, Target
+from tf_sparse.optimizers.update import Update
+from tf_sparse.optimizers.waiting import waiting_room
+
+
+class Pushes:
+    def __init__(
+        self,
+        optimizer: StatefulOptimizer,
+        replicas: Replicas,
+        targets: Sequence[Target],
+        rules: PushRules,
+        write: Callable[[list[Update], Any], None],
+    ) -> None:
+        """`write` applies checked updates with the learning rate divided, and counts the step."""
+        self._optimizer, self._rules, self._write = optimizer, rules, write
+        self._device = optimizer.step_counter().device
+        unique = f"tf_sparse_pushes_{id(self)}"
+        self._mutex = replicas.create(partial(tf.raw_ops.MutexV2, shared_name=unique), self._device)
+        self.waiting = replicas.create(partial(tf.Variable, 0, trainable=False), self._device)
+        self._rooms = {
+            target: replicas.create(
+                partial(waiting_room, target, rules.grads_to_wait, optimizer.duplicates),
+                target.device,
+            )
+            for target in (targets if rules.synchronous else [])
+        }
+
+    def version(self) -> tf.Tensor:
+        with tf.device(self._device):
+            return tf.cast(tf.convert_to_tensor(self._optimizer.iterations), tf.int64)
+
+    def push(self, updates: Sequence[Update], version: tf.Tensor) -> Answer:
+        """In a graph. The gradients are standardized."""
+        arrived = [self._send(update) for update in updates]
+        with tf.device(self._device):
+            version = tf.identity(version)
+            parts = [(rows.ids_of(g), rows.values_of(g), counts) for _, g, counts in arrived]
+            tensors = [tensor for part in parts for tensor in part if tensor is not None]
+        with tf.control_dependencies([version, *tensors]):
+            answer = self._locked(lambda: self._judge(arrived, version))
+
+        def complaint() -> list[Any]:
+            return [
+                "A push has version ",
+                version,
+                ", but the servers are at ",
+                answer.version,
+                ".",
+            ]
+
+        exists = checks.Check((answer.staleness >= 0) & (version >= 0), complaint)
+        with tf.control_dependencies(checks.enforce([exists])):
+            return Answer(*map(tf.identity, answer))
+
+    def _send(self, update: Update) -> Update:
+        target, gradient, _ = update
+        counts = None
+        if update.is_sparse or target.shard is not None:
+            ids, values, occurrences = update.merged(here=True)
+            gradient = tf.IndexedSlices(values, tf.cast(ids, tf.int64))
+            counts = occurrences if self._optimizer.duplicates == "mean" else None
+        # Merging has checked the ids. A check of tf.shape would not do for the rest: TensorFlow
+        # infers the shape from the ops that use the gradient, and folds the check away.
+        shape = target.variable.shape
+        shape = shape if rows.ids_of(gradient) is None else [None, *shape[1:]]
+        gradient = rows.with_values(gradient, tf.ensure_shape(rows.values_of(gradient), shape))
+        summed = self._rules.sparse_reduction == "sum" and isinstance(gradient, tf.IndexedSlices)
+        if self._rules.synchronous and not summed:
+            share = rows.values_of(gradient) / self._rules.grads_to_wait
+            gradient = rows.with_values(gradient, share)
+        with tf.device(target.device):
+            gradient = tf.nest.map_structure(tf.identity, gradient, expand_composites=True)
+            return Update(target, gradient, None if counts is None else tf.identity(counts))
+
+    def _locked(self, section: Callable[[], Answer]) -> Answer:
+        """If the step fails or its worker is lost, TensorFlow frees the lock with its tensors."""
+        with tf.device(self._device):
+            lock = tf.raw_ops.MutexLock(mutex=self._mutex)
+            first = len(lock.graph.get_operations())
+            with tf.control_dependencies([lock]):
+                answer = section()
+            inside = [op for op in lock.graph.get_operations()[first:] if op.op_def.is_stateful]
+            with tf.control_dependencies(inside):
+                freed = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
+            with tf.control_dependencies([freed]):
+                # One message takes it back to the worker.
+                packed = tf.stack([tf.cast(part, tf.int64) for part in answer])
+        return Answer(packed[0] > 0, packed[1], packed[2])
+
+    def _judge(self, updates: list[Update], version: tf.Tensor) -> Answer:
+        staleness = self.version() - version
+        accepted = (staleness >= 0) & (version >= 0)
+        if self._rules.limit is not None:
+            accepted &= staleness <= self._rules.limit
+        slowdown = tf.maximum(staleness, 1) if self._rules.staleness_modulation else 1
+        apply = partial(self._write, updates, slowdown)
+        tf.cond(accepted, partial(self._keep, updates) if self._rooms else apply, lambda: None)
+        return Answer(accepted, self.version(), staleness)
+
+    def _keep(self, updates: list[Update]) -> None:
+        given = {update.target: update for update in updates}
+        place = self.waiting.read_value()
+        kept = []
+        for target, room in self._rooms.items():
+            with tf.device(target.device):
+                kept.append(room.put(place, given.get(target)))
+
+        def apply_all() -> None:
+            merged = []
+            for target, room in self._rooms.items():
+                with tf.device(target.device):
+                    merged += room.take(given.get(target))
+            self._write(merged, 1)
+
+        with tf.control_dependencies(kept):
+            following = (place + 1) % self._rules.grads_to_wait
+            tf.cond(tf.equal(following, 0), apply_all, lambda: None)
+            self.waiting.assign(following, read_value=False)
