@@ -23,6 +23,7 @@ else:
     import tf_sparse
 
 IDS, WIDTH = 65_536, 64
+RUN = 10  # steps_per_execution, as TensorFlow's guide advises for parameter servers
 
 
 def build(embedding: Any) -> Any:
@@ -56,13 +57,13 @@ def lead(resolver: Any) -> None:
         partitioner = tf.distribute.experimental.partitioners.MinSizePartitioner(max_shards=servers)
         with tf.distribute.ParameterServerStrategy(resolver, partitioner).scope():
             model = build(keras.layers.Embedding)
-            model.compile(keras.optimizers.legacy.Adagrad(0.01), "mse", steps_per_execution=10)
+            model.compile(keras.optimizers.legacy.Adagrad(0.01), "mse", steps_per_execution=RUN)
         model.fit(keras.utils.experimental.DatasetCreator(batches), **options)
     else:
         strategy = tf.distribute.ParameterServerStrategy(resolver)
         with strategy.scope():
             model = build(tf_sparse.DistEmbedding)
-            model.compile(tf_sparse.SparseAdagrad(0.01), "mse")
+            model.compile(tf_sparse.SparseAdagrad(0.01), "mse", steps_per_execution=RUN)
         waits = 2 if KIND == "synchronous" else 1
         tf_sparse.distribute.ParameterServerTrainer(model, strategy, waits).fit(batches, **options)
 

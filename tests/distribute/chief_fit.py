@@ -76,10 +76,12 @@ class Examples(keras.metrics.Sum):
         super().update_state(tf.ones_like(labels))
 
 
-def counting_model(strategy, optimizer=tf_sparse.SparseAdagrad):
+def counting_model(strategy, **options):
     with strategy.scope() if strategy else contextlib.nullcontext():
         model = helpers.small_model()
-        model.compile(optimizer(0.1), "mse", metrics=[Examples("examples")])
+        model.compile(
+            tf_sparse.SparseAdagrad(0.1), "mse", metrics=[Examples("examples")], **options
+        )
     return model
 
 
@@ -87,15 +89,16 @@ def batches():
     return tf.data.Dataset.from_tensor_slices(helpers.examples()).batch(8)
 
 
-def test_logs_count_each_batch_once_though_some_are_recomputed(cluster, capsys):
-    model = counting_model(cluster.strategy)
+@pytest.mark.parametrize("run", [1, 7])
+def test_logs_count_each_batch_once_though_some_are_recomputed(cluster, capsys, run):
+    model = counting_model(cluster.strategy, steps_per_execution=run)
     trainer = ParameterServerTrainer(model, cluster.strategy, max_staleness=0)
     history = trainer.fit(batches, 2, 60, validation_data=batches, verbose=1).history
     assert history["examples"] == [480, 480] and history["val_examples"] == [40, 40]
     assert sum(history["rejected"]) > 0 and history["staleness"] == [0, 0]
     assert history["val_loss"][1] < history["val_loss"][0] < history["loss"][0]
     assert trainer.version == 120
-    assert "1/60" in capsys.readouterr().out
+    assert f" {run}/60" in capsys.readouterr().out
 
 
 def test_evaluate_and_loading(cluster, tmp_path):

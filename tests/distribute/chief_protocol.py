@@ -108,7 +108,7 @@ def test_a_bad_push_changes_nothing_anywhere(cluster, grads_to_wait):
     coordinator = tf.distribute.coordinator.ClusterCoordinator(cluster.strategy)
     for shapes in ([3], [1, 2]), ([2], [1, 3]), ([2], [2, 2]):
         coordinator.schedule(step, tuple(map(tf.ones, shapes)))
-        with pytest.raises(tf.errors.InvalidArgumentError, match="shape|2 rows for 1 ids"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="does not fit|one row for each"):
             coordinator.join()
         assert (trainer.version, model.state()) == (0, ([0] * 6, [0, 0]))
     assert [trainer.push(good, 0) for _ in range(grads_to_wait)][-1] == (True, 1)

@@ -119,7 +119,7 @@ def test_bad_argument(optimizer, name, value):
 @pytest.mark.parametrize("options", [{}, {"clipvalue": 3}, {"gradient_accumulation_steps": 2}])
 @pytest.mark.parametrize("dtype", [tf.float32, tf.float64])
 def test_a_shape_known_only_at_run_time_is_checked_before_any_write(options, dtype):
-    optimizer = OPTIMIZERS["sgd"](1.0, **options)
+    optimizer = SparseSGD(1.0, **options)
     variables = [tf.Variable(tf.zeros(shape, dtype)) for shape in ([2], [2], [3, 2])]
     optimizer.build(variables)
 

@@ -41,6 +41,11 @@ class PushRules:
         """The most staleness that is accepted."""
         return 0 if self.max_staleness is None and self.synchronous else self.max_staleness
 
+    @property
+    def in_rounds(self) -> bool:
+        """Whether any push beyond those that an update still waits for would be rejected."""
+        return self.synchronous and self.limit == 0
+
 
 class Answer(NamedTuple):
     accepted: tf.Tensor

@@ -93,6 +93,14 @@ class Replicas:
         outside = self.strategy is not None and not tf.distribute.has_strategy()
         return self.strategy.scope() if outside and self.strategy else contextlib.nullcontext()
 
+    def on_one_server(self, beside: tf.Variable | None = None) -> Any:
+        """A scope for new variables, which the strategy would deal out to the servers in turn."""
+        if self.strategy is None or not self.on_servers:
+            return contextlib.nullcontext()
+        return self.strategy.extended.colocate_vars_with(
+            tf.Variable(0) if beside is None else beside
+        )
+
     def create(self, make: Callable[[], T], device: str | None) -> T:
         """Runs `make` eagerly on a device, where no strategy mirrors the variables it creates."""
 

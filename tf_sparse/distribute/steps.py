@@ -1,8 +1,9 @@
 """What the workers of a parameter-server cluster run, and how the chief hands it out."""
 
 import collections
+import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -15,35 +16,60 @@ from tf_sparse.ops import checks
 _ANY_LENGTH = tf.TensorShape([None])
 
 
-def train_on(model: keras.Model, pushes: Any, tally: Tally, batch: Any, retries: bool) -> tf.Tensor:
-    """Returns the rejections, the accepted push's staleness, and then its counts."""
+class Outcome(NamedTuple):
+    """Of some training steps."""
 
-    def attempt() -> tuple[tf.Tensor, tf.Tensor]:
+    steps: Any
+    rejected: Any
+    staleness: Any  # the sum over the accepted pushes
+    counts: Any
+
+    def packed(self) -> tf.Tensor:
+        """So that the chief fetches one tensor."""
+        numbers = [tf.cast(number, tf.float64) for number in self[:3]]
+        return tf.concat([numbers, self.counts], 0)
+
+    @classmethod
+    def unpack(cls, vector: np.ndarray) -> "Outcome":
+        return cls(int(vector[0]), int(vector[1]), int(vector[2]), vector[3:])
+
+
+def train_on(
+    model: keras.Model, pushes: Any, tally: Tally, iterator: Any, steps: tf.Tensor | None
+) -> tf.Tensor:
+    """Takes that many batches, or one, and computes each until its push is accepted."""
+    zero, scalar = tf.zeros([], tf.int64), tf.TensorShape([])
+    start, shapes = Outcome(zero, zero, zero, tally.nothing()), Outcome(*[scalar] * 3, _ANY_LENGTH)
+
+    def attempt(batch: Any, before: Outcome) -> Outcome:
         version, answers = pushes.version(), []
-
-        def push(updates: Any) -> None:
-            answers.append(pushes.push(updates, version))
-
         # No weight is read before the version, so none is older than it.
         with (
             tf.control_dependencies([version]),
-            tally.starting_from(tally.nothing()),
-            model.optimizer._handing_updates_to(push),
+            tally.starting_from(before.counts),
+            model.optimizer._handing_updates_to(lambda u: answers.append(pushes.push(u, version))),
         ):
             counts = tally.counts(model.train_step(batch))
-        answer = _only(answers)
-        return answer.accepted, tf.concat([[tf.cast(answer.staleness, tf.float64)], counts], 0)
+        accepted, _, staleness = _only(answers)
+        after = Outcome(before.steps + 1, before.rejected, before.staleness + staleness, counts)
+        if pushes.rules.limit is None:
+            return after
+        return tf.cond(
+            accepted, lambda: after, lambda: before._replace(rejected=before.rejected + 1)
+        )
 
-    if not retries:
-        return tf.concat([tf.zeros([1], tf.float64), attempt()[1]], 0)
-    rejections, _, result = tf.while_loop(
-        lambda _, accepted, __: ~accepted,
-        lambda rejections, *_: (rejections + 1, *attempt()),
-        (tf.constant([-1], tf.float64), tf.constant(False), tf.zeros([0], tf.float64)),
-        (tf.TensorShape([1]), tf.TensorShape([]), _ANY_LENGTH),
-        parallel_iterations=1,
-    )
-    return tf.concat([rejections, result], 0)
+    def until(steps: Any, body: Callable[[Outcome], Outcome], start: Outcome) -> Outcome:
+        return tf.while_loop(
+            lambda now: now.steps < steps, lambda now: (body(now),), (start,), (shapes,), 1
+        )[0]
+
+    def step(before: Outcome) -> Outcome:
+        batch = next(iterator)
+        if pushes.rules.limit is None:
+            return attempt(batch, before)
+        return until(before.steps + 1, lambda now: attempt(batch, now), before)
+
+    return (step(start) if steps is None else until(steps, step, start)).packed()
 
 
 def _only(answers: list[Answer]) -> Answer:
@@ -87,15 +113,14 @@ def result_of(coordinator: Any, value: Any) -> np.ndarray:
         return value.fetch()
 
 
-def results(
-    coordinator: Any, schedule: Callable[[], Any], wanted: Callable[[int, int], int]
-) -> Iterator[np.ndarray]:
-    """Schedules as many steps as are `wanted`, given how many are done and under way."""
+def outcomes(
+    coordinator: Any, schedule: Callable[[int], Any], sizes: list[int], room: Callable[[int], int]
+) -> Iterator[Outcome]:
+    """Schedules runs of steps of these sizes, as there is `room` beside those under way."""
+    waiting = iter(sizes)
     under_way: collections.deque[Any] = collections.deque()
-    done = 0
     while True:
-        under_way.extend(schedule() for _ in range(wanted(done, len(under_way))))
+        under_way.extend(map(schedule, itertools.islice(waiting, room(len(under_way)))))
         if not under_way:
             return
-        yield result_of(coordinator, under_way.popleft())
-        done += 1
+        yield Outcome.unpack(result_of(coordinator, under_way.popleft()))

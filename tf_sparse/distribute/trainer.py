@@ -1,7 +1,7 @@
 """Keras's `fit` and `evaluate` on parameter servers."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -14,9 +14,10 @@ from tf_sparse.distribute.datasets import as_dataset, make_dataset
 from tf_sparse.distribute.push_rules import PushRules
 from tf_sparse.distribute.tally import Tally
 from tf_sparse.keras_private import build_for, resumed_epoch
+from tf_sparse.ops import checks
 
 # Enough that a worker never waits for the chief, and few enough that callbacks act soon.
-_STEPS_AHEAD_PER_WORKER = 4
+_RUNS_AHEAD_PER_WORKER = 4
 
 
 class ParameterServerTrainer:
@@ -106,7 +107,12 @@ class ParameterServerTrainer:
     def _push(self, gradients: list[Any], version: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         pushes = self._pushes
         updates = self._optimizer._local_updates(gradients, self.model.trainable_weights)
-        return pushes.push(updates, version)[:2]
+        accepted, now, staleness = pushes.push(updates, version)
+        complaint = ["A push has version ", version, ", but the servers are at ", now, "."]
+        with tf.control_dependencies(
+            checks.enforce([checks.Check(staleness >= 0, lambda: complaint)])
+        ):
+            return tf.identity(accepted), tf.identity(now)
 
     @servers.naming_lost_servers()
     def fit(
@@ -142,7 +148,13 @@ class ParameterServerTrainer:
         validate = None
         if validation_data is not None:
             validate = self._evaluation(validation_data, validation_steps)
-        schedule = functools.partial(self._coordinator.schedule, step, (iter(dataset),))
+        iterator = iter(dataset)
+        run = 1 if self._rules.in_rounds else model.steps_per_execution
+        sizes = [min(run, steps_per_epoch - first) for first in range(0, steps_per_epoch, run)]
+
+        def schedule(size: int) -> Any:
+            count = None if run == 1 else tf.constant(size, tf.int64)
+            return self._coordinator.schedule(step, (iterator, count))
 
         events = self._callback_list(callbacks, verbose, epochs, steps_per_epoch)
         model.stop_training = False
@@ -150,7 +162,7 @@ class ParameterServerTrainer:
         logs = None
         for epoch in range(resumed_epoch(model) or initial_epoch, epochs):
             events.on_epoch_begin(epoch)
-            logs = self._epoch(schedule, steps_per_epoch, tally, events)
+            logs = self._epoch(schedule, sizes, tally, events)
             if validate:
                 logs.update({f"val_{name}": value for name, value in validate(events).items()})
             events.on_epoch_end(epoch, logs)
@@ -206,41 +218,38 @@ class ParameterServerTrainer:
         # Compiling again makes new metrics, and freezing a layer changes what is trained.
         key = tuple(map(id, [*self.model.metrics_variables, *self.model.trainable_weights]))
         if key not in self._training:
-            model, pushes, retries = self.model, self._pushes, self._rules.limit is not None
-            step = tf.function(lambda it: steps.train_on(model, pushes, tally, next(it), retries))
+            model, pushes = self.model, self._pushes
+            step = tf.function(lambda *inputs: steps.train_on(model, pushes, tally, *inputs))
             self._training = {key: (tally, step)}
         return self._training[key]
 
-    def _epoch(self, schedule: Any, count: int, tally: Tally, events: Any) -> dict[str, Any]:
+    def _epoch(self, schedule: Any, sizes: list[int], tally: Tally, events: Any) -> dict[str, Any]:
+        """After `stop_training`, the steps under way still finish and count."""
         tally.reset()
-        rejected, staleness, logs = 0, 0, {}
-        results = self._results(schedule, count)
-        for step in range(count):
+        done, rejected, staleness, logs = 0, 0, 0, {}
+        outcomes = steps.outcomes(self._coordinator, schedule, sizes, self._room)
+        for _ in sizes:
             stopping = self.model.stop_training
             if not stopping:
-                events.on_train_batch_begin(step)
-            if (result := next(results, None)) is None:
+                events.on_train_batch_begin(done)
+            if (outcome := next(outcomes, None)) is None:
                 break
-            rejected, staleness = rejected + int(result[0]), staleness + int(result[1])
-            tally.add(result[2:])
-            logs = {**tally.logs(), "staleness": staleness / (step + 1), "rejected": rejected}
+            done += outcome.steps
+            rejected += outcome.rejected
+            staleness += outcome.staleness
+            tally.add(outcome.counts)
+            logs = {**tally.logs(), "staleness": staleness / done, "rejected": rejected}
             if not stopping:
-                events.on_train_batch_end(step, logs)
+                events.on_train_batch_end(done - 1, logs)
         tally.publish()
         return logs
 
-    def _results(self, schedule: Any, count: int) -> Iterator[np.ndarray]:
-        def wanted(done: int, under_way: int) -> int:
-            if self.model.stop_training:
-                return 0
-            if self._rules.synchronous and self._rules.limit == 0:
-                # More than the update still waits for would only be rejected.
-                room = 0 if under_way else self._rules.grads_to_wait - int(self._pushes.waiting)
-            else:
-                room = _STEPS_AHEAD_PER_WORKER * self._workers - under_way
-            return min(room, count - done - under_way)
-
-        return steps.results(self._coordinator, schedule, wanted)
+    def _room(self, under_way: int) -> int:
+        if self.model.stop_training:
+            return 0
+        if self._rules.in_rounds:
+            return 0 if under_way else self._rules.grads_to_wait - int(self._pushes.waiting)
+        return _RUNS_AHEAD_PER_WORKER * self._workers - under_way
 
     def _evaluation(self, data: Any, limit: int | None) -> Callable[[Any], dict[str, Any]]:
         limit = -1 if limit is None else arguments.positive_integer("steps", limit)

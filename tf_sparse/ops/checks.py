@@ -147,12 +147,21 @@ def check_slices(slices: tf.IndexedSlices, rows: Any, table: str) -> list[Check]
     return checks
 
 
+def _with_shape_hidden(values: tf.Tensor) -> tf.Tensor:
+    """TensorFlow would infer the shape from the ops that later use it, and fold its check away."""
+    wrapped = tf.raw_ops.OptionalFromValue(components=[values])
+    return tf.raw_ops.OptionalGetValue(
+        optional=wrapped, output_types=[values.dtype], output_shapes=[None]
+    )[0]
+
+
 def check_gradient(gradient: Gradient, shape: tf.TensorShape, table: str) -> list[Check]:
     """Checks at run time what `standardize` could not know."""
     sparse = isinstance(gradient, tf.IndexedSlices)
     values, first = (gradient.values, 1) if sparse else (gradient, 0)
     checks = check_slices(gradient, shape[0], table) if sparse else []
-    if not values.shape[first:].is_fully_defined():
+    if not values.shape[first:].is_fully_defined() and not compiling_with_xla():
+        values = _with_shape_hidden(values)
         expected = shape[first:].as_list()
         padded = tf.pad(tf.shape(values, tf.int64)[first:], [[0, len(expected)]])
         fits = tf.reduce_all(tf.equal(padded[: len(expected)], tf.constant(expected, tf.int64)))

@@ -30,8 +30,6 @@ class Accumulator:
 
     def add(self, gradient: tf.Tensor | Merged) -> Any:
         if not isinstance(gradient, Merged):
-            # From `assign_add` alone TensorFlow would infer an unknown shape, and drop its check.
-            gradient = tf.reshape(gradient, self._sums.shape)
             return tf.group(
                 self._sums.assign_add(gradient, read_value=False),
                 rows.write(self._counts, None, tf.ones(self._counts.shape, tf.int64)),

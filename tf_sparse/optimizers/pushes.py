@@ -29,7 +29,7 @@ class Pushes:
         write: Callable[[list[Update], Any], None],
     ) -> None:
         """`write` applies checked updates with the learning rate divided, and counts the step."""
-        self._optimizer, self._rules, self._write = optimizer, rules, write
+        self._optimizer, self.rules, self._write = optimizer, rules, write
         self._device = optimizer.step_counter().device
         unique = f"tf_sparse_pushes_{id(self)}"
         self._mutex = replicas.create(partial(tf.raw_ops.MutexV2, shared_name=unique), self._device)
@@ -47,27 +47,20 @@ class Pushes:
             return tf.cast(tf.convert_to_tensor(self._optimizer.iterations), tf.int64)
 
     def push(self, updates: Sequence[Update], version: tf.Tensor) -> Answer:
-        """In a graph. The gradients are standardized."""
-        arrived = [self._send(update) for update in updates]
+        """In a graph. The gradients are standardized. A version yet to come is not accepted."""
+        conditions = [
+            condition
+            for target, gradient, _ in updates
+            for condition in checks.check_gradient(gradient, target.variable.shape, target.name)
+        ]
+        with tf.control_dependencies(checks.enforce(conditions)):
+            arrived = [self._send(update) for update in updates]
         with tf.device(self._device):
             version = tf.identity(version)
-            parts = [(rows.ids_of(g), rows.values_of(g), counts) for _, g, counts in arrived]
-            tensors = [tensor for part in parts for tensor in part if tensor is not None]
+        parts = [(rows.ids_of(g), rows.values_of(g), counts) for _, g, counts in arrived]
+        tensors = [tensor for part in parts for tensor in part if tensor is not None]
         with tf.control_dependencies([version, *tensors]):
-            answer = self._locked(lambda: self._judge(arrived, version))
-
-        def complaint() -> list[Any]:
-            return [
-                "A push has version ",
-                version,
-                ", but the servers are at ",
-                answer.version,
-                ".",
-            ]
-
-        exists = checks.Check((answer.staleness >= 0) & (version >= 0), complaint)
-        with tf.control_dependencies(checks.enforce([exists])):
-            return Answer(*map(tf.identity, answer))
+            return self._locked(lambda: self._judge(arrived, version))
 
     def _send(self, update: Update) -> Update:
         target, gradient, _ = update
@@ -76,14 +69,9 @@ class Pushes:
             ids, values, occurrences = update.merged(here=True)
             gradient = tf.IndexedSlices(values, tf.cast(ids, tf.int64))
             counts = occurrences if self._optimizer.duplicates == "mean" else None
-        # Merging has checked the ids. A check of tf.shape would not do for the rest: TensorFlow
-        # infers the shape from the ops that use the gradient, and folds the check away.
-        shape = target.variable.shape
-        shape = shape if rows.ids_of(gradient) is None else [None, *shape[1:]]
-        gradient = rows.with_values(gradient, tf.ensure_shape(rows.values_of(gradient), shape))
-        summed = self._rules.sparse_reduction == "sum" and isinstance(gradient, tf.IndexedSlices)
-        if self._rules.synchronous and not summed:
-            share = rows.values_of(gradient) / self._rules.grads_to_wait
+        summed = self.rules.sparse_reduction == "sum" and isinstance(gradient, tf.IndexedSlices)
+        if self.rules.synchronous and not summed:
+            share = rows.values_of(gradient) / self.rules.grads_to_wait
             gradient = rows.with_values(gradient, share)
         with tf.device(target.device):
             gradient = tf.nest.map_structure(tf.identity, gradient, expand_composites=True)
@@ -100,16 +88,16 @@ class Pushes:
             with tf.control_dependencies(inside):
                 freed = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
             with tf.control_dependencies([freed]):
-                # One message takes it back to the worker.
-                packed = tf.stack([tf.cast(part, tf.int64) for part in answer])
-        return Answer(packed[0] > 0, packed[1], packed[2])
+                packed = tf.identity(tf.stack([tf.cast(part, tf.int64) for part in answer]))
+        accepted, version, staleness = (tf.gather(packed, i) for i in range(3))  # of one message
+        return Answer(accepted > 0, version, staleness)
 
     def _judge(self, updates: list[Update], version: tf.Tensor) -> Answer:
         staleness = self.version() - version
-        accepted = (staleness >= 0) & (version >= 0)
-        if self._rules.limit is not None:
-            accepted &= staleness <= self._rules.limit
-        slowdown = tf.maximum(staleness, 1) if self._rules.staleness_modulation else 1
+        accepted = staleness >= 0
+        if self.rules.limit is not None:
+            accepted &= staleness <= self.rules.limit
+        slowdown = tf.maximum(staleness, 1) if self.rules.staleness_modulation else 1
         apply = partial(self._write, updates, slowdown)
         tf.cond(accepted, partial(self._keep, updates) if self._rooms else apply, lambda: None)
         return Answer(accepted, self.version(), staleness)
@@ -130,6 +118,6 @@ class Pushes:
             self._write(merged, 1)
 
         with tf.control_dependencies(kept):
-            following = (place + 1) % self._rules.grads_to_wait
+            following = (place + 1) % self.rules.grads_to_wait
             tf.cond(tf.equal(following, 0), apply_all, lambda: None)
             self.waiting.assign(following, read_value=False)

@@ -1,6 +1,5 @@
 """What an optimizer keeps for each variable: how it is created, saved and loaded."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -99,8 +98,12 @@ class StatefulOptimizer(OptimizerHooks):
     """Keras sees one variable for each table and each state array, whatever the sharding."""
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self._own = _Untracked(Replicas.current())
+        replicas = Replicas.current()
+        with (
+            replicas.on_one_server()
+        ):  # the step and the learning rate, which an update reads in turn
+            super().__init__(**kwargs)
+        self._own = _Untracked(replicas)
 
     def _slots(self, is_table: bool) -> list[Slot]:
         """The rule's state, in the order that the rule reads it."""
@@ -229,20 +232,16 @@ class StatefulOptimizer(OptimizerHooks):
             variable = array.shards[0]
             self.track(variable)
         else:
-            with placed(None if mirrored else device), self._beside(weight):
+            with (
+                placed(None if mirrored else device),
+                self._own.replicas.on_one_server(backing(weight)),
+            ):
                 initial = tf.fill(
                     shape, tf.cast(tf.constant(slot.initial_value, tf.float64), dtype)
                 )
                 variable = self.add_variable(shape, lambda *_, **__: initial, dtype.name, name=name)
         self._own.arrays.append(variable)
         return variable
-
-    def _beside(self, weight: Any) -> Any:
-        """The strategy would deal new variables out to the servers in turn."""
-        replicas = self._own.replicas
-        if replicas.strategy and replicas.on_servers:
-            return replicas.strategy.extended.colocate_vars_with(backing(weight))
-        return contextlib.nullcontext()
 
     def add_variable_from_reference(
         self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
