@@ -2,18 +2,14 @@
 
 import argparse
 import contextlib
-import json
 import statistics
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jobs
 import memory
-
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-import local_cluster
 
 BATCH, STEPS, ZIPF_ROWS = 2048, 60, 4_000_000
 Tasks = dict[tuple[str, int], Any]
@@ -23,28 +19,25 @@ Tasks = dict[tuple[str, int], Any]
 def job(python: str, kind: str, rows: int, hidden: int) -> Iterator[Tasks]:
     """It has had one turn to warm up."""
     command = [python, Path(__file__).with_name("servers_job.py"), kind, rows, hidden, BATCH, STEPS]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with local_cluster.Cluster(chief=1, ps=2, worker=2) as cluster:
-        tasks = {task: cluster.start(*task, command, **pipes) for task in cluster.tasks}
+    with jobs.Cluster(chief=1, ps=2, worker=2) as cluster:
+        tasks = {task: cluster.start(*task, command, **jobs.PIPES) for task in cluster.tasks}
         turn(tasks)
         yield tasks
 
 
 def turn(tasks: Tasks) -> float:
     """Examples a second."""
-    chief = tasks["chief", 0]
-    print(file=chief.stdin, flush=True)
-    return STEPS * BATCH / json.loads(chief.stdout.readline())
+    return STEPS * BATCH / jobs.ask([tasks["chief", 0]])[0]
 
 
 def speed(pythons: dict[str, str], hidden: int, rounds: int) -> None:
     with contextlib.ExitStack() as stack:
-        jobs = {
+        started = {
             kind: stack.enter_context(job(python, kind, ZIPF_ROWS, hidden))
             for kind, python in pythons.items()
         }
-        turns = [[turn(tasks) for tasks in jobs.values()] for _ in range(rounds)]
-    for kind, own in zip(jobs, zip(*turns, strict=True), strict=True):
+        turns = [[turn(tasks) for tasks in started.values()] for _ in range(rounds)]
+    for kind, own in zip(started, zip(*turns, strict=True), strict=True):
         spread = f"{min(own):,.0f} to {max(own):,.0f}"
         print(f"| {hidden} | {kind} | {statistics.median(own):,.0f} | {spread} |", flush=True)
 

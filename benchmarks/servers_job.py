@@ -1,19 +1,18 @@
 """One task of a cluster in servers.py. The chief trains a turn for each line that it reads."""
 
-import json
+import task  # isort: skip
+
 import os
 import sys
 import time
 from typing import Any
 
-ANSWERS = os.fdopen(os.dup(1), "w")
-os.dup2(2, 1)  # libraries print
+import numpy as np
+import tensorflow as tf
+from workloads import BATCHES, Workload
+
 os.environ["GRPC_FAIL_FAST"] = "use_caller"
 KIND, ROWS, HIDDEN, BATCH, STEPS = sys.argv[1], *map(int, sys.argv[2:6])
-
-import numpy as np  # noqa: E402
-import tensorflow as tf  # noqa: E402
-from workloads import BATCHES, Workload  # noqa: E402
 
 if KIND == "tf-keras":
     import tf_keras as keras
@@ -45,13 +44,18 @@ def lead(resolver: Any) -> None:
         """A turn is an epoch, so that nothing is traced twice."""
 
         def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-            sys.stdin.readline()
+            next(task.requests())
             self.start = time.perf_counter()
 
         def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-            print(json.dumps(time.perf_counter() - self.start), file=ANSWERS, flush=True)
+            task.answer(time.perf_counter() - self.start)
 
-    options = {"epochs": 1000, "steps_per_epoch": STEPS, "callbacks": [Turns()], "verbose": 0}
+    options: dict[str, Any] = {
+        "epochs": 1000,
+        "steps_per_epoch": STEPS,
+        "callbacks": [Turns()],
+        "verbose": 0,
+    }
     if KIND == "tf-keras":
         servers = resolver.cluster_spec().num_tasks("ps")
         partitioner = tf.distribute.experimental.partitioners.MinSizePartitioner(max_shards=servers)
@@ -69,11 +73,11 @@ def lead(resolver: Any) -> None:
 
 
 def main() -> None:
-    task = tf.distribute.cluster_resolver.TFConfigClusterResolver()
-    if task.task_type == "chief":
-        lead(task)
+    own = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    if own.task_type == "chief":
+        lead(own)
     else:
-        tf.distribute.Server(task.cluster_spec(), task.task_type, task.task_id, "grpc").join()
+        tf.distribute.Server(own.cluster_spec(), own.task_type, own.task_id, "grpc").join()
 
 
 if __name__ == "__main__":

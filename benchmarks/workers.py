@@ -2,19 +2,15 @@
 
 import argparse
 import contextlib
-import json
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jobs
 from memory import GIB
-
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-import local_cluster
 
 BATCH, ZIPF_ROWS, LARGE_ROWS = 2048, 4_000_000, 2 * GIB // (4 * 64)
 
@@ -22,24 +18,17 @@ BATCH, ZIPF_ROWS, LARGE_ROWS = 2048, 4_000_000, 2 * GIB // (4 * 64)
 class Job:
     def __init__(self, processes: list[Any]) -> None:
         self.processes = processes
-        self.bare, self.built = self.answers(), self.answers()
-
-    def answers(self) -> list[Any]:
-        return [json.loads(process.stdout.readline()) for process in self.processes]
+        self.bare, self.built = jobs.answers(processes), jobs.answers(processes)
 
     def ask(self, *request: str) -> list[Any]:
-        for process in self.processes:
-            print(json.dumps(request), file=process.stdin, flush=True)
-        return self.answers()
+        return jobs.ask(self.processes, *request)
 
 
 @contextlib.contextmanager
 def job(python: str, kind: str, rows: int, workers: int) -> Iterator[Job]:
     script = Path(__file__).with_name("workers_job.py")
     commands = [[python, script, kind, rows, index, workers] for index in range(workers)]
-    with local_cluster.started(
-        commands, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as processes:
+    with jobs.started(commands, **jobs.PIPES) as processes:
         yield Job(processes)
 
 
@@ -47,22 +36,23 @@ def speed_and_traffic(tf_keras_python: str | None, rounds: int) -> None:
     specs = {
         "tf_sparse, 1 worker": (sys.executable, "ours", 1),
         "tf_sparse, 2 workers": (sys.executable, "ours", 2),
+        "tf_sparse, 2 workers, half precision": (sys.executable, "half", 2),
         "tf_sparse, 2 jobs of 1 worker at once": (sys.executable, "apart", 2),
     }
     if tf_keras_python:
         specs["tf-keras, 2 workers"] = (tf_keras_python, "tf-keras", 2)
     with contextlib.ExitStack() as stack:
-        jobs = {
+        started = {
             name: stack.enter_context(job(python, kind, ZIPF_ROWS, n))
             for name, (python, kind, n) in specs.items()
         }
-        turns: dict[str, list[Any]] = {name: [] for name in jobs}
+        turns: dict[str, list[Any]] = {name: [] for name in started}
         for _ in range(rounds + 1):
-            for name, running in jobs.items():
+            for name, running in started.items():
                 turns[name].append(running.ask("fit")[0])
                 seconds = statistics.median(turns[name][-1][0])
                 print(f"{name}: {1000 * seconds:.0f} ms a step", file=sys.stderr, flush=True)
-        rows, dense = map(sum, zip(*jobs["tf_sparse, 2 workers"].ask("needed"), strict=True))
+        rows, dense = map(sum, zip(*started["tf_sparse, 2 workers"].ask("needed"), strict=True))
 
     print("| job | ms a step | examples a second | MB a step on the wire |\n|" + " --- |" * 4)
     sent = {}

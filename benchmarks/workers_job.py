@@ -1,24 +1,20 @@
-"""One worker of a job in workers.py. It takes requests and gives answers as lines of JSON."""
+"""One worker of a job in workers.py."""
 
-import json
-import os
+import task  # isort: skip
+
+import functools
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
-ANSWERS = os.fdopen(os.dup(1), "w")
-os.dup2(2, 1)  # libraries print
+import memory
+import numpy as np
+import tensorflow as tf
+from workloads import BATCHES, Workload
+
 KIND, ROWS, INDEX, WORKERS = sys.argv[1], *map(int, sys.argv[2:5])
 TOGETHER = WORKERS > 1 and KIND != "apart"
-CORES = sorted(os.sched_getaffinity(0))
-os.sched_setaffinity(0, {CORES[INDEX % len(CORES)]})
-
-import memory  # noqa: E402
-import numpy as np  # noqa: E402
-import tensorflow as tf  # noqa: E402
-from workloads import BATCHES, Workload  # noqa: E402
-
+task.keep_to_one_core(INDEX)
 FEATURES, WIDTH, BATCH, HIDDEN = 26, 64, 2048, 256
 
 
@@ -39,8 +35,11 @@ def build() -> tuple[Any, Any]:
             else tf.distribute.get_strategy()
         )
         embedding, optimizer = tf_sparse.DistEmbedding, tf_sparse.SparseAdagrad
+        if KIND == "half":
+            embedding = functools.partial(embedding, wire_dtype="bfloat16")
+            optimizer = functools.partial(optimizer, compression=tf_sparse.distribute.Float16())
     tf.zeros(1)
-    answer(memory.resident())
+    task.answer(memory.resident())
     with strategy.scope():
         ids = keras.Input((FEATURES,), dtype="int64")
         hidden = keras.layers.Flatten()(embedding(ROWS, WIDTH)(ids))
@@ -48,17 +47,8 @@ def build() -> tuple[Any, Any]:
         model.compile(optimizer(0.01), "mse")
         if KIND != "tf-keras":
             model.optimizer.build(model.trainable_weights)
-    answer(memory.peak())
+    task.answer(memory.peak())
     return strategy, (keras, model)
-
-
-def answer(value: Any) -> None:
-    print(json.dumps(value), file=ANSWERS, flush=True)
-
-
-def loopback_bytes() -> int:
-    (line,) = (line for line in Path("/proc/net/dev").read_text().splitlines() if "lo:" in line)
-    return int(line.split(":")[1].split()[0])
 
 
 def main() -> None:
@@ -70,15 +60,9 @@ def main() -> None:
     ).repeat()
     data = strategy.distribute_datasets_from_function(lambda _: own) if TOGETHER else own
 
-    for line in sys.stdin:
-        command, *arguments = json.loads(line)
+    for command, *arguments in task.requests():
         if command == "fit":
-            marks: list[tuple[float, int]] = []
-
-            def mark(batch: int, logs: Any, marks: list[tuple[float, int]] = marks) -> None:
-                float(logs["loss"])  # the step is over
-                marks.append((time.perf_counter(), loopback_bytes()))
-
+            mark, marks = task.marker("lo")
             callback = (
                 keras.callbacks.LambdaCallback(on_batch_end=mark)
                 if KIND == "tf-keras"
@@ -87,19 +71,19 @@ def main() -> None:
             model.fit(
                 data, steps_per_epoch=BATCHES + 1, verbose=0, callbacks=[callback], shuffle=False
             )
-            answer(np.diff(marks, axis=0).T.tolist())
+            task.answer(np.diff(marks, axis=0).T.tolist())
         elif command == "needed":
             # Each distinct remote row comes in, and its gradient goes out.
             remote = np.mean([np.sum(np.unique(ids) % WORKERS != INDEX) for ids in batches])
             dense = sum(int(np.prod(w.shape)) for w in model.weights if "embeddings" not in w.name)
-            answer([2 * 4 * WIDTH * remote, 2 * 4 * dense * (WORKERS - 1) / WORKERS])
+            task.answer([2 * 4 * WIDTH * remote, 2 * 4 * dense * (WORKERS - 1) / WORKERS])
         else:
             import tf_sparse
 
             memory.reset_peak()
             before, start = memory.resident(), time.perf_counter()
             getattr(tf_sparse, command)(model, *arguments)
-            answer([memory.peak() - before, time.perf_counter() - start])
+            task.answer([memory.peak() - before, time.perf_counter() - start])
 
 
 if __name__ == "__main__":

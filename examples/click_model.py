@@ -27,9 +27,11 @@ MIN_OCCURRENCES = 3
 Lookup = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 
-def tables_of(rows: Mapping[str, int], width: int) -> tf_sparse.DistEmbeddingCollection:
+def tables_of(
+    rows: Mapping[str, int], width: int, wire_dtype: str | None = None
+) -> tf_sparse.DistEmbeddingCollection:
     tables = {name: tf_sparse.Table(own, width, combiner="sum") for name, own in rows.items()}
-    return tf_sparse.DistEmbeddingCollection(tables, name="tables")
+    return tf_sparse.DistEmbeddingCollection(tables, wire_dtype=wire_dtype, name="tables")
 
 
 class PairProducts(keras.Layer):

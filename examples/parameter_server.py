@@ -33,10 +33,9 @@ def train(
         movielens.compile_model(model)
 
     def training_batches(context: tf.distribute.InputContext) -> tf.data.Dataset:
-        # A slow worker takes fewer steps, so each draws from all the ratings, in its own order.
         ratings = tf.data.Dataset.from_tensor_slices((movielens.features(train), train.stars))
-        shuffled = ratings.shuffle(len(train.stars), seed=context.input_pipeline_id)
-        return shuffled.repeat().batch(movielens.BATCH).prefetch(2)
+        own = ratings.shard(context.num_input_pipelines, context.input_pipeline_id)
+        return own.shuffle(len(train.stars)).repeat().batch(movielens.BATCH).prefetch(2)
 
     def test_batches() -> tf.data.Dataset:
         ratings = tf.data.Dataset.from_tensor_slices((movielens.features(test), test.stars))

@@ -17,6 +17,16 @@ OPTIMIZERS = {
 ROWS = 24
 
 
+def cpus(count):
+    return [f"CPU:{i}" for i in range(count)]
+
+
+def mirrored(count):
+    # Each instance would number its collectives alike, and clash with the last.
+    tf.distribute.MirroredStrategy._collective_key_base += 10
+    return tf.distribute.MirroredStrategy(cpus(count))
+
+
 def slices(ids, values, dtype=tf.float32):
     return tf.IndexedSlices(tf.constant(values, dtype), tf.constant(ids, tf.int64))
 

@@ -8,11 +8,14 @@ from typing import Any
 
 def number(name: str, value: Any, below: float = math.inf, at_most: float = math.inf) -> float:
     """Returns `value` as a float if it is a real number from 0 up to the given limit."""
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (real and 0 <= value < below and value <= at_most):
+    if not (is_real(value) and 0 <= value < below and value <= at_most):
         interval = f"[0, {at_most:g}]" if at_most < below else f"[0, {below:g})"
         raise ValueError(f"`{name}` must be a number in {interval}. Received: {name}={value!r}")
     return float(value)
+
+
+def is_real(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def is_integer(value: Any) -> bool:
@@ -29,3 +32,10 @@ def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"`{name}` must be one of {list(choices)}. Received: {name}={value!r}")
     return value
+
+
+def dtype_name(name: str, value: Any, choices: Sequence[str]) -> str | None:
+    """From a name, a dtype of TensorFlow or NumPy, or None."""
+    if value is None:
+        return None
+    return one_of(name, getattr(value, "name", getattr(value, "__name__", value)), choices)

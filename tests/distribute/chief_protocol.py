@@ -1,5 +1,6 @@
 """`push`, with exact weights. test_parameter_servers.py runs this in a process of its own."""
 
+import compressed
 import keras
 import numpy as np
 import pytest
@@ -108,7 +109,7 @@ def test_a_bad_push_changes_nothing_anywhere(cluster, grads_to_wait):
     coordinator = tf.distribute.coordinator.ClusterCoordinator(cluster.strategy)
     for shapes in ([3], [1, 2]), ([2], [1, 3]), ([2], [2, 2]):
         coordinator.schedule(step, tuple(map(tf.ones, shapes)))
-        with pytest.raises(tf.errors.InvalidArgumentError, match="does not fit|one row for each"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"does not fit|one row for each"):
             coordinator.join()
         assert (trainer.version, model.state()) == (0, ([0] * 6, [0, 0]))
     assert [trainer.push(good, 0) for _ in range(grads_to_wait)][-1] == (True, 1)
@@ -137,6 +138,20 @@ def test_a_thousand_concurrent_pushes_add_up(cluster):
     assert np.any(versions - read > 1), "no two pushes overlapped"
     assert model.state() == ([2000, 0, 0, 1000, 0, 1000], [4000, 4000])
     assert (trainer.version, model.scalar.numpy()) == (1000, 1000)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_wire_dtype(cluster, dtype):
+    with cluster.strategy.scope():
+        layer = tf_sparse.DistEmbedding(6, 3, weights=compressed.WIDE_RANGE, wire_dtype=dtype)
+        model = keras.Sequential([keras.Input((), dtype="int32"), layer])
+        model.compile(tf_sparse.SparseSGD(1.0))
+    with tf.GradientTape() as tape:
+        found = model(tf.range(6))
+        loss = tf.reduce_sum(found * compressed.WIDE_RANGE[::-1])
+    trainer = ParameterServerTrainer(model, cluster.strategy)
+    assert trainer.push(tape.gradient(loss, model.trainable_weights), 0) == (True, 1)
+    compressed.assert_rounded((found.numpy(), layer.get_table()), dtype, 1)
 
 
 def test_refusals(cluster):

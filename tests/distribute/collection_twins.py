@@ -44,7 +44,7 @@ class Ragged(keras.Layer):
         return keras.KerasTensor((None, None), "int64", ragged=True)
 
 
-def _lookup(separately, replanned):
+def _lookup(separately, replanned, wire_dtype):
     options = {
         name: ((rows, width, keras.initializers.RandomNormal(0, 0.3, rows)), own)
         for name, (rows, width, _, own) in TABLES.items()
@@ -63,11 +63,14 @@ def _lookup(separately, replanned):
         for (name, (given, own)), sharding in zip(options.items(), shardings, strict=True)
     }
     return DistEmbeddingCollection(
-        dict(reversed(tables.items())) if replanned else tables, FEATURES, name="tables"
+        dict(reversed(tables.items())) if replanned else tables,
+        FEATURES,
+        wire_dtype=wire_dtype,
+        name="tables",
     )
 
 
-def build(case, strategy=None, separately=False, replanned=False):
+def build(case, strategy=None, separately=False, replanned=False, wire_dtype=None):
     with strategy.scope() if strategy else contextlib.nullcontext():
         inputs = {
             name: keras.Input(shape, dtype="int64", name=name) for name, shape in LENGTHS.items()
@@ -76,7 +79,7 @@ def build(case, strategy=None, separately=False, replanned=False):
             3, "sigmoid", kernel_initializer=keras.initializers.GlorotUniform(1), name="learned"
         )
         weights = {"tags": learned(keras.ops.cast(inputs["tags"], "float32"))}
-        found = _lookup(separately, replanned)(
+        found = _lookup(separately, replanned, wire_dtype)(
             {**inputs, "seen": Ragged()(inputs["seen"])}, weights
         )
         head = keras.layers.Dense(

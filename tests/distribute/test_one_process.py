@@ -8,21 +8,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import twins
-from helpers import examples, fit, slices, small_model
+from helpers import cpus, examples, fit, mirrored, slices, small_model
 
 import tf_sparse
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
-
-
-def cpus(count):
-    return [f"CPU:{i}" for i in range(count)]
-
-
-def mirrored(count):
-    # Each instance would number its collectives alike, and clash with the last.
-    tf.distribute.MirroredStrategy._collective_key_base += 10
-    return tf.distribute.MirroredStrategy(cpus(count))
 
 
 STRATEGIES = {

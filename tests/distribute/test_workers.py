@@ -11,11 +11,12 @@ import time
 from pathlib import Path
 
 import collection_twins
+import compressed
 import local_cluster
 import numpy as np
 import pytest
 import twins
-from helpers import run_python, write_ratings
+from helpers import mirrored, run_python, write_ratings
 
 import tf_sparse
 
@@ -73,6 +74,35 @@ def test_fit_matches_its_twin(tmp_path, count, setup, chief, cases):
             twins.assert_alike(outcome, outcomes[0], 0)
         assert sum(held) == twins.ROWS and max(held) < twins.ROWS
         assert len(set(losses)) == 1 and np.isfinite(losses[0])
+
+
+@pytest.mark.parametrize(
+    ("count", "setup", "replicas"), [(2, "plain", 2), (3, "plain", 3), (2, "two_devices", 4)]
+)
+def test_compression(tmp_path, count, setup, replicas):
+    before = compressed.Run(mirrored(2), compressed.MODES["top"])
+    before.step(lambda replica: compressed.gradients(replica, 3))
+    tf_sparse.save_checkpoint(before.model, tmp_path / "remainders")
+
+    scenarios = [f"compression:{mode}" for mode in compressed.MODES]
+    others = "poisoned:top", "poisoned:threshold", "wire:float16", "wire:bfloat16", "remainders:"
+    workers = results(tmp_path, count, setup, *scenarios, *others)
+    for mode, scenario in zip(compressed.MODES, scenarios, strict=True):
+        compressed.assert_as_expected(mode, [worker[scenario] for worker in workers], replicas)
+    for worker in workers:
+        for mode in ("top", "threshold"):
+            compressed.assert_poison_is_seen_and_not_kept(worker[f"poisoned:{mode}"])
+        for dtype in ("float16", "bfloat16"):
+            compressed.assert_rounded(worker[f"wire:{dtype}"], dtype, replicas)
+        np.testing.assert_equal(*worker["remainders:"])
+
+    # From two replicas to these and on to one, nothing is lost.
+    after = compressed.Run(None, compressed.MODES["top"])
+    tf_sparse.load_checkpoint(after.model, tmp_path / "remainders")
+    steps = [(0, 3), (1, 3), *((replica, 4) for replica in range(replicas))]
+    total = sum(compressed.gradients(*step)[0] for step in steps)
+    assert np.any(after.remainders()[0][0])
+    twins.assert_alike([after.arrived()[0][0] + after.remainders()[0][0]], [total])
 
 
 def test_tensorflows_own_class(tmp_path):

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import collection_twins
+import compressed
 import keras
 import numpy as np
 import tensorflow as tf
@@ -82,6 +83,28 @@ def many_tables_in_files(case):
     tf_sparse.save_checkpoint(model, FOLDER / "tables")
     tf_sparse.export(model, FOLDER / "tables_export")
     return error
+
+
+def compression(mode):
+    return compressed.trajectory(STRATEGY, mode)
+
+
+def poisoned(mode):
+    return compressed.poisoned(STRATEGY, mode)
+
+
+def wire(dtype):
+    return compressed.rows_on_the_wire(STRATEGY, dtype)
+
+
+def remainders(_):
+    """Loads the test's checkpoint, takes a step, and resumes from a checkpoint of its own."""
+    run, resumed = (compressed.Run(STRATEGY, compressed.MODES["top"]) for _ in range(2))
+    tf_sparse.load_checkpoint(run.model, FOLDER / "remainders")
+    run.step(lambda replica: compressed.gradients(replica, 4))
+    tf_sparse.save_checkpoint(run.model, FOLDER / "remainders")
+    tf_sparse.load_checkpoint(resumed.model, FOLDER / "remainders")
+    return run.remainders(), resumed.remainders()
 
 
 def custom_loop(case):

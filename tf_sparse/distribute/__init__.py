@@ -1,6 +1,7 @@
 """Training on several devices and machines."""
 
+from tf_sparse.distribute.compression import Float16, Threshold, TopK
 from tf_sparse.distribute.strategy import MultiWorkerMirroredStrategy
 from tf_sparse.distribute.trainer import ParameterServerTrainer
 
-__all__ = ["MultiWorkerMirroredStrategy", "ParameterServerTrainer"]
+__all__ = ["Float16", "MultiWorkerMirroredStrategy", "ParameterServerTrainer", "Threshold", "TopK"]

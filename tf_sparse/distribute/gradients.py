@@ -1,4 +1,4 @@
-"""Brings the replicas' gradients to where the variables are."""
+"""Brings the replicas' gradients of a table to where its shards are."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse.distribute.exchange import Route
-from tf_sparse.distribute.replicas import Replicas
+from tf_sparse.distribute.replicas import placed
 from tf_sparse.distribute.sharded_array import Shard, ShardedArray, shards_of, without_later_shards
 from tf_sparse.ops import checks
 from tf_sparse.ops.merge import Merged, merge
@@ -65,7 +65,8 @@ def deliver(
     if table.layout.copied_rows:
         copied, parts = _split_off_copied(table, parts)
     ids, counts = tf.concat([p.ids for p in parts], 0), tf.concat([p.counts for p in parts], 0)
-    sums = Picked([_with_width(table, part.sums) for part in parts], tf.range(tf.size(ids)))
+    matrices = [_with_width(table, part.sums) for part in parts]
+    sums = Picked(matrices, tf.range(tf.size(ids)))
     if workers := table.replicas.workers:
         own = parts[0]
         if len(parts) > 1:
@@ -73,8 +74,13 @@ def deliver(
         route = Route(workers, table.owner_of(own.ids), conditions)
         fields = [own.ids, own.counts] if with_counts else [own.ids]
         labels = route.send(tf.stack(fields, 1)).values()
-        ids, counts, sums = labels[:, 0], labels[:, -1], route.send(_with_width(table, own.sums))
+        ids, counts = labels[:, 0], labels[:, -1]
+        sums = route.send(table.wire.encode(_with_width(table, own.sums)))
     else:
+        for index, gradient in enumerate(gradients):
+            with placed(gradient.merged.sums.device):
+                matrices[index] = table.wire.encode(matrices[index])
+        sums = sums._replace(matrices=matrices)
         with tf.control_dependencies(checks.enforce(conditions)):
             ids = tf.identity(ids)
 
@@ -86,6 +92,11 @@ def deliver(
             mine = tf.where(tf.equal(place, index))[:, 0]
             rows, occurrences = tf.gather(local, mine), tf.gather(counts, mine)
             values = sums.take(mine)
+        with placed(shard.variable.device):
+            dtype = compute_dtype(table.dtype)
+            values = values._replace(
+                matrices=[table.wire.decode(m, dtype) for m in values.matrices]
+            )
         if copied and shard.index < table.replicas.holders:
             rows = tf.concat([copied.ids, rows], 0)
             occurrences = tf.concat([copied.counts, occurrences], 0)
@@ -123,17 +134,3 @@ def _split_off_copied(table: ShardedArray, parts: list[Merged]) -> tuple[Merged,
     touched = tf.where(total[:, -1] > 0)[:, 0]
     total = tf.gather(total, touched)
     return Merged(touched, total[:, :-1], tf.cast(total[:, -1], tf.int64)), rest
-
-
-def sum_over_replicas(replicas: Replicas, pairs: Sequence[tuple[Any, Any]]) -> list[Any]:
-    """Across replicas. For each gradient and ordinary variable, the sum for each local copy."""
-    if not pairs:
-        return []
-    assert replicas.strategy is not None
-    strategy = replicas.strategy
-
-    def reduce() -> list[Any]:
-        summed = strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, pairs)
-        return [replicas.local(gradient) for gradient in summed]
-
-    return replicas.workers.watchdog.run(reduce) if replicas.workers else reduce()

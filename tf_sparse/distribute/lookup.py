@@ -8,12 +8,15 @@ import tensorflow as tf
 
 from tf_sparse.distribute.backward import with_gradient
 from tf_sparse.distribute.exchange import Route
+from tf_sparse.distribute.replicas import placed
 from tf_sparse.distribute.sharded_array import ShardedArray
 from tf_sparse.distribute.window import Window, pieces
+from tf_sparse.distribute.wire import Wire
 from tf_sparse.keras_private import compiling_with_xla, exporting
 from tf_sparse.ops import checks
 from tf_sparse.ops.merge import unique
 from tf_sparse.ops.picked import Picked
+from tf_sparse.ops.rounding import is_half
 from tf_sparse.ops.rows import compute_dtype
 
 
@@ -51,16 +54,24 @@ def lookup(
 def fetch(table: ShardedArray, rows: tf.Tensor, conditions: Sequence[checks.Check]) -> Picked:
     """The rows, without a gradient. Each distinct one is fetched once. None may be negative."""
     distinct, copies = unique(rows)
-    found = _fetch(table, distinct, conditions).take(copies)
+    wire = table.wire if table.replicas.rows_travel and not is_half(table.dtype) else Wire()
+    found = _fetch(table, distinct, conditions, wire).take(copies)
     dtype = compute_dtype(table.dtype)
-    return found._replace(matrices=[tf.cast(tf.stop_gradient(m), dtype) for m in found.matrices])
+    return found._replace(
+        matrices=[wire.decode(tf.stop_gradient(m), dtype) for m in found.matrices]
+    )
 
 
-def _fetch(table: ShardedArray, rows: tf.Tensor, conditions: Sequence[checks.Check]) -> Picked:
+def _fetch(
+    table: ShardedArray, rows: tf.Tensor, conditions: Sequence[checks.Check], wire: Wire
+) -> Picked:
     workers = table.replicas.workers
     if not workers:
         with tf.control_dependencies(checks.enforce(conditions)):
             found, places = _from_each_shard(table, *table.locate(tf.identity(rows)))
+        for index, shard in enumerate(table.shards):
+            with placed(shard.variable.device):
+                found[index] = wire.encode(found[index])
         return Picked(found, tf.math.invert_permutation(tf.concat(places[:-1], 0)))
     runs = [run.rows for shard in table.shards for run in table.layout.runs(shard.index)]
     any_own_row = next((own[0] for own in runs if own), None)
@@ -72,7 +83,9 @@ def _fetch(table: ShardedArray, rows: tf.Tensor, conditions: Sequence[checks.Che
             table, tf.where(asked < 0, tf.constant(any_own_row, tf.int64), asked), None, []
         )
 
-    return Route(workers, table.owner_of(rows), conditions).ask(rows, answer)
+    return Route(workers, table.owner_of(rows), conditions).ask(
+        rows, lambda asked: wire.encode(answer(asked))
+    )
 
 
 def read_whole(table: Window, wanted: bool = True) -> np.ndarray:
@@ -85,7 +98,7 @@ def read_whole(table: Window, wanted: bool = True) -> np.ndarray:
     )
     for start, stop in pieces(table.shape[0], array.row_shape):
         rows = first + tf.range(start, stop if wanted else start, dtype=tf.int64)
-        whole[start:stop] = _fetch(array, rows, []).values()
+        whole[start:stop] = _fetch(array, rows, [], Wire()).values()
     return whole
 
 

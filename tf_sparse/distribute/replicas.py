@@ -62,6 +62,12 @@ class Replicas:
         return self.count > 1 or self.on_servers
 
     @property
+    def mirrors(self) -> bool:
+        """Whether there are several replicas, each with its own copy of an ordinary variable."""
+        kinds = tf.distribute.MirroredStrategy | tf.distribute.MultiWorkerMirroredStrategy
+        return self.count > 1 and isinstance(self.strategy, kinds)
+
+    @property
     def holders(self) -> int:
         """How many devices hold shards, in all processes. Shard i is on holder i % holders."""
         return len(self.devices) * (self.workers.count if self.workers else 1)
@@ -86,7 +92,18 @@ class Replicas:
 
     def local(self, value: Any) -> Sequence[Any]:
         """This process's replicas' own parts of a distributed value."""
-        return self.strategy.experimental_local_results(value) if self.strategy else [value]
+        if self.strategy is None:
+            return [value]
+        parts = self.strategy.experimental_local_results(value)
+        # There is only one if all gave the very same object.
+        return parts * (len(self.strategy.extended.worker_devices) // len(parts))
+
+    def distributed(self, copies: Sequence[Any]) -> Any:
+        """The reverse of `local`."""
+        assert self.strategy is not None
+        return self.strategy.experimental_distribute_values_from_function(
+            lambda context: copies[context.replica_id_in_sync_group % len(copies)]
+        )
 
     def scope(self) -> Any:
         """The strategy's scope, unless the caller is already inside it."""

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tf_sparse.distribute.layout import Layout
 from tf_sparse.distribute.replicas import Replicas
 from tf_sparse.distribute.window import Window, as_ids, pieces
+from tf_sparse.distribute.wire import Wire
 from tf_sparse.keras_private import VariableHooks, callers
 from tf_sparse.ops import library, rows
 
@@ -36,6 +37,7 @@ class ShardedArray(Window):
         self.replicas = replicas
         self.on_write: list[Callable[[], Any]] = []
         self.row_regularizer: Callable[[tf.Tensor], tf.Tensor] | None = None
+        self.wire = Wire()
         self.is_whole = layout.shards == 1 and not replicas.workers
         # Those of this process.
         self.shards = [

@@ -39,7 +39,10 @@ def train_on(
 ) -> tf.Tensor:
     """Takes that many batches, or one, and computes each until its push is accepted."""
     zero, scalar = tf.zeros([], tf.int64), tf.TensorShape([])
-    start, shapes = Outcome(zero, zero, zero, tally.nothing()), Outcome(*[scalar] * 3, _ANY_LENGTH)
+    start, shapes = (
+        Outcome(zero, zero, zero, tally.nothing()),
+        Outcome(scalar, scalar, scalar, _ANY_LENGTH),
+    )
 
     def attempt(batch: Any, before: Outcome) -> Outcome:
         version, answers = pushes.version(), []

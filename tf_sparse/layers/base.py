@@ -16,6 +16,7 @@ from tf_sparse.distribute.pooling import pool
 from tf_sparse.distribute.replicas import Replicas, placed
 from tf_sparse.distribute.sharded_array import ShardedArray
 from tf_sparse.distribute.window import Window
+from tf_sparse.distribute.wire import Wire
 from tf_sparse.keras_private import exporting
 from tf_sparse.layers import portable_bags
 from tf_sparse.layers.features import Feature
@@ -52,9 +53,14 @@ class TableLayer(keras.Layer):
     """A subclass says in `_stacking` which tables are stacked, and where their rows live."""
 
     def __init__(
-        self, tables: Mapping[str, Table], features: Mapping[str, str], **kwargs: Any
+        self,
+        tables: Mapping[str, Table],
+        features: Mapping[str, str],
+        wire_dtype: Any,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
+        self.wire_dtype = Wire.of(wire_dtype).dtype
         copies = {name: copy.copy(table) for name, table in tables.items()}
         self._own = _Untracked(Replicas.current(), copies, dict(features))
         self.supports_masking = any(map(makes_mask, tables.values()))
@@ -106,6 +112,7 @@ class TableLayer(keras.Layer):
                 else:
                     window.write(table.weights)
                     table.weights = None
+        array.wire = Wire(self.wire_dtype)
         array.row_regularizer = tables[0].embeddings_regularizer
         for shard in array.shards:
             shard.constraint = tables[0].embeddings_constraint
@@ -134,6 +141,9 @@ class TableLayer(keras.Layer):
     def variables(self) -> list[keras.Variable]:
         """What an export stores, which is what lookups read."""
         return [shard for stack in self._own.stacks for shard in stack.array.shards]
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "wire_dtype": self.wire_dtype}
 
     @contextlib.contextmanager
     def _gathered(self, wanted: bool) -> Iterator[None]:

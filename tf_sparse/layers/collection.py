@@ -47,11 +47,17 @@ class DistEmbeddingCollection(TableLayer):
         tables: A dict from names to `Table`s.
         features: A dict from the name of each feature to that of its table. By default each table
             has one feature of its own name.
+        wire_dtype: As in `DistEmbedding`, for all the tables.
         **kwargs: The arguments of `keras.Layer`.
     """
 
     def __init__(
-        self, tables: Mapping[str, Table], features: Mapping[str, str] | None = None, **kwargs: Any
+        self,
+        tables: Mapping[str, Table],
+        features: Mapping[str, str] | None = None,
+        *,
+        wire_dtype: Any = None,
+        **kwargs: Any,
     ) -> None:
         _check_dict("tables", tables, Table, "tf_sparse.Table")
         features = {name: name for name in tables} if features is None else features
@@ -62,7 +68,7 @@ class DistEmbeddingCollection(TableLayer):
                     f"Feature '{feature}' is given the table '{table}', but the tables are "
                     f"{list(tables)}."
                 )
-        super().__init__(tables, features, **kwargs)
+        super().__init__(tables, features, wire_dtype, **kwargs)
 
     @property
     def plan(self) -> Plan:

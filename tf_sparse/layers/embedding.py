@@ -58,6 +58,8 @@ class DistEmbedding(TableLayer):
             arithmetic stay in float32, and our optimizers round each update stochastically.
         placement: `"host"` keeps the table, its state and its ops on the CPU while other layers use
             GPUs. It then has one shard for each worker.
+        wire_dtype: `"bfloat16"` or `"float16"` halves the rows and gradients that travel between
+            replicas, or to and from parameter servers. They are summed in float32.
         weights: An initial table, as an array or a list of one array.
         embeddings_regularizer: Is given the distinct rows that a batch reads, not the whole table.
         embeddings_constraint: Is applied to the updated rows if it treats each row by itself, as
@@ -79,6 +81,7 @@ class DistEmbedding(TableLayer):
         combiner: str | None = None,
         table_dtype: Any = None,
         placement: str = "auto",
+        wire_dtype: Any = None,
         weights: Any = None,
         embeddings_regularizer: Any = None,
         embeddings_constraint: Any = None,
@@ -100,7 +103,7 @@ class DistEmbedding(TableLayer):
             embeddings_regularizer=embeddings_regularizer,
             embeddings_constraint=embeddings_constraint,
         )
-        super().__init__({_TABLE: table}, {}, **kwargs)
+        super().__init__({_TABLE: table}, {}, wire_dtype, **kwargs)
         for option in self._table_config():
             setattr(self, option, getattr(table, option))
         if weights is not None:

@@ -65,12 +65,9 @@ class Table:
         if combiner is not None:
             arguments.one_of("combiner", combiner, ("sum", "mean", "sqrtn"))
         self.combiner = combiner
-        if table_dtype is not None:
-            table_dtype = getattr(
-                table_dtype, "name", getattr(table_dtype, "__name__", table_dtype)
-            )
-            arguments.one_of("table_dtype", table_dtype, ("float32", "float16", "bfloat16"))
-        self.table_dtype = table_dtype
+        self.table_dtype = arguments.dtype_name(
+            "table_dtype", table_dtype, ("float32", "float16", "bfloat16")
+        )
         self.placement = arguments.one_of("placement", placement, ("auto", "host"))
         if isinstance(weights, list | tuple) and len(weights) == 1 and np.ndim(weights[0]) == 2:
             (weights,) = weights

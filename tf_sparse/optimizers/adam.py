@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse import arguments
+from tf_sparse.distribute.compression import Compression
 from tf_sparse.ops.rows import along_rows
 from tf_sparse.optimizers.base import SparseOptimizer
 from tf_sparse.optimizers.state import Slot
@@ -72,6 +73,8 @@ class SparseAdam(SparseOptimizer):
             applies to embedding tables and to matrices that no layer owns.
         duplicates: Whether `g` is the `"sum"` or the `"mean"` of an id's gradient rows.
         l2: Adds `l2 * w` to `g`, for every variable.
+        compression: `tf_sparse.distribute.Float16()`, `TopK` or `Threshold`, for the dense
+            gradients that replicas exchange.
         **kwargs: The options of `keras.Optimizer`, such as `clipnorm` and `weight_decay`.
     """
 
@@ -86,9 +89,10 @@ class SparseAdam(SparseOptimizer):
         bias_correction: str = "global",
         duplicates: str = "sum",
         l2: float = 0.0,
+        compression: Compression | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, duplicates, l2, **kwargs)
+        super().__init__(learning_rate, duplicates, l2, compression, **kwargs)
         self.beta_1 = arguments.number("beta_1", beta_1, below=1)
         self.beta_2 = arguments.number("beta_2", beta_2, below=1)
         self.epsilon = arguments.number("epsilon", epsilon)

@@ -10,8 +10,10 @@ import keras
 import tensorflow as tf
 
 from tf_sparse import arguments
+from tf_sparse.distribute import compression as compressions
 from tf_sparse.distribute import servers
-from tf_sparse.distribute.gradients import TableGradient, by_table, deliver, sum_over_replicas
+from tf_sparse.distribute.dense import Share, sum_over_replicas
+from tf_sparse.distribute.gradients import TableGradient, by_table, deliver
 from tf_sparse.distribute.push_rules import PushRules
 from tf_sparse.distribute.replicas import placed
 from tf_sparse.distribute.sharded_array import Shard
@@ -27,13 +29,17 @@ from tf_sparse.optimizers.pushes import Pushes
 from tf_sparse.optimizers.state import StatefulOptimizer, Target, backing, is_table, name_of
 from tf_sparse.optimizers.update import Update
 
+Writes = Sequence[tuple[tf.Variable, tf.Tensor]]
+
 
 class SparseOptimizer(StatefulOptimizer):
     """A subclass names its state in `_slots` and its arithmetic in `_rule`."""
 
     trains_shards = True
 
-    def __init__(self, learning_rate: Any, duplicates: str, l2: float, **kwargs: Any) -> None:
+    def __init__(
+        self, learning_rate: Any, duplicates: str, l2: float, compression: Any, **kwargs: Any
+    ) -> None:
         if not callable(learning_rate):
             learning_rate = arguments.number("learning_rate", learning_rate)
         for name in ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm"):
@@ -45,12 +51,22 @@ class SparseOptimizer(StatefulOptimizer):
         super().__init__(learning_rate=learning_rate, **kwargs)
         self.duplicates = arguments.one_of("duplicates", duplicates, ("sum", "mean"))
         self.l2 = arguments.number("l2", l2)
+        self.compression = compressions.get(compression)
+        if compression and self._own.replicas.rows_travel and not self._own.replicas.mirrors:
+            self._warn_once(
+                "`compression` has an effect only under the mirrored and multi-worker strategies."
+            )
 
     def _rule(self, is_table: bool) -> Rule:
         raise NotImplementedError
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "duplicates": self.duplicates, "l2": self.l2}
+        return {
+            **super().get_config(),
+            "duplicates": self.duplicates,
+            "l2": self.l2,
+            "compression": keras.saving.serialize_keras_object(self.compression),
+        }
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
@@ -74,7 +90,7 @@ class SparseOptimizer(StatefulOptimizer):
             # One thread then does the step for all devices, and is free to branch.
             variables = [variable for _, variable in pairs]
             context.merge_call(
-                lambda _, gradients: self._step(self._across_replicas(gradients, variables)),
+                lambda _, gradients: self._step(*self._across_replicas(gradients, variables)),
                 args=([gradient for gradient, _ in pairs],),
             )
         else:
@@ -139,26 +155,39 @@ class SparseOptimizer(StatefulOptimizer):
             checked.append((gradient, variable))
         return checked
 
-    def _across_replicas(self, gradients: list[Any], variables: list[Any]) -> list[Update]:
+    def _across_replicas(
+        self, gradients: list[Any], variables: list[Any]
+    ) -> tuple[list[Update], Writes]:
+        """The updates, and the remainders that compression leaves."""
         replicas = self._own.replicas
         pairs = list(zip(gradients, variables, strict=True))
         if replicas.count == 1:
-            return [Update(t, *replicas.local(g)) for g, v in pairs for t in self._targets(v)]
-        ordinary = [(g, backing(v)) for g, v in pairs if not isinstance(v, Shard)]
-        updates = []
-        for (_, variable), sums in zip(
-            ordinary, sum_over_replicas(replicas, ordinary), strict=True
-        ):
-            updates += [Update(target, sums[target.copy]) for target in self._targets(variable)]
+            return [Update(t, *replicas.local(g)) for g, v in pairs for t in self._targets(v)], []
+        shares = [
+            Share(
+                backing(v),
+                replicas.local(g),
+                [t.remainder for t in self._targets(v) if t.remainder is not None],
+            )
+            for g, v in pairs
+            if not isinstance(v, Shard)
+        ]
+        compression = self.compression if replicas.mirrors else None
+        sums = sum_over_replicas(replicas, shares, compression, self.loss_scale_factor or 1.0)
+        updates: list[Update] = []
+        remainders: list[tuple[tf.Variable, tf.Tensor]] = []
+        for share, summed in zip(shares, sums, strict=True):
+            updates += [Update(t, summed.gradients[t.copy]) for t in self._targets(share.variable)]
+            remainders += zip(share.remainders, summed.remainders, strict=False)
         for gradient, variable in pairs:
             if isinstance(variable, Shard):
                 parts = deliver(variable.array, replicas.local(gradient), self.duplicates == "mean")
                 for shard, part in zip(variable.array.shards, parts, strict=True):
                     update = Update(self._targets(shard)[0], *part)
                     updates.append(update.regularized(self.loss_scale_factor or 1.0))
-        return updates
+        return updates, remainders
 
-    def _step(self, updates: list[Update]) -> None:
+    def _step(self, updates: list[Update], remainders: Writes = ()) -> None:
         # A lone update is checked by its own op. Several must all pass before any is written.
         unchecked = len(updates) > 1 or self._merges_first(updates)
         conditions, arrived = [], []
@@ -168,6 +197,9 @@ class SparseOptimizer(StatefulOptimizer):
             elif unchecked:
                 conditions += checks.check_gradient(gradient, target.variable.shape, target.name)
         with tf.control_dependencies([*arrived, *checks.enforce(conditions)]):
+            for variable, values in remainders:
+                with placed(variable.device):
+                    rows.write(variable, None, values)
             self._write(updates)
 
     def _write(self, updates: list[Update], slowdown: Any = 1) -> None:

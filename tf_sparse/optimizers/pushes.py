@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tf_sparse.distribute.push_rules import Answer, PushRules
 from tf_sparse.distribute.replicas import Replicas
+from tf_sparse.distribute.wire import Wire
 from tf_sparse.ops import checks, rows
 from tf_sparse.optimizers.state import StatefulOptimizer, Target
 from tf_sparse.optimizers.update import Update
@@ -73,7 +74,10 @@ class Pushes:
         if self.rules.synchronous and not summed:
             share = rows.values_of(gradient) / self.rules.grads_to_wait
             gradient = rows.with_values(gradient, share)
+        wire = Wire() if target.shard is None else target.shard.array.wire
+        encoded = wire.encode(rows.values_of(gradient))
         with tf.device(target.device):
+            gradient = rows.with_values(gradient, wire.decode(encoded, gradient.dtype))
             gradient = tf.nest.map_structure(tf.identity, gradient, expand_composites=True)
             return Update(target, gradient, None if counts is None else tf.identity(counts))
 

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse import arguments
+from tf_sparse.distribute.compression import Compression
 from tf_sparse.optimizers.base import SparseOptimizer
 from tf_sparse.optimizers.state import Slot
 
@@ -57,6 +58,8 @@ class SparseSGD(SparseOptimizer):
         nesterov: Whether to use Nesterov's momentum.
         duplicates: Whether `g` is the `"sum"` or the `"mean"` of an id's gradient rows.
         l2: Adds `l2 * w` to `g`, for every variable.
+        compression: `tf_sparse.distribute.Float16()`, `TopK` or `Threshold`, for the dense
+            gradients that replicas exchange.
         **kwargs: The options of `keras.Optimizer`, such as `clipnorm` and `weight_decay`.
     """
 
@@ -68,9 +71,10 @@ class SparseSGD(SparseOptimizer):
         *,
         duplicates: str = "sum",
         l2: float = 0.0,
+        compression: Compression | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, duplicates, l2, **kwargs)
+        super().__init__(learning_rate, duplicates, l2, compression, **kwargs)
         self.momentum = arguments.number("momentum", momentum, at_most=1)
         self.nesterov = bool(nesterov)
 

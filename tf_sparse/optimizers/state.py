@@ -9,8 +9,10 @@ import keras
 import tensorflow as tf
 
 from tf_sparse.distribute import keras_store
+from tf_sparse.distribute.compression import Compression, keeps_remainders
 from tf_sparse.distribute.layout import Layout
 from tf_sparse.distribute.partition import Partition
+from tf_sparse.distribute.remainder import Remainder
 from tf_sparse.distribute.replicas import Replicas, placed
 from tf_sparse.distribute.sharded_array import Shard, ShardedArray, shards_of, without_later_shards
 from tf_sparse.keras_private import OptimizerHooks
@@ -51,6 +53,7 @@ class Target:
     constraint: Any
     accumulator: Accumulator | None
     average: MovingAverage | None
+    remainder: tf.Variable | None  # of this replica's gradients, what compression has not sent
 
 
 @dataclass
@@ -96,6 +99,8 @@ def is_table(variable: Any) -> bool:
 
 class StatefulOptimizer(OptimizerHooks):
     """Keras sees one variable for each table and each state array, whatever the sharding."""
+
+    compression: Compression | None
 
     def __init__(self, **kwargs: Any) -> None:
         replicas = Replicas.current()
@@ -164,6 +169,7 @@ class StatefulOptimizer(OptimizerHooks):
         states = [_pieces(self._add_slot(weight, slot)) for slot in self._slots(table)]
         accumulators = self._accumulators(index, weight)
         averages = self._averages(index, weight)
+        remainders = self._remainders(weight)
         for i, variable in enumerate(_pieces(weight)):
             if table and not sharded:
                 library.use_huge_pages(variable)
@@ -182,6 +188,7 @@ class StatefulOptimizer(OptimizerHooks):
                 constraint=weight.constraint,
                 accumulator=accumulators[i] if accumulators else None,
                 average=averages[i] if averages else None,
+                remainder=remainders[i] if remainders else None,
             )
             self._own.targets.setdefault(key, []).append(target)
 
@@ -213,6 +220,16 @@ class StatefulOptimizer(OptimizerHooks):
         arrays = map(_pieces, (weight, self.moving_averages()[index], dates))
         clock = (self.step_counter(), self.ema_momentum, self.gradient_accumulation_steps or 1)
         return [MovingAverage(w, average, d, *clock) for w, average, d in zip(*arrays, strict=True)]
+
+    def _remainders(self, weight: Any) -> list[tf.Variable]:
+        """They exist without a strategy too, so that a checkpoint's can pass through."""
+        if isinstance(weight, Shard) or not keeps_remainders(self.compression):
+            return []
+        name = f"{name_of(weight).replace('/', '_')}_remainder"
+        variable = Remainder(weight.shape, compute_dtype(weight.dtype), name, self._own.replicas)
+        self.track(variable)
+        self._own.arrays.append(variable)
+        return _pieces(variable)
 
     def _add_slot(self, weight: Any, slot: Slot) -> keras.Variable:
         """Returns the new variable, or the first of its shards."""

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.distribute.remainder import Remainder
 from tf_sparse.distribute.servers import finish_scheduled_steps
 from tf_sparse.distribute.workers import Workers, from_chief, is_chief, together, wait_for_all
 from tf_sparse.saving import contents, files
@@ -72,6 +73,8 @@ def _describe(part: str, entries: Sequence[Any]) -> list[Array]:
                 "boundaries": entry.section.partition.boundaries,
                 "table": entry.section.name,
             }
+        elif isinstance(entry, Remainder):
+            layout = {"parts": entry.part_count}
         arrays.append(Array(f"{part}{i}", entry.path, entry.dtype, list(entry.shape), **layout))
     return arrays
 
@@ -112,6 +115,8 @@ def save(model: keras.Model, directory: str, epoch: int | None) -> None:
             files.write(
                 folder, piece.bundle, {array.key: shard.read(start, start + len(piece.rows))}
             )
+        for array, bundle, part in _own_parts(pairs):
+            files.write(folder, bundle, {array.key: part.read_value()})
     with together(workers):
         if chief:
             _check_all_written(manifest, folder)
@@ -119,13 +124,23 @@ def save(model: keras.Model, directory: str, epoch: int | None) -> None:
             _remove_generations(directory, keep=manifest.generation)
 
 
+def _own_parts(pairs: Sequence[tuple[Array, Any]]) -> list[tuple[Array, str, tf.Variable]]:
+    """On as many replicas as saved it, each gets its own remainder back, and resumes exactly."""
+    return [
+        (array, array.part_bundles()[number], part)
+        for array, entry in pairs
+        if isinstance(entry, Remainder) and array.parts == entry.part_count > 1
+        for number, part in entry.parts().items()
+    ]
+
+
 def _check_all_written(manifest: Manifest, folder: str) -> None:
     present = set(tf.io.gfile.listdir(folder))
     for array in manifest.model + manifest.optimizer:
-        for piece in array.pieces():
-            if not present.issuperset(map(os.path.basename, files.paths(folder, piece.bundle))):
+        for bundle in [*(piece.bundle for piece in array.pieces()), *array.part_bundles()]:
+            if not present.issuperset(map(os.path.basename, files.paths(folder, bundle))):
                 raise FileNotFoundError(
-                    f"The chief cannot see {piece.bundle} in {folder}, which another worker wrote. "
+                    f"The chief cannot see {bundle} in {folder}, which another worker wrote. "
                     "All workers must save to one folder on a shared file system."
                 )
 
@@ -186,7 +201,10 @@ def _pairs(model: keras.Model, manifest: Manifest) -> list[tuple[Array, Any]]:
             f"is {contents.optimizer_kind(optimizer)}. For the weights alone, "
             "load before `compile`."
         )
-    return pairs + _match("optimizer", manifest.optimizer, contents.optimizer_arrays(optimizer))
+    state = contents.optimizer_arrays(optimizer)
+    if not any(array.parts for array in manifest.optimizer):  # compression may begin at any time
+        state = [entry for entry in state if not isinstance(entry, Remainder)]
+    return pairs + _match("optimizer", manifest.optimizer, state)
 
 
 def _read(folder: str, array: Array, piece: Piece | None) -> tf.Tensor:
@@ -216,6 +234,10 @@ def load(model: keras.Model, directory: str) -> Manifest:
         # Reading twice is the price of leaving the model as it was, with no second copy of it.
         for array, _, piece in _with_progress(work, "piece checked", workers):
             _read(folder, array, piece)
+        parts = [
+            (part, files.read(folder, bundle, array.key, array.dtype, tuple(array.shape)))
+            for array, bundle, part in _own_parts(pairs)
+        ]
 
     with together(workers):
         for array, variable, piece in _with_progress(work, "piece loaded", workers):
@@ -234,4 +256,6 @@ def load(model: keras.Model, directory: str) -> Manifest:
                         folder, array, piece
                     )
                 variable.assign(whole)
+        for part, values in parts:
+            part.assign(values)
     return manifest

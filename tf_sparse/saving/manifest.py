@@ -36,6 +36,12 @@ class Array:
     shards: int = 1
     boundaries: list[int] | None = None
     table: str | None = None  # its name within a collection, or that of the one it is state for
+    # A remainder's sum is stored like any array. Of several parts, each is also in a bundle.
+    parts: int | None = None
+
+    def part_bundles(self) -> list[str]:
+        several = self.parts if self.parts and self.parts > 1 else 0
+        return [f"{self.key}-part{part}" for part in range(several)]
 
     def pieces(self) -> Iterator[Piece]:
         if self.piece_rows is None:

@@ -1,0 +1,72 @@
+"""MovieLens test RMSE under each way of sending less, on two mirrored replicas.
+
+The demo's model has no dense weights, so here a small network takes the place of its dot product.
+"""
+
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+import tf_sparse
+from tf_sparse.distribute import Float16, Threshold, TopK
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import movielens
+
+MODES = [
+    (None, None),
+    (Float16(), None),
+    (TopK(0.01), None),
+    (TopK(0.01, error_feedback=False), None),
+    (Threshold(0.01), None),
+    (None, "float16"),
+    (None, "bfloat16"),
+    (TopK(0.01), "bfloat16"),
+]
+
+
+def network(vectors: list[Any]) -> Any:
+    joined = keras.layers.Concatenate()([*vectors, vectors[0] * vectors[1]])
+    return keras.layers.Dense(1)(keras.layers.Dense(64, "relu")(joined))
+
+
+def main() -> None:
+    parser = movielens.parser(__doc__)
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    data = movielens.load(arguments)
+    train, test = movielens.split(data)
+    (cpu,) = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+    def rmse(compression: Any, wire_dtype: str | None, seed: int) -> float:
+        def table(*given: Any, **options: Any) -> keras.Layer:
+            return tf_sparse.DistEmbedding(*given, wire_dtype=wire_dtype, **options)
+
+        def optimizer(*given: Any, **options: Any) -> keras.Optimizer:
+            return tf_sparse.SparseAdagrad(*given, compression=compression, **options)
+
+        keras.utils.set_random_seed(seed)
+        with strategy.scope():
+            model = movielens.build_model(*movielens.shape_of(data, train), table, network)
+            movielens.compile_model(model, optimizer)
+        model.fit(movielens.features(train), train.stars, movielens.BATCH, arguments.epochs, 0)
+        return movielens.rmse(model.predict(movielens.features(test), 4096, verbose=0), test)
+
+    print("| compression | wire_dtype | mean RMSE | change | over the seeds |\n|" + " --- |" * 5)
+    plain = None
+    for mode in MODES:
+        own = [rmse(*mode, seed) for seed in range(arguments.seeds)]
+        mean = statistics.mean(own)
+        plain = plain or mean
+        cells = f"{mean:.4f} | {mean / plain - 1:+.2%} | {min(own):.4f} to {max(own):.4f}"
+        print(f"| {mode[0]} | {mode[1]} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
