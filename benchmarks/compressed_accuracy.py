@@ -1,6 +1,6 @@
 """MovieLens test RMSE under each way of sending less, on two mirrored replicas.
 
-The demo's model has no dense weights, so here a small network takes the place of its dot product.
+The demo's model has no dense weights, so here all of a prediction passes through a small network.
 """
 
 import statistics
@@ -29,14 +29,20 @@ MODES = [
 ]
 
 
-def network(vectors: list[Any]) -> Any:
-    joined = keras.layers.Concatenate()([*vectors, vectors[0] * vectors[1]])
-    return keras.layers.Dense(1)(keras.layers.Dense(64, "relu")(joined))
+def network(users: int, movies: int, mean: float, wire_dtype: str | None) -> keras.Model:
+    ids = {name: keras.Input((), dtype="int64", name=name) for name in ("user", "movie")}
+    user, movie = (
+        tf_sparse.DistEmbedding(rows, movielens.WIDTH, wire_dtype=wire_dtype)(own)
+        for rows, own in zip((users, movies), ids.values(), strict=True)
+    )
+    joined = keras.layers.Concatenate()([user, movie, user * movie])
+    return keras.Model(ids, keras.layers.Dense(1)(keras.layers.Dense(64, "relu")(joined)) + mean)
 
 
 def main() -> None:
     parser = movielens.parser(__doc__)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.set_defaults(epochs=2)  # after which the uncompressed model overfits
     arguments = parser.parse_args()
     data = movielens.load(arguments)
     train, test = movielens.split(data)
@@ -45,16 +51,10 @@ def main() -> None:
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
     def rmse(compression: Any, wire_dtype: str | None, seed: int) -> float:
-        def table(*given: Any, **options: Any) -> keras.Layer:
-            return tf_sparse.DistEmbedding(*given, wire_dtype=wire_dtype, **options)
-
-        def optimizer(*given: Any, **options: Any) -> keras.Optimizer:
-            return tf_sparse.SparseAdagrad(*given, compression=compression, **options)
-
         keras.utils.set_random_seed(seed)
         with strategy.scope():
-            model = movielens.build_model(*movielens.shape_of(data, train), table, network)
-            movielens.compile_model(model, optimizer)
+            model = network(*movielens.shape_of(data, train), wire_dtype)
+            model.compile(tf_sparse.SparseAdam(compression=compression), "mse")
         model.fit(movielens.features(train), train.stars, movielens.BATCH, arguments.epochs, 0)
         return movielens.rmse(model.predict(movielens.features(test), 4096, verbose=0), test)
 

@@ -26,11 +26,7 @@ MIN_RATINGS = 20
 
 
 def build_model(
-    users: int,
-    movies: int,
-    mean: float,
-    embedding: Any = tf_sparse.DistEmbedding,
-    combine: Any = None,
+    users: int, movies: int, mean: float, embedding: Any = tf_sparse.DistEmbedding
 ) -> keras.Model:
     """rating = mean + user's bias + movie's bias + user's vector . movie's vector"""
     inputs, vectors, biases = {}, [], []
@@ -41,8 +37,7 @@ def build_model(
             embedding(rows, WIDTH, activity_regularizer=shrink, name=f"{name}_vector")(ids)
         )
         biases.append(embedding(rows, 1, "zeros", name=f"{name}_bias")(ids))
-    combine = combine or keras.layers.Dot(axes=1)
-    return keras.Model(inputs, combine(vectors) + biases[0] + biases[1] + mean)
+    return keras.Model(inputs, keras.layers.Dot(axes=1)(vectors) + biases[0] + biases[1] + mean)
 
 
 def compile_model(model: keras.Model, optimizer: Any = tf_sparse.SparseAdagrad) -> None:

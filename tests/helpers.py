@@ -135,3 +135,15 @@ def collection_contents(model):
     tables = map(model.get_layer("tables").get_table, ("a", "b", "half"))
     state = {id(shard.array): shard.array.read() for shard in model.optimizer.variables[2:]}
     return [array.astype("float32") for array in (*tables, *state.values())]
+
+
+def compressing_model_for_formats(strategy):
+    """The files in fixtures/formats depend on this too."""
+    with strategy.scope():
+        optimizer = tf_sparse.SparseSGD(0.1, compression=tf_sparse.distribute.TopK(0.25))
+        return small_model(optimizer, wire_dtype="bfloat16")
+
+
+def kernel_remainders(model):
+    (remainder,) = (v for v in model.optimizer.variables if v.name.endswith("kernel_remainder"))
+    return list(remainder.parts().values())

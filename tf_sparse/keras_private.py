@@ -13,6 +13,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.export import export_utils
 from tensorflow.python.eager import context
 from tensorflow.python.framework import auto_control_deps_utils
 
@@ -56,6 +57,11 @@ def all_layers(model: keras.Model) -> list[keras.Layer]:
 def symbolic_inputs(model: keras.Model) -> Any:
     """The nest of `keras.Input`s that the model was made from, or None."""
     return getattr(getattr(model, "_functional", model), "_inputs_struct", None)
+
+
+def export_signature(model: keras.Model) -> Any:
+    """The one that `model.export` would choose."""
+    return export_utils.get_input_signature(model)
 
 
 def resume_fit_at(model: keras.Model, epoch: int | None) -> None:

@@ -35,7 +35,7 @@ def compiled(build, strategy):
     ],
     ids=["layers", "collection"],
 )
-def test_synchronous_fit_matches_its_twin(cluster, tmp_path, build, data):
+def test_synchronous_fit_matches_its_twin(cluster, tmp_path, monkeypatch, build, data):
     """Which worker takes which step is chance, so each step logs the number of its batch."""
     model, twin = compiled(build, cluster.strategy), compiled(build, None)
     train_step = model.train_step
@@ -67,7 +67,9 @@ def test_synchronous_fit_matches_its_twin(cluster, tmp_path, build, data):
     tf_sparse.load_checkpoint(moved, tmp_path / "checkpoint")
     twins.assert_alike(moved.get_weights(), twin.get_weights())
     twins.assert_alike(*([v.numpy() for v in m.optimizer.variables] for m in (moved, twin)))
-    tf_sparse.export(model, tmp_path / "export")
+    monkeypatch.chdir(tmp_path)
+    tf_sparse.export(model, "export")
+    assert b"/job:" not in Path("export/saved_model.pb").read_bytes()
     twins.assert_plain_export(tmp_path / "export", data[0], expected)
 
 
@@ -115,6 +117,9 @@ def test_evaluate_and_loading(cluster, tmp_path):
     assert trainer.evaluate(batches, 1, return_dict=True)["examples"] == 8
     with pytest.raises(tf.errors.InvalidArgumentError, match="never ends"):
         trainer.evaluate(lambda: batches().repeat())
+    for action in (trainer.evaluate, lambda data: trainer.fit(data, 1, 1)):
+        with pytest.raises(ValueError, match="is empty"):
+            action(lambda: batches().take(0))
 
 
 def test_a_bad_id_ends_fit_and_a_callback_may(cluster):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import tempfile
 
 import local_cluster
 import tensorflow as tf
@@ -19,10 +20,11 @@ class ServerCluster(local_cluster.Cluster):
     def __init__(self, **tasks_by_job):
         super().__init__(chief=1, **tasks_by_job)
         self.running = {}
+        self.own_folder = tempfile.TemporaryDirectory()  # so that relative paths are not shared
 
     def serve(self, job, index, plugin=True):
         command = [sys.executable, "-c", SERVE.format("import tf_sparse" if plugin else "")]
-        self.running[job, index] = self.start(job, index, command)
+        self.running[job, index] = self.start(job, index, command, cwd=self.own_folder.name)
 
     def kill(self, job, index):
         self.running[job, index].kill()

@@ -112,6 +112,7 @@ def test_remainders_resume_exactly_and_their_sum_survives_anywhere(tmp_path):
     tf_sparse.save_checkpoint(plain.model, tmp_path / "plain")
     tf_sparse.load_checkpoint(other.model, tmp_path / "plain")
     np.testing.assert_equal(other.arrived()[0], plain.arrived()[0])
+    assert not any(np.any(remainder) for own in other.remainders() for remainder in own)
 
 
 @pytest.mark.parametrize("compression", [Float16(), TopK(0.1, False), Threshold(0.5)])

@@ -9,7 +9,10 @@ import tensorflow as tf
 from helpers import (
     collection_contents,
     collection_for_formats,
+    compressing_model_for_formats,
     fit,
+    kernel_remainders,
+    mirrored,
     model_for_formats,
     whole_weights,
 )
@@ -74,3 +77,17 @@ def test_graph_with_our_ops_runs(folder):
     # Adam moves by its rate, Adagrad by 0.5 * 3 / sqrt(7 + 9), and SGD by 0.5 * 1.
     expected = [[0, -0.5, 0], [0, -0.375, 0], [-0.5] * 3]
     np.testing.assert_allclose([w.numpy().ravel() for w in module.weights], expected, atol=1e-5)
+
+
+@every_version
+def test_compression_opens(folder):
+    stored = np.load(folder / "compression/remainders.npy")
+    model = compressing_model_for_formats(mirrored(2))
+    tf_sparse.load_checkpoint(model, folder / "compression/checkpoint")
+    np.testing.assert_array_equal([part.numpy() for part in kernel_remainders(model)], stored)
+    assert np.any(stored[0] != stored[1])
+
+    model = keras.saving.load_model(folder / "compression/model.keras")
+    np.testing.assert_array_equal(kernel_remainders(model)[0].numpy(), stored.sum(0))
+    assert model.optimizer.compression == tf_sparse.distribute.TopK(0.25)
+    assert model.get_layer("table").wire_dtype == "bfloat16"

@@ -124,6 +124,7 @@ class Plan(Mapping[str, Placement]):
 
 
 def section_of(plan: Plan, name: str) -> Section:
+    """Not a method, because users are handed the plan."""
     return plan._sections[name]
 
 

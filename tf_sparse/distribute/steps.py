@@ -17,7 +17,7 @@ _ANY_LENGTH = tf.TensorShape([None])
 
 
 class Outcome(NamedTuple):
-    """Of some training steps."""
+    """Of some steps."""
 
     steps: Any
     rejected: Any
@@ -85,25 +85,26 @@ def _only(answers: list[Answer]) -> Answer:
 
 
 def test_on(model: keras.Model, tally: Tally, dataset: tf.data.Dataset) -> tf.Tensor:
-    """Returns the counts of all the batches."""
+    """Returns a packed `Outcome`."""
     endless = tf.equal(dataset.cardinality(), tf.data.INFINITE_CARDINALITY)
     advice = "The data to evaluate on never ends. Pass `steps`, or `validation_steps` to `fit`."
     with tf.control_dependencies(checks.enforce([checks.Check(~endless, lambda: [advice])])):
         iterator = iter(dataset)
 
-    def step(batch: Any, counts: tf.Tensor) -> tuple[Any, tf.Tensor]:
+    def step(batch: Any, steps: tf.Tensor, counts: tf.Tensor) -> tuple[Any, ...]:
         with tally.starting_from(counts):
             counts = tally.counts(model.test_step(batch.get_value()))
-        return iterator.get_next_as_optional(), counts
+        return iterator.get_next_as_optional(), steps + 1, counts
 
     first = iterator.get_next_as_optional()
-    return tf.while_loop(
-        lambda batch, _: batch.has_value(),
+    _, steps, counts = tf.while_loop(
+        lambda batch, *_: batch.has_value(),
         step,
-        (first, tally.nothing()),
-        (tf.type_spec_from_value(first), _ANY_LENGTH),
+        (first, tf.constant(0), tally.nothing()),
+        (tf.type_spec_from_value(first), tf.TensorShape([]), _ANY_LENGTH),
         parallel_iterations=1,
-    )[1]
+    )
+    return Outcome(steps, 0, 0, counts).packed()
 
 
 def result_of(coordinator: Any, value: Any) -> np.ndarray:

@@ -162,7 +162,15 @@ class ParameterServerTrainer:
         logs = None
         for epoch in range(resumed_epoch(model) or initial_epoch, epochs):
             events.on_epoch_begin(epoch)
-            logs = self._epoch(schedule, sizes, tally, events)
+            try:
+                logs = self._epoch(schedule, sizes, tally, events)
+            except tf.errors.OutOfRangeError as error:
+                raise ValueError("`dataset_fn` gave a worker a dataset that is empty.") from error
+            except tf.errors.OpError:
+                raise
+            except Exception:
+                self._coordinator.join()  # a callback failed, and no step should outlive `fit`
+                raise
             if validate:
                 logs.update({f"val_{name}": value for name, value in validate(events).items()})
             events.on_epoch_end(epoch, logs)
@@ -181,6 +189,7 @@ class ParameterServerTrainer:
         callbacks: Sequence[keras.callbacks.Callback] | None = None,
         *,
         return_dict: bool = False,
+        verbose: Any = "auto",
     ) -> Any:
         """Keras's `evaluate`. Each batch counts once, even if a worker is lost.
 
@@ -189,13 +198,13 @@ class ParameterServerTrainer:
                 the workers share its batches. A dataset itself, or a tuple of arrays, is
                 evaluated on the chief.
             steps: At most how many batches to take.
-            callbacks, return_dict: As in Keras. Callbacks hear of no single batch.
+            callbacks, return_dict, verbose: As in Keras, but the whole is reported as one batch.
         """
-        logs = self._evaluation(data, steps)(self._callback_list(callbacks, 0, 1, steps))
+        logs = self._evaluation(data, steps)(self._callback_list(callbacks, verbose, 1, 1))
         values = list(logs.values())
         return logs if return_dict else values[0] if len(values) == 1 else values
 
-    def _callback_list(self, callbacks: Any, verbose: Any, epochs: int, steps: int | None) -> Any:
+    def _callback_list(self, callbacks: Any, verbose: Any, epochs: int, steps: int) -> Any:
         return keras.callbacks.CallbackList(
             callbacks,
             add_history=True,
@@ -277,11 +286,16 @@ class ParameterServerTrainer:
 
         def evaluate(events: Any) -> dict[str, Any]:
             events.on_test_begin()
+            events.on_test_batch_begin(0)
             tally.reset()
-            for counts in run():
-                tally.add(counts)
+            outcomes = [steps.Outcome.unpack(vector) for vector in run()]
+            if not any(outcome.steps for outcome in outcomes):
+                raise ValueError("The data to evaluate on is empty.")
+            for outcome in outcomes:
+                tally.add(outcome.counts)
             tally.publish()
             logs = tally.logs()
+            events.on_test_batch_end(0, logs)
             events.on_test_end(logs)
             return logs
 

@@ -202,7 +202,7 @@ def _pairs(model: keras.Model, manifest: Manifest) -> list[tuple[Array, Any]]:
             "load before `compile`."
         )
     state = contents.optimizer_arrays(optimizer)
-    if not any(array.parts for array in manifest.optimizer):  # compression may begin at any time
+    if not manifest.has_remainders:  # compression may begin at any time
         state = [entry for entry in state if not isinstance(entry, Remainder)]
     return pairs + _match("optimizer", manifest.optimizer, state)
 
@@ -258,4 +258,8 @@ def load(model: keras.Model, directory: str) -> Manifest:
                 variable.assign(whole)
         for part, values in parts:
             part.assign(values)
+        if manifest.optimizer and not manifest.has_remainders:
+            for entry in getattr(getattr(model, "optimizer", None), "variables", []):
+                if isinstance(entry, Remainder):
+                    entry.assign(tf.zeros(entry.shape, entry.dtype))
     return manifest

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse.distribute.servers import finish_scheduled_steps, has_servers
 from tf_sparse.distribute.workers import is_chief, together
-from tf_sparse.keras_private import all_layers, symbolic_inputs
+from tf_sparse.keras_private import all_layers, export_signature, symbolic_inputs
 from tf_sparse.layers.base import TableLayer
 from tf_sparse.layers.features import form_of
 from tf_sparse.saving.contents import workers_of
@@ -24,7 +25,8 @@ def export(
     """Writes a SavedModel that holds only stock TensorFlow ops, and no optimizer state.
 
     It has the endpoints `serve` and `serving_default`, and treats bad ids as the model does.
-    Across workers, every worker must call this; the chief gathers the tables and writes.
+    Across workers, every worker must call this; the chief gathers the tables and writes, as it
+    does from parameter servers.
 
     Args:
         model: A built Keras model.
@@ -33,6 +35,7 @@ def export(
             subclassed model needs it to take integer ids: Keras would assume float32.
     """
     workers = workers_of(model)
+    finish_scheduled_steps(model.distribute_strategy)
     layers = [layer for layer in all_layers(model) if isinstance(layer, TableLayer) and layer.built]
     writes = is_chief(workers)
     with contextlib.ExitStack() as stack:
@@ -46,16 +49,18 @@ def export(
 def _write(model: keras.Model, directory: str, signature: Sequence[Any] | None) -> None:
     specs = signature or keras.tree.map_structure(_spec_of, [symbolic_inputs(model)])
     composite = tf.RaggedTensorSpec | tf.SparseTensorSpec
-    if not any(isinstance(spec, composite) for spec in keras.tree.flatten(specs)):
-        model.export(directory, verbose=False, input_signature=signature)
-        return
-    # Keras would make every input dense.
-    serve = tf.function(lambda *inputs: model(*inputs, training=False), specs, autograph=False)
     archive = keras.export.ExportArchive()
-    archive.track(model)
-    serve.get_concrete_function()
-    archive.add_endpoint("serve", serve)
-    archive.write_out(directory, verbose=False)
+    if any(isinstance(spec, composite) for spec in keras.tree.flatten(specs)):
+        # Keras would make every input dense.
+        serve = tf.function(lambda *inputs: model(*inputs, training=False), specs, autograph=False)
+        archive.track(model)
+        serve.get_concrete_function()
+        archive.add_endpoint("serve", serve)
+    else:
+        archive.track_and_add_endpoint("serve", model, signature or export_signature(model))
+    # Or each parameter server would write its variables into a folder of its own machine.
+    writer = "/job:chief" if has_servers(model.distribute_strategy) else None
+    archive.write_out(directory, tf.saved_model.SaveOptions(experimental_io_device=writer), False)
 
 
 def _spec_of(tensor: keras.KerasTensor | None) -> tf.TypeSpec | None:

@@ -68,6 +68,10 @@ class Manifest:
     optimizer_kind: str | None
     epoch: int | None  # for BackupAndRestore
 
+    @property
+    def has_remainders(self) -> bool:
+        return any(array.parts for array in self.optimizer)
+
     def commit(self, directory: str) -> None:
         content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
         draft = tf.io.gfile.join(directory, self.generation, FILE_NAME)
