@@ -41,10 +41,10 @@ def test_synchronous_fit_matches_its_twin(cluster, tmp_path, monkeypatch, build,
     train_step = model.train_step
     model.train_step = lambda batch: {**train_step(batch[:2]), "batch": batch[2][0]}
 
-    def dataset_fn(context):
+    def dataset_fn(ctx=None):
         numbered = *data, np.arange(len(data[1])) // BATCH
         batches = tf.data.Dataset.from_tensor_slices(numbered).batch(BATCH, drop_remainder=True)
-        return batches.shard(context.num_input_pipelines, context.input_pipeline_id)
+        return batches.shard(ctx.num_input_pipelines, ctx.input_pipeline_id)
 
     order = []
     note = keras.callbacks.LambdaCallback(
@@ -120,6 +120,16 @@ def test_evaluate_and_loading(cluster, tmp_path):
     for action in (trainer.evaluate, lambda data: trainer.fit(data, 1, 1)):
         with pytest.raises(ValueError, match="is empty"):
             action(lambda: batches().take(0))
+
+
+def test_a_custom_steps_own_logs_and_a_list_of_inputs(cluster):
+    with cluster.strategy.scope():
+        inputs = [keras.Input((1,)) for _ in range(2)]
+        model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.Add()(inputs)))
+        model.compile(tf_sparse.SparseSGD(), "mse")
+    model.test_step = lambda batch: {"loss": tf.reduce_sum(batch[0][1]), "other": 7.0}
+    data = [np.ones((5, 1)), np.full((5, 1), 3.0)], np.ones((5, 1))
+    assert ParameterServerTrainer(model, cluster.strategy).evaluate(data) == [15, 7]
 
 
 def test_a_bad_id_ends_fit_and_a_callback_may(cluster):

@@ -77,6 +77,18 @@ def test_synchronous_pushes(cluster, reduction, rows):
     assert model.state() == ([-0.5 * rows, -0.5 * rows, -2.5 * rows, 0, 0, -0.5 * rows], [-5, -2])
 
 
+def test_waiting_pushes_reach_their_own_update_and_no_loaded_weights(cluster, tmp_path):
+    trainer, model = trainer_of(cluster, grads_to_wait=2)
+    tf_sparse.save_checkpoint(model, tmp_path)
+    full, bare = gradients([0], [0], [2.0, 2.0], 8.0), gradients([2], size=0.0)
+    assert [trainer.push(push, 0) for push in (full, bare)][-1] == (True, 1)
+    assert model.scalar.numpy() == -4
+    assert trainer.push(full, 1) == (True, 1)
+    tf_sparse.load_checkpoint(model, tmp_path)
+    assert [trainer.push(bare, 0) for _ in range(2)] == [(True, 0), (True, 1)]
+    assert (model.state(), model.scalar.numpy()) == (([0] * 6, [0, 0]), 0)
+
+
 def test_synchronous_pushes_may_be_allowed_some_staleness(cluster):
     trainer, _ = trainer_of(cluster, grads_to_wait=2, max_staleness=1)
     answers = [trainer.push(gradients([0]), 0) for _ in range(5)]

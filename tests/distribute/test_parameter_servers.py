@@ -6,13 +6,16 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from helpers import small_model, write_ratings
 
 import tf_sparse
-from tf_sparse.distribute import ParameterServerTrainer
+from tf_sparse.distribute import ParameterServerTrainer, steps
 
 HERE = Path(__file__).parent
 LIMIT = 900
@@ -71,6 +74,23 @@ with server_cluster.connected(2, 1, [("ps", 1), ("worker", 0)]) as cluster:
 def test_bad_arguments(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ParameterServerTrainer(small_model(tf_sparse.SparseSGD()), None, **options)
+
+
+def test_a_slow_step_holds_no_later_one_back():
+    last_is_scheduled = threading.Event()
+
+    def schedule(size):
+        def result():
+            assert size > 1 or last_is_scheduled.wait(60)
+            return np.array([size, 0, 0])
+
+        if size == 20:
+            last_is_scheduled.set()
+        return SimpleNamespace(get=result, fetch=result)
+
+    sizes = list(range(1, 21))
+    ended = [own.steps for own in steps.outcomes(None, schedule, sizes, lambda busy: 2 - busy)]
+    assert ended[:18] == sizes[1:19] and sorted(ended) == sizes
 
 
 def test_example(tmp_path):

@@ -1,7 +1,9 @@
 """What the workers of a parameter-server cluster run, and how the chief hands it out."""
 
-import collections
+import contextlib
 import itertools
+import queue
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -120,11 +122,23 @@ def result_of(coordinator: Any, value: Any) -> np.ndarray:
 def outcomes(
     coordinator: Any, schedule: Callable[[int], Any], sizes: list[int], room: Callable[[int], int]
 ) -> Iterator[Outcome]:
-    """Schedules runs of steps of these sizes, as there is `room` beside those under way."""
-    waiting = iter(sizes)
-    under_way: collections.deque[Any] = collections.deque()
+    """Schedules runs of steps of these sizes, as there is `room` beside those under way.
+
+    They are yielded as they end, so that a slow worker holds no other back.
+    """
+    ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def watch(value: Any) -> None:
+        with contextlib.suppress(Exception):  # `result_of` meets it again
+            value.get()
+        ended.put(value)
+
+    waiting, under_way = iter(sizes), 0
     while True:
-        under_way.extend(map(schedule, itertools.islice(waiting, room(len(under_way)))))
+        for size in itertools.islice(waiting, room(under_way)):
+            threading.Thread(target=watch, args=[schedule(size)], daemon=True).start()
+            under_way += 1
         if not under_way:
             return
-        yield Outcome.unpack(result_of(coordinator, under_way.popleft()))
+        yield Outcome.unpack(result_of(coordinator, ended.get()))
+        under_way -= 1

@@ -23,7 +23,8 @@ class Tally:
         self._variables = list(model.metrics_variables)
         self._size = sum(variable.shape.num_elements() for variable in self._variables)
         self._other_logs: dict[str, tf.TensorShape] = {}
-        self._names: set[str] | None = None
+        self._names: list[str] = []
+        self._started: dict[int, tf.Tensor] = {}
         self._results = tf.function(self._compute_results, autograph=False)
         self.reset()
 
@@ -38,14 +39,18 @@ class Tally:
     def starting_from(self, counts: tf.Tensor) -> Iterator[None]:
         """While a step is traced. It ends with `counts`."""
         with held_in_tensors(self._variables, _split(counts, [v.shape for v in self._variables])):
+            self._started = {id(variable): variable.value for variable in self._variables}
             yield
 
     def counts(self, logs: Any) -> tf.Tensor:
-        """As in Keras, the logs of a step that are no metric's result are reported as they are."""
+        """A log that is not of a metric which the step updated is reported as it is."""
         logs = logs if isinstance(logs, dict) else {}
-        self._names = set(logs)
-        results = self._model.get_metrics_result()
-        other = {k: tf.convert_to_tensor(v) for k, v in logs.items() if k not in results}
+        self._names, counted = list(logs), set[str]()
+        for metric in self._model.metrics:
+            if any(own.value is not self._started[id(own)] for own in metric.variables):
+                result = metric.result()
+                counted.update(result if isinstance(result, dict) else [metric.name])
+        other = {k: tf.convert_to_tensor(v) for k, v in logs.items() if k not in counted}
         self._other_logs = {name: value.shape for name, value in other.items()}
         parts = [*(variable.value for variable in self._variables), *other.values()]
         return tf.concat([tf.reshape(tf.cast(part, tf.float64), [-1]) for part in parts], 0)
@@ -56,11 +61,11 @@ class Tally:
             self._latest = counts[self._size :]
 
     def logs(self) -> dict[str, Any]:
-        logs = {k: v for k, v in self._results(self._totals).items() if k in (self._names or ())}
+        logs = dict(self._results(self._totals))
         if len(self._latest):
             shapes = list(self._other_logs.values())
             logs.update(zip(self._other_logs, _split(self._latest, shapes), strict=True))
-        return {name: value.numpy().tolist() for name, value in logs.items()}
+        return {name: logs[name].numpy().tolist() for name in self._names}
 
     def publish(self) -> None:
         """Makes the model's metrics say what has been counted."""

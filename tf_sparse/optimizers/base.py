@@ -108,7 +108,9 @@ class SparseOptimizer(StatefulOptimizer):
 
         self._build_once(variables)
         targets = list(itertools.chain(*self._own.targets.values()))
-        return Pushes(self, self._own.replicas, targets, rules, write)
+        pushes = Pushes(self, self._own.replicas, targets, rules, write)
+        self._own.pushes.add(pushes)
+        return pushes
 
     @contextlib.contextmanager
     def _handing_updates_to(self, receiver: Callable[[list[Update]], None]) -> Iterator[None]:

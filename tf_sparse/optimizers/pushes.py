@@ -2,7 +2,7 @@
 
 The worker checks and merges them, and sends each to its server. Only when all have arrived does the
 push take the cluster's one lock, under which it is judged, kept or applied, and counted. So pushes
-travel side by side, every server sees them in one order, and no step waits on a worker's network.
+travel side by side, every server sees them in one order, and the lock waits for no worker.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from tf_sparse.distribute.wire import Wire
 from tf_sparse.ops import checks, rows
 from tf_sparse.optimizers.state import StatefulOptimizer, Target
 from tf_sparse.optimizers.update import Update
-from tf_sparse.optimizers.waiting import waiting_room
+from tf_sparse.optimizers.waiting import Sum, waiting_room
 
 
 class Pushes:
@@ -46,6 +46,14 @@ class Pushes:
     def version(self) -> tf.Tensor:
         with tf.device(self._device):
             return tf.cast(tf.convert_to_tensor(self._optimizer.iterations), tf.int64)
+
+    def forget(self) -> None:
+        """Drops the pushes that wait. Later ones overwrite the slices."""
+        self.waiting.assign(0)
+        for target, room in self._rooms.items():
+            if isinstance(room, Sum):
+                with tf.device(target.device):
+                    room.take(None)
 
     def push(self, updates: Sequence[Update], version: tf.Tensor) -> Answer:
         """In a graph. The gradients are standardized. A version yet to come is not accepted."""
@@ -118,7 +126,7 @@ class Pushes:
             merged = []
             for target, room in self._rooms.items():
                 with tf.device(target.device):
-                    merged += room.take(given.get(target))
+                    merged.append(room.take(given.get(target)))
             self._write(merged, 1)
 
         with tf.control_dependencies(kept):

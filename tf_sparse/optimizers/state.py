@@ -1,5 +1,6 @@
 """What an optimizer keeps for each variable: how it is created, saved and loaded."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -64,6 +65,7 @@ class _Untracked:
     targets: dict[Any, list[Target]] = field(default_factory=dict)
     arrays: list[keras.Variable] = field(default_factory=list)
     warnings: set[str] = field(default_factory=set)
+    pushes: Any = field(default_factory=weakref.WeakSet)  # those of each ParameterServerTrainer
     receiver: Callable[[Any], None] | None = None  # on parameter servers, of `apply`'s updates
 
 
@@ -281,6 +283,14 @@ class StatefulOptimizer(OptimizerHooks):
             )
         for variable, weight in zip(variables, weights, strict=True):
             variable.assign(weight)
+
+    def _forget_unsaved(self, remainders: bool) -> None:
+        """For `load_checkpoint`: drops gradients of the weights that it has replaced."""
+        for pushes in self._own.pushes:
+            pushes.forget()
+        for variable in self._own.arrays if remainders else []:
+            if isinstance(variable, Remainder):
+                variable.assign(tf.zeros(variable.shape, variable.dtype))
 
     def save_own_variables(self, store: Any) -> None:
         keras_store.save_variables(self.variables, store)

@@ -42,7 +42,7 @@ class Slices:
             written.append(held.assign(longer, read_value=False))
         return tf.group(written)
 
-    def take(self, last: Update | None) -> list[Update]:
+    def take(self, last: Update | None) -> Update:
         ids, values, *counts = (
             tf.raw_ops.TensorListConcatV2(
                 input_handle=held,
@@ -52,7 +52,7 @@ class Slices:
             ).tensor
             for held, (dtype, shape) in zip(self._lists, self._fields, strict=True)
         )
-        return [Update(self._target, tf.IndexedSlices(values, ids), *counts)]
+        return Update(self._target, tf.IndexedSlices(values, ids), *counts)
 
 
 class Sum:
@@ -76,12 +76,10 @@ class Sum:
         counts = tf.ones_like(ids) if counts is None else counts
         return self._accumulator.add(Merged(ids, update.gradient.values, counts))
 
-    def take(self, last: Update | None) -> list[Update]:
-        """A scalar has no rows to say whether it had a gradient, so it goes by the last push."""
-        if last is None and self._target.variable.shape.rank == 0:
-            return []
-        dense = last is not None and not last.is_sparse
-        return [Update(self._target, self._accumulator.take(dense, self._duplicates))]
+    def take(self, last: Update | None) -> Update:
+        """A scalar has no rows to say whether it had a gradient, so it always has one."""
+        dense = self._target.variable.shape.rank == 0 or (last is not None and not last.is_sparse)
+        return Update(self._target, self._accumulator.take(dense, self._duplicates))
 
 
 def waiting_room(target: Target, pushes: int, duplicates: str) -> Slices | Sum:

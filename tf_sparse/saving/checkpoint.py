@@ -14,6 +14,7 @@ import tensorflow as tf
 from tf_sparse.distribute.remainder import Remainder
 from tf_sparse.distribute.servers import finish_scheduled_steps
 from tf_sparse.distribute.workers import Workers, from_chief, is_chief, together, wait_for_all
+from tf_sparse.optimizers.state import StatefulOptimizer
 from tf_sparse.saving import contents, files
 from tf_sparse.saving import manifest as manifests
 from tf_sparse.saving.contents import TableRows
@@ -258,8 +259,7 @@ def load(model: keras.Model, directory: str) -> Manifest:
                 variable.assign(whole)
         for part, values in parts:
             part.assign(values)
-        if manifest.optimizer and not manifest.has_remainders:
-            for entry in getattr(getattr(model, "optimizer", None), "variables", []):
-                if isinstance(entry, Remainder):
-                    entry.assign(tf.zeros(entry.shape, entry.dtype))
+        for optimizer in contents.unwrapped(getattr(model, "optimizer", None)):
+            if isinstance(optimizer, StatefulOptimizer):
+                optimizer._forget_unsaved(remainders=not manifest.has_remainders)
     return manifest

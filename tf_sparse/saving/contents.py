@@ -57,12 +57,18 @@ def optimizer_arrays(optimizer: keras.Optimizer) -> list[Any]:
     return _by_table(optimizer.variables)
 
 
+def _wrapped_by(optimizer: Any) -> list[Any]:
+    if hasattr(optimizer, "inner_optimizer"):
+        return [optimizer.inner_optimizer]
+    return list(getattr(optimizer, "optimizers", []))
+
+
+def unwrapped(optimizer: Any) -> list[Any]:
+    return [own for inner in _wrapped_by(optimizer) for own in unwrapped(inner)] or [optimizer]
+
+
 def optimizer_kind(optimizer: Any) -> str:
-    inner = (
-        [optimizer.inner_optimizer]
-        if hasattr(optimizer, "inner_optimizer")
-        else getattr(optimizer, "optimizers", [])
-    )
+    inner = _wrapped_by(optimizer)
     return type(optimizer).__name__ + (
         f"({', '.join(map(optimizer_kind, inner))})" if inner else ""
     )
