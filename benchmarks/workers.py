@@ -39,7 +39,8 @@ def speed_and_traffic(tf_keras_python: str | None, rounds: int) -> None:
         "tf_sparse, 2 workers, half precision": (sys.executable, "half", 2),
         "tf_sparse, 2 jobs of 1 worker at once": (sys.executable, "apart", 2),
     }
-    if tf_keras_python:
+    if tf_keras_python:  # which takes the memory of the other jobs
+        specs = {name: spec for name, spec in specs.items() if spec[1:] == ("ours", 2)}
         specs["tf-keras, 2 workers"] = (tf_keras_python, "tf-keras", 2)
     with contextlib.ExitStack() as stack:
         started = {
