@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from tf_sparse.distribute import servers
-from tf_sparse.distribute.strategy import name_remedy_in_fit
+from tf_sparse.distribute.strategy import is_mirroring, name_remedy_in_fit
 from tf_sparse.distribute.workers import Workers
 
 T = TypeVar("T")
@@ -63,9 +63,7 @@ class Replicas:
 
     @property
     def mirrors(self) -> bool:
-        """Whether there are several replicas, each with its own copy of an ordinary variable."""
-        kinds = tf.distribute.MirroredStrategy | tf.distribute.MultiWorkerMirroredStrategy
-        return self.count > 1 and isinstance(self.strategy, kinds)
+        return is_mirroring(self.strategy)
 
     @property
     def holders(self) -> int:

@@ -53,10 +53,15 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
         return self._workers.watchdog.run(lambda: gather(value, axis))
 
 
+def is_mirroring(strategy: tf.distribute.Strategy | None) -> bool:
+    """Whether there are several replicas, each with its own copy of an ordinary variable."""
+    kinds = tf.distribute.MirroredStrategy | tf.distribute.MultiWorkerMirroredStrategy
+    return isinstance(strategy, kinds) and strategy.num_replicas_in_sync > 1
+
+
 def refuse_steps_per_execution(strategy: tf.distribute.Strategy | None) -> None:
     """Keras's loop of steps would fail later, on a placeholder that it says nothing of."""
-    collective = tf.distribute.MirroredStrategy | tf.distribute.MultiWorkerMirroredStrategy
-    if isinstance(strategy, collective) and strategy.num_replicas_in_sync > 1:
+    if is_mirroring(strategy):
         for model in callers(keras.Model):
             if getattr(model, "steps_per_execution", 1) > 1:
                 raise ValueError(

@@ -52,7 +52,6 @@ class ParameterServerTrainer:
             grads_to_wait, max_staleness, staleness_modulation, sparse_reduction
         )
         _check(model, strategy)
-        servers.check_cluster(strategy)
         self.model, self.strategy = model, strategy
         self._optimizer = model.optimizer
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)

@@ -246,9 +246,8 @@ class SparseOptimizer(StatefulOptimizer):
         """Unscales, clips and applies. Rows are distinct already if `_merges_first` says so."""
         targets, gradients = [u.target for u in updates], [u.gradient for u in updates]
         if updates and clipping.clips(self):
-            for i, (target, gradient, _) in enumerate(updates if scale != 1 else []):
-                with placed(target.device):
-                    gradients[i] = rows.with_values(gradient, rows.values_of(gradient) * scale)
+            if scale != 1:
+                gradients = [update.scaled(scale).gradient for update in updates]
             gradients = clipping.clip(self, gradients, targets, self._own.replicas.workers)
             scale = 1.0
 

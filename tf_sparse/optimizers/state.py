@@ -91,6 +91,10 @@ def name_of(variable: Any) -> str:
     return variable.path if isinstance(variable, keras.Variable) else variable.name.split(":")[0]
 
 
+def _state_name(weight: Any, kind: str) -> str:
+    return f"{name_of(weight).replace('/', '_')}_{kind}"
+
+
 def is_table(variable: Any) -> bool:
     """Our tables, those of `keras.layers.Embedding`, and matrices that no layer owns."""
     if isinstance(variable, Shard):
@@ -106,9 +110,8 @@ class StatefulOptimizer(OptimizerHooks):
 
     def __init__(self, **kwargs: Any) -> None:
         replicas = Replicas.current()
-        with (
-            replicas.on_one_server()
-        ):  # the step and the learning rate, which an update reads in turn
+        # For the step and the learning rate, which an update reads in turn.
+        with replicas.on_one_server():
             super().__init__(**kwargs)
         self._own = _Untracked(replicas)
 
@@ -227,7 +230,7 @@ class StatefulOptimizer(OptimizerHooks):
         """They exist without a strategy too, so that a checkpoint's can pass through."""
         if isinstance(weight, Shard) or not keeps_remainders(self.compression):
             return []
-        name = f"{name_of(weight).replace('/', '_')}_remainder"
+        name = _state_name(weight, "remainder")
         variable = Remainder(weight.shape, compute_dtype(weight.dtype), name, self._own.replicas)
         self.track(variable)
         self._own.arrays.append(variable)
@@ -235,7 +238,7 @@ class StatefulOptimizer(OptimizerHooks):
 
     def _add_slot(self, weight: Any, slot: Slot) -> keras.Variable:
         """Returns the new variable, or the first of its shards."""
-        name = f"{name_of(weight).replace('/', '_')}_{slot.name}"
+        name = _state_name(weight, slot.name)
         dtype = tf.int64 if slot.counts else compute_dtype(weight.dtype)
         shape = tuple(weight.shape[:1] if slot.by_row else weight.shape)
         mirrored, device = self._own.replicas.wraps_variables, backing(weight).device

@@ -33,6 +33,11 @@ class Update(NamedTuple):
         with placed(self.target.device):
             return self.with_rows(self.merged().slices(duplicates)) if self.is_sparse else self
 
+    def scaled(self, factor: float) -> "Update":
+        with placed(self.target.device):
+            values = rows.values_of(self.gradient) * factor
+        return self._replace(gradient=rows.with_values(self.gradient, values))
+
     def with_rows(self, gradient: Gradient) -> "Update":
         return Update(self.target, gradient)
 
