@@ -9,6 +9,10 @@
 
 namespace tf_sparse {
 
+// A bag's rows are summed in float32 this many at a time, and those sums in float64. In float32
+// alone the error would grow with the bag's length.
+inline constexpr int64_t kBagBlock = 256;
+
 struct Matrix {
   const void* data;
   int64_t rows;

@@ -6,7 +6,9 @@
 #define TF_SPARSE_CC_CPU_MERGE_ROWS_H_
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
+#include <vector>
 
 #include "cc/cpu/buffers.h"
 #include "cc/cpu/gradient_reader.h"
@@ -31,6 +33,31 @@ struct MergedRow {
 };
 
 namespace internal {
+
+// A row of scratch for each task that can run at once. They are allocated before the first task,
+// so that running out of memory cannot leave an update half done.
+class ScratchRows {
+ public:
+  ScratchRows(int threads, int64_t width)
+      : stride_((width / kLineFloats + 2) * kLineFloats),
+        floats_(MakeBuffer<float>(threads * stride_)),
+        taken_(threads) {}
+
+  template <class Use>
+  void With(const Use& use) {
+    size_t i = 0;
+    while (taken_[i].exchange(true)) i = (i + 1) % taken_.size();
+    use(&floats_[i * stride_]);
+    taken_[i] = false;
+  }
+
+ private:
+  static constexpr int64_t kLineFloats = kLineBytes / sizeof(float);
+
+  const int64_t stride_;  // no two rows share a cache line
+  const Buffer<float> floats_;
+  std::vector<std::atomic<bool>> taken_;
+};
 
 template <int N, class Sink>
 void MergeSpan(const SortedIds& ids, Span span, int64_t span_index, const GradientReader& reader,
@@ -61,6 +88,7 @@ void MergeRows(const SortedIds& ids, const MergePlan& plan, const Gradient& grad
                const Sink& sink, Team& team) {
   const int64_t spans = plan.spans.size(), width = gradient.rows.width();
   const Buffer<float> block_sums = MakeBuffer<float>(plan.blocks.size() * width);
+  internal::ScratchRows scratch(plan.worth_threads ? team.threads() : 1, width);
   const auto reader_of = [&](auto part) {
     return GradientReader(ids.entries() + part.begin, part.end - part.begin, gradient, team.isa());
   };
@@ -71,10 +99,10 @@ void MergeRows(const SortedIds& ids, const MergePlan& plan, const Gradient& grad
       return reader_of(block).Write(0, block.end - block.begin, &block_sums[~index * width]);
     }
     const GradientReader reader = reader_of(plan.spans[index]);
-    const Buffer<float> scratch = MakeBuffer<float>(width);
-    RunOn(team.isa(), [&](auto lanes) {
-      internal::MergeSpan<lanes()>(ids, plan.spans[index], index, reader, width, sink,
-                                   scratch.get());
+    scratch.With([&](float* row) {
+      RunOn(team.isa(), [&](auto lanes) {
+        internal::MergeSpan<lanes()>(ids, plan.spans[index], index, reader, width, sink, row);
+      });
     });
   });
 

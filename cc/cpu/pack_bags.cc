@@ -42,7 +42,7 @@ void NumberBags(const Feature& feature, int64_t begin, int64_t end, int64_t firs
   constexpr int64_t kStride = 32;
   const int64_t from = feature.BagStart(begin), size = feature.BagStart(end) - from;
   for (int64_t bag = begin; bag < end; ++bag) {
-    const int32_t number = first_bag + bag;
+    const int32_t number = first_bag + feature.BagNumber(bag);
     int64_t at = feature.BagStart(bag) - from;
     const int64_t stop = feature.BagStart(bag + 1) - from;
     for (; at < stop && at + kStride <= size; at += kStride)
@@ -84,7 +84,7 @@ int64_t Pack(const Feature feature, const Index* ids, int64_t begin, int64_t end
       if (feature.weights) std::copy(feature.weights + start, feature.weights + stop, scales + out);
       out += stop - start;
     }
-    std::fill(bags + first, bags + out, first_bag + bag);
+    std::fill(bags + first, bags + out, first_bag + feature.BagNumber(bag));
     if (feature.weights) {
       Normalize(feature.combiner, scales + first, out - first);
     } else if (scales && out > first) {
@@ -117,7 +117,7 @@ BagPacker::BagPacker(const std::vector<Feature>& features, Team& team) : feature
       const int64_t count = feature.BagStart(end) - feature.BagStart(begin);
       tasks_.push_back({&feature - features.data(), begin, end, first_bag, count});
     }
-    first_bag += feature.bags;
+    first_bag += feature.bags + feature.unlisted_bags;
   }
   // Until the last loop, `first_output` is how many ids the task keeps.
   for (Task& task : tasks_) {

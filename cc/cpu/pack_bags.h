@@ -15,6 +15,7 @@ enum class Combiner { kSum, kMean, kSqrtn };
 
 struct Feature {
   int64_t BagStart(int64_t bag) const { return splits ? splits[bag] : bag * length; }
+  int64_t BagNumber(int64_t bag) const { return numbers ? numbers[bag] : bag; }
 
   std::variant<const int32_t*, const int64_t*> ids;
   const float* weights = nullptr;  // one for each id; null: ones
@@ -27,6 +28,11 @@ struct Feature {
   Combiner combiner = Combiner::kSum;
   bool drops_zero = false;     // as padding
   bool drops_outside = false;  // instead of refusing
+
+  // A feature may leave out its empty bags, so that they cost nothing. Those that it lists then
+  // have ascending `numbers`.
+  const int32_t* numbers = nullptr;
+  int64_t unlisted_bags = 0;
 };
 
 struct BadId {

@@ -37,6 +37,19 @@ struct Task {
   int64_t filled;
 };
 
+// See kBagBlock. It is not inlined, which keeps the loop over short bags small.
+template <class Sum>
+[[gnu::noinline]] void SumLongBag(const Sum sum, int64_t begin, int64_t end, float* out, Isa isa) {
+  std::vector<double> total(sum.width);
+  RunOn(isa, [&](auto lanes) {
+    for (int64_t at = begin; at < end; at += kBagBlock) {
+      sum.template Write<lanes()>(at, std::min(at + kBagBlock, end), out);
+      for (int64_t i = 0; i < sum.width; ++i) total[i] += out[i];
+    }
+  });
+  std::copy(total.begin(), total.end(), out);
+}
+
 template <class T, bool kScaled>
 void SumBags(const Task task, const StackedRows& sums, Isa isa) {
   RunOn(isa, [&](auto lanes) {
@@ -44,7 +57,13 @@ void SumBags(const Task task, const StackedRows& sums, Isa isa) {
         {task.rows, task.rows + task.ahead}, task.scales, sums.width()};
     const StackedRows::View out = sums.view();
     for (int64_t i = 0; i < task.filled; ++i) {
-      sum.template Write<lanes()>(task.starts[i], task.starts[i + 1], out.Row<float>(task.bags[i]));
+      const int64_t begin = task.starts[i], end = task.starts[i + 1];
+      float* const row = out.Row<float>(task.bags[i]);
+      if (end - begin <= kBagBlock) {
+        sum.template Write<lanes()>(begin, end, row);
+      } else {
+        SumLongBag(sum, begin, end, row, isa);
+      }
     }
   });
 }

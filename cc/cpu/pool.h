@@ -10,7 +10,8 @@
 namespace tf_sparse {
 
 // Sets each row b of `sums` to the sum of scales[i] * table[rows[i]] over the i with bags[i] == b,
-// in the order of i. Null `scales` are ones, and null `bags` put i alone in bag i.
+// in the order of i and in blocks of kBagBlock. Null `scales` are ones, and null `bags` put i alone
+// in bag i.
 //
 // Returns false, with `sums` undefined, if a row or bag is out of range or the bags descend.
 template <class Index>

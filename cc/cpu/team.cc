@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <exception>
 #include <thread>
 #include <utility>
 
@@ -47,13 +48,20 @@ struct Team::Shared {
   // Written between phases and read only with a claim in hand.
   const std::function<void(int64_t)>* task = nullptr;
   int64_t first = 0;
+  // Whoever sets `failed` writes `failure`, which the caller reads after the phase.
+  std::atomic<bool> failed{false};
+  std::exception_ptr failure;
 
   // Returns whether there was anything to do.
   bool Work() {
     bool worked = false;
     for (int64_t next = claimed.load(); next < offered.load();) {
       if (!claimed.compare_exchange_weak(next, next + 1)) continue;
-      (*task)(next - first);
+      try {
+        (*task)(next - first);
+      } catch (...) {
+        if (!failed.exchange(true)) failure = std::current_exception();
+      }
       ++finished;
       worked = true;
       next = claimed.load();
@@ -100,12 +108,19 @@ void Team::ForEach(int64_t tasks, const std::function<void(int64_t)>& task) {
   const int64_t missing = std::min<int64_t>(threads_, tasks) - 1 - shared.helpers.load();
   if (missing > 0) {
     shared.callers_processor = CurrentProcessor();
-    shared.helpers += missing;
-    for (int i = 0; i < missing; ++i) schedule_([keep_alive = shared_] { keep_alive->Help(); });
+    for (int i = 0; i < missing; ++i) {
+      ++shared.helpers;
+      try {
+        schedule_([keep_alive = shared_] { keep_alive->Help(); });
+      } catch (const std::exception&) {
+        --shared.helpers;  // the caller does its share
+      }
+    }
     std::this_thread::yield();  // to a helper that woke on this processor
   }
   shared.Work();
   while (shared.finished.load() < shared.first + tasks) std::this_thread::yield();
+  if (shared.failed.exchange(false)) std::rethrow_exception(std::exchange(shared.failure, nullptr));
 }
 
 void ScheduleOnNewThread(std::function<void()> helper) { std::thread(std::move(helper)).detach(); }

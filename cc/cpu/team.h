@@ -26,7 +26,8 @@ class Team {
   int threads() const { return threads_; }
   Isa isa() const { return isa_; }
 
-  // Calls task(i) for each i in [0, tasks), in any order, and returns when all are done.
+  // Calls task(i) for each i in [0, tasks), in any order, and returns when all are done. What a
+  // task throws, on any thread, is thrown here once no task is running; later ones may be skipped.
   void ForEach(int64_t tasks, const std::function<void(int64_t)>& task);
 
   // The same, but on the caller alone unless the work is `worth_threads`.

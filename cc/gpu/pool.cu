@@ -49,14 +49,30 @@ struct SumBags {
     const int64_t begin = starts[group.index], end = starts[group.index + 1];
     group.EachLane([&](int lane) {
       ForColumns<V>(group, lane, width, [&](int64_t column) {
-        Floats<V> sum = {};
-        for (int64_t i = begin; i < end; ++i) {
-          AddScaled(sum, LoadStored<V>(table.Row(rows[i]), column, storage),
-                    scales ? scales[i] : 1);
-        }
+        const Floats<V> sum =
+            end - begin <= kBagBlock ? SumBlock(begin, end, column) : SumLong(begin, end, column);
         sum.Store(sums.Row(group.index), column);
       });
     });
+  }
+
+  TF_SPARSE_DEVICE Floats<V> SumBlock(int64_t begin, int64_t end, int64_t column) const {
+    Floats<V> sum = {};
+    for (int64_t i = begin; i < end; ++i) {
+      AddScaled(sum, LoadStored<V>(table.Row(rows[i]), column, storage), scales ? scales[i] : 1);
+    }
+    return sum;
+  }
+
+  TF_SPARSE_DEVICE Floats<V> SumLong(int64_t begin, int64_t end, int64_t column) const {
+    double total[V] = {};
+    Floats<V> sum;
+    for (int64_t at = begin; at < end; at += kBagBlock) {
+      sum = SumBlock(at, at + kBagBlock < end ? at + kBagBlock : end, column);
+      for (int k = 0; k < V; ++k) total[k] += sum.at[k];
+    }
+    for (int k = 0; k < V; ++k) sum.at[k] = total[k];
+    return sum;
   }
 
   DeviceRows table, sums;

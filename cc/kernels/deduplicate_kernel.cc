@@ -2,6 +2,7 @@
 
 #include "cc/cpu/deduplicate.h"
 #include "cc/kernels/gradient_input.h"
+#include "cc/kernels/guarded.h"
 #include "cc/kernels/launch.h"
 #include "cc/ops/shapes.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -12,24 +13,23 @@ namespace {
 using tensorflow::Tensor;
 
 template <bool kPicked>
-class DeduplicateKernel : public tensorflow::OpKernel {
+class DeduplicateKernel : public GuardedKernel {
  public:
-  explicit DeduplicateKernel(tensorflow::OpKernelConstruction* context) : OpKernel(context) {
+  explicit DeduplicateKernel(tensorflow::OpKernelConstruction* context) : GuardedKernel(context) {
     OP_REQUIRES_OK(context, context->GetAttr("table", &table_));
   }
 
-  void Compute(tensorflow::OpKernelContext* context) override {
+  absl::Status Run(tensorflow::OpKernelContext* context) const override {
     const int count = context->num_inputs();
     Shape row;
-    OP_REQUIRES_OK(context, CheckDeduplicate(table_, kPicked, count, InputShapes(context), &row));
+    TF_RETURN_IF_ERROR(CheckDeduplicate(table_, kPicked, count, InputShapes(context), &row));
     IntraOpTeam team(context);
     GradientInput slices;
-    OP_REQUIRES_OK(context, slices.Read(context, table_, DeduplicateInputs(kPicked, count),
-                                        *Data<int64_t>(context->input(count - 1)), team));
+    TF_RETURN_IF_ERROR(slices.Read(context, table_, DeduplicateInputs(kPicked, count),
+                                   *Data<int64_t>(context->input(count - 1)), team));
 
     const Deduplicator deduplicator(slices.ids, slices.gradient->rows.width());
-    OP_REQUIRES_OK(context,
-                   AllocateMerged(context, deduplicator.distinct(), row, AllocateKeptOutput));
+    TF_RETURN_IF_ERROR(AllocateMerged(context, deduplicator.distinct(), row, AllocateKeptOutput));
     const auto write = [&](auto* ids) {
       deduplicator.Write(*slices.gradient, ids, Output<int64_t>(context, 2),
                          Output<float>(context, 1), team);
@@ -39,27 +39,29 @@ class DeduplicateKernel : public tensorflow::OpKernel {
     } else {
       write(Output<int64_t>(context, 0));
     }
+    return absl::OkStatus();
   }
 
  private:
   std::string table_;
 };
 
-class UniqueKernel : public tensorflow::OpKernel {
+class UniqueKernel : public GuardedKernel {
  public:
-  using OpKernel::OpKernel;
+  using GuardedKernel::GuardedKernel;
 
-  void Compute(tensorflow::OpKernelContext* context) override {
+  absl::Status Run(tensorflow::OpKernelContext* context) const override {
     const Tensor& ids = context->input(0);
-    OP_REQUIRES_OK(context, CheckIds("", ids.shape()));
+    TF_RETURN_IF_ERROR(CheckIds("", ids.shape()));
     IntraOpTeam team(context);
     SortedIds sorted;
     const int64_t* const data = Data<int64_t>(ids);
     const int64_t bad = sorted.Sort(data, ids.NumElements(), INT64_MAX, team);
-    OP_REQUIRES(context, bad < 0, Refuse("", BadIdText(data[bad], bad, -1)));
+    if (bad >= 0) return Refuse("", BadIdText(data[bad], bad, -1));
     const Deduplicator deduplicator(sorted, 1);
-    OP_REQUIRES_OK(context, AllocateUnique(context, deduplicator.distinct(), AllocateKeptOutput));
+    TF_RETURN_IF_ERROR(AllocateUnique(context, deduplicator.distinct(), AllocateKeptOutput));
     deduplicator.WritePlaces(Output<int64_t>(context, 0), Output<int32_t>(context, 1), team);
+    return absl::OkStatus();
   }
 };
 

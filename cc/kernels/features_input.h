@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <list>
-#include <numeric>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cc/cpu/pack_bags.h"
@@ -39,9 +39,10 @@ class FeaturesInput {
     for (const FeatureSpec& spec : specs) {
       const tensorflow::Tensor& values = context->input(features.size());
       absl::Status status = Add(spec, values);
-      if (status.ok() &&
-          std::max(ids += values.NumElements(), bags += features.back().bags) > kMaxIds) {
-        status = TooMany();
+      if (status.ok()) {
+        ids += values.NumElements();
+        bags += features.back().bags + features.back().unlisted_bags;
+        if (std::max(ids, bags) > kMaxIds) status = TooMany();
       }
       if (!status.ok()) return Refuse("", spec.label, status.message());
     }
@@ -81,7 +82,9 @@ class FeaturesInput {
       const auto dims = ids.shape().dim_sizes();
       const bool has_bags = spec.pooled && dims.size() > 1;
       feature.length = has_bags ? dims.back() : 1;
-      return AddShape(dims.data(), dims.size() - has_bags, &feature);
+      TF_RETURN_IF_ERROR(AddShape(dims.data(), dims.size() - has_bags, &feature));
+      if (feature.length == 0) feature.unlisted_bags = std::exchange(feature.bags, 0);
+      return absl::OkStatus();
     }
     if (ids.dims() != 1) return Refuse("", "the values of the ids must be a vector.");
     if (spec.form == Form::kSparse) {
@@ -121,9 +124,9 @@ class FeaturesInput {
     }
     const int outer = std::max<int64_t>(rank - 1, 1);
     TF_RETURN_IF_ERROR(AddShape(dims, outer, feature));
-    std::vector<int64_t>& splits = own_splits_.emplace_back(feature->bags + 1);
+    auto& [splits, numbers] = listed_bags_.emplace_back();
     const int64_t* index = Data<int64_t>(indices);
-    for (int64_t i = 0, previous = 0; i < count; ++i, index += rank) {
+    for (int64_t i = 0, previous = -1; i < count; ++i, index += rank) {
       int64_t bag = 0;
       bool inside = true;
       for (int d = 0; d < outer && inside; ++d) {
@@ -134,16 +137,21 @@ class FeaturesInput {
         return Refuse("", "the sparse indices must lie within the dense shape and be in order, ",
                       "but entry ", i, " is not. tf.sparse.reorder sorts them.");
       }
-      ++splits[(previous = bag) + 1];
+      if (std::exchange(previous, bag) == bag) continue;
+      splits.push_back(i);
+      numbers.push_back(bag);
     }
-    std::partial_sum(splits.begin(), splits.end(), splits.begin());
+    splits.push_back(count);
     feature->splits = splits.data();
+    feature->numbers = numbers.data();
+    feature->unlisted_bags = feature->bags - numbers.size();
+    feature->bags = numbers.size();
     return absl::OkStatus();
   }
 
   tensorflow::OpKernelContext* context_;
   int next_layout_, next_weights_;
-  std::list<std::vector<int64_t>> own_splits_;
+  std::list<std::pair<std::vector<int64_t>, std::vector<int32_t>>> listed_bags_;  // of sparse ids
 };
 
 }  // namespace tf_sparse

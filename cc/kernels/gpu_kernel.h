@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cc/gpu/queue.h"
+#include "cc/kernels/guarded.h"
 #include "cc/kernels/tensors.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/platform/env.h"
@@ -67,28 +68,44 @@ class GpuKernel : public tensorflow::AsyncOpKernel {
   using AsyncOpKernel::AsyncOpKernel;
 
   void ComputeAsync(tensorflow::OpKernelContext* context, DoneCallback done) final {
-    auto call = std::make_shared<GpuCall>(context);
-    absl::Status status = Enqueue(*call);
-    if (!status.ok() || call->report == nullptr) return Finish(std::move(call), status, done);
-    auto* const report = static_cast<gpu::Report*>(call->Allocate(sizeof(gpu::Report), true));
-    call->queue.Copy(report, call->report, sizeof(gpu::Report));
-    const std::function<void()> wait = call->queue.Mark();
-    tensorflow::thread::ThreadPool& waiter = WaiterFor(call->queue.device());
-    waiter.Schedule([call = std::move(call), report, wait, done]() mutable {
-      call->queue.Activate();
-      wait();
-      const absl::Status own = call->queue.ok() ? call->then(*report) : absl::OkStatus();
-      Finish(std::move(call), own, done);
+    std::shared_ptr<GpuCall> call;
+    bool handed_over = false;
+    const absl::Status status = Guarded([&] {
+      call = std::make_shared<GpuCall>(context);
+      TF_RETURN_IF_ERROR(Enqueue(*call));
+      if (call->report != nullptr) {
+        FinishAfterReport(context, std::move(call), done);
+        handed_over = true;
+      }
+      return absl::OkStatus();
     });
+    if (!handed_over) Finish(context, std::move(call), status, done);
   }
 
  private:
   virtual absl::Status Enqueue(GpuCall& call) const = 0;
 
+  static void FinishAfterReport(tensorflow::OpKernelContext* context, std::shared_ptr<GpuCall> call,
+                                const DoneCallback& done) {
+    auto* const report = static_cast<gpu::Report*>(call->Allocate(sizeof(gpu::Report), true));
+    call->queue.Copy(report, call->report, sizeof(gpu::Report));
+    const std::function<void()> wait = call->queue.Mark();
+    tensorflow::thread::ThreadPool& waiter = WaiterFor(call->queue.device());
+    waiter.Schedule([context, call = std::move(call), report, wait, done]() mutable {
+      const absl::Status status = Guarded([&] {
+        call->queue.Activate();
+        wait();
+        return call->queue.ok() ? call->then(*report) : absl::OkStatus();
+      });
+      Finish(context, std::move(call), status, done);
+    });
+  }
+
   // Scratch may be freed before its work is done: the allocator serves one stream.
-  static void Finish(std::shared_ptr<GpuCall> call, absl::Status status, const DoneCallback& done) {
-    status.Update(call->status());
-    if (!status.ok()) call->context->SetStatus(status);
+  static void Finish(tensorflow::OpKernelContext* context, std::shared_ptr<GpuCall> call,
+                     absl::Status status, const DoneCallback& done) {
+    if (call) status.Update(call->status());
+    if (!status.ok()) context->SetStatus(status);
     call.reset();
     done();
   }

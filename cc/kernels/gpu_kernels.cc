@@ -180,13 +180,14 @@ class PoolKernel : public GpuKernel {
   std::vector<int> ranks_;
 };
 
-class CudaProblemKernel : public tensorflow::OpKernel {
+class CudaProblemKernel : public GuardedKernel {
  public:
-  using OpKernel::OpKernel;
+  using GuardedKernel::GuardedKernel;
 
-  void Compute(OpKernelContext* context) override {
+  absl::Status Run(OpKernelContext* context) const override {
     const GpuCall call(context);
     context->set_output(0, Tensor(call.queue.ok() ? gpu::DeviceProblem() : call.queue.error()));
+    return absl::OkStatus();
   }
 };
 

@@ -6,6 +6,7 @@
 #include "cc/cpu/pack_bags.h"
 #include "cc/cpu/pool.h"
 #include "cc/kernels/features_input.h"
+#include "cc/kernels/guarded.h"
 #include "cc/kernels/launch.h"
 #include "cc/kernels/pool_call.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -13,26 +14,28 @@
 namespace tf_sparse {
 namespace {
 
-using tensorflow::OpKernel;
 using tensorflow::OpKernelConstruction;
 using tensorflow::OpKernelContext;
 using tensorflow::Tensor;
 
-class PackBagsKernel : public OpKernel {
+class PackBagsKernel : public GuardedKernel {
  public:
-  explicit PackBagsKernel(OpKernelConstruction* context) : OpKernel(context) {
+  explicit PackBagsKernel(OpKernelConstruction* context) : GuardedKernel(context) {
     OP_REQUIRES_OK(context, context->GetAttr("raises", &raises_));
     OP_REQUIRES_OK(context, context->GetAttr("num_layouts", &layouts_));
     OP_REQUIRES_OK(context, ReadSpecs(context));
   }
 
-  void Compute(OpKernelContext* context) override {
+  absl::Status Run(OpKernelContext* context) const override {
     const absl::Status status = Pack(context);
-    if (raises_ || !absl::IsInvalidArgument(status)) OP_REQUIRES_OK(context, status);
+    if (raises_ || !absl::IsInvalidArgument(status)) {
+      TF_RETURN_IF_ERROR(status);
+    }
     for (int i = 0; i < kComplaint && !status.ok(); ++i) {
       context->set_output(i, Tensor(output_type(i), {0}));
     }
     context->set_output(kComplaint, Tensor(std::string(status.message())));
+    return absl::OkStatus();
   }
 
  private:
@@ -116,21 +119,21 @@ class PackBagsKernel : public OpKernel {
 };
 
 template <PoolForm kForm>
-class PoolKernel : public OpKernel {
+class PoolKernel : public GuardedKernel {
  public:
-  explicit PoolKernel(OpKernelConstruction* context) : OpKernel(context) {
+  explicit PoolKernel(OpKernelConstruction* context) : GuardedKernel(context) {
     if (kForm != PoolForm::kSpread) OP_REQUIRES_OK(context, context->GetAttr("ranks", &ranks_));
   }
 
-  void Compute(OpKernelContext* context) override {
+  absl::Status Run(OpKernelContext* context) const override {
     PoolCall call;
-    OP_REQUIRES_OK(context, call.Read(context, kForm, ranks_, AllocateKeptOutput));
+    TF_RETURN_IF_ERROR(call.Read(context, kForm, ranks_, AllocateKeptOutput));
     IntraOpTeam team(context);
     const bool valid = WithIndices(*call.rows, [&](const auto* rows) {
       return Pool(call.table, rows, call.bags, call.scales, call.rows->NumElements(), call.sums,
                   team);
     });
-    OP_REQUIRES(context, valid, PoolCall::OutOfRange());
+    return valid ? absl::OkStatus() : PoolCall::OutOfRange();
   }
 
  private:

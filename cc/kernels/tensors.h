@@ -62,8 +62,8 @@ using OutputAllocator = absl::Status (*)(tensorflow::OpKernelContext*, int index
 // The outputs of the ops that de-duplicate.
 inline absl::Status AllocateMerged(tensorflow::OpKernelContext* context, int64_t distinct,
                                    const Shape& row, OutputAllocator allocate) {
-  tensorflow::TensorShape sums;
-  if (!Shape({distinct}).Concatenate(row).AsTensorShape(&sums)) return Refuse("", "unknown shape.");
+  tensorflow::TensorShape sums({distinct});
+  for (int64_t dim : row.dim_sizes()) TF_RETURN_IF_ERROR(sums.AddDimWithStatus(dim));
   for (int i : {0, 2}) TF_RETURN_IF_ERROR(allocate(context, i, {distinct}));
   return allocate(context, 1, sums);
 }

@@ -7,6 +7,7 @@
 #include "cc/cpu/huge_pages.h"
 #include "cc/kernels/apply_call.h"
 #include "cc/kernels/gradient_input.h"
+#include "cc/kernels/guarded.h"
 #include "cc/kernels/launch.h"
 #include "cc/kernels/locked_variables.h"
 #include "cc/ops/shapes.h"
@@ -15,31 +16,30 @@
 namespace tf_sparse {
 namespace {
 
-using tensorflow::OpKernel;
 using tensorflow::OpKernelConstruction;
 using tensorflow::OpKernelContext;
 using tensorflow::Tensor;
 
 template <GradientForm kForm>
-class ApplyKernel : public OpKernel {
+class ApplyKernel : public GuardedKernel {
   static constexpr bool kSparse = kForm != GradientForm::kDense;
 
  public:
-  explicit ApplyKernel(OpKernelConstruction* context) : OpKernel(context) {
+  explicit ApplyKernel(OpKernelConstruction* context) : GuardedKernel(context) {
     OP_REQUIRES_OK(context, ReadApplyAttributes(context, kForm, &inputs_));
   }
 
-  void Compute(OpKernelContext* context) override {
+  absl::Status Run(OpKernelContext* context) const override {
     ApplyCall call;
-    OP_REQUIRES_OK(context, call.Read(context, inputs_));
+    TF_RETURN_IF_ERROR(call.Read(context, inputs_));
     IntraOpTeam team(context);
     GradientInput slices;
     if (kSparse) {
-      OP_REQUIRES_OK(context,
-                     slices.Read(context, inputs_.table, inputs_.slices, call.table().rows, team));
+      TF_RETURN_IF_ERROR(
+          slices.Read(context, inputs_.table, inputs_.slices, call.table().rows, team));
     }
-    if (call.writes_nothing()) return;
-    OP_REQUIRES_OK(context, call.variables.PrepareToWrite(context, kSparse, Copy));
+    if (call.writes_nothing()) return absl::OkStatus();
+    TF_RETURN_IF_ERROR(call.variables.PrepareToWrite(context, kSparse, Copy));
     if (kSparse) {
       ApplyRows(call.rule(), call.prologue(), call.table(), slices.ids, *slices.gradient,
                 inputs_.duplicates, team);
@@ -47,6 +47,7 @@ class ApplyKernel : public OpKernel {
       ApplyDense(call.rule(), call.prologue(), call.table(),
                  Data<float>(context->input(inputs_.slices.values)), team);
     }
+    return absl::OkStatus();
   }
 
  private:
@@ -59,17 +60,18 @@ class ApplyKernel : public OpKernel {
   ApplyInputs inputs_;
 };
 
-class UseHugePagesKernel : public OpKernel {
+class UseHugePagesKernel : public GuardedKernel {
  public:
-  using OpKernel::OpKernel;
+  using GuardedKernel::GuardedKernel;
 
-  void Compute(OpKernelContext* context) override {
+  absl::Status Run(OpKernelContext* context) const override {
     LockedVariables variables;
-    OP_REQUIRES_OK(context, variables.Lock(context, 1, ""));
+    TF_RETURN_IF_ERROR(variables.Lock(context, 1, ""));
     Tensor& tensor = variables.tensor(0);
     if (tensorflow::DataTypeCanUseMemcpy(tensor.dtype())) {
       UseHugePages(tensor.data(), tensor.TotalBytes());
     }
+    return absl::OkStatus();
   }
 };
 

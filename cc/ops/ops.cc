@@ -15,8 +15,12 @@ namespace {
 using tensorflow::shape_inference::InferenceContext;
 using tensorflow::shape_inference::ShapeHandle;
 
+// A shape that no tensor can have counts as unknown. Shape's constructor would end the process.
 Shape KnownShape(InferenceContext* context, ShapeHandle handle) {
-  return Shape(context->ShapeHandleToProto(handle));
+  Shape shape;
+  const bool valid =
+      Shape::BuildPartialTensorShape(context->ShapeHandleToProto(handle), &shape).ok();
+  return valid ? shape : Shape();
 }
 
 auto InputShapes(InferenceContext* context) {
@@ -26,8 +30,8 @@ auto InputShapes(InferenceContext* context) {
 // Rows of this shape, `count` of them.
 absl::Status SetRows(InferenceContext* context, int output, int64_t count, const Shape& row) {
   ShapeHandle shape;
-  TF_RETURN_IF_ERROR(
-      context->MakeShapeFromPartialTensorShape(Shape({count}).Concatenate(row), &shape));
+  TF_RETURN_IF_ERROR(context->MakeShapeFromPartialTensorShape(row, &shape));
+  TF_RETURN_IF_ERROR(context->Concatenate(context->Vector(count), shape, &shape));
   context->set_output(output, shape);
   return absl::OkStatus();
 }

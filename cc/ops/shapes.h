@@ -112,11 +112,16 @@ absl::Status ReadApplyAttributes(Context* context, GradientForm form, ApplyInput
   return absl::OkStatus();
 }
 
-inline Shape RowShape(const Shape& shape) {
-  if (shape.unknown_rank()) return shape;
-  Shape row = shape;
-  row.RemoveDim(0);
-  return row;
+// All dimensions but the first. A shape without rows may have others whose product overflows, and
+// the methods of Shape that return no status would then end the process.
+inline absl::Status RowShape(const std::string& table, const Shape& shape, Shape* row) {
+  *row = Shape();
+  if (shape.unknown_rank()) return absl::OkStatus();
+  const auto dims = shape.dim_sizes();
+  if (Shape::BuildPartialTensorShape(absl::MakeSpan(dims).subspan(1), row).ok()) {
+    return absl::OkStatus();
+  }
+  return Refuse(table, "a row of the shape ", shape.DebugString(), " has too many elements.");
 }
 
 inline absl::Status CheckIds(const std::string& table, const Shape& ids) {
@@ -180,8 +185,7 @@ absl::Status CheckSlices(const std::string& table, const SliceInputs& inputs,
     return Refuse(table, "the gradient must have one row for each id, but has ", rows, " rows for ",
                   count, " ids.");
   }
-  *row = RowShape(values);
-  return absl::OkStatus();
+  return RowShape(table, values, row);
 }
 
 // `variables` is the variable and then its state.
@@ -212,9 +216,12 @@ absl::Status CheckApply(const ApplyInputs& inputs, const std::vector<VariableSpe
   }
 
   const Shape gradient = input_shape(inputs.slices.values);
-  Shape row;
-  if (inputs.sparse) TF_RETURN_IF_ERROR(CheckSlices(table, inputs.slices, input_shape, &row));
-  if (inputs.sparse ? !row.IsCompatibleWith(RowShape(shape)) : !gradient.IsCompatibleWith(shape)) {
+  Shape row, own_row;
+  if (inputs.sparse) {
+    TF_RETURN_IF_ERROR(CheckSlices(table, inputs.slices, input_shape, &row));
+    TF_RETURN_IF_ERROR(RowShape(table, shape, &own_row));
+  }
+  if (inputs.sparse ? !row.IsCompatibleWith(own_row) : !gradient.IsCompatibleWith(shape)) {
     return Refuse(table, "a gradient of shape ", gradient.DebugString(),
                   " does not fit a variable of shape ", shape.DebugString(), ".");
   }

@@ -108,6 +108,19 @@ TEST(PoolsBagsOfEveryLength) {
   }
 }
 
+TEST(ALongBagIsAsExactAsAShortOne) {
+  constexpr int64_t kCount = 300001, kWidth = 21;
+  const std::vector<float> table(kWidth, 0.7f);
+  const std::vector<int32_t> zeros(kCount);
+  for (Isa isa : Isas()) {
+    std::vector<float> sum(kWidth);
+    Team team(3, ScheduleOnNewThread, isa);
+    CHECK(Pool({{{table.data(), 1}}, kWidth}, zeros.data(), zeros.data(), nullptr, kCount,
+               {{{sum.data(), 1}}, kWidth}, team));
+    for (float value : sum) CHECK(std::abs(value / (0.7 * kCount) - 1) < 5e-6);
+  }
+}
+
 TEST(PoolRefusesWhatIsOutOfRangeOrOrder) {
   constexpr int64_t kCount = 20000;
   const std::vector<float> table = Floats(4);

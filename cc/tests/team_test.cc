@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <new>
 #include <thread>
 
 #include "cc/tests/check.h"
@@ -27,6 +28,29 @@ TEST(HelpersTakePart) {
     for (++waiting; waiting < 3;) std::this_thread::yield();
   });
   CHECK(waiting == 3);
+}
+
+TEST(WhatAHelperThrowsReachesTheCallerAndTheTeamGoesOn) {
+  Team team(3, ScheduleOnNewThread);
+  const auto caller = std::this_thread::get_id();
+  std::atomic<int> waiting{0};
+  bool caught = false;
+  try {
+    team.ForEach(3, [&](int64_t) {
+      for (++waiting; waiting < 3;) std::this_thread::yield();
+      if (std::this_thread::get_id() != caller) throw std::bad_alloc();
+    });
+  } catch (const std::bad_alloc&) {
+    caught = true;
+  }
+  team.ForEach(7, [&](int64_t) { ++waiting; });
+  CHECK(caught && waiting == 10);
+}
+
+TEST(APoolThatCannotStartAHelperLeavesTheWorkToTheCaller) {
+  int runs = 0;
+  Team(4, [](auto) { throw std::bad_alloc(); }).ForEach(10, [&](int64_t) { ++runs; });
+  CHECK(runs == 10);
 }
 
 TEST(ABusyPoolDelaysNothing) {

@@ -52,7 +52,7 @@ TEST(Deduplicates) {
 
 // The table holds whole numbers, which every format keeps exactly.
 void CheckPool(Storage storage, int64_t width, int offset, bool scaled) {
-  constexpr int64_t kRows = 30, kCount = 400;
+  constexpr int64_t kRows = 30, kCount = 900, kLongBag = 2 * kBagBlock + 58;
   std::vector<float> exact(kRows * width);
   std::vector<uint16_t> halves;
   for (float& value : exact) {
@@ -64,7 +64,7 @@ void CheckPool(Storage storage, int64_t width, int offset, bool scaled) {
   const Array<uint16_t> narrow(halves, offset);
   const Array<int64_t> rows(SkewedIds(kCount, kRows - 1));
   const Array<int32_t> bags(std::vector<int32_t>(kCount, 2));
-  for (int64_t i = 70; i < kCount; ++i) bags[i] = bags[i - 1] + generator() % 9 / 3 * (i % 2);
+  for (int64_t i = kLongBag; i < kCount; ++i) bags[i] = bags[i - 1] + generator() % 9 / 3 * (i % 2);
   const int64_t total = bags[kCount - 1] + 3;
   std::vector<float> expected(total * width);
   for (int64_t i = 0; i < kCount * width; ++i) {
