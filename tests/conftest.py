@@ -4,11 +4,16 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import ctypes
 import gc
+from pathlib import Path
 
 import hypothesis
 import keras
 import pytest
 import tensorflow as tf
+
+# For the programs that tests start.
+SUPPORT = [Path(__file__).parent / "support", Path(__file__).parents[1] / "examples"]
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, SUPPORT))
 
 (CPU,) = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(CPU, [tf.config.LogicalDeviceConfiguration()] * 3)

@@ -5,12 +5,12 @@ from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.layers.embedding import DistEmbedding
 from tf_sparse.layers.table import Table
 from tf_sparse.ops.merge import deduplicate
-from tf_sparse.optimizers.adagrad import SparseAdagrad
-from tf_sparse.optimizers.adam import SparseAdam
-from tf_sparse.optimizers.loss_scale import LossScaleOptimizer
-from tf_sparse.optimizers.sgd import SparseSGD
+from tf_sparse.optimizers.options.loss_scale import LossScaleOptimizer
+from tf_sparse.optimizers.rules.adagrad import SparseAdagrad
+from tf_sparse.optimizers.rules.adam import SparseAdam
+from tf_sparse.optimizers.rules.sgd import SparseSGD
 from tf_sparse.saving.checkpoint import load_checkpoint, save_checkpoint
-from tf_sparse.saving.export import export
+from tf_sparse.serving.export import export
 
 __all__ = [
     "DistEmbedding",

@@ -13,9 +13,9 @@ import tensorflow as tf
 from tf_sparse.ops import _core, library
 from tf_sparse.ops.apply import Rule, Step, apply_kernel, apply_portably
 from tf_sparse.ops.rows import ids_of, values_of
-from tf_sparse.optimizers.adagrad import AdagradRule
-from tf_sparse.optimizers.adam import AdamRule
-from tf_sparse.optimizers.sgd import SgdRule
+from tf_sparse.optimizers.rules.adagrad import AdagradRule
+from tf_sparse.optimizers.rules.adam import AdamRule
+from tf_sparse.optimizers.rules.sgd import SgdRule
 
 TOLERANCE = 1e-5
 CUDA_OP = "CUDA op"

@@ -3,7 +3,12 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+DTypeLike: TypeAlias = str | tf.DType | np.dtype | type | None
 
 
 def number(name: str, value: Any, below: float = math.inf, at_most: float = math.inf) -> float:
@@ -34,8 +39,7 @@ def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
     return value
 
 
-def dtype_name(name: str, value: Any, choices: Sequence[str]) -> str | None:
-    """From a name, a dtype of TensorFlow or NumPy, or None."""
+def dtype_name(name: str, value: DTypeLike, choices: Sequence[str]) -> str | None:
     if value is None:
         return None
     return one_of(name, getattr(value, "name", getattr(value, "__name__", value)), choices)

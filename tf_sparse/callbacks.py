@@ -7,8 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse import arguments
-from tf_sparse.distribute.workers import from_chief, is_chief, together, wait_for_all
-from tf_sparse.keras_private import resume_fit_at
+from tf_sparse.internals.models import resume_fit_at
 from tf_sparse.saving import checkpoint, contents, manifest
 
 __all__ = ["BackupAndRestore"]
@@ -48,7 +47,7 @@ class BackupAndRestore(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         found = tf.io.gfile.exists(manifest.path(self.backup_dir))
-        resumes = from_chief(contents.workers_of(self.model), "yes" if found else "")
+        resumes = contents.transport_of(self.model).processes.from_chief("yes" if found else "")
         resume_fit_at(
             self.model, checkpoint.load(self.model, self.backup_dir).epoch if resumes else None
         )
@@ -70,8 +69,8 @@ class BackupAndRestore(keras.callbacks.Callback):
 
     def on_train_end(self, logs: Any = None) -> None:
         resume_fit_at(self.model, None)
-        workers = contents.workers_of(self.model)
-        wait_for_all(workers)
-        with together(workers):
-            if self.delete_checkpoint and is_chief(workers):
+        workers = contents.transport_of(self.model).processes
+        workers.wait_for_all()
+        with workers.together():
+            if self.delete_checkpoint and workers.is_chief:
                 checkpoint.remove(self.backup_dir)

@@ -10,7 +10,7 @@ from helpers import OPTIMIZERS, ops_of
 
 import tf_sparse
 from tf_sparse import DistEmbedding
-from tf_sparse.layers import base
+from tf_sparse.ops import library
 
 ROWS = 11
 COMBINERS = ["sum", "mean", "sqrtn"]
@@ -21,7 +21,8 @@ ONES = [[1.0] * len(bag) for bag in BAGS]
 
 @pytest.fixture(params=["kernels", "stock ops"])
 def back_end(request, monkeypatch):
-    monkeypatch.setattr(base, "exporting", lambda: request.param == "stock ops")
+    if request.param == "stock ops":
+        monkeypatch.setattr(library, "has_kernel", lambda *_: False)
 
 
 def table_of(width=5):

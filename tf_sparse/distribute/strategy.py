@@ -1,16 +1,22 @@
 """The multi-worker strategy, mended for Keras 3."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from tf_sparse import arguments
-from tf_sparse.distribute.workers import DEFAULT_TIMEOUT, Workers
-from tf_sparse.keras_private import callers, keras_is_averaging_logs, keras_is_peeking_at_a_batch
+from tf_sparse.cluster.processes import Processes
+from tf_sparse.cluster.workers import DEFAULT_TIMEOUT, Workers
+from tf_sparse.internals import call_stack, strategies
+from tf_sparse.transport import keras_loops
+from tf_sparse.transport.multi_worker import has_several_workers
 
 
-class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
+class MultiWorkerMirroredStrategy(
+    tf.distribute.MultiWorkerMirroredStrategy, keras_loops.MendsKerasLoops
+):
     """TensorFlow's strategy, under which Keras 3's `fit`, `evaluate` and `predict` work.
 
     Args:
@@ -23,8 +29,8 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
 
     def __init__(
         self,
-        cluster_resolver: Any = None,
-        communication_options: Any = None,
+        cluster_resolver: tf.distribute.cluster_resolver.ClusterResolver | None = None,
+        communication_options: tf.distribute.experimental.CommunicationOptions | None = None,
         *,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
@@ -32,60 +38,65 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
             raise ValueError("`timeout` must be a number of seconds above 0.")
         super().__init__(cluster_resolver, communication_options)
         self.timeout = float(timeout)
-        self._workers = Workers.of(self)
+        self._processes = Workers.of(self) if has_several_workers(self) else Processes()
 
+    def run(
+        self, fn: Callable[..., Any], args: Any = (), kwargs: Any = None, options: Any = None
+    ) -> Any:
+        return super().run(fn, keras_loops.with_empty_batches_hidden(args), kwargs, options)
+
+    @tf.autograph.experimental.do_not_convert
     def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
-        if keras_is_peeking_at_a_batch():
-            refuse_steps_per_execution(self)
-            # It asks for the mean of a nest of uneven batches, and wants only their shapes.
-            return self.experimental_local_results(value)[0]
-        if keras_is_averaging_logs() and self.experimental_local_results(value)[0].shape.rank == 0:
-            axis = None  # it asks for axis 0 of a scalar
-        reduce = super().reduce
-        if self._workers is None:
-            return reduce(reduce_op, value, axis)
-        return self._workers.watchdog.run(lambda: reduce(reduce_op, value, axis))
+        if call_stack.keras_is_peeking_at_a_batch():
+            keras_loops.refuse_steps_per_execution(self)
+            return keras_loops.first_replicas_batch(self, value)
+        if axis == 0 and _is_scalar(self.experimental_local_results(value)[0]):
+            axis = None  # Keras asks for axis 0 of each of its logs
+        reduce = functools.partial(super().reduce, reduce_op, value, axis)
+        return self._processes.run_stock_collective(reduce)
 
+    @tf.autograph.experimental.do_not_convert
     def gather(self, value: Any, axis: int) -> Any:
-        gather = super().gather
-        if self._workers is None:
-            return gather(value, axis)
-        return self._workers.watchdog.run(lambda: gather(value, axis))
+        return self._processes.run_stock_collective(functools.partial(super().gather, value, axis))
+
+    def experimental_distribute_dataset(
+        self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None = None
+    ) -> tf.distribute.DistributedDataset:
+        distributed = super().experimental_distribute_dataset(dataset, options)
+        if (length := self._common_length(dataset.cardinality)) is not None:
+            strategies.set_length_in_keras_loop(length)
+        return self._with_common_length(distributed)
+
+    def distribute_datasets_from_function(
+        self,
+        dataset_fn: Callable[[tf.distribute.InputContext], tf.data.Dataset],
+        options: tf.distribute.InputOptions | None = None,
+    ) -> tf.distribute.DistributedDataset:
+        distributed = super().distribute_datasets_from_function(dataset_fn, options)
+        return self._with_common_length(distributed)
+
+    def _with_common_length(
+        self, dataset: tf.distribute.DistributedDataset
+    ) -> tf.distribute.DistributedDataset:
+        if (length := self._common_length(lambda: dataset.cardinality)) is not None:
+            strategies.set_length(dataset, length)
+        return dataset
+
+    def _common_length(self, own_length: Callable[[], Any]) -> int | None:
+        """Returns the number of batches that all workers should expect, or None if they agree.
+
+        TensorFlow gives empty batches to a worker whose data has ended, until all have ended. But
+        Keras ends an epoch after as many batches as its own worker's data says that it has.
+        """
+        if self._processes.count == 1 or not tf.executing_eagerly():
+            return None
+        lengths = set(map(int, self._processes.texts(str(int(own_length())))))
+        if len(lengths) == 1:
+            return None
+        if tf.data.INFINITE_CARDINALITY in lengths:
+            return None
+        return max(lengths) if min(lengths) >= 0 else int(tf.data.UNKNOWN_CARDINALITY)
 
 
-def is_mirroring(strategy: tf.distribute.Strategy | None) -> bool:
-    """Whether there are several replicas, each with its own copy of an ordinary variable."""
-    kinds = tf.distribute.MirroredStrategy | tf.distribute.MultiWorkerMirroredStrategy
-    return isinstance(strategy, kinds) and strategy.num_replicas_in_sync > 1
-
-
-def refuse_steps_per_execution(strategy: tf.distribute.Strategy | None) -> None:
-    """Keras's loop of steps would fail later, on a placeholder that it says nothing of."""
-    if is_mirroring(strategy):
-        for model in callers(keras.Model):
-            if getattr(model, "steps_per_execution", 1) > 1:
-                raise ValueError(
-                    "`steps_per_execution` must be 1 with several replicas: TensorFlow cannot run "
-                    "its all-reduce inside the loop that Keras builds for more."
-                )
-
-
-def name_remedy_in_fit(strategy: tf.distribute.Strategy) -> None:
-    """Gives one instance of TensorFlow's class a clear error where Keras would fail in it.
-
-    `fit` fails there before it calls any layer or optimizer, so nothing else of ours could speak.
-    """
-    if isinstance(strategy, MultiWorkerMirroredStrategy) or "reduce" in vars(strategy):
-        return
-    reduce = strategy.reduce
-
-    def explained(*args: Any, **kwargs: Any) -> Any:
-        if keras_is_peeking_at_a_batch() or keras_is_averaging_logs():
-            raise RuntimeError(
-                "Keras 3's `fit` and `evaluate` do not work under "
-                "tf.distribute.MultiWorkerMirroredStrategy. Use "
-                "tf_sparse.distribute.MultiWorkerMirroredStrategy, which takes the same arguments."
-            )
-        return reduce(*args, **kwargs)
-
-    strategy.reduce = explained
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, tf.Tensor) and value.shape.rank == 0

@@ -1,27 +1,34 @@
 """Many tables in one layer."""
 
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
-from tf_sparse.distribute.layout import Section
-from tf_sparse.distribute.partition import Partition
-from tf_sparse.distribute.planner import Plan, Request, section_of
-from tf_sparse.layers import features as forms
-from tf_sparse.layers import ids as id_rules
+from tf_sparse.arguments import DTypeLike
 from tf_sparse.layers.base import TableLayer, makes_mask
-from tf_sparse.layers.features import Feature
+from tf_sparse.layers.inputs import features as forms
+from tf_sparse.layers.inputs import ids as id_rules
+from tf_sparse.layers.inputs.features import AnyTensor
 from tf_sparse.layers.table import Table
+from tf_sparse.layers.table_set import Stacking
 from tf_sparse.ops.checks import FeatureName
-from tf_sparse.optimizers.constraints import acts_on_each_row
+from tf_sparse.optimizers.options.constraints import acts_on_each_row
+from tf_sparse.storage.keras_store import Store
+from tf_sparse.storage.layout import Section
+from tf_sparse.storage.partition import Partition
+from tf_sparse.storage.planner import MAX_REPLICATED_ROWS, Demand, Plan, section_of
 
 # Their penalty on several tables' rows is the sum of those on each table's.
 _ADDITIVE = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2, type(None))
 _SHARED_OPTIONS = ("placement", "embeddings_regularizer", "embeddings_constraint")
+# Below this, a replicated table costs a step too little to warn of.
+_NOTICEABLE_BYTES = 1 << 20
 
 
 @keras.saving.register_keras_serializable("tf_sparse")
@@ -51,12 +58,14 @@ class DistEmbeddingCollection(TableLayer):
         **kwargs: The arguments of `keras.Layer`.
     """
 
+    _features: dict[str, str]  # the table of each
+
     def __init__(
         self,
         tables: Mapping[str, Table],
         features: Mapping[str, str] | None = None,
         *,
-        wire_dtype: Any = None,
+        wire_dtype: DTypeLike = None,
         **kwargs: Any,
     ) -> None:
         _check_dict("tables", tables, Table, "tf_sparse.Table")
@@ -68,40 +77,44 @@ class DistEmbeddingCollection(TableLayer):
                     f"Feature '{feature}' is given the table '{table}', but the tables are "
                     f"{list(tables)}."
                 )
-        super().__init__(tables, features, wire_dtype, **kwargs)
+        super().__init__(tables, wire_dtype, **kwargs)
+        object.__setattr__(self, "_features", dict(features))  # untracked, as it holds no weight
 
     @property
     def plan(self) -> Plan:
         """Each table's `sharding` and `devices`. It can be read before any memory is taken."""
-        holders = {placement: self._replicas(placement).holders for placement in ("auto", "host")}
-        requests = {}
-        for name, table in self._own.tables.items():
+        tables = self._tables
+        holders = {place: tables.devices_for(place).holder_count for place in ("auto", "host")}
+        demands = {}
+        for name, table in self._tables.options.items():
             rows = Partition.create(
                 table.input_dim, table.num_shards, table.partition, holders[table.placement]
             )
-            sizes = table.output_dim, self._storage_dtype(table).size
-            requests[name] = Request(table.sharding, rows, *sizes, table.placement == "host")
-        # A copy on another parameter server would be no nearer to a worker.
-        return Plan(requests, holders["auto"], holders["host"], not self._replicas().on_servers)
+            sizes = table.output_dim, tables.dtype_of(table).size
+            demands[name] = Demand(table.sharding, rows, *sizes, table.placement == "host")
+        copies = tables.transport.allows_replicated_tables
+        return Plan(demands, holders["auto"], holders["host"], copies)
 
-    def _stacking(self) -> dict[str, dict[str, Section]]:
+    def _stacking(self) -> Stacking:
         """Neither the stacks nor the order within them depend on the plan, so files do not."""
         plan = self.plan
-        stacks: dict[Any, dict[str, Section]] = defaultdict(dict)
+        stacks: dict[Hashable, dict[str, Section]] = defaultdict(dict)
         for name in plan:
-            table = self._own.tables[name]
+            table = self._tables.options[name]
             regularizer, constraint = table.embeddings_regularizer, table.embeddings_constraint
             alone = type(regularizer) not in _ADDITIVE or not acts_on_each_row(constraint)
             config = table.get_config()
             options = repr([config[option] for option in _SHARED_OPTIONS])
-            key = name if alone else (table.output_dim, self._storage_dtype(table), options)
+            key = name if alone else (table.output_dim, self._tables.dtype_of(table), options)
             stacks[key][name] = section_of(plan, name)
+            _warn_if_large_and_replicated(name, table, plan)
         return {f"embeddings{index}": stack for index, stack in enumerate(stacks.values())}
 
     def _known(self, table: str) -> str:
-        if table not in self._own.tables:
+        if table not in self._tables.options:
             raise ValueError(
-                f"Layer '{self.name}' has no table {table!r}, but only {list(self._own.tables)}."
+                f"Layer '{self.name}' has no table {table!r}, but only "
+                f"{list(self._tables.options)}."
             )
         return table
 
@@ -109,15 +122,15 @@ class DistEmbeddingCollection(TableLayer):
         """Returns a copy of one whole table, in id order. Every worker must call this."""
         return self._read(self._known(name))
 
-    def set_table(self, name: str, array: Any) -> None:
+    def set_table(self, name: str, array: ArrayLike) -> None:
         """Overwrites one whole table with an `(input_dim, output_dim)` array in id order."""
         self._write(self._known(name), array, f"Table '{name}'")
 
     def _table_of(self, feature: str) -> Table:
-        return self._own.tables[self._own.features[feature]]
+        return self._tables.options[self._features[feature]]
 
     def _check_names(self, features: Any, weights: Any) -> None:
-        known = self._own.features
+        known = self._features
         for argument, given in (
             ("features", features),
             ("weights", {} if weights is None else weights),
@@ -147,31 +160,26 @@ class DistEmbeddingCollection(TableLayer):
         return super().__call__(ids, **kwargs)
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, features: Mapping[str, Any], weights: Any = None) -> dict[str, Any]:
-        by_stack = defaultdict(list)
+    def call(
+        self, features: Mapping[str, AnyTensor], weights: Mapping[str, AnyTensor] | None = None
+    ) -> dict[str, AnyTensor]:
         # In the order of the stacked rows, so that the update can sort each table's ids apart.
-        for name, table in sorted(self._own.features.items(), key=lambda pair: pair[::-1]):
-            first_row, own_weights = self._place(table)[1].first, (weights or {}).get(name)
-            feature = Feature.of(
-                FeatureName(name), self._table_of(name), first_row, features[name], own_weights
-            )
-            by_stack[self._own.places[table][0]].append(feature)
-        outputs: dict[str, Any] = {}
-        for index, own in by_stack.items():
-            names = [feature.name for feature in own]
-            outputs.update(zip(names, self._pool(self._own.stacks[index], own), strict=True))
-        return {name: outputs[name] for name in self._own.features}
+        in_order = sorted(self._features.items(), key=lambda pair: pair[::-1])
+        outputs = self._look_up(
+            [(FeatureName(n), table, features[n], (weights or {}).get(n)) for n, table in in_order]
+        )
+        return {name: outputs[name] for name in self._features}
 
     def compute_mask(self, features: Mapping[str, Any], previous_mask: Any = None) -> Any:
         return {
             name: keras.ops.not_equal(features[name], 0)
             if makes_mask(self._table_of(name))
             else None
-            for name in self._own.features
+            for name in self._features
         }
 
     def compute_output_shape(self, input_shape: Mapping[str, Any]) -> dict[str, Any]:
-        names = self._own.features
+        names = self._features
         return {name: forms.output_shape(self._table_of(name), input_shape[name]) for name in names}
 
     def compute_output_spec(self, features: Mapping[str, Any], weights: Any = None) -> Any:
@@ -183,40 +191,52 @@ class DistEmbeddingCollection(TableLayer):
                 (weights or {}).get(name),
                 self.compute_dtype,
             )
-            for name in self._own.features
+            for name in self._features
         }
 
-    def save_own_variables(self, store: Any) -> None:
-        for name in self._own.places:
-            store[_store_key(name)] = self._place(name)[1].read()
+    def save_own_variables(self, store: Store) -> None:
+        for name in self._tables.options if self._tables.stacks else []:
+            store[_store_key(name)] = self._span(name).read()
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: Store) -> None:
         if not len(store.keys()) and not self.built:
             return
-        windows = {_store_key(name): self._place(name)[1] for name in self._own.tables}
-        if set(store.keys()) != set(windows):
+        spans = {_store_key(name): self._span(name) for name in self._tables.options}
+        if set(store.keys()) != set(spans):
             raise ValueError(
-                f"Layer '{self.name}' has {sorted(windows)}, but the file has "
+                f"Layer '{self.name}' has {sorted(spans)}, but the file has "
                 f"{sorted(store.keys())} for it."
             )
-        sources = {key: store[key] for key in windows}
-        for key, window in windows.items():
-            window.check_shape(sources[key].shape)
-        for key, window in windows.items():
-            window.write(sources[key])
+        sources = {key: store[key] for key in spans}
+        for key, span in spans.items():
+            span.check_shape(sources[key].shape)
+        for key, span in spans.items():
+            span.write(sources[key])
 
     def get_config(self) -> dict[str, Any]:
         # Lists of pairs, because Keras reads a meaning into some keys of a dict.
         return {
             **super().get_config(),
-            "tables": [[name, table.get_config()] for name, table in self._own.tables.items()],
-            "features": [list(pair) for pair in self._own.features.items()],
+            "tables": [[name, table.get_config()] for name, table in self._tables.options.items()],
+            "features": [list(pair) for pair in self._features.items()],
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "DistEmbeddingCollection":
         tables = {name: Table.from_config(own) for name, own in config["tables"]}
         return cls(**{**config, "tables": tables, "features": dict(config["features"])})
+
+
+def _warn_if_large_and_replicated(name: str, table: Table, plan: Plan) -> None:
+    size = max(plan[name].bytes_by_device)
+    is_large = table.input_dim > MAX_REPLICATED_ROWS and size >= _NOTICEABLE_BYTES
+    if is_large and section_of(plan, name).copies > 1:
+        warnings.warn(
+            f"Table '{name}' is replicated, so every step sums a gradient for the whole table "
+            f'({size / 2**20:,.0f} MiB) over the replicas. With sharding="auto" or "rows" a step '
+            "costs only the rows that it touches.",
+            stacklevel=2,
+        )
 
 
 def _store_key(table: str) -> str:

@@ -6,14 +6,18 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
-from tf_sparse.distribute import keras_store
-from tf_sparse.distribute.layout import Section
-from tf_sparse.distribute.partition import Partition
-from tf_sparse.layers import features as forms
-from tf_sparse.layers import ids as id_rules
+from tf_sparse.arguments import DTypeLike
 from tf_sparse.layers.base import TableLayer, makes_mask
+from tf_sparse.layers.inputs import features as forms
+from tf_sparse.layers.inputs import ids as id_rules
+from tf_sparse.layers.inputs.features import AnyTensor
 from tf_sparse.layers.table import Table
+from tf_sparse.layers.table_set import Stacking
+from tf_sparse.storage import keras_store
+from tf_sparse.storage.layout import Section
+from tf_sparse.storage.partition import Partition
 
 # The name of the one table, and of its variables.
 _TABLE = "embeddings"
@@ -79,9 +83,9 @@ class DistEmbedding(TableLayer):
         partition: str | Sequence[int] = "mod",
         out_of_range: str = "error",
         combiner: str | None = None,
-        table_dtype: Any = None,
+        table_dtype: DTypeLike = None,
         placement: str = "auto",
-        wire_dtype: Any = None,
+        wire_dtype: DTypeLike = None,
         weights: Any = None,
         embeddings_regularizer: Any = None,
         embeddings_constraint: Any = None,
@@ -103,33 +107,33 @@ class DistEmbedding(TableLayer):
             embeddings_regularizer=embeddings_regularizer,
             embeddings_constraint=embeddings_constraint,
         )
-        super().__init__({_TABLE: table}, {}, wire_dtype, **kwargs)
+        super().__init__({_TABLE: table}, wire_dtype, **kwargs)
         for option in self._table_config():
             setattr(self, option, getattr(table, option))
         if weights is not None:
-            self._place(_TABLE)
+            self._built_tables()
 
     @property
     def _table(self) -> Table:
-        return self._own.tables[_TABLE]
+        return self._tables.options[_TABLE]
 
     def _table_config(self) -> dict[str, Any]:
         return {
             name: value for name, value in self._table.get_config().items() if name != "sharding"
         }
 
-    def _stacking(self) -> dict[str, dict[str, Section]]:
+    def _stacking(self) -> Stacking:
         table = self._table
-        devices = self._replicas(table.placement).holders
+        devices = self._tables.devices_for(table.placement).holder_count
         partition = Partition.create(table.input_dim, table.num_shards, table.partition, devices)
         return {_TABLE: {_TABLE: Section(partition)}}
 
     @property
     def embeddings(self) -> keras.Variable:
         """The table's variable, if it has one shard."""
-        if not self._own.stacks:
+        if not self._tables.stacks:
             raise AttributeError(f"Build layer '{self.name}' before using its `embeddings`.")
-        if not self._own.stacks[0].array.is_whole:
+        if not self._tables.stacks[0].array.is_one_variable:
             raise AttributeError(
                 f"Layer '{self.name}' is sharded, so no one variable holds its table. "
                 "Use `get_table` and `set_table`."
@@ -140,7 +144,7 @@ class DistEmbedding(TableLayer):
         """Returns a copy of the whole table, in id order. Every worker must call this."""
         return self._read(_TABLE)
 
-    def set_table(self, array: Any) -> None:
+    def set_table(self, array: ArrayLike) -> None:
         """Overwrites the whole table with an `(input_dim, output_dim)` array in id order."""
         self._write(_TABLE, array, f"Layer '{self.name}'")
 
@@ -150,35 +154,27 @@ class DistEmbedding(TableLayer):
             kwargs["weights"] = forms.weights_as_tensor(weights, self.name)
         return super().__call__(id_rules.as_tensor(inputs, self.name), **kwargs)
 
-    def call(self, inputs: Any, weights: Any = None) -> Any:
-        table, (stack, _) = self._table, self._place(_TABLE)
-        if table.combiner is not None:
-            return self._pool(stack, [forms.Feature.of(self.name, table, 0, inputs, weights)])[0]
-        forms.check_inputs(self.name, table, inputs, weights)
-        if isinstance(inputs, tf.RaggedTensor):
-            return inputs.with_flat_values(self.call(inputs.flat_values))
-        rows = id_rules.to_rows(inputs, table.input_dim, table.out_of_range, self.name)
-        found = self._look_up(stack, rows)
-        if inputs.shape.rank != 1:
-            found = tf.reshape(found, tf.concat([tf.shape(inputs), [table.output_dim]], 0))
-        found.set_shape(inputs.shape.concatenate([table.output_dim]))
-        return tf.cast(found, self.compute_dtype)
+    @tf.autograph.experimental.do_not_convert
+    def call(self, inputs: AnyTensor, weights: AnyTensor | None = None) -> AnyTensor:
+        return self._look_up([(self.name, _TABLE, inputs, weights)])[self.name]
 
-    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
+    def compute_mask(self, inputs: AnyTensor, previous_mask: object = None) -> AnyTensor | None:
         return keras.ops.not_equal(inputs, 0) if makes_mask(self._table) else None
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, ...]:
         return forms.output_shape(self._table, input_shape)
 
-    def compute_output_spec(self, inputs: Any, weights: Any = None) -> keras.KerasTensor:
+    def compute_output_spec(
+        self, inputs: AnyTensor, weights: AnyTensor | None = None
+    ) -> keras.KerasTensor:
         return forms.output_spec(self.name, self._table, inputs, weights, self.compute_dtype)
 
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: keras_store.Store) -> None:
         keras_store.save_variables(self.weights, store)
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: keras_store.Store) -> None:
         if len(store.keys()) > 0 or self.built:
-            keras_store.load_variables(self._place(_TABLE)[0].array.shards, store, self.name)
+            keras_store.load_variables(self._built_tables().stacks[0].shards, store, self.name)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._table_config()}

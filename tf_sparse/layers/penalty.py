@@ -1,41 +1,132 @@
-"""A regularizer on the rows that a batch reads. On the variable it would make gradients dense."""
+"""A regularizer on the rows that a forward pass reads. On the variable it would cost the table.
 
+A loss cannot leave the loop or the branch that computed it. There a lookup only notes its ids, and
+the rows are looked up again when the layer's `losses` are read.
+"""
+
+import weakref
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from tf_sparse.distribute.sharded_array import ShardedArray
-from tf_sparse.layers.ids import Rows
+from tf_sparse.internals import graphs
+from tf_sparse.ops.back_end import BackEnd
+from tf_sparse.storage.devices import placed
+from tf_sparse.transport.base import Transport
+from tf_sparse.transport.stack import Request, Stack
+
+_ABSENT = -1
+
+
+class Penalties:
+    """Those of one layer's stacks, during the latest forward pass."""
+
+    def __init__(self) -> None:
+        self.graph: tf.Graph | None = None  # in which the pass began
+        # Nested functions that look a stack up. Keras may use their traces again in later passes.
+        self.functions: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
+        self._by_stack: dict[Stack, RowPenalty] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Penalties, ()
+
+    def begin_forward_pass(self) -> None:
+        self.graph, self._by_stack = graphs.current_graph(), {}
+
+    def of(self, stack: Stack, transport: Transport) -> "RowPenalty | None":
+        if stack.regularizer is None:
+            return None
+        return self._by_stack.setdefault(stack, RowPenalty(self, stack, transport))
+
+    def take_new(self) -> list[tf.Tensor]:
+        """Returns the losses that have come up since the last call."""
+        losses = [loss for penalty in self._by_stack.values() for loss in penalty.losses]
+        for penalty in self._by_stack.values():
+            penalty.losses = []
+        return losses
+
+    def settle(self) -> None:
+        """Computes the losses of noted ids, or raises if some lookup could leave no trace."""
+        if graphs.current_graph() is not self.graph:
+            return
+        for penalty in self._by_stack.values():
+            penalty.settle()
+        if not self._by_stack:
+            for path in self.functions.values():
+                raise _refusal(path, "a nested tf.function")
 
 
 class RowPenalty:
-    """Counts each row once in a forward pass, however often the layer is called in it."""
+    """Counts each row of a stack once in a forward pass, however often it is looked up."""
 
-    def __init__(self) -> None:
-        self._loss: tf.Tensor | None = None
-        self._seen: tf.Tensor | None = None
+    def __init__(self, layer: Penalties, stack: Stack, transport: Transport) -> None:
+        self.losses: list[tf.Tensor] = []
+        self._layer, self._stack, self._transport = layer, stack, transport
+        self._counted: dict[tf.Graph | None, tf.Tensor] = {}  # the ids, in each graph
+        self._noted: tf.Tensor | None = None  # the handle of a set of ids
+        self._obstacle: str | None = None
 
-    def __reduce__(self) -> Any:
-        return RowPenalty, ()
+    def add(self, request: Request, found: tf.Tensor, back_end: BackEnd) -> None:
+        """Takes a request without bags, and the rows that it found."""
+        ids, graph = request.ids, graphs.current_graph()
+        if request.present is not None:
+            ids = tf.where(request.present, ids, _ABSENT)
+        if back_end is BackEnd.MAPPED:
+            self._obstacle = "tf.vectorized_map"
+        elif graph is self._layer.graph:
+            self._count(ids, found)
+        elif not any(outer is self._layer.graph for outer in graphs.enclosing_graphs()):
+            self._obstacle = "a nested tf.function"
+            if graph is not None:
+                self._layer.functions[graph] = self._stack.array.path
+            self._count(ids, found)  # for a caller that reads the losses in there
+        elif back_end in (BackEnd.XLA, BackEnd.EXPORT):
+            self._obstacle = "a loop or a branch that is compiled with XLA or exported"
+        else:
+            self._note(ids)
 
-    def add(self, layer: keras.Layer, table: ShardedArray, rows: Rows, found: tf.Tensor) -> None:
-        numbers = rows.numbers if rows.present is None else tf.where(rows.present, rows.numbers, -1)
-        # Keras clears a layer's losses when a forward pass begins.
-        same_pass = any(loss is self._loss for loss in layer.losses)
-        earlier = self._seen if same_pass else tf.constant([-1], tf.int64)
-        self._seen = tf.concat([earlier, numbers], 0)
+    def settle(self) -> None:
+        stack = self._stack
+        if self._obstacle:
+            raise _refusal(stack.array.path, self._obstacle)
+        if self._noted is None:
+            return
+        with tf.device("CPU:0"):
+            keys = tf.raw_ops.LookupTableExportV2(
+                table_handle=self._noted, Tkeys=tf.int64, Tvalues=tf.int64
+            ).keys
+        ids = tf.sort(tf.boolean_mask(tf.reshape(keys, [-1]), tf.reshape(keys, [-1]) != _ABSENT))
+        self._noted, stack.has_extra_occurrences = None, True
+        back_end = BackEnd.of_lookup(stack.compute_dtype, stack.shards[0].variable.device)
+        with placed(stack.lookup_device):
+            (found,) = self._transport.look_up(stack, Request(ids, []), back_end)
+        self._count(ids, found)
 
-        positions = tf.range(tf.size(self._seen))
-        _, group = tf.unique(self._seen)
+    def _note(self, ids: tf.Tensor) -> None:
+        if self._noted is None:
+            assert self._layer.graph is not None
+            with self._layer.graph.as_default(), tf.device("CPU:0"):
+                self._noted = tf.raw_ops.AnonymousMutableHashTable(
+                    key_dtype=tf.int64, value_dtype=tf.int64
+                )
+        with tf.device("CPU:0"):
+            tf.raw_ops.LookupTableInsertV2(table_handle=self._noted, keys=ids, values=ids)
+
+    def _count(self, ids: tf.Tensor, found: tf.Tensor) -> None:
+        graph = graphs.current_graph()
+        earlier = self._counted.get(graph, tf.constant([_ABSENT], tf.int64))
+        self._counted[graph] = every_id = tf.concat([earlier, ids], 0)
+        positions = tf.range(tf.size(every_id))
+        _, group = tf.unique(every_id)
         first = tf.math.unsorted_segment_min(positions, group, tf.size(group))
         is_first = tf.equal(tf.gather(first, group), positions)[tf.size(earlier) :]
-        assert table.row_regularizer is not None
-        self._loss = table.row_regularizer(tf.boolean_mask(found, is_first))
-        context = tf.distribute.get_replica_context()
-        replicas = context.num_replicas_in_sync if context else 1
-        if replicas > 1 or table.replicas.on_servers:
-            # Only a row's owner can count it once, so the optimizer adds the gradient there. This
-            # is for the logs, where Keras divides by the number of replicas.
-            self._loss = tf.stop_gradient(self._loss) * replicas
-        layer.add_loss(self._loss)
+        assert self._stack.regularizer is not None
+        penalty = self._stack.regularizer(tf.boolean_mask(found, is_first))
+        self.losses.append(self._transport.penalty_in_loss(penalty))
+
+
+def _refusal(table: str, place: str) -> ValueError:
+    return ValueError(
+        f"'{table}' has an `embeddings_regularizer` and is looked up inside {place}, from where "
+        "the penalty cannot reach the loss. Look it up outside, or use the optimizer's `l2`."
+    )

@@ -5,11 +5,12 @@ from typing import Any
 
 import keras
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tf_sparse import arguments
-from tf_sparse.distribute.partition import Partition
-from tf_sparse.distribute.planner import SHARDINGS
-from tf_sparse.optimizers.constraints import acts_on_each_row
+from tf_sparse.optimizers.options.constraints import acts_on_each_row
+from tf_sparse.storage.partition import Partition
+from tf_sparse.storage.planner import SHARDINGS
 
 
 @keras.saving.register_keras_serializable("tf_sparse")
@@ -39,7 +40,7 @@ class Table:
         partition: str | Sequence[int] = "mod",
         out_of_range: str = "error",
         combiner: str | None = None,
-        table_dtype: Any = None,
+        table_dtype: arguments.DTypeLike = None,
         placement: str = "auto",
         weights: Any = None,
         embeddings_regularizer: Any = None,
@@ -100,7 +101,7 @@ def check_constraint(table: Table, shards: int) -> None:
         )
 
 
-def checked_values(table: Table, array: Any, subject: str) -> np.ndarray:
+def checked_values(table: Table, array: ArrayLike, subject: str) -> np.ndarray:
     values = np.asarray(array)
     if values.shape != (table.input_dim, table.output_dim) or values.dtype.kind in "OSUcMm":
         raise ValueError(

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from tf_sparse.ops import checks, library, rows
+from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.merge import merge_portably
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rounding import round_stochastically
@@ -20,7 +21,7 @@ class Rule(Protocol):
         """The `kName` of the C++ rule."""
 
     @property
-    def hyperparameters(self) -> Sequence[Any]:
+    def hyperparameters(self) -> Sequence[float | tf.Tensor]:
         """Numbers or float64 scalars, in the order that the C++ rule reads them."""
 
     def update(
@@ -34,8 +35,8 @@ class Step:
     """All that one update needs besides the variables."""
 
     rule: Rule
-    learning_rate: Any  # a number or a float64 scalar
-    gradient_scale: Any = 1.0
+    learning_rate: float | tf.Tensor  # a float64 scalar
+    gradient_scale: float = 1.0
     weight_decay: float = 0.0
     l2: float = 0.0
     duplicates: str = "sum"
@@ -45,17 +46,19 @@ class Step:
 
 
 def apply(
-    step: Step, variable: tf.Variable, states: Sequence[tf.Variable], gradient: checks.Gradient
-) -> Any:
+    step: Step, variable: tf.Variable, states: Sequence[tf.Variable], gradient: rows.Gradient
+) -> tf.Operation | None:
     """Updates the rows that a standardized gradient touches. Returns the op."""
     values = tf.cast(rows.values_of(gradient), rows.compute_dtype(variable.dtype))
-    back_end = apply_kernel if library.has_kernel(values.dtype, variable.device) else apply_portably
-    return back_end(step, variable, states, rows.with_values(gradient, values))
+    in_kernel = BackEnd.of(values.dtype, variable.device) is BackEnd.KERNEL
+    return (apply_kernel if in_kernel else apply_portably)(
+        step, variable, states, rows.with_values(gradient, values)
+    )
 
 
 def apply_kernel(
-    step: Step, variable: tf.Variable, states: Sequence[tf.Variable], gradient: checks.Gradient
-) -> Any:
+    step: Step, variable: tf.Variable, states: Sequence[tf.Variable], gradient: rows.Gradient
+) -> tf.Operation | None:
     common = {
         "variable": variable.handle,
         "states": [state.handle for state in states],
@@ -80,8 +83,8 @@ def apply_kernel(
 
 
 def apply_portably(
-    step: Step, variable: tf.Variable, states: Sequence[tf.Variable], gradient: checks.Gradient
-) -> Any:
+    step: Step, variable: tf.Variable, states: Sequence[tf.Variable], gradient: rows.Gradient
+) -> tf.Operation | None:
     checked = checks.enforce(checks.check_gradient(gradient, variable.shape, step.table))
     if 0 in variable.shape or rows.values_of(gradient).shape.num_elements() == 0:
         return tf.group(checked)  # XLA cannot gather from an empty array

@@ -4,14 +4,13 @@ XLA cannot raise, so there they are not enforced.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse.keras_private import compiling_with_xla
+from tf_sparse.internals.graphs import compiling_with_xla
 from tf_sparse.ops.picked import Picked
-
-Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
+from tf_sparse.ops.rows import Gradient
 
 _ONE_ROW_EACH = "the gradient must have one row for each id, but has shape "
 
@@ -65,13 +64,16 @@ def enforce(checks: Sequence[Check]) -> list[Any]:
                 raise tf.errors.InvalidArgumentError(None, None, check.text().numpy().decode())
         return []
 
+    holds = all_hold(checks)
+
     def fail() -> tf.Tensor:
         # The op would put a backslash before each quote.
         unquoted = tf.strings.regex_replace(first_complaint(checks), "['\"]", "")
-        with tf.control_dependencies([tf.raw_ops.Assert(condition=False, data=[unquoted])]):
+        # `tf.vectorized_map` runs both branches, so the condition cannot be a plain False.
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=holds, data=[unquoted])]):
             return tf.constant(False)
 
-    return [tf.cond(all_hold(checks), lambda: tf.constant(True), fail)]
+    return [tf.cond(holds, lambda: tf.constant(True), fail)]
 
 
 def check_ids(good: tf.Tensor, ids: tf.Tensor, table: str, complaint: Sequence[Any]) -> Check:
@@ -85,14 +87,14 @@ def check_ids(good: tf.Tensor, ids: tf.Tensor, table: str, complaint: Sequence[A
     return Check(tf.reduce_all(good), message)
 
 
-def in_range(ids: tf.Tensor, rows: Any) -> tf.Tensor:
+def in_range(ids: tf.Tensor, rows: int | tf.Tensor) -> tf.Tensor:
     """Negative `rows` means no upper limit."""
     ids = tf.cast(ids, tf.int64)
     below = ids < rows if isinstance(rows, int) and rows >= 0 else (ids < rows) | (rows < 0)
     return (ids >= 0) & below
 
 
-def outside(rows: Any) -> list[Any]:
+def outside(rows: int | tf.Tensor) -> list[Any]:
     if isinstance(rows, int) and rows < 0:
         return ["is negative. Map the ids into range."]
     limit = str(rows) if isinstance(rows, int) else rows
@@ -131,7 +133,7 @@ def standardize(gradient: Any, shape: tf.TensorShape, table: str) -> Gradient:
     return tf.IndexedSlices(values, ids, gradient.dense_shape)
 
 
-def check_slices(slices: tf.IndexedSlices, rows: Any, table: str) -> list[Check]:
+def check_slices(slices: tf.IndexedSlices, rows: int | tf.Tensor, table: str) -> list[Check]:
     if Picked.behind(slices, rows):
         return []
     ids, values = slices.indices, slices.values

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlparse
 
 import tensorflow as tf
 
-from tf_sparse.keras_private import compiling_with_xla, declare_read_only
+from tf_sparse.internals.graphs import declare_read_only
 
 _FOLDER = Path(__file__).parent
 
@@ -69,7 +69,7 @@ def load(folder: Path) -> tuple[dict[str, Any], Any]:
 
 BUILD, kernels = load(_FOLDER)
 
-# distribute/backward.py gives lookups their gradients.
+# transport/backward.py gives lookups their gradients.
 for _op in ("Deduplicate", "DeduplicateSpread", "PackBags", "Pool", "PoolVariable", "Unique"):
     tf.no_gradient(f"TfSparse{_op}")
 declare_read_only("TfSparsePoolVariable")
@@ -110,8 +110,8 @@ def _device_type(device: str) -> str:
 
 
 def has_kernel(dtype: tf.DType, device: str = "") -> bool:
-    """Whether a custom op can compute in this dtype here. If not, the portable form does."""
-    if dtype != tf.float32 or compiling_with_xla():
+    """Whether our ops can compute in this dtype on this device, or else on the caller's."""
+    if dtype != tf.float32:
         return False
     kind = _device_type(device)
     return kind == "CPU" or (kind == "GPU" and cuda_works())

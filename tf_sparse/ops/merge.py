@@ -1,11 +1,12 @@
 """Merges the rows of a sparse gradient that have the same id."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse.keras_private import compiling_with_xla
+from tf_sparse.internals.graphs import compiling_with_xla
 from tf_sparse.ops import checks, library
+from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import along_rows, compute_dtype
 
@@ -29,7 +30,10 @@ class Merged(NamedTuple):
 
 
 def merge(
-    slices: tf.IndexedSlices, rows: Any, table: str = "", occurrences: tf.Tensor | None = None
+    slices: tf.IndexedSlices,
+    rows: int | tf.Tensor,
+    table: str = "",
+    occurrences: tf.Tensor | None = None,
 ) -> Merged:
     """Merges standardized slices whose ids must be below `rows`, unless that is negative.
 
@@ -47,17 +51,17 @@ def merge(
             )
         )
     values = tf.cast(slices.values, compute_dtype(slices.dtype))
-    if library.has_kernel(values.dtype):
+    if BackEnd.of(values.dtype) is BackEnd.KERNEL:
         return Merged(*library.kernels.tf_sparse_deduplicate(slices.indices, values, rows, table))
     return merge_portably(tf.IndexedSlices(values, slices.indices), rows, table)
 
 
-def unique(ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def unique(ids: tf.Tensor, back_end: BackEnd) -> tuple[tf.Tensor, tf.Tensor]:
     """The distinct values of int64 ids that are not negative, and each id's place among them."""
-    return (library.kernels.tf_sparse_unique if library.has_kernel(tf.float32) else tf.unique)(ids)
+    return (library.kernels.tf_sparse_unique if back_end is BackEnd.KERNEL else tf.unique)(ids)
 
 
-def merge_portably(slices: tf.IndexedSlices, rows: Any, table: str) -> Merged:
+def merge_portably(slices: tf.IndexedSlices, rows: int | tf.Tensor, table: str) -> Merged:
     """`merge` in stock ops. `tf.unique_with_counts` would be shorter, but XLA cannot compile it."""
     with tf.control_dependencies(checks.enforce(checks.check_slices(slices, rows, table))):
         ids, values = (

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_sparse.ops import library
+from tf_sparse.ops.autodiff import dense_shape
+from tf_sparse.ops.back_end import BackEnd
 
 
 class Picked(NamedTuple):
@@ -24,11 +26,11 @@ class Picked(NamedTuple):
         scales = None if self.scales is None else tf.gather(self.scales, places)
         return Picked(self.matrices, tf.gather(self.picks, places), scales)
 
-    def op_inputs(self) -> dict[str, Any]:
+    def op_inputs(self) -> dict[str, tf.Tensor]:
         return {"picks": self.picks, "scales": scales_input(self.scales)}
 
     def values(self, ids: tf.Tensor | None = None, table_rows: int = -1) -> tf.Tensor:
-        if library.has_kernel(self.matrices[0].dtype):
+        if BackEnd.of(self.matrices[0].dtype) is BackEnd.KERNEL:
             ids = self.picks if ids is None else ids
             return library.kernels.tf_sparse_spread(
                 self.matrices, ids, **self.op_inputs(), table_rows=table_rows
@@ -42,10 +44,10 @@ class Picked(NamedTuple):
 
     def slices(self, ids: tf.Tensor, shape: Sequence[int]) -> tf.IndexedSlices:
         """The caller vouches that the ids are rows of a table of this shape."""
-        return tf.IndexedSlices(self.values(ids, shape[0]), ids, tf.constant(list(shape), tf.int64))
+        return tf.IndexedSlices(self.values(ids, shape[0]), ids, dense_shape(shape))
 
     @classmethod
-    def behind(cls, slices: Any, table_rows: Any) -> "Picked | None":
+    def behind(cls, slices: object, table_rows: int | tf.Tensor) -> "Picked | None":
         """What `slices` made these from, if it did so in this graph and for such a table."""
         if not isinstance(slices, tf.IndexedSlices) or not tf.is_symbolic_tensor(slices.values):
             return None

@@ -3,25 +3,27 @@
 Under XLA a write to a row past the end is dropped, which is how fixed-size id lists are padded.
 """
 
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 
-def compute_dtype(dtype: Any) -> tf.DType:
+
+def compute_dtype(dtype: tf.DType | str) -> tf.DType:
     """The dtype of arithmetic and state for a variable. Adam's epsilon underflows in float16."""
     return tf.float64 if tf.as_dtype(dtype) == tf.float64 else tf.float32
 
 
-def ids_of(gradient: Any) -> tf.Tensor | None:
+def ids_of(gradient: Gradient) -> tf.Tensor | None:
     return gradient.indices if isinstance(gradient, tf.IndexedSlices) else None
 
 
-def values_of(gradient: Any) -> tf.Tensor:
+def values_of(gradient: Gradient) -> tf.Tensor:
     return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
 
 
-def with_values(gradient: Any, values: tf.Tensor) -> Any:
+def with_values(gradient: Gradient, values: tf.Tensor) -> Gradient:
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
     return values
@@ -31,7 +33,7 @@ def read(variable: tf.Variable, ids: tf.Tensor | None) -> tf.Tensor:
     return variable.read_value() if ids is None else variable.sparse_read(ids)
 
 
-def write(variable: tf.Variable, ids: tf.Tensor | None, values: tf.Tensor) -> Any:
+def write(variable: tf.Variable, ids: tf.Tensor | None, values: tf.Tensor) -> tf.Operation | None:
     """Returns the op. `ids` must be distinct; with ids, `values` may be a scalar."""
     values = tf.cast(values, variable.dtype)
     if ids is None:
@@ -46,7 +48,7 @@ def along_rows(per_row: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     return tf.reshape(per_row, tf.concat([tf.shape(per_row), ones], 0))
 
 
-def no_slices(variable: Any) -> tf.IndexedSlices:
+def no_slices(variable: tf.Variable) -> tf.IndexedSlices:
     """The gradient that touches no row."""
     values = tf.zeros([0, *variable.shape[1:]], variable.dtype)
     return tf.IndexedSlices(values, tf.zeros([0], tf.int64))

@@ -1,272 +1,213 @@
-"""What an optimizer keeps for each variable: how it is created, saved and loaded."""
+"""Creates, saves and loads an optimizer's state."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from tf_sparse.distribute import keras_store
-from tf_sparse.distribute.compression import Compression, keeps_remainders
-from tf_sparse.distribute.layout import Layout
-from tf_sparse.distribute.partition import Partition
-from tf_sparse.distribute.remainder import Remainder
-from tf_sparse.distribute.replicas import Replicas, placed
-from tf_sparse.distribute.sharded_array import Shard, ShardedArray, shards_of, without_later_shards
-from tf_sparse.keras_private import OptimizerHooks
+from tf_sparse.cluster.compression import Compression, keeps_remainders
+from tf_sparse.cluster.remainder import Remainder
+from tf_sparse.internals.hooks import OptimizerHooks
 from tf_sparse.ops import library
 from tf_sparse.ops.rows import compute_dtype
-from tf_sparse.optimizers.accumulation import Accumulator
-from tf_sparse.optimizers.averaging import CurrentAverages, MovingAverage
+from tf_sparse.optimizers.options.accumulation import Accumulator
+from tf_sparse.optimizers.options.averaging import CurrentAverages, MovingAverage
+from tf_sparse.optimizers.target import Slot, Target, is_table
+from tf_sparse.storage import keras_store
+from tf_sparse.storage.devices import DeviceMap, create_plainly, placed
+from tf_sparse.storage.layout import Layout
+from tf_sparse.storage.partition import Partition
+from tf_sparse.storage.row_span import RowSpan
+from tf_sparse.storage.shard import Shard, Weight, backing, name_of, shards_of, without_later_shards
+from tf_sparse.storage.sharded_array import ShardedArray
+from tf_sparse.transport.base import Transport
+from tf_sparse.transport.choice import current_transport
+from tf_sparse.transport.stack import stack_of
 
 
-@dataclass(frozen=True)
-class Slot:
-    """An array of the variable's shape, or with `by_row` one value for each of its rows."""
+class PendingGradients(Protocol):
+    """Gradients that wait outside the optimizer, and that no checkpoint holds."""
 
-    name: str
-    initial_value: float = 0.0
-    by_row: bool = False
-    counts: bool = False  # int64, not floats
-
-    @classmethod
-    def of_counts(cls, name: str) -> "Slot":
-        return cls(name, by_row=True, counts=True)
-
-
-@dataclass(frozen=True, eq=False)
-class Target:
-    """One variable, shard or mirrored copy, with all that its update needs."""
-
-    variable: tf.Variable
-    name: str
-    weight: int  # the same for the shards of one table
-    shard: Shard | None
-    copy: int  # among this process's copies of a mirrored variable
-    routed: bool  # a shard that gets its gradient from several replicas, checked on the way
-    device: str | None  # set only where there is a choice
-    is_table: bool
-    states: list[tf.Variable]
-    decays: bool
-    constraint: Any
-    accumulator: Accumulator | None
-    average: MovingAverage | None
-    remainder: tf.Variable | None  # of this replica's gradients, what compression has not sent
+    def forget(self) -> None: ...
 
 
 @dataclass
-class _Untracked:
-    """Keeps containers from Keras and TensorFlow, which would search them for things to save."""
+class State:
+    """One optimizer's records. Keras and TensorFlow would search plain containers for variables."""
 
-    replicas: Replicas
-    targets: dict[Any, list[Target]] = field(default_factory=dict)
+    transport: Transport
+    targets: dict[Hashable, list[Target]] = field(default_factory=dict)  # by `variable_key`
     arrays: list[keras.Variable] = field(default_factory=list)
     warnings: set[str] = field(default_factory=set)
-    pushes: Any = field(default_factory=weakref.WeakSet)  # those of each ParameterServerTrainer
-    receiver: Callable[[Any], None] | None = None  # on parameter servers, of `apply`'s updates
+    pending: weakref.WeakSet[PendingGradients] = field(default_factory=weakref.WeakSet)
 
+    def all_targets(self) -> list[Target]:
+        return [target for targets in self.targets.values() for target in targets]
 
-def backing(variable: Any) -> Any:
-    if isinstance(variable, Shard):
-        return variable.variable
-    return variable.value if isinstance(variable, keras.Variable) else variable
-
-
-def _pieces(variable: Any) -> list[tf.Variable]:
-    """The plain variables of this process behind a table, a mirrored variable or a plain one."""
-    if isinstance(variable, Shard):
-        return [shard.variable for shard in variable.array.shards]
-    value = backing(variable)
-    if isinstance(value, tf.distribute.DistributedValues):
-        return list(value.values)
-    return [value.get() if hasattr(value, "get") else value]  # a central variable's wrapper
-
-
-def name_of(variable: Any) -> str:
-    if isinstance(variable, Shard):
-        return variable.array.path
-    return variable.path if isinstance(variable, keras.Variable) else variable.name.split(":")[0]
-
-
-def _state_name(weight: Any, kind: str) -> str:
-    return f"{name_of(weight).replace('/', '_')}_{kind}"
-
-
-def is_table(variable: Any) -> bool:
-    """Our tables, those of `keras.layers.Embedding`, and matrices that no layer owns."""
-    if isinstance(variable, Shard):
-        return True
-    unowned = not isinstance(variable, keras.Variable) or variable.path == variable.name
-    return len(variable.shape) == 2 and (unowned or variable.name == "embeddings")
+    def forget_unsaved(self, remainders: bool) -> None:
+        """Drops gradients of the weights that a checkpoint has just replaced."""
+        for gradients in self.pending:
+            gradients.forget()
+        for variable in self.arrays if remainders else []:
+            if isinstance(variable, Remainder):
+                variable.assign(tf.zeros(variable.shape, variable.dtype))
 
 
 class StatefulOptimizer(OptimizerHooks):
-    """Keras sees one variable for each table and each state array, whatever the sharding."""
+    """Keras sees one variable for each stack and each state array, whatever the sharding."""
 
     compression: Compression | None
+    duplicates: str
+    l2: float
 
     def __init__(self, **kwargs: Any) -> None:
-        replicas = Replicas.current()
-        # For the step and the learning rate, which an update reads in turn.
-        with replicas.on_one_server():
+        transport = current_transport()
+        # An update reads the step and the learning rate in turn.
+        with transport.colocated(None):
             super().__init__(**kwargs)
-        self._own = _Untracked(replicas)
+        self._state = State(transport)
 
     def _slots(self, is_table: bool) -> list[Slot]:
-        """The rule's state, in the order that the rule reads it."""
+        """Returns the rule's state, in the order that the rule reads it."""
         raise NotImplementedError
 
-    def build(self, var_list: Sequence[Any]) -> None:
+    def build(self, var_list: Sequence[Weight]) -> None:
         if self.built:
             return
         variables = list(var_list)
-        self._check_whole_tables(variables)
+        _check_all_shards_given(variables)
         weights = without_later_shards(variables)
-        with tf.init_scope(), self._own.replicas.scope():
+        with tf.init_scope(), self._state.transport.scope():
             super().build(weights)
             for index, weight in enumerate(weights):
                 if not getattr(weight, "overwrite_with_gradient", False):
                     self._add_targets(index, weight)
         # Assigned, because that is when a checkpoint restored before this call fills them in.
-        self._arrays = list(self._own.arrays)
+        self._arrays = list(self._state.arrays)
         self.expose(variables, self._current_averages(variables) if self.use_ema else None)
 
-    def _targets(self, variable: Any) -> list[Target]:
+    def _targets(self, variable: Weight) -> list[Target]:
+        """Returns one for a shard, and otherwise one for each of this process's copies."""
         try:
-            return self._own.targets[self.variable_key(variable)]
+            return self._state.targets[self.variable_key(variable)]
         except KeyError:
             raise ValueError(
                 f"Unknown variable '{name_of(variable)}'. An optimizer updates only the variables "
                 "that it was built with; make a new one for others."
             ) from None
 
-    def _current_averages(self, variables: Sequence[Any]) -> CurrentAverages:
+    def _current_averages(self, variables: Sequence[Weight]) -> CurrentAverages:
         entries = []
         for variable in variables:
-            targets = self._own.targets.get(self.variable_key(variable), [])
-            stored = shards_of(self.moving_averages()[targets[0].weight]) if targets else [None]
-            place = next(i for i, shard in enumerate(shards_of(variable)) if shard is variable)
-            entries.append(
-                (stored[place], [target.average for target in targets if target.average])
-            )
+            targets = self._state.targets.get(self.variable_key(variable), [])
+            stored = None
+            if targets:
+                position = [id(shard) for shard in shards_of(variable)].index(id(variable))
+                stored = shards_of(self.moving_averages()[targets[0].weight_index])[position]
+            entries.append((stored, [target.average for target in targets if target.average]))
         return CurrentAverages(entries)
 
-    def _check_whole_tables(self, variables: Sequence[Any]) -> None:
-        given = {id(variable) for variable in variables}
-        for variable in variables:
-            if any(id(shard) not in given for shard in shards_of(variable)):
-                raise ValueError(
-                    f"'{name_of(variable)}' has several shards, and one optimizer "
-                    "must train them all. In an OptimizerMap, end the pattern with 'embeddings.*'."
-                )
-
-    def _add_targets(self, index: int, weight: Any) -> None:
-        table, sharded, replicas = is_table(weight), isinstance(weight, Shard), self._own.replicas
-        if sharded and weight.array.replicas.count != replicas.count:
+    def _add_targets(self, index: int, weight: Weight) -> None:
+        table, stack, transport = is_table(weight), stack_of(weight), self._state.transport
+        if stack and stack.replica_count != transport.replica_count:
             raise ValueError(
                 f"Make the layer of '{name_of(weight)}' and its optimizer in the same "
                 "strategy's scope."
             )
-        pinned = sharded and weight.array.replicas.devices != replicas.devices
-        states = [_pieces(self._add_slot(weight, slot)) for slot in self._slots(table)]
+        states = [_plain_variables(self._add_slot(weight, slot)) for slot in self._slots(table)]
         accumulators = self._accumulators(index, weight)
         averages = self._averages(index, weight)
         remainders = self._remainders(weight)
-        for i, variable in enumerate(_pieces(weight)):
-            if table and not sharded:
+        for i, variable in enumerate(_plain_variables(weight)):
+            if table and not stack:
                 library.use_huge_pages(variable)
-            key = self.variable_key(shards_of(weight)[i if sharded else 0])
             target = Target(
                 variable=variable,
                 name=name_of(weight),
-                weight=index,
-                shard=weight.array.shards[i] if sharded else None,
-                copy=0 if sharded else i,
-                routed=sharded and replicas.count > 1,
-                device=variable.device if replicas.rows_travel or pinned else None,
+                shard=stack.shards[i] if stack else None,
+                copy=0 if stack else i,
+                device=transport.update_device(variable, stack),
+                remainder=remainders[i] if remainders else None,
+                weight_index=index,
                 is_table=table,
                 states=[state[i] for state in states],
                 decays=self.decays(weight),
                 constraint=weight.constraint,
                 accumulator=accumulators[i] if accumulators else None,
                 average=averages[i] if averages else None,
-                remainder=remainders[i] if remainders else None,
             )
-            self._own.targets.setdefault(key, []).append(target)
+            key = self.variable_key(stack.shards[i] if stack else weight)
+            self._state.targets.setdefault(key, []).append(target)
 
-    def _accumulators(self, index: int, weight: Any) -> list[Accumulator]:
+    def _accumulators(self, index: int, weight: Weight) -> list[Accumulator]:
         if not self.gradient_accumulation_steps:
             return []
-        if self._own.replicas.on_servers:
-            raise ValueError(
-                "Under ParameterServerStrategy, use the `grads_to_wait` of ParameterServerTrainer "
-                "in place of `gradient_accumulation_steps`."
-            )
+        self._state.transport.check_accumulation()
         counts = self._add_slot(weight, Slot.of_counts("gradient_count"))
         # A list of touched rows is safe only if loading the counts can say that it is out of date.
         listed = isinstance(counts, Shard)
+        pairs = zip(*map(_plain_variables, (self.gradient_sums()[index], counts)), strict=True)
         accumulators = [
-            self._own.replicas.create(partial(Accumulator, sums, count, listed), sums.device)
-            for sums, count in zip(
-                _pieces(self.gradient_sums()[index]), _pieces(counts), strict=True
-            )
+            create_plainly(partial(Accumulator, sums, count, listed), sums.device)
+            for sums, count in pairs
         ]
         if listed:
             counts.array.on_write += [a.forget_touched_rows for a in accumulators]
         return accumulators
 
-    def _averages(self, index: int, weight: Any) -> list[MovingAverage]:
+    def _averages(self, index: int, weight: Weight) -> list[MovingAverage]:
         if not self.use_ema:
             return []
         dates = self._add_slot(weight, Slot.of_counts("average_date"))
-        arrays = map(_pieces, (weight, self.moving_averages()[index], dates))
+        arrays = map(_plain_variables, (weight, self.moving_averages()[index], dates))
         clock = (self.step_counter(), self.ema_momentum, self.gradient_accumulation_steps or 1)
         return [MovingAverage(w, average, d, *clock) for w, average, d in zip(*arrays, strict=True)]
 
-    def _remainders(self, weight: Any) -> list[tf.Variable]:
+    def _remainders(self, weight: Weight) -> list[tf.Variable]:
         """They exist without a strategy too, so that a checkpoint's can pass through."""
         if isinstance(weight, Shard) or not keeps_remainders(self.compression):
             return []
-        name = _state_name(weight, "remainder")
-        variable = Remainder(weight.shape, compute_dtype(weight.dtype), name, self._own.replicas)
+        variable = self._state.transport.create_remainder(
+            weight.shape, compute_dtype(weight.dtype), _state_name(weight, "remainder")
+        )
         self.track(variable)
-        self._own.arrays.append(variable)
-        return _pieces(variable)
+        self._state.arrays.append(variable)
+        return _plain_variables(variable)
 
-    def _add_slot(self, weight: Any, slot: Slot) -> keras.Variable:
+    def _add_slot(self, weight: Weight, slot: Slot) -> keras.Variable:
         """Returns the new variable, or the first of its shards."""
-        name = _state_name(weight, slot.name)
+        name, transport = _state_name(weight, slot.name), self._state.transport
         dtype = tf.int64 if slot.counts else compute_dtype(weight.dtype)
         shape = tuple(weight.shape[:1] if slot.by_row else weight.shape)
-        mirrored, device = self._own.replicas.wraps_variables, backing(weight).device
+        wrapped, device = transport.devices.beside_distributed_variables, backing(weight).device
         if isinstance(weight, Shard):
-            layout = weight.array.layout, weight.array.replicas
-        elif not mirrored and (is_table(weight) or (slot.by_row and shape)):
-            layout = Layout.of(Partition(shape[0])), Replicas(devices=(device,))
+            array = ShardedArray(name, weight.array.layout, shape[1:], dtype, weight.array.devices)
+            variable = self._add_array(array, slot)
+        elif not wrapped and (is_table(weight) or (slot.by_row and shape)):
+            layout = Layout.of(Partition(shape[0]))
+            array = ShardedArray(name, layout, shape[1:], dtype, DeviceMap((device,)))
+            variable = self._add_array(array, slot)
         else:
-            layout = None
-        if layout:
-            array = ShardedArray(name, layout[0], shape[1:], dtype, layout[1])
-            array.fill(slot.initial_value)
-            variable = array.shards[0]
-            self.track(variable)
-        else:
-            with (
-                placed(None if mirrored else device),
-                self._own.replicas.on_one_server(backing(weight)),
-            ):
-                initial = tf.fill(
-                    shape, tf.cast(tf.constant(slot.initial_value, tf.float64), dtype)
-                )
+            with placed(None if wrapped else device), transport.colocated(backing(weight)):
+                value = tf.cast(tf.constant(slot.initial_value, tf.float64), dtype)
+                initial = tf.fill(shape, value)
                 variable = self.add_variable(shape, lambda *_, **__: initial, dtype.name, name=name)
-        self._own.arrays.append(variable)
+        self._state.arrays.append(variable)
         return variable
 
+    def _add_array(self, array: ShardedArray, slot: Slot) -> Shard:
+        RowSpan(array).fill(slot.initial_value)
+        first = Shard.create_all(array)[0]
+        self.track(first)
+        return first
+
     def add_variable_from_reference(
-        self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
+        self, reference_variable: Weight, name: str | None = None, initializer: Any = "zeros"
     ) -> keras.Variable:
         """Keras calls this for its gradient sums and moving averages."""
         if initializer != "zeros":
@@ -277,7 +218,7 @@ class StatefulOptimizer(OptimizerHooks):
     def variables(self) -> list[keras.Variable]:
         return [shard for variable in super().variables for shard in shards_of(variable)]
 
-    def set_weights(self, weights: Sequence[Any]) -> None:
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         variables = self.variables
         if [v.shape for v in variables] != [w.shape for w in weights]:
             raise ValueError(
@@ -287,16 +228,37 @@ class StatefulOptimizer(OptimizerHooks):
         for variable, weight in zip(variables, weights, strict=True):
             variable.assign(weight)
 
-    def _forget_unsaved(self, remainders: bool) -> None:
-        """For `load_checkpoint`: drops gradients of the weights that it has replaced."""
-        for pushes in self._own.pushes:
-            pushes.forget()
-        for variable in self._own.arrays if remainders else []:
-            if isinstance(variable, Remainder):
-                variable.assign(tf.zeros(variable.shape, variable.dtype))
-
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: keras_store.Store) -> None:
         keras_store.save_variables(self.variables, store)
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: keras_store.Store) -> None:
         keras_store.load_optimizer_variables(self.variables, store, self.name)
+
+
+def state_of(optimizer: StatefulOptimizer) -> State:
+    """This is no method, because users are handed the optimizer."""
+    return optimizer._state
+
+
+def _check_all_shards_given(variables: Sequence[Weight]) -> None:
+    given = {id(variable) for variable in variables}
+    for variable in variables:
+        if any(id(shard) not in given for shard in shards_of(variable)):
+            raise ValueError(
+                f"'{name_of(variable)}' has several shards, and one optimizer "
+                "must train them all. In an OptimizerMap, end the pattern with 'embeddings.*'."
+            )
+
+
+def _plain_variables(weight: Weight) -> list[tf.Variable]:
+    """Returns this process's shards of an array, or its copies of any other variable."""
+    if isinstance(weight, Shard):
+        return list(weight.array.variables.values())
+    value = backing(weight)
+    if isinstance(value, tf.distribute.DistributedValues):
+        return list(value.values)
+    return [value.get() if hasattr(value, "get") else value]  # a central variable's wrapper
+
+
+def _state_name(weight: Weight, kind: str) -> str:
+    return f"{name_of(weight).replace('/', '_')}_{kind}"

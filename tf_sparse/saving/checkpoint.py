@@ -11,10 +11,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.distribute.remainder import Remainder
-from tf_sparse.distribute.servers import finish_scheduled_steps
-from tf_sparse.distribute.workers import Workers, from_chief, is_chief, together, wait_for_all
-from tf_sparse.optimizers.state import StatefulOptimizer
+from tf_sparse.cluster.processes import Processes
+from tf_sparse.cluster.remainder import Remainder
+from tf_sparse.optimizers.state import StatefulOptimizer, state_of
 from tf_sparse.saving import contents, files
 from tf_sparse.saving import manifest as manifests
 from tf_sparse.saving.contents import TableRows
@@ -54,8 +53,8 @@ def load_checkpoint(model: keras.Model, directory: str | os.PathLike[str]) -> No
     load(model, os.fspath(directory))
 
 
-def _with_progress(work: Sequence[T], title: str, workers: Workers | None) -> Iterator[T]:
-    shown = len(work) >= _PIECES_FOR_PROGRESS and is_chief(workers)
+def _with_progress(work: Sequence[T], title: str, workers: Processes) -> Iterator[T]:
+    shown = len(work) >= _PIECES_FOR_PROGRESS and workers.is_chief
     bar = keras.utils.Progbar(len(work), verbose=int(shown), unit_name=title)
     for done, item in enumerate(work, 1):
         yield item
@@ -67,12 +66,12 @@ def _describe(part: str, entries: Sequence[Any]) -> list[Array]:
     for i, entry in enumerate(entries):
         layout: dict[str, Any] = {}
         if isinstance(entry, TableRows):
-            row_bytes = max(math.prod(entry.shape[1:]), 1) * entry.window.array.dtype.size
+            row_bytes = max(math.prod(entry.shape[1:]), 1) * entry.span.array.dtype.size
             layout = {
                 "piece_rows": max(_PIECE_BYTES // row_bytes, 1),
-                "shards": entry.section.partition.shards,
-                "boundaries": entry.section.partition.boundaries,
-                "table": entry.section.name,
+                "shards": entry.span.section.partition.shards,
+                "boundaries": entry.span.section.partition.boundaries,
+                "table": entry.span.section.name,
             }
         elif isinstance(entry, Remainder):
             layout = {"parts": entry.part_count}
@@ -81,14 +80,15 @@ def _describe(part: str, entries: Sequence[Any]) -> list[Array]:
 
 
 def save(model: keras.Model, directory: str, epoch: int | None) -> None:
-    workers = contents.workers_of(model)
-    finish_scheduled_steps(model.distribute_strategy)
-    chief = is_chief(workers)
+    transport = contents.transport_of(model)
+    transport.finish_steps()
+    workers = transport.processes
+    chief = workers.is_chief
     optimizer = getattr(model, "optimizer", None)
     state = contents.optimizer_arrays(optimizer) if optimizer and optimizer.built else []
     weights = contents.model_arrays(model)
     manifest = Manifest(
-        from_chief(workers, f"data-{uuid.uuid4().hex}"),
+        workers.from_chief(f"data-{uuid.uuid4().hex}"),
         _describe("model", weights),
         _describe("optimizer", state),
         contents.optimizer_kind(optimizer) if state else None,
@@ -99,26 +99,26 @@ def save(model: keras.Model, directory: str, epoch: int | None) -> None:
 
     # Reading a variable that is summed across workers on reading needs them all.
     common = {a.key: tf.convert_to_tensor(v) for a, v in pairs if a.piece_rows is None}
-    with together(workers):
+    with workers.together():
         tf.io.gfile.makedirs(folder)
         if chief:
             files.write(folder, COMMON_BUNDLE, common)
         own = [
-            (array, piece, shard, entry.window.array.layout.runs(shard.index)[entry.place].start)
+            (array, piece, entry.span)
             for array, entry in pairs
-            if isinstance(entry, TableRows) and (chief or entry.window.array.replicas.workers)
+            if isinstance(entry, TableRows) and (chief or entry.span.array.devices.spans_processes)
             for piece in array.pieces()
-            for shard in entry.window.array.shards
-            if shard.index == piece.shard
+            if piece.shard in entry.span.array.variables
         ]
-        for array, piece, shard, first in _with_progress(own, "piece saved", workers):
-            start = first + piece.start
+        for array, piece, span in _with_progress(own, "piece saved", workers):
             files.write(
-                folder, piece.bundle, {array.key: shard.read(start, start + len(piece.rows))}
+                folder,
+                piece.bundle,
+                {array.key: span.read_from_shard(piece.shard, piece.start, len(piece.rows))},
             )
         for array, bundle, part in _own_parts(pairs):
             files.write(folder, bundle, {array.key: part.read_value()})
-    with together(workers):
+    with workers.together():
         if chief:
             _check_all_written(manifest, folder)
             manifest.commit(directory)
@@ -216,21 +216,22 @@ def _read(folder: str, array: Array, piece: Piece | None) -> tf.Tensor:
 
 
 def load(model: keras.Model, directory: str) -> Manifest:
-    workers = contents.workers_of(model)
-    finish_scheduled_steps(model.distribute_strategy)
-    wait_for_all(workers)
-    with together(workers):
+    transport = contents.transport_of(model)
+    transport.finish_steps()
+    workers = transport.processes
+    workers.wait_for_all()
+    with workers.together():
         manifest = Manifest.read(directory)
     folder = tf.io.gfile.join(directory, manifest.generation)
 
-    with together(workers):
+    with workers.together():
         pairs = _pairs(model, manifest)
         work = [
             (array, variable, piece)
             for array, variable in pairs
             for piece in (array.pieces() if array.piece_rows else [None])
             if not (piece and isinstance(variable, TableRows))
-            or variable.window.holds_any(piece.rows)
+            or variable.span.holds_any(piece.rows)
         ]
         # Reading twice is the price of leaving the model as it was, with no second copy of it.
         for array, _, piece in _with_progress(work, "piece checked", workers):
@@ -240,13 +241,13 @@ def load(model: keras.Model, directory: str) -> Manifest:
             for array, bundle, part in _own_parts(pairs)
         ]
 
-    with together(workers):
+    with workers.together():
         for array, variable, piece in _with_progress(work, "piece loaded", workers):
             if isinstance(variable, TableRows):
-                variable.window.write_rows(
+                variable.span.write_rows(
                     piece.rows if piece else range(array.shape[0]), _read(folder, array, piece)
                 )
-                variable.window.array.written()
+                variable.span.array.notify_written()
             elif piece is None:
                 variable.assign(_read(folder, array, None))
         for array, variable in pairs:
@@ -261,5 +262,5 @@ def load(model: keras.Model, directory: str) -> Manifest:
             part.assign(values)
         for optimizer in contents.unwrapped(getattr(model, "optimizer", None)):
             if isinstance(optimizer, StatefulOptimizer):
-                optimizer._forget_unsaved(remainders=not manifest.has_remainders)
+                state_of(optimizer).forget_unsaved(remainders=not manifest.has_remainders)
     return manifest

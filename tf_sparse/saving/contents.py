@@ -4,18 +4,18 @@ from typing import Any, NamedTuple
 
 import keras
 
-from tf_sparse.distribute.layout import Section
-from tf_sparse.distribute.sharded_array import Shard, without_later_shards
-from tf_sparse.distribute.window import Window
-from tf_sparse.distribute.workers import Workers
+from tf_sparse.internals.models import all_layers
+from tf_sparse.layers.base import TableLayer, tables_of
+from tf_sparse.storage.row_span import TableSpan
+from tf_sparse.storage.shard import Shard, without_later_shards
+from tf_sparse.transport.base import Transport
+from tf_sparse.transport.choice import transport_for
 
 
 class TableRows(NamedTuple):
     """One table of a sharded array. It has the attributes of a variable that a manifest needs."""
 
-    window: Window
-    section: Section
-    place: int  # among the array's tables
+    span: TableSpan
     path: str
     dtype: str
     shape: tuple[int, ...]
@@ -24,26 +24,23 @@ class TableRows(NamedTuple):
 def _by_table(variables: list[keras.Variable]) -> list[Any]:
     entries: list[Any] = []
     for variable in without_later_shards(variables):
-        if not isinstance(variable, Shard):
+        if isinstance(variable, Shard):
+            spans = TableSpan.all_of(variable.array)
+            entries += [TableRows(span, span.path, variable.dtype, span.shape) for span in spans]
+        else:
             entries.append(variable)
-            continue
-        sections = variable.array.layout.sections
-        for place, (table, section) in enumerate(zip(variable.array.tables, sections, strict=True)):
-            entries.append(
-                TableRows(table, section, place, table.path, variable.dtype, table.shape)
-            )
     return entries
 
 
-def workers_of(model: keras.Model) -> Workers | None:
+def transport_of(model: keras.Model) -> Transport:
+    """Returns that of the model's tables, which may have been made in a scope without the model."""
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a keras.Model. Received: {type(model).__name__}")
     if not model.built:
         raise ValueError(f"Model '{model.name}' has no weights yet. Call it on a batch first.")
-    tables = [
-        weight.array.replicas.workers for weight in model.weights if isinstance(weight, Shard)
-    ]
-    return next(filter(None, tables), None) or Workers.of(model.distribute_strategy)
+    layers = (layer for layer in all_layers(model) if isinstance(layer, TableLayer))
+    distributed = (t for t in (tables_of(layer).transport for layer in layers) if t.strategy)
+    return next(distributed, None) or transport_for(model.distribute_strategy)
 
 
 def model_arrays(model: keras.Model) -> list[Any]:
@@ -75,4 +72,4 @@ def optimizer_kind(optimizer: Any) -> str:
 
 
 def table_name(entry: Any) -> str | None:
-    return entry.section.name if isinstance(entry, TableRows) else None
+    return entry.span.section.name if isinstance(entry, TableRows) else None

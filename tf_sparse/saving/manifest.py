@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse.distribute.partition import Partition
 from tf_sparse.saving import files
+from tf_sparse.storage.partition import Partition
 
 FORMAT, VERSION, FILE_NAME = "tf_sparse checkpoint", 1, "manifest.json"
 GENERATION = re.compile(r"data-[0-9a-f]{32}")

@@ -1,0 +1,102 @@
+"""Real processes on 127.0.0.1. A chief cannot leave its cluster, so each gets its own."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from helpers import small_model, write_ratings
+
+import tf_sparse
+from tf_sparse.distribute import ParameterServerTrainer
+from tf_sparse.parameter_server import steps
+
+HERE = Path(__file__).parent
+LIMIT = 900
+
+
+def as_chief(folder, *arguments):
+    """Whatever it has started ends with it, even if it hangs."""
+    environment = {**os.environ, "FOLDER": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
+    with (folder / "log").open("w") as log:
+        chief = subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            env=environment,
+            start_new_session=True,
+        )
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        chief.wait(LIMIT)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(chief.pid, signal.SIGKILL)
+    output = (folder / "log").read_text()
+    assert chief.wait() == 0, output[-12000:]
+    return output
+
+
+def test_protocol_fit_and_faults(tmp_path):
+    files = HERE.parent / "programs/chief_protocol.py", HERE.parent / "programs/chief_fit.py"
+    run = "-m", "pytest", "-v", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/files", *files
+    as_chief(tmp_path, *run, "-k", "not restarted_job")
+    as_chief(tmp_path, *run, "-k", "restarted_job")
+
+
+def test_tasks_without_the_plugin_are_named(tmp_path):
+    script = """
+import pytest, server_cluster, tf_sparse
+with server_cluster.connected(2, 1, [("ps", 1), ("worker", 0)]) as cluster:
+    with cluster.strategy.scope(), pytest.raises(RuntimeError) as error:
+        tf_sparse.DistEmbedding(4, 2)
+    print(error.value)
+"""
+    output = as_chief(tmp_path, "-c", script)
+    assert "in /job:ps/replica:0/task:1, /job:worker/replica:0/task:0. Every server" in output
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"grads_to_wait": 0}, "`grads_to_wait` must be a positive integer"),
+        ({"max_staleness": -1}, "`max_staleness` must be None or an integer"),
+        ({"max_staleness": 1.5}, "`max_staleness` must be None or an integer"),
+        ({"sparse_reduction": "max"}, "`sparse_reduction` must be one of"),
+        ({"grads_to_wait": 2, "staleness_modulation": True}, "needs grads_to_wait=1"),
+        ({}, "must be a tf.distribute.ParameterServerStrategy. Received: NoneType"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ParameterServerTrainer(small_model(tf_sparse.SparseSGD()), None, **options)
+
+
+def test_a_slow_step_holds_no_later_one_back():
+    last_is_scheduled = threading.Event()
+
+    def schedule(size):
+        def result():
+            assert size > 1 or last_is_scheduled.wait(60)
+            return np.array([size, 0, 0])
+
+        if size == 20:
+            last_is_scheduled.set()
+        return SimpleNamespace(get=result, fetch=result)
+
+    sizes = list(range(1, 21))
+    ended = [own.steps for own in steps.outcomes(None, schedule, sizes, lambda busy: 2 - busy)]
+    assert ended[:18] == sizes[1:19] and sorted(ended) == sizes
+
+
+def test_example(tmp_path):
+    script = HERE.parents[1] / "examples/parameter_server.py"
+    output = as_chief(tmp_path, script, write_ratings(tmp_path), "--output", tmp_path)
+    assert "2 servers and 2 workers; 60 updates" in output
+    assert float(re.search(r"Test RMSE: (\S+)", output)[1]) < 0.5
+    assert (tmp_path / "serving/saved_model.pb").exists()

@@ -1,0 +1,201 @@
+"""One worker of a test cluster: `worker.py FOLDER SETUP SCENARIO...`. Pickles what it finds."""
+
+import gc
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import collection_twins
+import compressed
+import keras
+import numpy as np
+import tensorflow as tf
+import twins
+
+import tf_sparse
+from tf_sparse.cluster.workers import Workers
+
+gc.set_threshold(100_000, 20, 20)  # as in conftest.py
+FOLDER, SETUP, *SCENARIOS = Path(sys.argv[1]), *sys.argv[2:]
+PATIENCE = 120
+TIMEOUT = 10 if SETUP == "impatient" else PATIENCE
+
+
+def create_strategy():
+    if SETUP == "tensorflow":
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    if SETUP == "two_devices":
+        # TensorFlow gives a worker several replicas only if they are GPUs.
+        from tensorflow.python.distribute.collective_all_reduce_strategy import (
+            CollectiveAllReduceExtended,
+        )
+
+        (cpu,) = tf.config.list_physical_devices("CPU")
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * 2
+        )
+        CollectiveAllReduceExtended._initialize_local_devices = lambda self, resolver, worker: (
+            (f"{worker}/device:CPU:0", f"{worker}/device:CPU:1"),
+            "CPU",
+        )
+    return tf_sparse.distribute.MultiWorkerMirroredStrategy(timeout=TIMEOUT)
+
+
+STRATEGY = create_strategy()
+CHIEF = STRATEGY.extended.should_checkpoint
+
+
+def failure(action, *arguments, **options):
+    try:
+        action(*arguments, **options)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return "no error"
+
+
+def train(case):
+    model = twins.build(case, STRATEGY)
+    twins.fit(model, case)
+    held = sum(shard.shape[0] for shard in model.get_layer("main").weights)
+    return (
+        twins.outcome(model, case),
+        held,
+        model.evaluate(*twins.data(case), twins.BATCH, verbose=0) if case == "sgd" else 0,
+    )
+
+
+def many_tables(case):
+    model = collection_twins.build(case, STRATEGY)
+    collection_twins.fit(model, 2)
+    return collection_twins.outcome(model)
+
+
+def many_tables_in_files(case):
+    """Goes on from the test's checkpoint, refuses bad input, and leaves another and an export."""
+    model = collection_twins.build(case, STRATEGY)
+    tf_sparse.load_checkpoint(model, FOLDER / "tables")
+    collection_twins.fit(model, 1)
+    error = failure(collection_twins.fit, model, 1, bad=True)
+    tf_sparse.save_checkpoint(model, FOLDER / "tables")
+    tf_sparse.export(model, FOLDER / "tables_export")
+    return error
+
+
+def compression(mode):
+    return compressed.trajectory(STRATEGY, mode)
+
+
+def poisoned(mode):
+    return compressed.poisoned(STRATEGY, mode)
+
+
+def wire(dtype):
+    return compressed.rows_on_the_wire(STRATEGY, dtype)
+
+
+def remainders(_):
+    """Loads the test's checkpoint, takes a step, and resumes from a checkpoint of its own."""
+    run, resumed = (compressed.Run(STRATEGY, compressed.MODES["top"]) for _ in range(2))
+    tf_sparse.load_checkpoint(run.model, FOLDER / "remainders")
+    run.step(lambda replica: compressed.gradients(replica, 4))
+    tf_sparse.save_checkpoint(run.model, FOLDER / "remainders")
+    tf_sparse.load_checkpoint(resumed.model, FOLDER / "remainders")
+    return run.remainders(), resumed.remainders()
+
+
+def custom_loop(case):
+    return twins.custom_loop(case, STRATEGY)
+
+
+def fit_error(case):
+    return failure(twins.fit, twins.build(case, STRATEGY), case)
+
+
+def steps_per_execution(case):
+    return failure(twins.trained, case, STRATEGY, steps_per_execution=2)
+
+
+def faults(case):
+    """Only the last example, and so only the last worker, is bad. Training then goes on."""
+    model = twins.build(case, STRATEGY)
+    ids, labels = (column[: twins.BATCH].copy() for column in twins.data(case))
+    before = twins.outcome(model, case)
+    labels[-1] = np.inf
+    model.fit(ids, labels, twins.BATCH, shuffle=False, verbose=0)
+    ids[-1, -1] = 99
+    error = failure(model.fit, ids, labels, twins.BATCH, shuffle=False, verbose=0)
+    return error, before, twins.outcome(model, case), model.optimizer.dynamic_scale.numpy()
+
+
+def files(case):
+    """Goes on for one epoch from the test's checkpoint, and leaves another and an export."""
+    model = twins.build(case, STRATEGY)
+    found = {"damaged": failure(tf_sparse.load_checkpoint, model, FOLDER / "damaged")}
+    found["after damaged"] = model.get_layer("main").get_table()
+    tf_sparse.load_checkpoint(model, FOLDER / "checkpoint")
+    twins.fit(model, case, 1)
+    tf_sparse.save_checkpoint(model, FOLDER / "checkpoint")
+    with STRATEGY.scope():
+        tf_sparse.export(model, FOLDER / "export")
+    own = FOLDER / f"own{os.getpid()}"
+    found["refusals"] = [
+        failure(model.save, f"{own}.keras"),
+        failure(model.save_weights, f"{own}.weights.h5"),
+        failure(tf.train.Checkpoint(model).write, own),
+        failure(model.export, own),
+        failure(tf.saved_model.save, model, own),
+    ]
+    found["unshared"] = failure(tf_sparse.save_checkpoint, model, own)
+    model.load_weights(FOLDER / "whole.weights.h5")
+    found["loaded"] = model.get_layer("main").get_table()
+    model.get_layer("main").set_table(found["loaded"] * 2)
+    found["doubled"] = model.get_layer("main").get_table()
+    return found
+
+
+def backed_up(fate):
+    """The worker that is not the chief dies, or falls silent, in the middle of a step."""
+
+    def strike():
+        if fate != "lives" and not CHIEF and model.optimizer.iterations.numpy() == 6:
+            (FOLDER / "struck").write_text(str(time.time()))
+            if fate == "dies":
+                os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(600)
+        return np.float32(0)
+
+    def wait_for_the_strike(watchdog):
+        """Until then a busy machine may hold one worker back for longer than the timeout."""
+        timeout, watchdog.seconds = watchdog.seconds, PATIENCE
+        while not (FOLDER / "struck").exists():
+            time.sleep(0.1)
+        watchdog.seconds = timeout
+
+    watchdog = Workers.of(STRATEGY).watchdog
+    threading.Thread(target=wait_for_the_strike, args=[watchdog], daemon=True).start()
+
+    class Loss(keras.losses.MeanSquaredError):
+        def call(self, labels, predicted):
+            with tf.control_dependencies([predicted]):
+                nothing = tf.ensure_shape(tf.numpy_function(strike, [], tf.float32), [])
+            return super().call(labels, predicted + nothing)
+
+    model = twins.build("adam", STRATEGY)
+    with STRATEGY.scope():
+        model.compile(model.optimizer, Loss(reduction="sum"))
+    history = twins.fit(
+        model, "adam", callbacks=[tf_sparse.callbacks.BackupAndRestore(FOLDER / "backup")]
+    )
+    return twins.outcome(model, "adam"), history.epoch
+
+
+results = {}
+for scenario in SCENARIOS:
+    name, argument = scenario.split(":")
+    results[scenario] = globals()[name](argument)
+resolver = STRATEGY.cluster_resolver
+(FOLDER / f"{resolver.task_type}{resolver.task_id}.pickle").write_bytes(pickle.dumps(results))

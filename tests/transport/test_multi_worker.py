@@ -1,0 +1,197 @@
+"""Real processes on 127.0.0.1. Starting them is slow, so each cluster does several things."""
+
+import contextlib
+import functools
+import pickle
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import collection_twins
+import compressed
+import local_cluster
+import numpy as np
+import pytest
+import twins
+from helpers import mirrored, run_python, write_ratings
+
+import tf_sparse
+
+pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
+LIMIT = 600
+
+
+@contextlib.contextmanager
+def cluster(folder, count, *arguments, chief=False):
+    command = [sys.executable, Path(__file__).parents[1] / "programs/worker.py", folder, *arguments]
+    with (
+        (folder / "log").open("w") as log,
+        local_cluster.started(
+            [command] * count, chief, stdout=log, stderr=subprocess.STDOUT
+        ) as processes,
+    ):
+        yield processes
+
+
+def results(folder, count, *arguments, chief=False):
+    with cluster(folder, count, *arguments, chief=chief) as processes:
+        statuses = [process.wait(LIMIT) for process in processes]
+    assert statuses == [0] * count, (folder / "log").read_text()[-6000:]
+    found = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("*.pickle"))]
+    assert len(found) == count
+    return found
+
+
+@functools.cache
+def twin(case):
+    model = twins.build(case)
+    twins.fit(model, case)
+    return twins.outcome(model, case)
+
+
+@pytest.mark.parametrize(
+    ("count", "setup", "chief", "cases"),
+    [
+        (2, "plain", True, twins.CASES),
+        (3, "plain", False, twins.CASES),
+        (2, "two_devices", False, ["sgd"]),
+    ],
+    ids=["chief and worker", "three workers", "two devices each"],
+)
+def test_fit_matches_its_twin(tmp_path, count, setup, chief, cases):
+    tables = ["many_tables:adam"] if setup == "two_devices" else []
+    workers = results(tmp_path, count, setup, *(f"train:{c}" for c in cases), *tables, chief=chief)
+    for scenario in tables:
+        twins.assert_alike(workers[0][scenario], collection_twins.separate("adam", 2))
+        twins.assert_alike(workers[1][scenario], workers[0][scenario], 0)
+    for case in cases:
+        outcomes, held, losses = zip(*(worker[f"train:{case}"] for worker in workers), strict=True)
+        twins.assert_alike(outcomes[0], twin(case))
+        for outcome in outcomes[1:]:
+            twins.assert_alike(outcome, outcomes[0], 0)
+        assert sum(held) == twins.ROWS and max(held) < twins.ROWS
+        assert len(set(losses)) == 1 and np.isfinite(losses[0])
+
+
+@pytest.mark.parametrize(
+    ("count", "setup", "replicas"), [(2, "plain", 2), (3, "plain", 3), (2, "two_devices", 4)]
+)
+def test_compression(tmp_path, count, setup, replicas):
+    before = compressed.Run(mirrored(2), compressed.MODES["top"])
+    before.step(lambda replica: compressed.gradients(replica, 3))
+    tf_sparse.save_checkpoint(before.model, tmp_path / "remainders")
+
+    scenarios = [f"compression:{mode}" for mode in compressed.MODES]
+    others = "poisoned:top", "poisoned:threshold", "wire:float16", "wire:bfloat16", "remainders:"
+    workers = results(tmp_path, count, setup, *scenarios, *others)
+    for mode, scenario in zip(compressed.MODES, scenarios, strict=True):
+        compressed.assert_as_expected(mode, [worker[scenario] for worker in workers], replicas)
+    for worker in workers:
+        for mode in ("top", "threshold"):
+            compressed.assert_poison_is_seen_and_not_kept(worker[f"poisoned:{mode}"])
+        for dtype in ("float16", "bfloat16"):
+            compressed.assert_rounded(worker[f"wire:{dtype}"], dtype, replicas)
+        np.testing.assert_equal(*worker["remainders:"])
+
+    # From two replicas to these and on to one, nothing is lost.
+    after = compressed.Run(None, compressed.MODES["top"])
+    tf_sparse.load_checkpoint(after.model, tmp_path / "remainders")
+    steps = [(0, 3), (1, 3), *((replica, 4) for replica in range(replicas))]
+    total = sum(compressed.gradients(*step)[0] for step in steps)
+    assert np.any(after.remainders()[0][0])
+    twins.assert_alike([after.arrived()[0][0] + after.remainders()[0][0]], [total])
+
+
+def test_tensorflows_own_class(tmp_path):
+    expected = twins.custom_loop("adam", None)
+    for worker in results(tmp_path, 2, "tensorflow", "custom_loop:adam", "fit_error:adam"):
+        twins.assert_alike(worker["custom_loop:adam"], expected)
+        assert "Use tf_sparse.distribute.MultiWorkerMirroredStrategy" in worker["fit_error:adam"]
+
+
+def test_inf_and_a_bad_id_on_one_worker_reach_all(tmp_path):
+    for worker in results(tmp_path, 2, "plain", "faults:sgd", "steps_per_execution:adam"):
+        error, before, after, scale = worker["faults:sgd"]
+        assert re.search(r"(?s)^InvalidArgumentError.*main: id 99 .*On worker 1", error)
+        twins.assert_alike(after, before, 0)
+        assert scale == 2**14
+        assert "`steps_per_execution` must be 1" in worker["steps_per_execution:adam"]
+
+
+def test_files(tmp_path):
+    case = "adagrad"
+    model = twins.build(case)
+    initial = model.get_layer("main").get_table()
+    twins.fit(model, case, 1)
+    tf_sparse.save_checkpoint(model, tmp_path / "checkpoint")
+    model.save_weights(tmp_path / "whole.weights.h5")
+    whole = model.get_layer("main").get_table()
+    shutil.copytree(tmp_path / "checkpoint", tmp_path / "damaged")
+    (lost,) = (tmp_path / "damaged").glob("*/model1-0-0.index")  # the row that only worker 0 needs
+    lost.unlink()
+
+    tables = collection_twins.build(case)
+    collection_twins.fit(tables, 1)
+    tf_sparse.save_checkpoint(tables, tmp_path / "tables")
+
+    for worker in results(tmp_path, 2, "plain", f"files:{case}", f"many_tables_in_files:{case}"):
+        error = worker[f"many_tables_in_files:{case}"]
+        assert re.search(r"(?s)^InvalidArgumentError.*Feature tags: id 99 .*On worker 1", error)
+        found = worker[f"files:{case}"]
+        assert f"{lost} is missing" in found["damaged"]
+        np.testing.assert_array_equal(found["after damaged"], initial)
+        remedies = [
+            re.search(r"Call tf_sparse\.(\w+) on every", text) for text in found["refusals"]
+        ]
+        assert [r and r[1] for r in remedies] == ["save_checkpoint"] * 3 + ["export"] * 2, found[
+            "refusals"
+        ]
+        assert "shared file system" in found["unshared"]
+        twins.assert_alike([found["loaded"], found["doubled"]], [whole, whole * 2], 0)
+
+    tf_sparse.load_checkpoint(tables, tmp_path / "tables")
+    outcome = collection_twins.outcome(tables)
+    twins.assert_alike(outcome, collection_twins.separate(case, 2))
+    twins.assert_plain_export(tmp_path / "tables_export", collection_twins.data()[0], outcome[-1])
+
+    resumed = twins.build(case)
+    tf_sparse.load_checkpoint(resumed, tmp_path / "checkpoint")
+    twins.assert_plain_export(
+        tmp_path / "export", twins.data(case)[0], twins.outcome(resumed, case)[-1]
+    )
+    twins.fit(resumed, case, 1)
+    twins.assert_alike(twins.outcome(resumed, case), twin(case))
+
+
+@pytest.mark.parametrize("fate", ["dies", "hangs"])
+def test_lost_worker_ends_the_job_and_the_restart_catches_up(tmp_path, fate):
+    """The strategy's timeout is 10 s, and the test's own limit is only there to end a hang."""
+    with cluster(tmp_path, 2, "impatient", f"backed_up:{fate}") as (chief, _):
+        deadline = time.monotonic() + LIMIT
+        while (
+            not (tmp_path / "struck").exists()
+            and chief.poll() is None
+            and time.monotonic() < deadline
+        ):
+            time.sleep(0.1)
+        assert (tmp_path / "struck").exists(), (tmp_path / "log").read_text()[-6000:]
+        assert chief.wait(90) != 0
+    if fate == "hangs":
+        assert "Waited more than 10 s for the other workers" in (tmp_path / "log").read_text()
+        return
+    for worker in results(tmp_path, 2, "plain", "backed_up:lives"):
+        outcome, epochs = worker["backed_up:lives"]
+        assert epochs == [1, 2]
+        twins.assert_alike(outcome, twin("adam"))
+    assert not (tmp_path / "backup").exists()
+
+
+def test_example(tmp_path):
+    script = Path(__file__).parents[2] / "examples/multi_worker.py"
+    output = run_python(script, write_ratings(tmp_path), "--output", tmp_path)
+    assert "2 replicas; this worker held 15 of 30 movies" in output
+    assert float(re.search(r"Test RMSE: (\S+)", output)[1]) < 0.5
+    assert (tmp_path / "serving/saved_model.pb").exists()

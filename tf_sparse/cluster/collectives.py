@@ -1,0 +1,76 @@
+"""TensorFlow's collective ops among the workers, made safe for sizes that change at every step."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+# Far from the group keys that TensorFlow counts up from 1.
+_GROUP_KEY = 0x7F5A0000
+_DTYPES = (tf.int64, tf.float32, tf.float64, tf.float16, tf.bfloat16)
+# Sizes are rounded up to one of this many in each octave, which wastes 3% on average.
+_SIZES_PER_OCTAVE = 16
+_SIZES = np.unique(np.round(2 ** np.arange(0, 31, 1 / _SIZES_PER_OCTAVE)).astype(np.int32))
+_MAX_WIDTH = tf.int32.max // (len(_DTYPES) * len(_SIZES)) - 1
+_MAX_TEXT = 2048
+_BYTES = np.array([bytes([code]).strip(b"\0") for code in range(256)], object)
+
+
+def padded_size(size: int | tf.Tensor) -> tf.Tensor:
+    """The least size that `all_to_all` takes. It is never 0: an empty tensor would crash it."""
+    return tf.gather(_SIZES, _size_number(size))
+
+
+def _size_number(size: int | tf.Tensor) -> tf.Tensor:
+    return tf.searchsorted(_SIZES, [tf.cast(size, tf.int32)])[0]
+
+
+class Collectives:
+    """Two calls of one shape must not overlap, so `Workers.exchange` lends this out in turn."""
+
+    def __init__(self, count: int, host: str, ordering_token: tf.Tensor) -> None:
+        """In a function, the ops that are given one resource handle run in program order."""
+        self.count = count
+        self._host = host
+        self._ordering_token = ordering_token
+
+    def all_to_all(self, blocks: tf.Tensor) -> tf.Tensor:
+        """Sends block i of [count, padded size, width] to worker i, and returns what each sent."""
+        width = blocks.shape[2]
+        if width > _MAX_WIDTH:
+            raise ValueError(
+                f"Rows between workers may be {_MAX_WIDTH} wide, but these are {width}."
+            )
+        received = self._run(tf.raw_ops.CollectiveAllToAllV2, blocks, width)
+        return tf.ensure_shape(received, [self.count, None, width])
+
+    def all_sum(self, values: tf.Tensor) -> tf.Tensor:
+        """Returns the same bits on every worker. `values` must have one fixed shape."""
+        size = values.shape.num_elements()
+        padded = tf.pad(tf.reshape(values, [1, size]), [[0, 0], [0, padded_size(size) - size]])
+        add = functools.partial(tf.raw_ops.CollectiveReduceV2, merge_op="Add", final_op="Id")
+        return tf.reshape(self._run(add, padded, 0)[0, :size], values.shape)
+
+    def all_gather(self, vector: tf.Tensor) -> tf.Tensor:
+        """Returns every worker's vector, of one fixed length, as the rows of a matrix."""
+        return self.all_to_all(tf.tile(vector[None, None], [self.count, 1, 1]))[:, 0]
+
+    def all_texts(self, text: tf.Tensor) -> tf.Tensor:
+        """Returns every worker's string, cut off at a few thousand bytes."""
+        packed = tf.io.decode_raw(text, tf.int64, fixed_length=_MAX_TEXT)
+        codes = tf.cast(tf.bitcast(self.all_gather(packed), tf.uint8), tf.int32)
+        return tf.strings.reduce_join(tf.gather(_BYTES, tf.reshape(codes, [self.count, -1])), 1)
+
+    def _run(self, op: Callable[..., tf.Tensor], tensor: tf.Tensor, width: int) -> tf.Tensor:
+        with tf.device(self._host):
+            # TensorFlow ties a key to its first shape. A key made of the shape needs no counter,
+            # which would fall out of step when one worker traces more often than another.
+            kind = width * len(_DTYPES) + _DTYPES.index(tensor.dtype)
+            return op(
+                input=tensor,
+                group_size=self.count,
+                group_key=_GROUP_KEY,
+                instance_key=kind * len(_SIZES) + _size_number(tf.shape(tensor)[1]),
+                ordering_token=[self._ordering_token],
+            )

@@ -1,0 +1,107 @@
+"""What an optimizer's `compression` may be. dense.py does the sending."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+from tf_sparse import arguments
+
+
+@dataclass(frozen=True)
+class Compression:
+    def get_config(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config)
+
+
+@keras.saving.register_keras_serializable("tf_sparse")
+@dataclass(frozen=True)
+class Float16(Compression):
+    """Dense gradients travel between replicas in half precision, and come back in their own dtype.
+
+    Each weight's gradient is first scaled by a power of two, so that neither it nor its sum over
+    the replicas can leave float16's range.
+    """
+
+
+class Sparsifier(Compression):
+    """Sends some of a gradient's entries, each with its index."""
+
+    error_feedback: bool
+
+    def choose(self, magnitudes: tf.Tensor, loss_scale: float) -> tf.Tensor:
+        """The int32 places of the entries to send. NaN is the largest magnitude."""
+        raise NotImplementedError
+
+
+@keras.saving.register_keras_serializable("tf_sparse")
+@dataclass(frozen=True)
+class TopK(Sparsifier):
+    """Each replica sends only the largest entries of each dense gradient.
+
+    Args:
+        fraction: Of a weight's n entries, `ceil(fraction * n)` are sent. Among equal magnitudes the
+            earlier go first.
+        error_feedback: Whether a replica keeps what it did not send, and adds it to its next
+            gradient. Otherwise that is lost.
+    """
+
+    fraction: float
+    error_feedback: bool = True
+
+    def __post_init__(self) -> None:
+        if not (arguments.is_real(self.fraction) and 0 < self.fraction <= 1):
+            raise ValueError(
+                f"`fraction` must be a number in (0, 1]. Received: fraction={self.fraction!r}"
+            )
+
+    def choose(self, magnitudes: tf.Tensor, loss_scale: float) -> tf.Tensor:
+        count = math.ceil(Fraction(str(self.fraction)) * magnitudes.shape[0])  # 0.07 * 100 > 7
+        # As integers, magnitudes keep their order, and NaN has a place in it.
+        ranks = tf.bitcast(magnitudes, tf.int32 if magnitudes.dtype.size == 4 else tf.int64)
+        return tf.math.top_k(ranks, count, sorted=False).indices
+
+
+@keras.saving.register_keras_serializable("tf_sparse")
+@dataclass(frozen=True)
+class Threshold(Sparsifier):
+    """Each replica sends only those entries of its dense gradients that are large enough.
+
+    Args:
+        magnitude: The least that is sent. Keras has divided a replica's gradient by the number of
+            replicas before it is judged.
+        error_feedback: As in `TopK`.
+    """
+
+    magnitude: float
+    error_feedback: bool = True
+
+    def __post_init__(self) -> None:
+        arguments.number("magnitude", self.magnitude)
+
+    def choose(self, magnitudes: tf.Tensor, loss_scale: float) -> tf.Tensor:
+        large = magnitudes >= float(self.magnitude) * loss_scale
+        return tf.cast(tf.where(large | tf.math.is_nan(magnitudes))[:, 0], tf.int32)
+
+
+def get(compression: object) -> Compression | None:
+    if isinstance(compression, dict):
+        compression = keras.saving.deserialize_keras_object(compression)
+    if not isinstance(compression, Float16 | TopK | Threshold | None):
+        raise TypeError(
+            "`compression` must be tf_sparse.distribute.Float16(), TopK(fraction), "
+            f"Threshold(magnitude) or None. Received: compression={compression!r}"
+        )
+    return compression
+
+
+def keeps_remainders(compression: Compression | None) -> bool:
+    return isinstance(compression, Sparsifier) and bool(compression.error_feedback)

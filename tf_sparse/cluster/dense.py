@@ -1,0 +1,149 @@
+"""Sums the replicas' gradients of mirrored variables, with the same bits on every replica."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_sparse.cluster.compression import Compression, Float16, Sparsifier, TopK
+from tf_sparse.cluster.replicas import Replicas
+from tf_sparse.cluster.wire import float16_exponent, power_of_two
+
+Copies = Sequence[Any]  # one for each replica of this process
+
+
+class Share(NamedTuple):
+    """One variable's part in a step."""
+
+    variable: tf.Variable
+    gradients: Copies
+    remainders: Copies  # variables, or none at all
+
+
+class Summed(NamedTuple):
+    """One variable's gradient over all replicas, on each of this process's."""
+
+    gradients: Copies
+    remainders: Copies = ()  # what they should hold once the step has passed its checks
+
+
+def sum_over_replicas(
+    replicas: Replicas, shares: Sequence[Share], compression: Compression | None, loss_scale: float
+) -> list[Summed]:
+    """Runs in the cross-replica context. All the dense gradients of one dtype travel together."""
+    groups = defaultdict(list)
+    for index, share in enumerate(shares):
+        first = share.gradients[0]
+        groups[first.dtype, isinstance(first, tf.IndexedSlices)].append(index)
+    results: dict[int, Summed] = {}
+    for (_, sparse), indices in groups.items():
+        own = [shares[index] for index in indices]
+        if isinstance(compression, Sparsifier) and not sparse:
+            summed = _sum_chosen(replicas, own, compression, loss_scale)
+        elif isinstance(compression, Float16) and not sparse:
+            summed = _sum_in_float16(replicas, own)
+        else:
+            summed = list(map(Summed, _all_reduce(replicas, own)))
+        results.update(zip(indices, summed, strict=True))
+    return [results[index] for index in range(len(shares))]
+
+
+def _all_reduce(replicas: Replicas, shares: Sequence[Share]) -> list[Copies]:
+    """In a graph, TensorFlow packs these into one buffer, or several of `bytes_per_pack`."""
+    strategy = replicas.strategy
+    pairs = [(replicas.distributed(share.gradients), share.variable) for share in shares]
+
+    def reduce() -> list[Copies]:
+        summed = strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, pairs)
+        return [replicas.local(gradient) for gradient in summed]
+
+    return replicas.processes.run_stock_collective(reduce)
+
+
+def _on_each_replica(
+    replicas: Replicas, function: Callable[..., Any], *copies: Sequence[Copies]
+) -> list[Any]:
+    """Calls `function` on each replica's device, with that replica's list from each argument."""
+    results = []
+    for index, device in enumerate(replicas.devices):
+        with tf.device(device):
+            results.append(function(*([own[index] for own in c if own] for c in copies)))
+    return results
+
+
+def _sum_in_float16(replicas: Replicas, shares: Sequence[Share]) -> list[Summed]:
+    gradients = [share.gradients for share in shares]
+    dtype = gradients[0][0].dtype
+
+    def peaks(own: list[tf.Tensor]) -> tf.Tensor:
+        return tf.maximum(tf.stack([tf.reduce_max(tf.abs(gradient)) for gradient in own]), 0)
+
+    def factors(bounds: list[tf.Tensor]) -> list[tf.Tensor]:
+        return tf.unstack(power_of_two(float16_exponent(bounds[0]), dtype), len(shares))
+
+    def narrow(own: list[tf.Tensor], scales: list[list[tf.Tensor]]) -> list[tf.Tensor]:
+        return [tf.cast(g * scale, tf.float16) for g, scale in zip(own, *scales, strict=True)]
+
+    def widen(own: list[tf.Tensor], scales: list[list[tf.Tensor]]) -> list[tf.Tensor]:
+        return [tf.cast(g, dtype) / scale for g, scale in zip(own, *scales, strict=True)]
+
+    # No partial sum on the way exceeds the sum of the replicas' peaks.
+    own_peaks = shares[0]._replace(gradients=_on_each_replica(replicas, peaks, gradients))
+    scales = [_on_each_replica(replicas, factors, _all_reduce(replicas, [own_peaks]))]
+    halves = zip(*_on_each_replica(replicas, narrow, gradients, scales), strict=True)
+    sums = _all_reduce(
+        replicas, [s._replace(gradients=h) for s, h in zip(shares, halves, strict=True)]
+    )
+    return list(map(Summed, zip(*_on_each_replica(replicas, widen, sums, scales), strict=True)))
+
+
+def _sum_chosen(
+    replicas: Replicas, shares: Sequence[Share], sparsifier: Sparsifier, loss_scale: float
+) -> list[Summed]:
+    """An entry travels as a row of two numbers: its value, and the bits of its index."""
+    shapes = [share.variable.shape for share in shares]
+    sizes = [shape.num_elements() for shape in shapes]
+    *starts, end = 0, *itertools.accumulate(sizes)
+    dtype = shares[0].gradients[0].dtype
+    index_dtype = tf.int32 if dtype.size == 4 else tf.int64
+    if end >= tf.int32.max:
+        raise ValueError(f"Sparsified weights may have {tf.int32.max} entries in all, not {end}.")
+
+    def choose(gradients: list[tf.Tensor], remainders: list[tf.Variable]) -> tuple[Any, list[Any]]:
+        indices, values, left = [], [], []
+        for i, gradient in enumerate(gradients):
+            total = tf.reshape(gradient, shapes[i])
+            total = tf.reshape(total + remainders[i] if remainders else total, [-1])
+            chosen = sparsifier.choose(tf.abs(total), loss_scale)
+            indices.append(chosen + starts[i])
+            values.append(tf.gather(total, chosen))
+            if remainders:
+                finite = tf.where(tf.math.is_finite(total), total, 0)
+                rest = tf.tensor_scatter_nd_update(
+                    finite, chosen[:, None], tf.zeros_like(values[i])
+                )
+                left.append(tf.reshape(rest, shapes[i]))
+        bits = tf.bitcast(tf.cast(tf.concat(indices, 0), index_dtype), dtype)
+        return tf.stack([tf.concat(values, 0), bits], 1), left
+
+    def add_up() -> list[tf.Tensor]:
+        total = tf.zeros([end], dtype)
+        for entries in everyones:  # in one order everywhere, even where a scatter uses atomics
+            indices = tf.bitcast(entries[:, 1], index_dtype)
+            total = tf.tensor_scatter_nd_add(total, indices[:, None], entries[:, 0])
+        return [
+            tf.reshape(own, shape)
+            for own, shape in zip(tf.split(total, sizes), shapes, strict=True)
+        ]
+
+    gradients, remainders = [s.gradients for s in shares], [s.remainders for s in shares]
+    sent, left = zip(*_on_each_replica(replicas, choose, gradients, remainders), strict=True)
+    # A row of padding adds 0 to the first entry.
+    everyones = replicas.processes.gather_matrices(sent, same_size=isinstance(sparsifier, TopK))
+    sums = _on_each_replica(replicas, add_up)
+    return [
+        Summed([own[i] for own in sums], [own[i] for own in left if own])
+        for i in range(len(shares))
+    ]

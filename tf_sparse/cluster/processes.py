@@ -1,0 +1,71 @@
+"""What the processes of a job do together. A lone process does each of these by itself."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import tensorflow as tf
+
+T = TypeVar("T")
+
+
+class Processes:
+    """A job of one process, which is its own chief. `Workers` is a job of several.
+
+    Every process must make the same calls in the same order.
+    """
+
+    index = 0
+    count = 1
+
+    @property
+    def is_chief(self) -> bool:
+        return self.index == 0
+
+    def texts(self, text: str, limited: bool = True) -> list[str]:
+        """Returns every process's text, cut off at a few thousand bytes.
+
+        Unless `limited`, this waits for the others as long as it takes.
+        """
+        return [text]
+
+    def add_up(self, values: tf.Tensor) -> tf.Tensor:
+        """Returns the sum over the processes, with the same bits on each. The shape is fixed."""
+        return values
+
+    def gather_matrices(self, matrices: Sequence[tf.Tensor], same_size: bool) -> list[tf.Tensor]:
+        """Returns every process's matrices, perhaps with rows of zeros at their ends."""
+        return list(matrices)
+
+    def run_stock_collective(self, collective: Callable[[], T]) -> T:
+        """Runs one of the strategy's own reductions, in order with ours and within the timeout."""
+        return collective()
+
+    def number_for_stack(self) -> int:
+        """Returns a number that tells one stack's messages from another's."""
+        return 0
+
+    def wait_for_all(self) -> None:
+        """Unlike `together`, this has a time limit for a process that never comes."""
+        self.texts("")
+
+    def from_chief(self, text: str) -> str:
+        return self.texts(text)[0]
+
+    def tensor_from_chief(self, tensor: tf.Tensor) -> tf.Tensor:
+        return self.add_up(tensor if self.is_chief else tf.zeros_like(tensor))
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Waits until every process has done the block, and raises on all if it raised on any.
+
+        The wait has no time limit, because the block may be long work such as writing files.
+        """
+        try:
+            yield
+        except Exception as error:
+            self.texts(f"{type(error).__name__}: {error}", limited=False)
+            raise
+        for index, text in enumerate(self.texts("", limited=False)):
+            if text:
+                raise RuntimeError(f"Worker {index} failed with {text}")

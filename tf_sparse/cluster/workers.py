@@ -1,0 +1,94 @@
+"""The processes of a multi-worker strategy."""
+
+import hashlib
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import ClassVar, TypeVar
+
+import tensorflow as tf
+
+from tf_sparse.cluster.allocator import keep_freed_memory
+from tf_sparse.cluster.collectives import Collectives, padded_size
+from tf_sparse.cluster.processes import Processes
+from tf_sparse.cluster.watchdog import Watchdog
+
+DEFAULT_TIMEOUT = 600.0
+
+T = TypeVar("T")
+
+
+class Workers(Processes):
+    """There is one for each strategy: get it with `of`."""
+
+    _known: ClassVar[weakref.WeakKeyDictionary[object, "Workers"]] = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def of(cls, strategy: tf.distribute.Strategy) -> "Workers":
+        if strategy not in cls._known:
+            cls._known[strategy] = cls(strategy)
+        return cls._known[strategy]
+
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        resolver, devices = strategy.cluster_resolver, strategy.extended.worker_devices
+        chiefs = len(resolver.cluster_spec().as_dict().get("chief", []))
+        self.count = strategy.num_replicas_in_sync // len(devices)
+        self.index = resolver.task_id + (chiefs if resolver.task_type == "worker" else 0)
+        first_device = tf.DeviceSpec.from_string(devices[0])
+        self.host = first_device.replace(device_type="CPU", device_index=0).to_string()
+        self.watchdog = Watchdog(getattr(strategy, "timeout", DEFAULT_TIMEOUT))
+        self._collectives = Collectives(self.count, self.host, self.watchdog.ordering_token)
+        self._stack_numbers = itertools.count()
+        with tf.init_scope():
+            keep_freed_memory()
+            order = [numbers[0] for numbers in self.integers([self.index])]
+        if order != list(range(self.count)):
+            raise RuntimeError(f"TensorFlow ranks the workers in the unexpected order {order}.")
+
+    def exchange(self, conversation: Callable[[Collectives], T], limited: bool = True) -> T:
+        """Runs some collectives that belong together, with no other exchange between them."""
+        return self.watchdog.run_exchange(lambda: conversation(self._collectives), limited)
+
+    def integers(self, own: Sequence[int]) -> list[list[int]]:
+        """Returns every worker's integers, of which each must have as many."""
+        return self.exchange(lambda c: c.all_gather(tf.constant(own, tf.int64))).numpy().tolist()
+
+    def texts(self, text: str, limited: bool = True) -> list[str]:
+        with tf.init_scope():
+            encoded = tf.constant(text.encode(errors="replace"))
+            texts = self.exchange(lambda collectives: collectives.all_texts(encoded), limited)
+            return [own.decode(errors="replace") for own in texts.numpy()]
+
+    def add_up(self, values: tf.Tensor) -> tf.Tensor:
+        return self.exchange(lambda collectives: collectives.all_sum(values))
+
+    def gather_matrices(self, matrices: Sequence[tf.Tensor], same_size: bool) -> list[tf.Tensor]:
+        def gather(collectives: Collectives) -> list[tf.Tensor]:
+            gathered = []
+            for matrix in matrices:
+                size = longest = tf.shape(matrix, tf.int64)[0]
+                if not same_size:
+                    longest = tf.reduce_max(collectives.all_gather(size[None]))
+                padding = tf.cast(padded_size(longest), tf.int64) - size
+                blocks = tf.tile(tf.pad(matrix, [[0, padding], [0, 0]])[None], [self.count, 1, 1])
+                gathered += tf.unstack(collectives.all_to_all(blocks))
+            return gathered
+
+        return self.exchange(gather)
+
+    def run_stock_collective(self, collective: Callable[[], T]) -> T:
+        return self.watchdog.run_stock_collective(collective)
+
+    def number_for_stack(self) -> int:
+        return next(self._stack_numbers)
+
+    def first_difference(self, descriptions: Sequence[str]) -> list[str] | None:
+        """Returns each worker's entry at the first place where their lists differ, if they do."""
+
+        def digest(entries: Sequence[str]) -> str:
+            return hashlib.sha256(repr(entries).encode()).hexdigest()
+
+        if len(set(self.texts(digest(descriptions)))) == 1:
+            return None
+        padded = itertools.chain(descriptions, itertools.repeat("nothing"))
+        return self.texts(next(own for own in padded if len(set(self.texts(digest([own])))) > 1))

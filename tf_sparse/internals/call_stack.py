@@ -1,0 +1,115 @@
+"""Every question that only the call stack can answer. None assumes a fixed depth.
+
+Keras and TensorFlow call our code in these situations exactly as they do in ordinary ones. They
+pass no argument and set no state that tells them apart, and we patch none of their classes. Each
+function says what would go wrong without it.
+"""
+
+import enum
+import inspect
+from collections.abc import Iterator
+from types import FrameType
+from typing import TypeVar
+
+import keras
+import tensorflow as tf
+from keras.src.backend.tensorflow.trainer import TFEpochIterator
+from tensorflow.python.data.ops import interleave_op, map_op
+
+T = TypeVar("T")
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _module(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
+
+
+def _callers(kind: type[T]) -> Iterator[T]:
+    """The objects of this class that have a method on the call stack, innermost first."""
+    for frame in _frames():
+        if frame.f_code.co_varnames[:1] == ("self",):
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, kind):
+                yield caller
+
+
+def calling_optimizers() -> Iterator[keras.Optimizer]:
+    """A variable is not told who updates it, nor an optimizer who wraps it.
+
+    This serves only to refuse or warn of a stock class that would train a table wrongly or slowly.
+    """
+    return _callers(keras.Optimizer)
+
+
+def calling_models() -> Iterator[keras.Model]:
+    """A strategy is not told whose `fit` runs. This serves only to refuse one that cannot work."""
+    return _callers(keras.Model)
+
+
+def calling_epoch_iterator() -> TFEpochIterator | None:
+    """Keras has counted a dataset's batches before it hands the dataset to the strategy."""
+    return next(_callers(TFEpochIterator), None)
+
+
+def exporting() -> bool:
+    """Whether Keras or TensorFlow is writing a model for serving, which must not need our ops.
+
+    TensorFlow's own `in_save_context` is not enough. Keras's exporters trace before it begins, or
+    never enter it, and `tf.saved_model.save` reads the variables after it has ended.
+    """
+    writers = ("keras.src.export.", "tensorflow.python.saved_model.save")
+    return any(_module(frame).startswith(writers) for frame in _frames())
+
+
+class Mapping(enum.Enum):
+    """How the caller stands to a `tf.vectorized_map`."""
+
+    OUTSIDE = enum.auto()
+    DIRECTLY_INSIDE = enum.auto()
+    NESTED_INSIDE = enum.auto()  # with a function, a loop or a branch in between
+
+
+def vectorized_mapping() -> Mapping:
+    """`tf.vectorized_map` traces into the caller's graph, and then rewrites the new ops.
+
+    It drops custom gradients as it does so, and cannot stack results whose sizes differ.
+    """
+    nested = False
+    for frame in _frames():
+        if frame.f_code.co_name == "_pfor_impl":
+            return Mapping.NESTED_INSIDE if nested else Mapping.DIRECTLY_INSIDE
+        nested |= frame.f_code.co_name == "func_graph_from_py_func"
+    return Mapping.OUTSIDE
+
+
+def in_parallel_dataset_function() -> bool:
+    """tf.data traces a function alike whether or not it will run several calls at once."""
+    parallel = map_op._ParallelMapDataset | interleave_op._ParallelInterleaveDataset
+    return any(isinstance(caller, parallel) for caller in _callers(tf.data.Dataset))
+
+
+def _nearest_framework_frame() -> FrameType | None:
+    """Our frames, and those of a user's subclass, do not count."""
+    frameworks = ("keras.", "tensorflow.")
+    return next((frame for frame in _frames() if _module(frame).startswith(frameworks)), None)
+
+
+def called_by_keras_loop() -> bool:
+    """Whether `fit`, `evaluate` or `predict` itself called the strategy, and not a user's step."""
+    frame = _nearest_framework_frame()
+    return frame is not None and _module(frame) == TFEpochIterator.__module__
+
+
+def keras_is_peeking_at_a_batch() -> bool:
+    """Keras asks the strategy for the mean of the first batch, of which it needs only the shapes.
+
+    That mean does not exist for ragged or uneven batches, nor for a nest across workers.
+    """
+    frame = _nearest_framework_frame()
+    return frame is not None and frame.f_code.co_name == "_maybe_symbolic_build"

@@ -1,0 +1,126 @@
+"""Base classes that override private methods of Keras's, and offer hooks in their place."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+_CHECKPOINT_KEY, _LABEL_KEY = "VARIABLE_VALUE", "LABEL"
+
+
+class LayerHooks(keras.Layer):
+    """A layer that has a say in its own `losses`."""
+
+    def _begin_forward_pass(self) -> None:
+        """Runs when the outermost layer or model is called."""
+
+    def _complete_losses(self) -> None:
+        """Runs when `losses` is about to be read, and may still call `add_loss`."""
+
+    def _clear_losses(self) -> None:
+        super()._clear_losses()
+        self._begin_forward_pass()
+
+    def _get_own_losses(self) -> list[tf.Tensor]:
+        self._complete_losses()
+        return super()._get_own_losses()
+
+
+class VariableHooks(keras.Variable):
+    """A Keras variable around an existing `tf.Variable`, which decides how it is stored."""
+
+    def __init__(self, variable: tf.Variable, name: str, trainable: bool) -> None:
+        super().__init__(
+            lambda shape, dtype: variable,
+            shape=tuple(variable.shape),
+            dtype=variable.dtype.name,
+            trainable=trainable,
+            autocast=False,  # or mixed precision would cast the whole table at every step
+            name=name,
+        )
+
+    def store(self, value: tf.Tensor) -> None:
+        raise NotImplementedError
+
+    def checkpoint_value(self) -> tf.Tensor:
+        raise NotImplementedError
+
+    def checkpoint_label(self) -> str | None:
+        """What must be the same where the value is restored, besides its shape."""
+        raise NotImplementedError
+
+    def restore_checkpoint_value(self, value: tf.Tensor, label: tf.Tensor | None) -> None:
+        raise NotImplementedError
+
+    def check_exportable(self) -> None:
+        raise NotImplementedError
+
+    def _export_to_saved_model_graph(self, *args: Any, **kwargs: Any) -> Any:
+        self.check_exportable()
+        return super()._export_to_saved_model_graph(*args, **kwargs)
+
+    def _initialize_with_initializer(self, initializer: Any) -> None:
+        self._initialize(initializer(self.shape, self.dtype))
+
+    def _direct_assign(self, value: tf.Tensor) -> None:
+        self.store(value)
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        with tf.device("CPU:0"):
+            tensors = {_CHECKPOINT_KEY: tf.identity(self.checkpoint_value())}
+            label = self.checkpoint_label()
+            return {**tensors, _LABEL_KEY: tf.constant(label)} if label else tensors
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
+        self.restore_checkpoint_value(
+            restored_tensors[_CHECKPOINT_KEY], restored_tensors.get(_LABEL_KEY)
+        )
+        return tf.no_op()
+
+    def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
+        # An asynchronous checkpoint writes from these copies.
+        with tf.device("CPU:0"):
+            if self in object_map:
+                object_map[self].assign(self.checkpoint_value())
+            else:
+                object_map[self] = tf.Variable(self.checkpoint_value(), trainable=False)
+
+
+class OptimizerHooks(keras.Optimizer):
+    """What an optimizer that replaces `apply` still needs from Keras's base class."""
+
+    def variable_key(self, variable: Any) -> Any:
+        """The same for a Keras variable, its `tf.Variable` and each replica's copy of that."""
+        return self._var_key(variable)
+
+    def track(self, variable: keras.Variable) -> None:
+        """Adds to `variables`. Assigning would too, but not while a wrapper builds us."""
+        self._track_variable(variable)
+
+    def step_counter(self) -> tf.Variable:
+        """Counts calls of `apply`, whereas `iterations` counts whole accumulated steps."""
+        return self._iterations.value
+
+    def decays(self, variable: Any) -> bool:
+        return self.weight_decay is not None and self._use_weight_decay(variable)
+
+    def gradient_sums(self) -> Sequence[keras.Variable]:
+        return self._accumulated_gradients
+
+    def moving_averages(self) -> Sequence[keras.Variable]:
+        return self._model_variables_moving_average
+
+    def built_variables(self) -> Sequence[Any]:
+        return self._trainable_variables
+
+    def expose(self, variables: Sequence[Any], averages: Iterable[Any] | None) -> None:
+        """Sets the lists that `SwapEMAWeights` reads, and leaves what is checkpointed as it is."""
+        object.__setattr__(self, "_trainable_variables", list(variables))
+        if averages is not None:
+            object.__setattr__(self, "_model_variables_moving_average", averages)
+
+    def with_gradients(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        """Returns the variables to update. Keras warns of the others, or assigns them (float8)."""
+        present = self._filter_empty_gradients(gradients, variables)
+        return list(self._overwrite_variables_directly_with_gradients(*present)[1])

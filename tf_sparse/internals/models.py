@@ -1,0 +1,63 @@
+"""The private parts of a Keras model that we need."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.export import export_utils
+
+
+def all_layers(model: keras.Model) -> list[keras.Layer]:
+    return model._flatten_layers()
+
+
+def symbolic_inputs(model: keras.Model) -> Any:
+    """The nest of `keras.Input`s that the model was made from, or None."""
+    return getattr(getattr(model, "_functional", model), "_inputs_struct", None)
+
+
+def export_signature(model: keras.Model) -> Any:
+    """The input signature that `model.export` would choose."""
+    return export_utils.get_input_signature(model)
+
+
+def resume_fit_at(model: keras.Model, epoch: int | None) -> None:
+    """Takes effect if called from `on_train_begin`, and lasts until it is called with None."""
+    model._initial_epoch = epoch
+
+
+def resumed_epoch(model: keras.Model) -> int | None:
+    return model._initial_epoch
+
+
+def build_for(model: keras.Model, batch_spec: Any) -> None:
+    """Builds whatever of the model, its loss, its metrics and its optimizer is not built."""
+    model._symbolic_build(data_batch=batch_spec)
+
+
+@contextlib.contextmanager
+def held_in_tensors(
+    variables: Sequence[keras.Variable], values: Sequence[tf.Tensor]
+) -> Iterator[None]:
+    """While this lasts, the variables start from `values`, and assigning to them writes nothing.
+
+    `keras.StatelessScope` would do that to all variables, and hide those not given to it from
+    their regularizers.
+    """
+
+    def hold(variable: keras.Variable, value: tf.Tensor) -> None:
+        variable._value = tf.cast(value, variable.dtype)
+
+    originals = [variable._value for variable in variables]
+    try:
+        for variable, value in zip(variables, values, strict=True):
+            variable._direct_assign = functools.partial(hold, variable)
+            hold(variable, value)
+        yield
+    finally:
+        for variable, original in zip(variables, originals, strict=True):
+            variable._value = original
+            vars(variable).pop("_direct_assign", None)

@@ -1,0 +1,83 @@
+"""Converts ids as people have them to int64, and says what must hold of them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse.ops import checks
+from tf_sparse.ops.back_end import BackEnd
+
+# From 2 ** bits on, a neighbouring id may already have been rounded onto the value.
+_EXACT_BITS = {tf.float64: 53, tf.float32: 24, tf.float16: 11, tf.bfloat16: 8}
+
+
+class FlatIds(NamedTuple):
+    ids: tf.Tensor  # an int64 vector
+    present: tf.Tensor | None  # which of them are to be read; None for all
+    refused: tf.Tensor | None  # under XLA, which would have raised
+    conditions: list[checks.Check]  # to be enforced before the rows are read
+
+
+def as_tensor(ids: Any, table: str) -> Any:
+    """Converts lists and arrays without Keras's narrowing to 32 bits."""
+    if not isinstance(ids, list | tuple | range | int | float | np.ndarray | np.generic):
+        return ids
+    try:
+        array = np.asarray(ids)
+    except ValueError:
+        raise ValueError(
+            f"{checks.prefix(table)}the lists of ids differ in length. Pad them, or pass a "
+            "tf.RaggedTensor."
+        ) from None
+    if array.dtype.kind in "OSU":
+        raise TypeError(
+            f"{checks.prefix(table)}ids must be integers that fit in 64 bits, but NumPy reads "
+            f"them as {array.dtype}. For strings, put a StringLookup or Hashing layer first."
+        )
+    return tf.convert_to_tensor(array)
+
+
+def check_dtype(dtype: tf.DType | str, table: str) -> None:
+    dtype = tf.as_dtype(dtype)
+    if not dtype.is_integer and dtype not in _EXACT_BITS:
+        raise TypeError(
+            f"{checks.prefix(table)}ids must be integers, but have dtype {dtype.name}. For "
+            "strings, put a StringLookup or Hashing layer first."
+        )
+
+
+def check_exact(ids: tf.Tensor, table: str) -> tuple[tf.Tensor | None, list[checks.Check]]:
+    """For floats, returns which of the flattened ids are exact, and the condition that all are."""
+    if not ids.dtype.is_floating:
+        return None, []
+    bits = _EXACT_BITS[ids.dtype]
+    ids = tf.reshape(tf.cast(ids, tf.float64) if bits < 24 else ids, [-1])
+    exact = tf.equal(tf.floor(ids), ids) & (tf.abs(ids) < 2.0**bits)
+    complaint = (
+        f"is a float that is not a whole number below 2^{bits}, so it may have been rounded. "
+        'Pass integers, and give keras.Input the argument dtype="int64".'
+    )
+    return exact, [checks.check_ids(exact, ids, table, [complaint])]
+
+
+def flatten(ids: tf.Tensor, rows: int, out_of_range: str, table: str, back_end: BackEnd) -> FlatIds:
+    """This is the rule for ids. TfSparsePackBags, in cc/cpu/pack_bags.cc, is its fused form."""
+    exact, conditions = check_exact(ids, table)
+    ids = tf.reshape(ids, [-1])
+    numbers = tf.cast(ids, tf.int64)
+    present = checks.in_range(numbers, rows)
+    accepted = present if out_of_range == "error" else tf.ones_like(present)
+    if exact is not None:
+        accepted &= exact
+    if back_end is BackEnd.XLA:
+        return FlatIds(numbers, present & accepted, ~accepted, [])
+    if out_of_range == "zeros":
+        return FlatIds(numbers, present, None, conditions)
+    remedy = [*checks.outside(rows), ' To read zeros, set out_of_range="zeros".']
+    return FlatIds(
+        numbers,
+        None,
+        None,
+        [*conditions, checks.check_ids(present, ids if exact is None else numbers, table, remedy)],
+    )

@@ -1,0 +1,148 @@
+"""Pooling in stock ops, a feature at a time: for exports, XLA, and wherever there is no kernel."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_sparse.layers.inputs import features as forms
+from tf_sparse.layers.inputs.features import Feature, form_of, layout_of, values_of
+from tf_sparse.layers.inputs.ids import FlatIds, flatten
+from tf_sparse.ops import checks
+from tf_sparse.ops.back_end import BackEnd
+from tf_sparse.transport.stack import Request
+
+# A longer bag is summed in blocks of this many rows, as in cc/core, so that it stays exact.
+_BLOCK = 256
+
+
+class FlatFeatures:
+    """Features as one request for a row for each id, and the way from those rows to their bags."""
+
+    def __init__(self, features: Sequence[Feature], back_end: BackEnd) -> None:
+        """No op here can fail on bad input, which is for the request's conditions to report."""
+        self._features = features
+        self._parts = parts = [stack_ids_of(feature, back_end) for feature in features]
+        present = None
+        if any(part.present is not None for part in parts):
+            present = _joined([_presence(part) for part in parts])
+        conditions = [condition for part in parts for condition in part.conditions]
+        self.request = Request(_joined([part.ids for part in parts]), conditions, present)
+        self.refused = _joined([p.refused for p in parts]) if back_end is BackEnd.XLA else None
+
+    def pool(self, found: tf.Tensor) -> list[tf.Tensor]:
+        with tf.control_dependencies([found]):  # and so for the conditions
+            rows = [found]
+            if len(self._parts) > 1:
+                rows = tf.split(found, tf.stack([tf.size(part.ids) for part in self._parts]))
+            return list(map(_pool, self._features, self._parts, rows))
+
+
+def _joined(vectors: list[tf.Tensor]) -> tf.Tensor:
+    return vectors[0] if len(vectors) == 1 else tf.concat(vectors, 0)
+
+
+def _presence(flat: FlatIds) -> tf.Tensor:
+    return tf.ones_like(flat.ids, tf.bool) if flat.present is None else flat.present
+
+
+def _pool(feature: Feature, flat: FlatIds, rows: tf.Tensor) -> tf.Tensor:
+    ids, width = values_of(feature.ids), feature.table.output_dim
+    if feature.combiner is None:
+        return (
+            rows
+            if ids.shape.rank == 1
+            else tf.reshape(rows, tf.concat([tf.shape(ids), [width]], 0))
+        )
+    bags, shape = bags_of(feature)
+    if (scales := scales_of(feature, flat, rows.dtype)) is not None:
+        rows *= scales[:, None]
+    longest = feature.ids.shape[-1] if feature.ids.shape.rank > 1 else 1
+    if longest is None or longest > _BLOCK:
+        rows, bags = _sums_of_blocks(rows, bags, tf.reduce_prod(shape))
+    sums = tf.math.unsorted_segment_sum(rows, bags, tf.reduce_prod(shape))
+    return tf.reshape(sums, tf.concat([shape, [width]], 0))
+
+
+def _sums_of_blocks(
+    rows: tf.Tensor, bags: tf.Tensor, count: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the sum of each block, and its bag. An unused block is zeros, and goes to bag 0.
+
+    Blocks are counted from each bag's start, so that its sum does not depend on the other bags.
+    With blocks of 2, bags of 3 and 2 rows get the blocks 0, 0, 1 and 2, 2.
+    """
+    positions = tf.range(tf.size(bags))
+    starts = tf.gather(tf.math.unsorted_segment_min(positions, bags, count), bags)
+    blocks = bags + starts // _BLOCK + (positions - starts) // _BLOCK
+    block_count = tf.where(count > 0, count + tf.size(bags) // _BLOCK, 0)
+    owners = tf.maximum(tf.math.unsorted_segment_max(bags, blocks, block_count), 0)
+    return tf.math.unsorted_segment_sum(rows, blocks, block_count), owners
+
+
+def stack_ids_of(feature: Feature, back_end: BackEnd) -> FlatIds:
+    table = feature.table
+    flat = flatten(
+        values_of(feature.ids), table.input_dim, table.out_of_range, feature.name, back_end
+    )
+    present = flat.present
+    if feature.drops_zero:
+        present = (flat.ids != 0) & (True if present is None else present)
+    conditions = [*feature.conditions, *_conditions(feature), *flat.conditions]
+    ids = flat.ids + feature.first_id if feature.first_id else flat.ids
+    return FlatIds(ids, present, flat.refused, conditions)
+
+
+def _conditions(feature: Feature) -> list[checks.Check]:
+    name, ids, conditions = feature.name, feature.ids, []
+    if feature.weights is not None:
+        own, other = ([tf.shape(values_of(t)), *layout_of(t)] for t in (ids, feature.weights))
+        conditions.append(forms.check_same_layout(name, own, other))
+    if form_of(ids) == "ragged":
+        conditions.append(forms.check_splits(name, ids))
+    if form_of(ids) == "sparse":
+        outer, bags = len(feature.bags_shape), bags_of(feature)[0]
+        indices = ids.indices[:, :outer]
+        good = tf.reduce_all((indices >= 0) & (indices < ids.dense_shape[:outer]))
+        good &= tf.reduce_all(bags[1:] >= bags[:-1])
+        good &= tf.equal(tf.size(bags), tf.size(ids.values))
+        text = (
+            f"{checks.prefix(name)}the sparse indices must lie within the dense shape and be in "
+            "order. tf.sparse.reorder sorts them."
+        )
+        conditions.append(checks.Check(good, lambda: [text]))
+    return conditions
+
+
+def bags_of(feature: Feature) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the number of each id's bag, and the shape of the bags."""
+    ids, rank = feature.ids, len(feature.bags_shape)
+    positions = tf.range(tf.size(values_of(ids)))
+    if form_of(ids) == "dense":
+        length = tf.reduce_prod(tf.shape(ids)[rank:])
+        return positions // tf.maximum(length, 1), tf.shape(ids)[:rank]
+    if form_of(ids) == "ragged":
+        splits = tf.cast(ids.row_splits, tf.int32)
+        return tf.searchsorted(splits, positions, side="right") - 1, tf.shape(splits) - 1
+    shape = tf.cast(ids.dense_shape[:rank], tf.int32)
+    strides = tf.math.cumprod(shape, exclusive=True, reverse=True)
+    return tf.reduce_sum(tf.cast(ids.indices[:, :rank], tf.int32) * strides, 1), shape
+
+
+def scales_of(feature: Feature, flat: FlatIds, dtype: tf.DType) -> tf.Tensor | None:
+    """Returns each id's weight over its bag's divisor, or None if all are 1."""
+    if feature.weights is None and feature.combiner in (None, "sum"):
+        return None
+    weights = tf.ones_like(flat.ids, dtype)
+    if feature.weights is not None:
+        weights = tf.cast(tf.reshape(values_of(feature.weights), [-1]), dtype)
+    if flat.present is not None:
+        weights = tf.where(flat.present, weights, 0)
+    if feature.combiner == "sum":
+        return weights
+    # As in the kernel: no float32's square overflows or vanishes in float64.
+    weights, (bags, shape) = tf.cast(weights, tf.float64), bags_of(feature)
+    terms = weights if feature.combiner == "mean" else weights * weights
+    totals = tf.gather(tf.math.unsorted_segment_sum(terms, bags, tf.reduce_prod(shape)), bags)
+    divisors = tf.where(totals == 0, tf.ones_like(totals), totals)  # a root has no gradient at 0
+    divisors = divisors if feature.combiner == "mean" else tf.sqrt(divisors)
+    return tf.cast(tf.where(totals == 0, tf.zeros_like(weights), weights / divisors), dtype)

@@ -1,0 +1,42 @@
+"""The one way from a layer's features to the transport, pooled or not."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse.layers.inputs import kernel_bags, portable_bags
+from tf_sparse.layers.inputs.features import Feature
+from tf_sparse.layers.penalty import RowPenalty
+from tf_sparse.ops.back_end import BackEnd
+from tf_sparse.storage.devices import placed
+from tf_sparse.transport.base import Transport
+from tf_sparse.transport.stack import Stack
+
+
+def look_up(
+    transport: Transport, stack: Stack, features: Sequence[Feature], penalty: RowPenalty | None
+) -> list[tf.Tensor]:
+    """Returns a row for each bag of each feature. Without a combiner, each id is its own bag."""
+    back_end = BackEnd.of_lookup(stack.compute_dtype, stack.shards[0].variable.device)
+    on_stacks_device = placed(None if back_end is BackEnd.EXPORT else stack.lookup_device)
+    if back_end is BackEnd.KERNEL and stack.regularizer is None and _gains_by_fusing(features):
+        with on_stacks_device:
+            request = kernel_bags.request_for(features, transport.may_raise_alone)
+            return transport.look_up(stack, request, back_end)
+
+    flat = portable_bags.FlatFeatures(features, back_end)
+    with on_stacks_device:
+        (found,) = transport.look_up(stack, flat.request, back_end)
+    if penalty:
+        penalty.add(flat.request, found, back_end)
+    if flat.refused is not None:
+        found = tf.where(flat.refused[:, None], tf.constant(np.nan, found.dtype), found)
+    return flat.pool(found)
+
+
+def _gains_by_fusing(features: Sequence[Feature]) -> bool:
+    """One feature without bags is a single gather anyway. The fused ops need known ranks."""
+    if any(feature.ids.shape.rank is None for feature in features):
+        return False
+    return len(features) > 1 or features[0].table.combiner is not None

@@ -1,0 +1,139 @@
+"""The tables of one layer, and the stacks that hold them."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping
+from typing import TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse.cluster.wire import Wire
+from tf_sparse.layers.table import Table, check_constraint
+from tf_sparse.storage import initial_values
+from tf_sparse.storage.devices import DeviceMap
+from tf_sparse.storage.layout import Layout, Section
+from tf_sparse.storage.row_span import TableSpan
+from tf_sparse.storage.sharded_array import ShardedArray
+from tf_sparse.transport.base import Transport
+from tf_sparse.transport.choice import current_transport, transport_for
+from tf_sparse.transport.stack import Stack
+
+# For the name of each stack, its tables by name.
+Stacking: TypeAlias = dict[str, dict[str, Section]]
+
+
+class TableSet:
+    """It is a plain object, because Keras and TensorFlow search containers for things to save."""
+
+    def __init__(self, tables: Mapping[str, Table], default_dtype: str, wire: Wire) -> None:
+        self.options = {name: copy.copy(table) for name, table in tables.items()}
+        self.stacks: list[Stack] = []
+        self.default_dtype = default_dtype
+        self._wire = wire
+        self._transport = current_transport()
+        self._positions: dict[str, tuple[int, int]] = {}  # of a table's stack, and of it in there
+
+    @property
+    def transport(self) -> Transport:
+        """It is that of the scope where the layer was made, or else where it is built."""
+        chosen = self._transport.strategy is not None or self.stacks
+        return self._transport if chosen else current_transport()
+
+    def devices_for(self, placement: str) -> DeviceMap:
+        return self.transport.host_devices() if placement == "host" else self.transport.devices
+
+    def dtype_of(self, table: Table) -> tf.DType:
+        return tf.as_dtype(table.table_dtype or self.default_dtype)
+
+    def find(self, table: str) -> tuple[Stack, TableSpan]:
+        stack_index, table_index = self._positions[table]
+        return self.stacks[stack_index], self.stacks[stack_index].tables[table_index]
+
+    def read(self, table: str) -> np.ndarray:
+        return self.transport.read_table(*self.find(table))
+
+    def create(self, layer: str, stacking: Stacking) -> None:
+        """Allocates and fills the stacks."""
+        self._transport = self.transport
+        self._transport.check_same_tables(layer, list(self._describe(stacking)))
+        layouts = {name: Layout(list(sections.values())) for name, sections in stacking.items()}
+        for name, sections in stacking.items():
+            for table in sections:
+                check_constraint(self.options[table], layouts[name].shards)
+        self.stacks = [
+            self._create_stack(name, [self.options[table] for table in sections], layouts[name])
+            for name, sections in stacking.items()
+        ]
+        for stack_index, sections in enumerate(stacking.values()):
+            self._positions |= {table: (stack_index, i) for i, table in enumerate(sections)}
+
+    def _describe(self, stacking: Stacking) -> Iterator[str]:
+        """Says all that decides where a row lies, and what the workers send each other."""
+        for stack, sections in stacking.items():
+            for name, (partition, _, copies) in sections.items():
+                table = self.options[name]
+                start = "given weights"
+                if table.weights is None:
+                    start = initial_values.method_of(table.embeddings_initializer)
+                yield (
+                    f"'{name}' of {table.input_dim} x {table.output_dim} "
+                    f"{self.dtype_of(table).name} (stack={stack}, shards={partition.shards}, "
+                    f"boundaries={partition.boundaries}, copies={copies}, "
+                    f"placement={table.placement}, wire_dtype={self._wire.dtype}, "
+                    f"regularized={table.embeddings_regularizer is not None}, filled from {start})"
+                )
+
+    def _create_stack(self, name: str, tables: list[Table], layout: Layout) -> Stack:
+        """The tables of a stack agree in every option that is read from the first."""
+        first, transport = tables[0], self._transport
+        devices = self.devices_for(first.placement)
+        array = ShardedArray(name, layout, [first.output_dim], self.dtype_of(first), devices, True)
+        stack = Stack(
+            array,
+            transport.processes,
+            transport.replica_count,
+            self._wire,
+            first.embeddings_regularizer,
+            transport.host_lookup_device() if first.placement == "host" else None,
+        )
+        with tf.init_scope():
+            for table, span in zip(tables, stack.tables, strict=True):
+                if table.weights is None:
+                    initial_values.initialize(span, table.embeddings_initializer, stack.processes)
+                else:
+                    span.write(table.weights)
+                    table.weights = None
+        for shard in stack.shards:
+            shard.constraint = first.embeddings_constraint
+        return stack
+
+    @contextlib.contextmanager
+    def within_reach(self, wanted: bool) -> Iterator[None]:
+        """While this lasts, a process that has `wanted` it can read every row by itself.
+
+        Every process must enter it. Stacks that span processes give way to unsharded copies.
+        """
+        original = self.stacks, self._transport
+        if self._transport.devices.spans_processes:
+            copies = [self._local_copy(stack, wanted) for stack in self.stacks]
+            if wanted:
+                self.stacks, self._transport = list(filter(None, copies)), transport_for(None)
+        try:
+            yield
+        finally:
+            self.stacks, self._transport = original
+
+    def _local_copy(self, stack: Stack, wanted: bool) -> Stack | None:
+        array, local = stack.array, None
+        if wanted:
+            layout = array.layout.unsharded()
+            local = Stack(
+                ShardedArray("embeddings", layout, array.row_shape, array.dtype, DeviceMap())
+            )
+        for table in stack.tables:
+            values = self._transport.read_table(stack, table, wanted)
+            if local:
+                local.tables[table.table_index].write(values)
+            del values
+        return local

@@ -1,0 +1,88 @@
+"""Gradient descent, with or without momentum."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse import arguments
+from tf_sparse.cluster.compression import Compression
+from tf_sparse.optimizers.base import LearningRate, SparseOptimizer
+from tf_sparse.optimizers.target import Slot
+
+
+@dataclass(frozen=True)
+class SgdRule:
+    momentum: float = 0.0
+    nesterov: bool = False
+
+    @property
+    def name(self) -> str:
+        return "sgd" if not self.momentum else "nesterov" if self.nesterov else "momentum"
+
+    @property
+    def hyperparameters(self) -> list[float]:
+        return [self.momentum] if self.momentum else []
+
+    def update(
+        self, g: tf.Tensor, w: tf.Tensor, state: list[tf.Tensor], learning_rate: tf.Tensor
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        descent = g * tf.cast(learning_rate, g.dtype)
+        if not self.momentum:
+            return w - descent, []
+        velocity = state[0] * self.momentum - descent
+        return w + (velocity * self.momentum - descent if self.nesterov else velocity), [velocity]
+
+
+@keras.saving.register_keras_serializable("tf_sparse")
+class SparseSGD(SparseOptimizer):
+    """Gradient descent that merges repeated ids and updates only the rows that a batch touches.
+
+    For a row with merged gradient `g`, as `keras.optimizers.SGD` does on a dense gradient:
+
+        velocity = momentum velocity - learning_rate g
+        w += velocity                                   # or, with nesterov:
+        w += momentum velocity - learning_rate g
+
+    Other rows and their velocity stay as they are, whereas Keras lets them coast.
+
+    >>> table = tf.Variable(tf.zeros([3, 1]))
+    >>> SparseSGD(0.5).apply([tf.IndexedSlices(tf.ones([3, 1]), [1, 1, 1])], [table])
+    >>> table.numpy().ravel().tolist()
+    [0.0, -1.5, 0.0]
+
+    Args:
+        learning_rate: A number, a Keras schedule or a callable.
+        momentum: From 0, which keeps no state, to 1.
+        nesterov: Whether to use Nesterov's momentum.
+        duplicates: Whether `g` is the `"sum"` or the `"mean"` of an id's gradient rows.
+        l2: Adds `l2 * w` to `g`, for every variable.
+        compression: `tf_sparse.distribute.Float16()`, `TopK` or `Threshold`, for the dense
+            gradients that replicas exchange.
+        **kwargs: The options of `keras.Optimizer`, such as `clipnorm` and `weight_decay`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = 0.01,
+        momentum: float = 0.0,
+        nesterov: bool = False,
+        *,
+        duplicates: str = "sum",
+        l2: float = 0.0,
+        compression: Compression | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, duplicates, l2, compression, **kwargs)
+        self.momentum = arguments.number("momentum", momentum, at_most=1)
+        self.nesterov = bool(nesterov)
+
+    def _slots(self, is_table: bool) -> list[Slot]:
+        return [Slot("momentum")] if self.momentum else []
+
+    def _rule(self, is_table: bool) -> SgdRule:
+        return SgdRule(self.momentum, self.nesterov)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "momentum": self.momentum, "nesterov": self.nesterov}

@@ -1,0 +1,47 @@
+"""What an optimizer keeps for each variable that it writes."""
+
+from dataclasses import dataclass
+
+import keras
+import tensorflow as tf
+
+from tf_sparse.optimizers.options.accumulation import Accumulator
+from tf_sparse.optimizers.options.averaging import MovingAverage
+from tf_sparse.optimizers.options.constraints import Constraint
+from tf_sparse.storage.shard import Shard, Weight
+from tf_sparse.transport.update import Destination
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One array of a rule's state. It has the weight's shape, or `by_row` a value for each row."""
+
+    name: str
+    initial_value: float = 0.0
+    by_row: bool = False
+    counts: bool = False  # whether it holds int64, and not floats
+
+    @classmethod
+    def of_counts(cls, name: str) -> "Slot":
+        return cls(name, by_row=True, counts=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Target(Destination):
+    """A destination, with all else that its update needs."""
+
+    weight_index: int  # the same for all the shards of a stack, and all the copies of a weight
+    is_table: bool
+    states: list[tf.Variable]
+    decays: bool
+    constraint: Constraint | None
+    accumulator: Accumulator | None
+    average: MovingAverage | None
+
+
+def is_table(weight: Weight) -> bool:
+    """Tables are ours, those of `keras.layers.Embedding`, and matrices that no layer owns."""
+    if isinstance(weight, Shard):
+        return True
+    unowned = not isinstance(weight, keras.Variable) or weight.path == weight.name
+    return len(weight.shape) == 2 and (unowned or weight.name == "embeddings")

@@ -1,0 +1,178 @@
+"""Takes gradients that have arrived at their variables through the options and the rule.
+
+The order is: check, accumulate, unscale, clip, average, apply the rule, constrain, count the step.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from tf_sparse.internals.graphs import compiling_with_xla
+from tf_sparse.ops import checks, rows
+from tf_sparse.ops.apply import Rule, Step, apply
+from tf_sparse.ops.rounding import is_half
+from tf_sparse.optimizers.options import clipping
+from tf_sparse.optimizers.options.constraints import acts_on_each_row, constrain
+from tf_sparse.optimizers.state import StatefulOptimizer, state_of
+from tf_sparse.optimizers.target import Target
+from tf_sparse.storage.devices import placed
+from tf_sparse.transport.update import Delivery, Update
+
+Updates = Sequence[Update[Target]]
+
+
+class Writer:
+    def __init__(self, optimizer: StatefulOptimizer, rule: Callable[[bool], Rule]) -> None:
+        """`rule` gives the arithmetic for tables, or with False for other weights."""
+        self._optimizer = optimizer
+        self._rule = rule
+
+    def check_and_write(self, delivery: Delivery[Target]) -> None:
+        updates = delivery.updates
+        # A lone update is checked by its own op. Several must all pass before any is written.
+        checks_first = len(updates) > 1 or self._merges_first(updates)
+        conditions, arrived = [], []
+        for update in updates:
+            if update.checked:
+                arrived.append(rows.ids_of(update.gradient))
+            elif checks_first:
+                conditions += update.conditions()
+        with tf.control_dependencies([*arrived, *checks.enforce(conditions)]):
+            for variable, values in delivery.remainders:
+                with placed(variable.device):
+                    rows.write(variable, None, values)
+            self.write(updates)
+
+    def write(self, updates: Updates, slowdown: tf.Tensor | None = None) -> None:
+        """Applies checked updates, with the learning rate divided by `slowdown`, as one step."""
+        optimizer = self._optimizer
+        _warn_of_whole_table_costs(optimizer, updates)
+        scale = 1.0 / (optimizer.loss_scale_factor or 1.0)
+        if optimizer.gradient_accumulation_steps:
+            done = self._accumulate(updates, scale)
+        else:
+            if self._merges_first(updates):
+                updates = [update.distinct(optimizer.duplicates) for update in updates]
+            done = self._clip_and_apply(updates, scale, slowdown)
+        with tf.control_dependencies([done]):
+            self._count_step()
+
+    def _merges_first(self, updates: Updates) -> bool:
+        """Whether something needs distinct rows before the op, which would merge them itself."""
+        optimizer = self._optimizer
+        if optimizer.gradient_accumulation_steps or optimizer.use_ema or clipping.clips(optimizer):
+            return True
+        return any(u.target.constraint or u.occurrences is not None for u in updates)
+
+    def _accumulate(self, updates: Updates, scale: float) -> tf.Tensor:
+        optimizer = self._optimizer
+        steps = optimizer.gradient_accumulation_steps
+        pending = [(u, u.target.accumulator) for u in updates if u.target.accumulator]
+        for update, accumulator in pending:
+            with placed(update.target.device):
+                accumulator.add(update.merged() if update.is_sparse else update.gradient)
+
+        def apply_sums() -> tf.Tensor:
+            sums = []
+            for update, accumulator in pending:
+                with placed(update.target.device):
+                    total = accumulator.take(not update.is_sparse, optimizer.duplicates)
+                sums.append(Update(update.target, total))
+            with tf.control_dependencies([self._clip_and_apply(sums, scale / steps, None)]):
+                return tf.constant(True)
+
+        due = tf.equal((optimizer.step_counter() + 1) % steps, 0)
+        return tf.cond(due, apply_sums, lambda: tf.constant(False))
+
+    def _clip_and_apply(
+        self, updates: Updates, scale: float, slowdown: tf.Tensor | None
+    ) -> tf.Operation | None:
+        """The rows are distinct already if `_merges_first` says so."""
+        optimizer = self._optimizer
+        if updates and clipping.clips(optimizer):
+            if scale != 1:
+                updates, scale = [update.scaled(scale) for update in updates], 1.0
+            updates = clipping.clip(optimizer, updates, state_of(optimizer).transport.processes)
+
+        learning_rate = self._learning_rate()
+        if slowdown is not None:
+            learning_rate /= tf.cast(slowdown, tf.float64)
+        rules = {kind: self._rule(kind) for kind in sorted({u.target.is_table for u in updates})}
+        written = []
+        for target, gradient, *_ in updates:
+            if target.variable.shape.num_elements() == 0 and compiling_with_xla():
+                continue
+            step = Step(
+                rules[target.is_table],
+                learning_rate,
+                gradient_scale=scale,
+                weight_decay=optimizer.weight_decay if target.decays else 0.0,
+                l2=optimizer.l2,
+                duplicates=optimizer.duplicates,
+                table=target.name,
+                rounding=self._rounding_key(target),
+            )
+            with placed(target.device):
+                if target.average:
+                    target.average.catch_up(rows.ids_of(gradient))
+                written.append(apply(step, target.variable, target.states, gradient))
+                if target.constraint:
+                    constrain(target.variable, target.constraint, rows.ids_of(gradient))
+        return tf.group(written)
+
+    def _rounding_key(self, target: Target) -> tf.Tensor | None:
+        """It needs no state of its own, so a resumed run rounds as an uninterrupted one does."""
+        if not is_half(target.variable.dtype):
+            return None
+        # A collection goes by its shards' own rows, which are the same for all copies of a table.
+        ids = None if target.shard is None else target.shard.held_ids
+        first, stride = (ids.start, ids.step) if isinstance(ids, range) else (0, 1)
+        step = tf.cast(self._optimizer.iterations, tf.int64)
+        return tf.stack([target.weight_index, step, first, stride])
+
+    def _learning_rate(self) -> float | tf.Tensor:
+        rate = self._optimizer.learning_rate
+        if isinstance(rate, int | float):
+            return float(rate)
+        rate = tf.cast(rate, tf.float64)
+        if rate.shape.rank not in (None, 0):
+            raise ValueError(f"`learning_rate` must be a scalar, but has shape {rate.shape}.")
+        return rate
+
+    def _count_step(self) -> None:
+        optimizer = self._optimizer
+        overwrites = optimizer.use_ema and optimizer.ema_overwrite_frequency
+        due = tf.equal((optimizer.iterations + 1) % overwrites, 0) if overwrites else None
+        optimizer.step_counter().assign_add(1, read_value=False)
+        if due is not None:
+            tf.cond(due, lambda: optimizer.finalize_variable_values(None), lambda: None)
+
+
+def warn_once(optimizer: StatefulOptimizer, message: str) -> None:
+    given = state_of(optimizer).warnings
+    if message not in given:
+        given.add(message)
+        warnings.warn(message, stacklevel=2)
+
+
+def _warn_of_whole_table_costs(optimizer: StatefulOptimizer, updates: Updates) -> None:
+    for target in (update.target for update in updates if update.is_sparse):
+        if not acts_on_each_row(target.constraint, target.variable.shape.rank):
+            warn_once(
+                optimizer,
+                f"The constraint of '{target.name}' may look across rows, so every step costs "
+                "the whole table. NonNeg() and the norm constraints with axis=1 do not.",
+            )
+        if optimizer.use_ema and optimizer.ema_overwrite_frequency:
+            warn_once(
+                optimizer,
+                "`ema_overwrite_frequency` searches each whole table for changed rows whenever "
+                "it is due. Without it, `use_ema` costs only the rows that a step touches.",
+            )
+        if optimizer.gradient_accumulation_steps and compiling_with_xla():
+            warn_once(
+                optimizer,
+                "XLA needs fixed sizes, so with `gradient_accumulation_steps` each update "
+                "costs the whole table. With jit_compile=False it costs only the touched rows.",
+            )

@@ -1,0 +1,131 @@
+"""Takes a worker's gradients to the parameter servers, and applies them there in turn.
+
+The worker checks and merges them, and sends each to its server. Only when all have arrived does the
+push take the cluster's one lock, under which it is judged, kept or applied, and counted. So pushes
+travel side by side, every server sees them in one order, and the lock waits for no worker.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import tensorflow as tf
+
+from tf_sparse.cluster.wire import Wire
+from tf_sparse.ops import checks, rows
+from tf_sparse.optimizers.base import SparseOptimizer, writer_of
+from tf_sparse.optimizers.state import state_of
+from tf_sparse.optimizers.target import Target
+from tf_sparse.parameter_server.push_rules import Answer, PushRules
+from tf_sparse.parameter_server.waiting import Sum, waiting_room
+from tf_sparse.storage.devices import create_plainly
+from tf_sparse.transport.stack import stack_of
+from tf_sparse.transport.update import Update
+
+
+class Pushes:
+    def __init__(self, optimizer: SparseOptimizer, rules: PushRules) -> None:
+        """The optimizer must be built."""
+        self._optimizer, self.rules = optimizer, rules
+        self._device = optimizer.step_counter().device
+        unique = f"tf_sparse_pushes_{id(self)}"
+        self._mutex = create_plainly(partial(tf.raw_ops.MutexV2, shared_name=unique), self._device)
+        self.waiting = create_plainly(partial(tf.Variable, 0, trainable=False), self._device)
+        self._rooms = {
+            target: create_plainly(
+                partial(waiting_room, target, rules.grads_to_wait, optimizer.duplicates),
+                target.device,
+            )
+            for target in (state_of(optimizer).all_targets() if rules.synchronous else [])
+        }
+        state_of(optimizer).pending.add(self)
+
+    def version(self) -> tf.Tensor:
+        with tf.device(self._device):
+            return tf.cast(tf.convert_to_tensor(self._optimizer.iterations), tf.int64)
+
+    def forget(self) -> None:
+        """Drops the pushes that wait. Later ones overwrite the slices."""
+        self.waiting.assign(0)
+        for target, room in self._rooms.items():
+            if isinstance(room, Sum):
+                with tf.device(target.device):
+                    room.take(None)
+
+    def push(self, updates: Sequence[Update[Target]], version: tf.Tensor) -> Answer:
+        """Runs in a graph. A version that is yet to come is not accepted."""
+        conditions = [condition for update in updates for condition in update.conditions()]
+        with tf.control_dependencies(checks.enforce(conditions)):
+            arrived = [self._send(update) for update in updates]
+        with tf.device(self._device):
+            version = tf.identity(version)
+        parts = [(rows.ids_of(g), rows.values_of(g), counts) for _, g, counts, _ in arrived]
+        tensors = [tensor for part in parts for tensor in part if tensor is not None]
+        with tf.control_dependencies([version, *tensors]):
+            return self._locked(lambda: self._judge(arrived, version))
+
+    def _send(self, update: Update[Target]) -> Update[Target]:
+        target, gradient = update.target, update.gradient
+        counts = None
+        if update.is_sparse or target.shard is not None:
+            ids, values, occurrences = update.merged(here=True)
+            gradient = tf.IndexedSlices(values, tf.cast(ids, tf.int64))
+            counts = occurrences if self._optimizer.duplicates == "mean" else None
+        summed = self.rules.sparse_reduction == "sum" and isinstance(gradient, tf.IndexedSlices)
+        if self.rules.synchronous and not summed:
+            share = rows.values_of(gradient) / self.rules.grads_to_wait
+            gradient = rows.with_values(gradient, share)
+        wire = stack.wire if (stack := stack_of(target.shard)) else Wire()
+        encoded = wire.encode(rows.values_of(gradient))
+        with tf.device(target.device):
+            gradient = rows.with_values(gradient, wire.decode(encoded, gradient.dtype))
+            gradient = tf.nest.map_structure(tf.identity, gradient, expand_composites=True)
+            return Update(target, gradient, None if counts is None else tf.identity(counts))
+
+    def _locked(self, section: Callable[[], Answer]) -> Answer:
+        """If the step fails or its worker is lost, TensorFlow frees the lock with its tensors."""
+        with tf.device(self._device):
+            lock = tf.raw_ops.MutexLock(mutex=self._mutex)
+            first = len(lock.graph.get_operations())
+            with tf.control_dependencies([lock]):
+                answer = section()
+            inside = [op for op in lock.graph.get_operations()[first:] if op.op_def.is_stateful]
+            with tf.control_dependencies(inside):
+                freed = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
+            with tf.control_dependencies([freed]):
+                packed = tf.identity(tf.stack([tf.cast(part, tf.int64) for part in answer]))
+        accepted, version, staleness = (tf.gather(packed, i) for i in range(3))  # of one message
+        return Answer(accepted > 0, version, staleness)
+
+    def _judge(self, updates: list[Update[Target]], version: tf.Tensor) -> Answer:
+        staleness = self.version() - version
+        accepted = staleness >= 0
+        if self.rules.limit is not None:
+            accepted &= staleness <= self.rules.limit
+        slowdown = tf.maximum(staleness, 1) if self.rules.staleness_modulation else None
+        apply = partial(self._write, updates, slowdown)
+        tf.cond(accepted, partial(self._keep, updates) if self._rooms else apply, lambda: None)
+        return Answer(accepted, self.version(), staleness)
+
+    def _keep(self, updates: list[Update[Target]]) -> None:
+        given = {update.target: update for update in updates}
+        place = self.waiting.read_value()
+        kept = []
+        for target, room in self._rooms.items():
+            with tf.device(target.device):
+                kept.append(room.put(place, given.get(target)))
+
+        def apply_all() -> None:
+            merged = []
+            for target, room in self._rooms.items():
+                with tf.device(target.device):
+                    merged.append(room.take(given.get(target)))
+            self._write(merged)
+
+        with tf.control_dependencies(kept):
+            following = (place + 1) % self.rules.grads_to_wait
+            tf.cond(tf.equal(following, 0), apply_all, lambda: None)
+            self.waiting.assign(following, read_value=False)
+
+    def _write(self, updates: list[Update[Target]], slowdown: tf.Tensor | None = None) -> None:
+        loss_scale = self._optimizer.loss_scale_factor or 1.0
+        writer_of(self._optimizer).write([u.regularized(loss_scale) for u in updates], slowdown)

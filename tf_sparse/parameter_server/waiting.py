@@ -1,0 +1,84 @@
+"""Where a server keeps one variable's share of the pushes that wait to be applied together."""
+
+import tensorflow as tf
+
+from tf_sparse.ops import rows
+from tf_sparse.ops.merge import Merged
+from tf_sparse.optimizers.options.accumulation import Accumulator
+from tf_sparse.optimizers.target import Target
+from tf_sparse.transport.update import Update
+
+
+class Slices:
+    """Keeps each push's rows of a shard as they came, so that nothing has the table's size."""
+
+    def __init__(self, target: Target, pushes: int, duplicates: str) -> None:
+        self._target = target
+        dtype = rows.compute_dtype(target.variable.dtype)
+        self._fields = [(tf.int64, ()), (dtype, tuple(target.variable.shape[1:]))]
+        if duplicates == "mean":
+            self._fields.append((tf.int64, ()))
+        self._lists = [
+            tf.Variable(
+                tf.raw_ops.TensorListReserve(
+                    element_shape=[-1, *shape], num_elements=pushes, element_dtype=dtype
+                ),
+                trainable=False,
+                shape=[],
+            )
+            for dtype, shape in self._fields
+        ]
+
+    def put(self, place: tf.Tensor, update: Update[Target] | None) -> tf.Operation:
+        if update is None:
+            items = [tf.zeros([0, *shape], dtype) for dtype, shape in self._fields]
+        else:
+            items = [update.gradient.indices, update.gradient.values, update.occurrences]
+        written = []
+        for held, item in zip(self._lists, items, strict=False):
+            longer = tf.raw_ops.TensorListSetItem(input_handle=held, index=place, item=item)
+            written.append(held.assign(longer, read_value=False))
+        return tf.group(written)
+
+    def take(self, last: Update[Target] | None) -> Update[Target]:
+        ids, values, *counts = (
+            tf.raw_ops.TensorListConcatV2(
+                input_handle=held,
+                element_shape=[-1, *shape],
+                leading_dims=tf.zeros([0], tf.int64),
+                element_dtype=dtype,
+            ).tensor
+            for held, (dtype, shape) in zip(self._lists, self._fields, strict=True)
+        )
+        return Update(self._target, tf.IndexedSlices(values, ids), *counts)
+
+
+class Sum:
+    """Adds up the pushes for any other variable, which each push reads whole anyway."""
+
+    def __init__(self, target: Target, duplicates: str) -> None:
+        self._target, self._duplicates = target, duplicates
+        shape, dtype = target.variable.shape, rows.compute_dtype(target.variable.dtype)
+        self._accumulator = Accumulator(
+            tf.Variable(tf.zeros(shape, dtype), trainable=False),
+            tf.Variable(tf.zeros(shape[:1], tf.int64), trainable=False),
+            listed=False,
+        )
+
+    def put(self, place: tf.Tensor, update: Update[Target] | None) -> tf.Operation:
+        if update is None:
+            return tf.no_op()
+        if not update.is_sparse:
+            return self._accumulator.add(update.gradient)
+        ids, counts = update.gradient.indices, update.occurrences
+        counts = tf.ones_like(ids) if counts is None else counts
+        return self._accumulator.add(Merged(ids, update.gradient.values, counts))
+
+    def take(self, last: Update[Target] | None) -> Update[Target]:
+        """A scalar has no rows to say whether it had a gradient, so it always has one."""
+        dense = self._target.variable.shape.rank == 0 or (last is not None and not last.is_sparse)
+        return Update(self._target, self._accumulator.take(dense, self._duplicates))
+
+
+def waiting_room(target: Target, pushes: int, duplicates: str) -> Slices | Sum:
+    return Sum(target, duplicates) if target.shard is None else Slices(target, pushes, duplicates)

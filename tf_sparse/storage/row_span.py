@@ -1,0 +1,109 @@
+"""Reads and writes one table of a sharded array, or all of it, in bounded pieces."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse.ops import rows
+from tf_sparse.storage.layout import Section
+from tf_sparse.storage.sharded_array import ShardedArray
+
+# Whole arrays move in pieces of this many elements, so that no second copy is needed.
+PIECE_ELEMENTS = 1 << 20
+
+
+def pieces(count: int, *row_shape: int) -> Iterator[range]:
+    """Cuts `range(count)` into ranges whose rows together have a bounded size."""
+    length = max(PIECE_ELEMENTS // max(math.prod(row_shape), 1), 1)
+    return (range(start, min(start + length, count)) for start in range(0, count, length))
+
+
+def as_tensor(ids: range) -> tf.Tensor:
+    return tf.range(ids.start, max(ids.start, ids.stop), ids.step, dtype=tf.int64)
+
+
+class RowSpan:
+    """Consecutive stack ids of an array. Id 0 here is the span's first, not the stack's."""
+
+    def __init__(self, array: ShardedArray, first: int = 0, count: int | None = None) -> None:
+        self.array = array
+        self.first = first
+        self.shape = (array.shape[0] if count is None else count, *array.row_shape)
+
+    @property
+    def path(self) -> str:
+        return self.array.path
+
+    def _local_parts(self, ids: range) -> Iterator[tuple[tf.Variable, range, slice]]:
+        """Yields each local variable with some of the ids, its rows, and their places in `ids`."""
+        stack_ids = range(self.first + ids.start, self.first + ids.stop, ids.step)
+        for shard, variable in self.array.variables.items():
+            for shard_rows, positions in self.array.layout.overlap(shard, stack_ids):
+                yield variable, shard_rows, positions
+
+    def holds_any(self, ids: range) -> bool:
+        return next(self._local_parts(ids), None) is not None
+
+    def fill(self, value: float) -> None:
+        with tf.init_scope():
+            for variable, shard_rows, _ in self._local_parts(range(self.shape[0])):
+                for piece in pieces(len(shard_rows), *self.shape[1:]):
+                    targets = as_tensor(shard_rows[piece.start : piece.stop])
+                    rows.write(variable, targets, tf.constant(value, tf.float64))
+
+    def write_rows(self, ids: range, values: tf.Tensor | np.ndarray) -> None:
+        """Overwrites those of the rows that this process holds, in place to keep huge pages."""
+        if not tf.is_tensor(values):
+            values = np.asarray(values, self.array.dtype.as_numpy_dtype)
+        for variable, shard_rows, positions in self._local_parts(ids):
+            part = values if len(shard_rows) == len(ids) else values[positions]
+            rows.write(variable, as_tensor(shard_rows), tf.convert_to_tensor(part))
+
+    def check_shape(self, shape: Sequence[int]) -> None:
+        if tuple(shape) != self.shape:
+            raise ValueError(
+                f"'{self.path}' has shape {self.shape}, but the array to load into it has shape "
+                f"{tuple(shape)}."
+            )
+
+    def write(self, source: Any) -> None:
+        """Overwrites all rows from anything that can be sliced, such as a data set on disk."""
+        self.check_shape(source.shape)
+        for piece in pieces(*self.shape):
+            if self.holds_any(piece):
+                self.write_rows(piece, source[piece.start : piece.stop])
+        self.array.notify_written()
+
+    def read(self) -> np.ndarray:
+        self.array.require_local("a Keras file", "save_checkpoint")
+        result = np.empty(self.shape, self.array.dtype.as_numpy_dtype)
+        for variable, shard_rows, positions in self._local_parts(range(self.shape[0])):
+            for piece in pieces(len(shard_rows), *self.shape[1:]):
+                part = slice(piece.start, piece.stop)
+                result[positions][part] = rows.read(variable, as_tensor(shard_rows[part]))
+        return result
+
+
+class TableSpan(RowSpan):
+    """One table of a stack, or that table's part of the stack's optimizer state."""
+
+    def __init__(self, array: ShardedArray, table_index: int) -> None:
+        self.table_index = table_index
+        self.section: Section = array.layout.sections[table_index]
+        super().__init__(array, array.layout.starts[table_index], self.section.partition.rows)
+
+    @classmethod
+    def all_of(cls, array: ShardedArray) -> list["TableSpan"]:
+        return [cls(array, index) for index in range(len(array.layout.sections))]
+
+    @property
+    def path(self) -> str:
+        return f"{self.array.path}/{self.section.name}" if self.section.name else self.array.path
+
+    def read_from_shard(self, shard: int, start: int, count: int) -> tf.Tensor:
+        """Returns `count` of the table's rows in a local shard, from the `start`th of them on."""
+        first = self.array.layout.runs(shard)[self.table_index].start + start
+        return rows.read(self.array.variables[shard], as_tensor(range(first, first + count)))

@@ -1,0 +1,190 @@
+"""The variables of a sharded array, as Keras and `tf.train.Checkpoint` see them.
+
+What they store is the whole array in order of stack id, so that it loads under any partition.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeAlias, TypeVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse.internals import call_stack
+from tf_sparse.internals.hooks import VariableHooks
+from tf_sparse.ops import rows
+from tf_sparse.storage.row_span import RowSpan, as_tensor, pieces
+from tf_sparse.storage.sharded_array import ShardedArray
+
+# What an optimizer may be given to update.
+Weight: TypeAlias = keras.Variable | tf.Variable
+# The ids that a shard holds: a range, or for a collection one for each table's name.
+HeldIds: TypeAlias = range | dict[str | None, range]
+
+S = TypeVar("S", bound="Shard")
+
+
+class ShardValues(np.ndarray):
+    """One shard's values, which remember their ids: other rows may have the same shape."""
+
+    held: HeldIds | None = None
+
+    def __array_finalize__(self, original: Any) -> None:
+        self.held = getattr(original, "held", None)
+
+    def __reduce__(self) -> Any:
+        return shard_values, (np.asarray(self), self.held)
+
+
+def shard_values(values: np.ndarray, held: HeldIds | None) -> ShardValues:
+    """Pickles name this function, so it must stay importable from here."""
+    tagged = values.view(ShardValues)
+    tagged.held = held
+    return tagged
+
+
+class Shard(VariableHooks):
+    """One variable of a `ShardedArray`. Make all of an array's at once, with `create_all`."""
+
+    # What every shard but the first puts in a checkpoint. No weight has this shape, so one that is
+    # matched with it by mistake raises.
+    _PLACEHOLDER_SHAPE: ClassVar = (0,) * 7
+
+    def __init__(self, array: ShardedArray, index: int, group: Sequence["Shard"]) -> None:
+        self.array = array
+        self.index = index
+        self.group = group  # all the array's shards in this process, this one among them
+        self.variable = array.variables[index]
+        by_table = {section.name: section.rows_of(index) for section in array.layout.sections}
+        self.held_ids: HeldIds = by_table.get(None, by_table)
+        name = array.name if array.is_one_variable else f"{array.name}_{index}"
+        super().__init__(self.variable, name, self.variable.trainable)
+
+    @classmethod
+    def create_all(cls: type[S], array: ShardedArray) -> list[S]:
+        group: list[S] = []
+        group += [cls(array, index, group) for index in array.variables]
+        array.path = group[0].path.removesuffix(group[0].name) + array.name
+        return group
+
+    @property
+    def all_rows(self) -> RowSpan:
+        """Those of the whole array, and not only of this shard."""
+        return RowSpan(self.array)
+
+    @property
+    def overwrite_with_gradient(self) -> bool:
+        # Every optimizer asks this before it writes. A stock one would clip each shard by itself,
+        # add up different shards across replicas, and save state that loads as other rows.
+        array = self.array
+        ordinary = array.is_one_variable and not array.devices.beside_distributed_variables
+        optimizer = None if ordinary else next(call_stack.calling_optimizers(), None)
+        wrapper = hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "optimizers")
+        if optimizer and not wrapper and not getattr(optimizer, "trains_shards", False):
+            raise ValueError(
+                f"{type(optimizer).__name__} cannot train '{array.path}', which is sharded. "
+                "Use tf_sparse.SparseAdam, SparseAdagrad or SparseSGD, for the whole model or "
+                "through keras.optimizers.MultiOptimizer."
+            )
+        return False
+
+    def numpy(self) -> np.ndarray:
+        values = super().numpy()
+        ordinary = self.array.is_one_variable and isinstance(self.held_ids, range)
+        return values if ordinary else shard_values(values, self.held_ids)
+
+    def check_exportable(self) -> None:
+        self.array.require_local("this SavedModel", "export")
+
+    def assign(self, value: Any) -> Any:
+        given = getattr(value, "held", self.held_ids if self.array.is_one_variable else None)
+        if isinstance(value, np.ndarray) and given != self.held_ids:
+            source = (
+                "an array that does not say which it holds" if given is None else f"rows {given}"
+            )
+            raise ValueError(
+                f"'{self.path}' holds the rows {self.held_ids} of its table, but was given "
+                f"{source}. `set_weights` takes what `get_weights` returned under the same "
+                "sharding; otherwise use the layer's `get_table` and `set_table`."
+            )
+        return super().assign(value)
+
+    def store(self, value: tf.Tensor) -> None:
+        if tf.executing_eagerly():
+            for piece in pieces(*self.shape):
+                rows.write(self.variable, as_tensor(piece), value[piece.start : piece.stop])
+        else:
+            self.variable.assign(value)
+        self.array.notify_written()
+
+    def checkpoint_value(self) -> tf.Tensor:
+        if (
+            call_stack.exporting()
+        ):  # a SavedModel is loaded into plain variables, one for each shard
+            return self.variable.read_value_no_copy()
+        if self is self.group[0]:
+            return _stitched(self.array)
+        return tf.zeros(self._PLACEHOLDER_SHAPE, self.array.dtype)
+
+    def checkpoint_label(self) -> str | None:
+        sections = self.array.layout.sections
+        if len(sections) == 1 or self is not self.group[0]:
+            return None
+        return json.dumps({section.name: section.partition.rows for section in sections})
+
+    def restore_checkpoint_value(self, value: tf.Tensor, label: tf.Tensor | None) -> None:
+        if call_stack.exporting():
+            self.variable.assign(value)
+            return
+        if tf.executing_eagerly() and label is not None and label != self.checkpoint_label():
+            raise ValueError(
+                f"The checkpoint has other tables in place of '{self.array.path}': "
+                f"{label.numpy().decode()}, not {self.checkpoint_label()}."
+            )
+        if self is self.group[0]:
+            self.all_rows.write(
+                value if tf.executing_eagerly() else tf.ensure_shape(value, self.array.shape)
+            )
+        elif not value.shape.is_compatible_with(self._PLACEHOLDER_SHAPE):
+            raise ValueError(
+                f"The checkpoint has a weight of shape {value.shape} in place of '{self.path}'. "
+                "Restore it into a model with the number of shards that it was saved from."
+            )
+
+
+def _stitched(array: ShardedArray) -> tf.Tensor:
+    """The whole array, in order of stack id."""
+    array.require_local("a tf.train.Checkpoint", "save_checkpoint")
+    parts = [variable.read_value_no_copy() for variable in array.variables.values()]
+    if len(parts) == 1:
+        return parts[0]
+    runs = [(part, run) for i, part in enumerate(parts) for run in array.layout.runs(i) if run.rows]
+    return tf.dynamic_stitch(
+        [tf.cast(as_tensor(run.rows), tf.int32) for _, run in runs],
+        [part[run.start : run.start + len(run.rows)] for part, run in runs],
+    )
+
+
+def shards_of(weight: Weight) -> Sequence[Weight]:
+    """Returns all the shards that belong with this one, or an ordinary variable alone."""
+    return weight.group if isinstance(weight, Shard) else [weight]
+
+
+def without_later_shards(weights: Sequence[Weight]) -> list[Weight]:
+    """Leaves one variable for each array, whatever its sharding."""
+    return [weight for weight in weights if shards_of(weight)[0] is weight]
+
+
+def backing(weight: Weight) -> tf.Variable:
+    """Returns the TensorFlow variable behind a Keras variable. A strategy may have wrapped it."""
+    if isinstance(weight, Shard):
+        return weight.variable
+    return weight.value if isinstance(weight, keras.Variable) else weight
+
+
+def name_of(weight: Weight) -> str:
+    """All the shards of an array go by one name."""
+    if isinstance(weight, Shard):
+        return weight.array.path
+    return weight.path if isinstance(weight, keras.Variable) else weight.name.split(":")[0]

@@ -1,0 +1,106 @@
+"""Turns the gradient of a lookup's outputs into `tf.IndexedSlices` for the stack's shards.
+
+Where a transport names a `receiver`, that one shard gets the whole gradient, numbered by stack id.
+Otherwise each shard gets its own part, numbered by its own rows. Users' loops rely on both.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse.internals.graphs import compiling_with_xla
+from tf_sparse.ops.autodiff import attach_gradient, dense_shape, handle_for_gradient
+from tf_sparse.ops.picked import Picked
+from tf_sparse.transport.stack import Request, Stack, StackShard
+
+
+def with_gradient(
+    stack: Stack,
+    receiver: StackShard | None,
+    request: Request,
+    outputs: list[tf.Tensor],
+    read_rows: Callable[[], tf.Tensor] | None = None,
+) -> list[tf.Tensor]:
+    """Returns the request's outputs again, now with a gradient.
+
+    Weighted bags need `read_rows`, which gives a row for each id, for the gradient of the weights.
+    """
+    bags = request.bags
+    weighted = bags is not None and bags.weighted
+
+    def backward(upstream: list[Any]) -> list[Any]:
+        tensors = [tf.convert_to_tensor(gradient) for gradient in upstream]
+        gradients = _slices(stack, receiver, request, tensors)
+        if bags is not None and weighted and read_rows is not None:
+            of_each_id = Picked(tensors, bags.numbers).values()
+            gradients.append(tf.einsum("ij,ij->i", of_each_id, read_rows()))
+        return gradients
+
+    scales = [bags.scales] if bags is not None and weighted else []
+    return attach_gradient(outputs, [*_handles(stack, receiver), *scales], backward)
+
+
+def with_mapped_gradient(
+    stack: Stack, receiver: StackShard | None, request: Request, found: tf.Tensor
+) -> tf.Tensor:
+    """`with_gradient` for a row for each id, inside `tf.vectorized_map`.
+
+    That drops a custom gradient unless its op has the same inputs in every iteration. So we attach
+    one to two constants, and add rows of zeros from each to the result with stock ops. The slices
+    for the first bring back the gradient's rows, and those for the second, of no width, their ids.
+    """
+    absent = stack.array.shape[0]
+
+    def backward(upstream: list[Any]) -> list[Any]:
+        of_rows, of_ids = upstream
+        ids = tf.cast(of_ids.indices, tf.int64)
+        stacked = Request(ids, [], None if request.present is None else ids < absent)
+        return _slices(stack, receiver, stacked, [of_rows.values])
+
+    constants = [tf.zeros([1, found.shape[1]], found.dtype), tf.zeros([absent + 1, 0], found.dtype)]
+    for_rows, for_ids = attach_gradient(constants, _handles(stack, receiver), backward)
+    ids = request.ids if request.present is None else tf.where(request.present, request.ids, absent)
+    no_width = tf.reduce_sum(tf.gather(for_ids, ids), 1, keepdims=True)
+    return tf.stop_gradient(found) + tf.gather(for_rows, tf.zeros_like(ids)) + no_width
+
+
+def _handles(stack: Stack, receiver: StackShard | None) -> list[tf.Tensor]:
+    shards = stack.shards if receiver is None else [receiver]
+    return [handle_for_gradient(shard.variable) for shard in shards]
+
+
+def _slices(
+    stack: Stack, receiver: StackShard | None, request: Request, upstream: list[tf.Tensor]
+) -> list[tf.IndexedSlices]:
+    ids = tf.identity(request.ids)  # this may be another graph than the lookup's
+    bags, present, shape = request.bags, request.present, stack.array.shape
+    if bags is not None:
+        picked = Picked(upstream, bags.numbers, bags.scales)
+    else:
+        picked = Picked(upstream, tf.range(tf.size(ids)))
+    if receiver is None and (len(stack.shards) > 1 or present is not None):
+        return _slices_by_shard(stack, ids, present, picked)
+    if present is not None:
+        kept = tf.where(present)[:, 0]
+        return [picked.take(kept).slices(tf.gather(ids, kept), shape)]
+    if bags is None:
+        return [tf.IndexedSlices(upstream[0], ids, dense_shape(shape))]
+    return [picked.slices(ids, shape)]
+
+
+def _slices_by_shard(
+    stack: Stack, ids: tf.Tensor, present: tf.Tensor | None, picked: Picked
+) -> list[tf.IndexedSlices]:
+    slices = []
+    if compiling_with_xla():  # where a row past the end takes no update
+        positions = stack.shard_positions(ids, present)
+        for position, shard in enumerate(stack.shards):
+            rows = stack.index.rows_of(ids, shard.index)
+            rows = tf.where(tf.equal(positions, position), rows, shard.shape[0])
+            slices.append(picked.slices(rows, shard.shape))
+        return slices
+    for shard, own in zip(stack.shards, stack.split_by_shard(ids, present), strict=False):
+        rows = stack.index.rows_of(tf.gather(ids, own), shard.index)
+        slices.append(picked.take(own).slices(rows, shard.shape))
+    return slices

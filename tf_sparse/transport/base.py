@@ -1,0 +1,230 @@
+"""The interface of a transport, and the way of a lookup that all of them share."""
+
+import abc
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse.cluster.processes import Processes
+from tf_sparse.cluster.remainder import Remainder
+from tf_sparse.cluster.wire import Wire
+from tf_sparse.internals import call_stack, graphs
+from tf_sparse.ops import checks, library
+from tf_sparse.ops.autodiff import handle_for_reading
+from tf_sparse.ops.back_end import BackEnd
+from tf_sparse.ops.merge import unique
+from tf_sparse.ops.picked import Picked, scales_input
+from tf_sparse.ops.rounding import is_half
+from tf_sparse.storage.devices import DeviceMap
+from tf_sparse.storage.row_span import TableSpan
+from tf_sparse.transport import gather
+from tf_sparse.transport.backward import with_gradient, with_mapped_gradient
+from tf_sparse.transport.stack import Bags, Request, Stack, StackShard
+from tf_sparse.transport.update import D, Delivery, DeliveryOptions, WeightGradient
+
+_NEEDS_THE_PLUGIN = (
+    "It was traced before the save, and so looks '{}' up with tf_sparse's own ops, which a server "
+    "lacks. Use tf_sparse.export, or pass the tf.function with an input signature and not its "
+    "concrete function."
+)
+
+
+class Transport(abc.ABC):
+    """Fetches rows from their owners, and delivers gradients to them, under one kind of strategy.
+
+    A subclass must say how gradients travel. The defaults suit shards that this process can address
+    on other devices.
+    """
+
+    # Whether a lookup is nearer to a copy of a small table than to its owner.
+    allows_replicated_tables: ClassVar[bool] = True
+    # Whether a bad id may raise where it is found. If not, the conditions travel with the ids.
+    may_raise_alone: ClassVar[bool] = True
+
+    def __init__(self, strategy: tf.distribute.Strategy | None, devices: DeviceMap) -> None:
+        self.strategy = strategy
+        self.devices = devices
+        self.replica_count: int = strategy.num_replicas_in_sync if strategy else 1
+        self.processes = Processes()
+
+    # Making tables and optimizers.
+
+    def host_devices(self) -> DeviceMap:
+        """Returns the holders of a table that has `placement="host"`."""
+        return dataclasses.replace(self.devices, devices=("/device:CPU:0",))
+
+    def host_lookup_device(self) -> str | None:
+        """Returns where the lookups of such a table run, or None for the caller's device."""
+        return self.host_devices().devices[0]
+
+    def check_same_tables(self, layer: str, descriptions: Sequence[str]) -> None:  # noqa: B027
+        """Raises in every process unless all are about to make the same tables."""
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        """Enters the strategy's scope, unless the caller is already inside it."""
+        if self.strategy is None or tf.distribute.has_strategy():
+            return contextlib.nullcontext()
+        return self.strategy.scope()
+
+    def colocated(self, variable: tf.Variable | None) -> contextlib.AbstractContextManager[object]:
+        """Keeps new variables beside this one, or beside each other, if they would be dealt out."""
+        return contextlib.nullcontext()
+
+    def update_device(self, variable: tf.Variable, stack: Stack | None) -> str | None:
+        """Returns where a variable's update must run, or None if there is no choice."""
+        return variable.device
+
+    def create_remainder(self, shape: Sequence[int], dtype: tf.DType, name: str) -> Remainder:
+        return Remainder(shape, dtype, name, part_count=1, process=0)
+
+    def ignores_compression(self) -> bool:
+        """Whether dense gradients travel, but in a way that `compression` does not change."""
+        return True
+
+    def check_accumulation(self) -> None:  # noqa: B027
+        """Raises if `gradient_accumulation_steps` cannot work."""
+
+    # A step.
+
+    def look_up(self, stack: Stack, request: Request, back_end: BackEnd) -> list[tf.Tensor]:
+        """Returns the sums of each feature's bags, or without bags a matrix of the ids' rows.
+
+        The results have the stack's `compute_dtype`, and a gradient.
+        """
+        if request.bags is not None:
+            return self._pool(stack, request, request.bags)
+        if back_end is BackEnd.EXPORT:
+            stack.shards[0].check_exportable()
+            return [self._gather_here(stack, request, back_end)]
+        if back_end is BackEnd.MAPPED:
+            return [self._look_up_mapped(stack, request)]
+        return [self._look_up_rows(stack, request, back_end)]
+
+    def penalty_in_loss(self, penalty: tf.Tensor) -> tf.Tensor:
+        """Returns what a layer adds to the loss for the penalty on one replica's rows.
+
+        Only a row's owner can count it once, so `deliver` adds the gradient there. This value is
+        for the logs, where Keras divides it by the number of replicas.
+        """
+        context = tf.distribute.get_replica_context()
+        return tf.stop_gradient(penalty) * (context.num_replicas_in_sync if context else 1)
+
+    @abc.abstractmethod
+    def deliver(
+        self,
+        weights: Sequence[WeightGradient[D]],
+        options: DeliveryOptions,
+        write: Callable[[Delivery[D]], None],
+    ) -> None:
+        """Brings each replica's gradients to their variables, and has `write` apply them there."""
+
+    # Between steps.
+
+    def read_table(self, stack: Stack, table: TableSpan, wanted: bool = True) -> np.ndarray:
+        """Returns a whole table. Every process calls this, but not all need to want the rows."""
+        return table.read()
+
+    def finish_steps(self) -> None:  # noqa: B027
+        """Waits for steps that run elsewhere, so that what is read next is of one version."""
+
+    def save_options(self) -> tf.saved_model.SaveOptions:
+        return tf.saved_model.SaveOptions()
+
+    # What a subclass may change of a lookup.
+
+    def _receiver(self, stack: Stack) -> StackShard | None:
+        """Returns the shard that takes a lookup's whole gradient, if one does: see backward.py."""
+        return None
+
+    def _pools_in_place(self, stack: Stack) -> bool:
+        """Whether the pooling op should read the variable itself, and not fetched rows."""
+        return stack.array.is_one_variable
+
+    def _wire(self, stack: Stack) -> Wire:
+        return Wire() if is_half(stack.array.dtype) else stack.wire
+
+    def _fetch_distinct(
+        self, stack: Stack, request: Request, wire: Wire, back_end: BackEnd
+    ) -> Picked:
+        """Returns the encoded rows of distinct ids."""
+        return gather.gather_at_owners(stack, _valid_ids(request), wire, back_end)
+
+    def _look_up_rows(self, stack: Stack, request: Request, back_end: BackEnd) -> tf.Tensor:
+        ids, present = request.ids, request.present
+        positions = None if present is None else tf.where(present)
+        ids = ids if positions is None else tf.gather_nd(ids, positions)
+        # A bad id may be reported only later, by all workers at once.
+        wanted = Request(tf.maximum(ids, 0), request.conditions)
+        found = self._fetch(stack, wanted, back_end).values()
+        (found,) = with_gradient(stack, self._receiver(stack), wanted, [found])
+        if positions is None:
+            return found
+        return tf.scatter_nd(positions, found, [tf.size(present, tf.int64), *found.shape[1:]])
+
+    def _look_up_mapped(self, stack: Stack, request: Request) -> tf.Tensor:
+        if call_stack.vectorized_mapping() is call_stack.Mapping.NESTED_INSIDE:
+            raise ValueError(
+                f"Inside tf.vectorized_map, '{stack.array.path}' cannot be looked up in a loop, a "
+                "branch or a tf.function. Call the layer directly, or on the whole batch."
+            )
+        request = request._replace(ids=_valid_ids(request), conditions=[])
+        found = self._gather_here(stack, request, BackEnd.MAPPED)
+        return with_mapped_gradient(stack, self._receiver(stack), request, found)
+
+    # The parts of a lookup.
+
+    def _gather_here(self, stack: Stack, request: Request, back_end: BackEnd) -> tf.Tensor:
+        found = gather.gather(stack, _valid_ids(request), request.present, back_end)
+        return tf.cast(found, stack.compute_dtype)
+
+    def _fetch(self, stack: Stack, request: Request, back_end: BackEnd) -> Picked:
+        """Returns a row for each id, without a gradient. Each distinct one is fetched once."""
+        if back_end is BackEnd.KERNEL:
+            _refuse_saving_for_serving(stack)
+        distinct, copies = unique(request.ids, back_end)
+        wire = self._wire(stack)
+        found = self._fetch_distinct(stack, Request(distinct, request.conditions), wire, back_end)
+        decoded = [wire.decode(tf.stop_gradient(m), stack.compute_dtype) for m in found.matrices]
+        return found.take(copies)._replace(matrices=decoded)
+
+    def _pool(self, stack: Stack, request: Request, bags: Bags) -> list[tf.Tensor]:
+        common = {
+            "bags": bags.numbers,
+            "scales": scales_input(bags.scales),
+            "shapes": bags.shapes,
+            "ranks": bags.ranks,
+            "num_outputs": len(bags.ranks),
+        }
+        if not self._pools_in_place(stack):
+            found = self._fetch(stack, request, BackEnd.KERNEL)
+            sums = library.kernels.tf_sparse_pool(found.matrices, found.picks, **common)
+            return with_gradient(stack, self._receiver(stack), request, sums, found.values)
+
+        _refuse_saving_for_serving(stack)
+        (shard,) = stack.shards
+        handle, rows = handle_for_reading(shard.variable), stack.index.rows_of(request.ids, 0)
+        sums = library.kernels.tf_sparse_pool_variable(handle, rows, **common)
+
+        def read_rows() -> tf.Tensor:
+            found = tf.raw_ops.ResourceGather(resource=handle, indices=rows, dtype=shard.dtype)
+            return tf.cast(found, tf.float32)
+
+        return with_gradient(stack, self._receiver(stack), request, sums, read_rows)
+
+
+def _valid_ids(request: Request) -> tf.Tensor:
+    """Returns the ids once the conditions have held."""
+    if not request.conditions:
+        return request.ids
+    with tf.control_dependencies(checks.enforce(request.conditions)):
+        return tf.identity(request.ids)
+
+
+def _refuse_saving_for_serving(stack: Stack) -> None:
+    """A training step may be saved with our ops. Whoever loads that has tf_sparse."""
+    if not graphs.tape_is_recording():
+        graphs.refuse_saving(_NEEDS_THE_PLUGIN.format(stack.array.path))

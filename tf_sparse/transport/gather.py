@@ -1,0 +1,67 @@
+"""Reads rows from the shards of this process, in stock ops."""
+
+import tensorflow as tf
+
+from tf_sparse.cluster.wire import Wire
+from tf_sparse.internals.graphs import in_control_flow
+from tf_sparse.ops.autodiff import handle_for_reading
+from tf_sparse.ops.back_end import BackEnd
+from tf_sparse.ops.picked import Picked
+from tf_sparse.storage.devices import placed
+from tf_sparse.transport.stack import Stack, StackShard
+
+
+def read_rows(shard: StackShard, rows: tf.Tensor, back_end: BackEnd) -> tf.Tensor:
+    """Outside loops and branches, TensorFlow can differentiate this."""
+    if back_end is BackEnd.EXPORT or not in_control_flow():
+        # Gathering from the `tf.Variable` reads only these rows; a Keras op would read them all.
+        return tf.gather(shard.variable, rows)
+    found = tf.raw_ops.ResourceGather(
+        resource=handle_for_reading(shard.variable), indices=rows, dtype=shard.variable.dtype
+    )
+    found.set_shape(rows.shape.concatenate(shard.array.row_shape))
+    return found
+
+
+def gather(stack: Stack, ids: tf.Tensor, present: tf.Tensor | None, back_end: BackEnd) -> tf.Tensor:
+    """Returns a row in the table's dtype for each of the ids, which must be valid where present."""
+    if len(stack.shards) == 1 and present is None:
+        (shard,) = stack.shards
+        return read_rows(shard, stack.index.rows_of(ids, shard.index), back_end)
+    if back_end in (BackEnd.XLA, BackEnd.MAPPED):
+        return _gather_with_fixed_shapes(stack, ids, present, back_end)
+    positions = stack.split_by_shard(ids, present)
+    row_shape = stack.array.row_shape
+    found = [
+        read_rows(shard, stack.index.rows_of(tf.gather(ids, own), shard.index), back_end)
+        for shard, own in zip(stack.shards, positions, strict=False)
+    ]
+    found.append(tf.zeros([tf.size(positions[-1]), *row_shape], stack.array.dtype))
+    return tf.ensure_shape(tf.dynamic_stitch(positions, found), [None, *row_shape])
+
+
+def gather_at_owners(stack: Stack, ids: tf.Tensor, wire: Wire, back_end: BackEnd) -> Picked:
+    """Sends each id to its shard's device, which finds and encodes the row. They stay apart."""
+    positions = stack.split_by_shard(ids)[:-1]
+    found = []
+    for shard, own in zip(stack.shards, positions, strict=True):
+        asked = tf.gather(ids, own)
+        with placed(shard.variable.device):
+            rows = stack.index.rows_of(asked, shard.index)
+            found.append(wire.encode(read_rows(shard, rows, back_end)))
+    return Picked(found, tf.math.invert_permutation(tf.concat(positions, 0)))
+
+
+def _gather_with_fixed_shapes(
+    stack: Stack, ids: tf.Tensor, present: tf.Tensor | None, back_end: BackEnd
+) -> tf.Tensor:
+    """Asks every shard for every id. Under XLA a row past the end is safe, and takes no update."""
+    positions = stack.shard_positions(ids, present)
+    result = tf.zeros([], stack.array.dtype)
+    for position, shard in enumerate(stack.shards):
+        if shard.shape[0] > 0:
+            held = tf.equal(positions, position)
+            filler = shard.shape[0] if back_end is BackEnd.XLA else 0
+            rows = tf.where(held, stack.index.rows_of(ids, shard.index), filler)
+            result = tf.where(held[:, None], read_rows(shard, rows, back_end), result)
+    return result

@@ -1,0 +1,92 @@
+"""A stack of tables, and what a layer asks of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_sparse.cluster.processes import Processes
+from tf_sparse.cluster.wire import Wire
+from tf_sparse.ops.checks import Check
+from tf_sparse.ops.rows import compute_dtype
+from tf_sparse.storage.row_index import FixedIndex, RowIndex
+from tf_sparse.storage.row_span import TableSpan
+from tf_sparse.storage.shard import Shard, Weight
+from tf_sparse.storage.sharded_array import ShardedArray
+
+
+@dataclass(eq=False)
+class Stack:
+    """Tables that share variables, and so the ops that read and update them."""
+
+    array: ShardedArray
+    processes: Processes = field(default_factory=Processes)
+    replica_count: int = 1
+    wire: Wire = field(default_factory=Wire)
+    regularizer: Callable[[tf.Tensor], tf.Tensor] | None = None  # of distinct rows
+    lookup_device: str | None = None  # if lookups must not run on the caller's
+    # Whether the regularizer has looked rows up again, which adds to their ids' occurrences.
+    has_extra_occurrences: bool = False
+
+    def __post_init__(self) -> None:
+        self.index: RowIndex = FixedIndex(self.array.layout)
+        self.number = self.processes.number_for_stack()
+        self.shards = StackShard.create_all(self.array)  # those of this process
+        self.tables = TableSpan.all_of(self.array)
+        for shard in self.shards:
+            shard.stack = self
+
+    @property
+    def compute_dtype(self) -> tf.DType:
+        return compute_dtype(self.array.dtype)
+
+    def nearest_shard(self) -> "StackShard":
+        """Returns the first shard on the calling replica's device, if that has any."""
+        context = tf.distribute.get_replica_context()
+        replica = tf.get_static_value(context.replica_id_in_sync_group) if context else 0
+        return self.shards[int(replica or 0) % len(self.array.devices.devices) % len(self.shards)]
+
+    def shard_positions(self, ids: tf.Tensor, present: tf.Tensor | None = None) -> tf.Tensor:
+        """For ids that this process holds, returns the position of each one's shard in `shards`.
+
+        An id that is not `present` gets the position after the last.
+        """
+        shard = self.index.shard_of(ids, self.nearest_shard().index)
+        if self.array.devices.spans_processes:
+            shard = tf.searchsorted([local.index for local in self.shards], shard)
+        return shard if present is None else tf.where(present, shard, len(self.shards))
+
+    def split_by_shard(self, ids: tf.Tensor, present: tf.Tensor | None = None) -> list[tf.Tensor]:
+        """Returns the positions of the ids that each of `shards` holds, and last of absent ones."""
+        positions = self.shard_positions(ids, present)
+        return tf.dynamic_partition(tf.range(tf.size(ids)), positions, len(self.shards) + 1)
+
+
+class StackShard(Shard):
+    """A shard of the tables themselves, and not of their optimizer state."""
+
+    stack: Stack
+
+
+def stack_of(weight: Weight) -> Stack | None:
+    return weight.stack if isinstance(weight, StackShard) else None
+
+
+class Bags(NamedTuple):
+    """How the pooling ops sum a request's rows. TfSparsePackBags in cc/ops/ops.cc defines these."""
+
+    numbers: tf.Tensor  # of each id's bag
+    scales: tf.Tensor | None  # each id's multiplier
+    shapes: tf.Tensor
+    ranks: list[int]
+    weighted: bool  # whether the scales can have a gradient
+
+
+class Request(NamedTuple):
+    """All that one call of a layer looks up in one stack."""
+
+    ids: tf.Tensor  # an int64 vector of stack ids, in range where present if the conditions hold
+    conditions: Sequence[Check]  # the transport enforces them before it reads
+    present: tf.Tensor | None = None  # an absent id reads zeros and has no gradient; None: all are
+    bags: Bags | None = None  # None asks for a row for each id

@@ -1,0 +1,116 @@
+"""A stack's gradient on its way from several replicas to the shards."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_sparse.cluster.processes import Processes
+from tf_sparse.ops import checks
+from tf_sparse.ops.merge import Merged, merge
+from tf_sparse.ops.picked import Picked
+from tf_sparse.storage.devices import placed
+from tf_sparse.transport.stack import Stack, StackShard
+
+
+@dataclass(frozen=True, eq=False)
+class StackGradient:
+    """One replica's merged gradient, by stack id. A strategy would take a tuple apart."""
+
+    merged: Merged
+    conditions: list[checks.Check]
+
+    @classmethod
+    def of(cls, stack: Stack, gradients: Sequence[object]) -> "StackGradient":
+        """Runs in a replica, on what the tape gave for each shard."""
+        array = stack.array
+        count, path = array.shape[0], array.path
+        parts = []
+        for given in gradients:
+            if given is not None:
+                gradient = checks.standardize(given, tf.TensorShape(array.shape), path)
+                is_dense = not isinstance(gradient, tf.IndexedSlices)
+                parts.append(tf.IndexedSlices(gradient, tf.range(count)) if is_dense else gradient)
+        parts = [part for part in parts if part.indices.shape.num_elements() != 0] or parts[:1]
+        conditions: list[checks.Check] = []
+        slices = parts[0]
+        if len(parts) > 1 or not Picked.behind(slices, count):
+            ids = tf.concat([tf.cast(part.indices, tf.int64) for part in parts], 0)
+            values = tf.concat([tf.cast(part.values, stack.compute_dtype) for part in parts], 0)
+            conditions = checks.check_slices(tf.IndexedSlices(values, ids), count, path)
+            # A bad id is reported later, by all workers at once.
+            slices = tf.IndexedSlices(values, tf.where(checks.in_range(ids, count), ids, 0))
+        merged = merge(slices, count, path)
+        sums = tf.ensure_shape(merged.sums, [None, *array.row_shape])
+        return cls(merged._replace(sums=sums), conditions)
+
+
+class Arrived(NamedTuple):
+    """Merged gradient rows from several replicas, so an id may occur once for each of them."""
+
+    ids: tf.Tensor
+    rows: Picked
+    counts: tf.Tensor  # how many occurrences each row sums
+
+    @classmethod
+    def join(cls, parts: Sequence[Merged]) -> "Arrived":
+        ids, counts = tf.concat([p.ids for p in parts], 0), tf.concat([p.counts for p in parts], 0)
+        return cls(ids, Picked([part.sums for part in parts], tf.range(tf.size(ids))), counts)
+
+    def take(self, positions: tf.Tensor | None) -> "Arrived":
+        """None takes all."""
+        if positions is None:
+            return self
+        ids, counts = tf.gather(self.ids, positions), tf.gather(self.counts, positions)
+        return Arrived(ids, self.rows.take(positions), counts)
+
+
+def split_off_replicated(
+    stack: Stack, parts: list[Merged], processes: Processes
+) -> tuple[Merged | None, list[Merged]]:
+    """Sums the rows of replicated tables over all replicas, and leaves the others as they are.
+
+    The sum's ids are rows of any one shard. It travels as a dense matrix, with the counts last.
+    """
+    layout = stack.array.layout
+    if not layout.copied_rows:
+        return None, parts
+    rest: list[Merged] = []
+    replicated: list[Merged] = []
+    for part in parts:
+        with placed(part.sums.device):
+            side = tf.cast(layout.is_copied(part.ids), tf.int32)
+            halves = zip(*(tf.dynamic_partition(field, side, 2) for field in part), strict=True)
+        for group, half in zip((rest, replicated), halves, strict=True):
+            group.append(Merged(*half))
+    ids, sums, counts = (tf.concat(field, 0) for field in zip(*replicated, strict=True))
+    total = tf.math.unsorted_segment_sum(
+        tf.concat([sums, tf.cast(counts, sums.dtype)[:, None]], 1),
+        stack.index.rows_of(ids, 0),
+        layout.copied_rows,
+    )
+    total = processes.add_up(total)
+    touched = tf.where(total[:, -1] > 0)[:, 0]
+    total = tf.gather(total, touched)
+    return Merged(touched, total[:, :-1], tf.cast(total[:, -1], tf.int64)), rest
+
+
+def update_for_shard(
+    shard: StackShard, arrived: Arrived, replicated: Merged | None
+) -> tuple[tf.IndexedSlices, tf.Tensor]:
+    """Turns the ids that a shard is due into its rows. Returns their slices and their counts."""
+    stack = shard.stack
+    with placed(shard.variable.device):
+        rows, counts = stack.index.rows_of(arrived.ids, shard.index), arrived.counts
+        decoded = [stack.wire.decode(m, stack.compute_dtype) for m in arrived.rows.matrices]
+    values = arrived.rows._replace(matrices=decoded)
+    if replicated is not None and shard.index < stack.array.devices.holder_count:
+        rows, counts = (
+            tf.concat([replicated.ids, rows], 0),
+            tf.concat([replicated.counts, counts], 0),
+        )
+        first = tf.size(replicated.ids)
+        picks = tf.concat([tf.range(first), first + values.picks], 0)
+        values = Picked([replicated.sums, *values.matrices], picks)
+    return values.slices(rows, shard.shape), counts

@@ -1,0 +1,120 @@
+"""Gradients as an optimizer hands them to a transport, and as they arrive at their variables."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import tensorflow as tf
+
+from tf_sparse.cluster.compression import Compression
+from tf_sparse.ops import checks, rows
+from tf_sparse.ops.merge import Merged, merge
+from tf_sparse.ops.rows import Gradient
+from tf_sparse.storage.devices import placed
+from tf_sparse.storage.shard import Shard, Weight
+from tf_sparse.transport.stack import stack_of
+
+
+@dataclass(frozen=True, eq=False)
+class Destination:
+    """A plain variable that a step writes: a weight, one shard of it, or one mirrored copy."""
+
+    variable: tf.Variable
+    name: str  # the weight's, for messages
+    shard: Shard | None
+    copy: int  # among this process's copies of a mirrored variable
+    device: str | None  # of its update; None leaves that to TensorFlow
+    remainder: tf.Variable | None  # of this replica's gradients, what compression has not sent
+
+    def standardize(self, gradient: object) -> Gradient:
+        """Refuses a gradient that cannot fit, and casts any other to the dtype of the update."""
+        tensors = checks.standardize(gradient, self.variable.shape, self.name)
+        dtype = rows.compute_dtype(self.variable.dtype)
+        return rows.with_values(tensors, tf.cast(rows.values_of(tensors), dtype))
+
+
+D = TypeVar("D", bound=Destination)
+
+
+class WeightGradient(NamedTuple, Generic[D]):
+    """What one replica's tape gave for one weight. A stack with all its shards is one weight."""
+
+    weight: Weight  # for a stack, its first shard
+    gradients: Sequence[object]  # one, or for a stack one for each shard, of which some may be None
+    destinations: Sequence[D]  # all of this process's
+
+
+class DeliveryOptions(NamedTuple):
+    """What a transport needs to know of the optimizer."""
+
+    counts_occurrences: bool
+    compression: Compression | None
+    loss_scale: float
+
+
+class Update(NamedTuple, Generic[D]):
+    """A gradient that has arrived. Its ids are rows of the destination's own variable."""
+
+    target: D
+    gradient: Gradient
+    occurrences: tf.Tensor | None = None  # for rows that were merged before they were sent
+    checked: bool = False  # whether its ids exist only once all its checks have passed
+
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.gradient, tf.IndexedSlices)
+
+    def conditions(self) -> list[checks.Check]:
+        return checks.check_gradient(self.gradient, self.target.variable.shape, self.target.name)
+
+    def merged(self, here: bool = False) -> Merged:
+        """Merges repeated ids on the variable's device, or `here` on the caller's."""
+        count, gradient = self.target.variable.shape[0], self.gradient
+        with placed(None if here else self.target.device):
+            if not self.is_sparse:
+                gradient = tf.IndexedSlices(gradient, tf.range(count))
+            return merge(gradient, count, self.target.name, self.occurrences)
+
+    def distinct(self, duplicates: str) -> "Update[D]":
+        """Returns the same update with one row for each id."""
+        if not self.is_sparse:
+            return self
+        with placed(self.target.device):
+            return Update(self.target, self.merged().slices(duplicates))
+
+    def scaled(self, factor: float) -> "Update[D]":
+        with placed(self.target.device):
+            values = rows.values_of(self.gradient) * factor
+        return self._replace(gradient=rows.with_values(self.gradient, values))
+
+    def regularized(self, loss_scale: float) -> "Update[D]":
+        """Adds the gradient of the stack's regularizer, if it has one, once to each touched row."""
+        stack = stack_of(self.target.shard)
+        if stack is None or stack.regularizer is None:
+            return self
+        ids, sums, counts = self.merged()
+        with placed(self.target.device):
+            weights = tf.cast(rows.read(self.target.variable, ids), sums.dtype)
+            with tf.GradientTape() as tape:
+                tape.watch(weights)
+                penalty = loss_scale * tf.convert_to_tensor(stack.regularizer(weights))
+            sums += tape.gradient(penalty, weights, unconnected_gradients="zero")
+        return self._replace(gradient=tf.IndexedSlices(sums, ids), occurrences=counts)
+
+
+class Delivery(NamedTuple, Generic[D]):
+    """All that one step writes in this process."""
+
+    updates: list[Update[D]]
+    # What compression's remainders must hold, once the updates have passed their checks.
+    remainders: Sequence[tuple[tf.Variable, tf.Tensor]] = ()
+
+
+def unmoved_updates(weights: Sequence[WeightGradient[D]]) -> list[Update[D]]:
+    """For a lone replica, whose gradients already number each shard's own rows."""
+    return [
+        Update(destination, destination.standardize(gradient))
+        for _, gradients, destinations in weights
+        for gradient, destination in zip(gradients, destinations, strict=True)
+        if gradient is not None
+    ]
