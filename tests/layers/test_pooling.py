@@ -281,3 +281,15 @@ def test_model_trains_saves_and_exports_as_stock_ops(tmp_path, form):
     np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "m.keras")(data), model(data))
     tf_sparse.export(model, tmp_path / "export")
     twins.assert_plain_export(tmp_path / "export", data, model(data))
+
+
+@pytest.mark.parametrize("form", ["dense", "ragged"])
+@pytest.mark.parametrize("num_shards", [1, 2])
+def test_a_long_bags_mean_is_right_to_rounding(back_end, form, num_shards):
+    random = np.random.default_rng(0)
+    table = random.uniform(0.5, 1, (1000, 8)).astype("float32")
+    ids = random.zipf(1.2, (2, 50_000)) % 1000
+    layer = DistEmbedding(1000, 8, combiner="mean", weights=table, num_shards=num_shards)
+    bags = tf.RaggedTensor.from_tensor(ids) if form == "ragged" else ids
+    np.testing.assert_allclose(layer(bags), table.astype("float64")[ids].mean(1), rtol=2e-6)
+    np.testing.assert_array_equal(layer(bags)[1:], layer(bags[1:]))

@@ -1,6 +1,7 @@
 """Real processes on 127.0.0.1. A chief cannot leave its cluster, so each gets its own."""
 
 import contextlib
+import fcntl
 import os
 import re
 import signal
@@ -9,6 +10,7 @@ import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -19,10 +21,11 @@ from tf_sparse.distribute import ParameterServerTrainer
 from tf_sparse.parameter_server import steps
 
 HERE = Path(__file__).parent
+CHIEF_FILES = [HERE.parent / f"programs/chief_{part}.py" for part in ("protocol", "fit")]
 LIMIT = 900
 
 
-def as_chief(folder, *arguments):
+def as_chief(folder, *arguments, check=True):
     """Whatever it has started ends with it, even if it hangs."""
     environment = {**os.environ, "FOLDER": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
     with (folder / "log").open("w") as log:
@@ -38,15 +41,38 @@ def as_chief(folder, *arguments):
     with contextlib.suppress(ProcessLookupError):
         os.killpg(chief.pid, signal.SIGKILL)
     output = (folder / "log").read_text()
-    assert chief.wait() == 0, output[-12000:]
+    assert chief.wait() == 0 or not check, output[-12000:]
     return output
 
 
-def test_protocol_fit_and_faults(tmp_path):
-    files = HERE.parent / "programs/chief_protocol.py", HERE.parent / "programs/chief_fit.py"
-    run = "-m", "pytest", "-v", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/files", *files
-    as_chief(tmp_path, *run, "-k", "not restarted_job")
-    as_chief(tmp_path, *run, "-k", "restarted_job")
+@pytest.fixture(scope="session")
+def reports(tmp_path_factory):
+    """Runs all the chief's cases on one cluster, once among pytest's processes."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "chief"
+    folder.mkdir(exist_ok=True)
+    run = "-m", "pytest", "-p", "no:cacheprovider", f"--basetemp={folder}/files", *CHIEF_FILES
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "log").exists():
+            for number, cases in enumerate(["not restarted_job", "restarted_job"]):
+                as_chief(
+                    folder, *run, "-k", cases, f"--junitxml={folder}/{number}.xml", check=False
+                )
+    return [
+        case for path in folder.glob("*.xml") for case in ElementTree.parse(path).iter("testcase")
+    ]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name for path in CHIEF_FILES for name in re.findall(r"def test_(\w+)", path.read_text())],
+)
+def test_on_a_cluster(reports, name):
+    cases = [case for case in reports if case.get("name").split("[")[0] == f"test_{name}"]
+    assert cases, "It did not run: the chief crashed, or ran out of time."
+    problems = [f"{case.get('name')}: {problem.text}" for case in cases for problem in case]
+    assert not problems, "\n".join(problems)
 
 
 def test_tasks_without_the_plugin_are_named(tmp_path):

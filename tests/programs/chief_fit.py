@@ -1,4 +1,4 @@
-"""`fit` on parameter servers. test_parameter_servers.py runs this in a process of its own."""
+"""`fit` on parameter servers. parameter_server/test_trainer.py runs this as the chief."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""`push`, with exact weights. test_parameter_servers.py runs this in a process of its own."""
+"""`push`, with exact weights. parameter_server/test_trainer.py runs this as the chief."""
 
 import compressed
 import keras

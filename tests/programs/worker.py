@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import collection_twins
+import compositions
 import compressed
 import keras
 import numpy as np
@@ -25,7 +26,14 @@ PATIENCE = 120
 TIMEOUT = 10 if SETUP == "impatient" else PATIENCE
 
 
+class Subclass(tf_sparse.distribute.MultiWorkerMirroredStrategy):
+    def reduce(self, *arguments, **options):
+        return super().reduce(*arguments, **options)
+
+
 def create_strategy():
+    if SETUP == "subclass":
+        return Subclass(timeout=PATIENCE)
     if SETUP == "tensorflow":
         return tf.distribute.MultiWorkerMirroredStrategy()
     if SETUP == "two_devices":
@@ -64,7 +72,7 @@ def train(case):
     return (
         twins.outcome(model, case),
         held,
-        model.evaluate(*twins.data(case), twins.BATCH, verbose=0) if case == "sgd" else 0,
+        twins.evaluated(model, case, STRATEGY.num_replicas_in_sync),
     )
 
 
@@ -155,6 +163,84 @@ def files(case):
     model.get_layer("main").set_table(found["loaded"] * 2)
     found["doubled"] = model.get_layer("main").get_table()
     return found
+
+
+def composed(kind):
+    return compositions.one_step(kind, "cond in a loop", STRATEGY)[:2]
+
+
+def differing(_):
+    """Each time the workers' tables differ in one way, and at last in none."""
+
+    def table(rows=40, width=2, **options):
+        return tf_sparse.DistEmbedding(rows, width, **options)
+
+    def collection(*names):
+        return tf_sparse.DistEmbeddingCollection({name: tf_sparse.Table(9, 2) for name in names})
+
+    layers = [
+        lambda: table(40 if CHIEF else 48, partition="range"),
+        lambda: table(width=2 if CHIEF else 3),
+        lambda: table(partition="mod" if CHIEF else "range"),
+        lambda: table(wire_dtype=None if CHIEF else "float16"),
+        lambda: collection("a", "b" if CHIEF else "c"),
+        lambda: collection("a", "b") if CHIEF else collection("a"),
+        lambda: collection("a", "b") if CHIEF else collection("b", "a"),
+    ]
+    with STRATEGY.scope():
+        return [failure(lambda make=make: make().build()) for make in layers]
+
+
+def replicated_start(_):
+    def initializer(shape, dtype=None):
+        return np.random.default_rng().normal(size=shape)
+
+    with STRATEGY.scope():
+        tables = {"a": tf_sparse.Table(5, 2, initializer, sharding="replicated")}
+        layer = tf_sparse.DistEmbeddingCollection(tables)
+        layer.build()
+    return np.array(layer.weights[0].numpy())
+
+
+def concurrent(_):
+    """What cannot work is refused, and the cluster goes on."""
+    with STRATEGY.scope():
+        lookup = compositions.KINDS["plain"]()
+    batches = tf.data.Dataset.from_tensor_slices(compositions.IDS)
+    errors = [
+        failure(lambda: list(batches.map(lookup, num_parallel_calls=4))),
+        failure(tf.vectorized_map, lookup, tf.constant(compositions.IDS)),
+    ]
+    return errors, np.array(list(batches.map(lookup)))
+
+
+def idle_after_a_failed_step(_):
+    """A step that fails in the middle of an exchange must not look like one that waits."""
+    with STRATEGY.scope():
+        lookup = compositions.KINDS["plain"]()
+    traced, watchdog = tf.function(lookup), Workers.of(STRATEGY).watchdog
+    error = failure(traced, compositions.IDS + 5)
+    watchdog.seconds = 1
+    time.sleep(6)
+    watchdog.seconds = PATIENCE
+    return error, traced(compositions.IDS).numpy()
+
+
+def unequal(lengths):
+    """Each worker has its own number of batches of two. Returns the table and the losses."""
+    own = int(lengths.split(",")[0 if CHIEF else 1])
+    with STRATEGY.scope():
+        lookup = compositions.KINDS["plain"]()
+        model = keras.Sequential([keras.Input((), dtype="int64"), lookup])
+        model.compile(tf_sparse.SparseSGD(1.0), lambda _, rows: 4 * tf.reduce_sum(rows, 1))
+    ids = np.arange(2 * own) + (0 if CHIEF else 1)
+    data = tf.data.Dataset.from_tensor_slices((ids, np.zeros(len(ids)))).batch(2)
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    distributed = STRATEGY.distribute_datasets_from_function(lambda _: data)
+    losses = model.fit(distributed, epochs=2, verbose=0, shuffle=False).history["loss"]
+    table = lookup.rows()
+    return table, [*losses, model.evaluate(data.with_options(options), verbose=0)]
 
 
 def backed_up(fate):

@@ -82,6 +82,11 @@ def outcome(model, case):
     )
 
 
+def evaluated(model, case, replicas=1):
+    """The loss on full batches. Keras logs the mean of the replicas' sums."""
+    return replicas * model.evaluate(*(c[:-1] for c in data(case)), BATCH, verbose=0)
+
+
 def trained(case, strategy=None, **compile_options):
     model = build(case, strategy, **compile_options)
     fit(model, case)

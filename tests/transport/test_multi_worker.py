@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import collection_twins
+import compositions
 import compressed
 import local_cluster
 import numpy as np
@@ -46,16 +47,20 @@ def results(folder, count, *arguments, chief=False):
 
 
 @functools.cache
-def twin(case):
+def trained_twin(case):
     model = twins.build(case)
     twins.fit(model, case)
-    return twins.outcome(model, case)
+    return model
+
+
+def twin(case):
+    return twins.outcome(trained_twin(case), case)
 
 
 @pytest.mark.parametrize(
     ("count", "setup", "chief", "cases"),
     [
-        (2, "plain", True, twins.CASES),
+        (2, "subclass", True, twins.CASES),
         (3, "plain", False, twins.CASES),
         (2, "two_devices", False, ["sgd"]),
     ],
@@ -73,7 +78,8 @@ def test_fit_matches_its_twin(tmp_path, count, setup, chief, cases):
         for outcome in outcomes[1:]:
             twins.assert_alike(outcome, outcomes[0], 0)
         assert sum(held) == twins.ROWS and max(held) < twins.ROWS
-        assert len(set(losses)) == 1 and np.isfinite(losses[0])
+        assert len(set(losses)) == 1
+        assert losses[0] == pytest.approx(twins.evaluated(trained_twin(case), case), rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -119,6 +125,58 @@ def test_inf_and_a_bad_id_on_one_worker_reach_all(tmp_path):
         twins.assert_alike(after, before, 0)
         assert scale == 2**14
         assert "`steps_per_execution` must be 1" in worker["steps_per_execution:adam"]
+
+
+@pytest.fixture(scope="module")
+def two_workers(tmp_path_factory):
+    scenarios = ["differing:", "replicated_start:", "concurrent:", "idle_after_a_failed_step:"]
+    scenarios += ["unequal:4,2", "unequal:0,3", "composed:weighted", "composed:regularized"]
+    return results(tmp_path_factory.mktemp("two_workers"), 2, "plain", *scenarios, chief=True)
+
+
+def test_workers_whose_tables_differ_all_raise(two_workers):
+    for worker in two_workers:
+        *errors, last = worker["differing:"]
+        assert all(error.startswith("ValueError: The workers' tables differ") for error in errors)
+        assert re.search("Worker 0 has .* of 40 x 2 .* worker 1 has .* of 48 x 2 ", errors[0])
+        assert last == "no error"
+
+
+def test_copies_start_alike_from_any_initializer(two_workers):
+    first, second = (worker["replicated_start:"] for worker in two_workers)
+    assert len(np.unique(first)) == 10
+    np.testing.assert_array_equal(first, second)
+
+
+def test_concurrent_lookups_are_refused_and_the_cluster_goes_on(two_workers):
+    for (parallel, mapped), rows in (worker["concurrent:"] for worker in two_workers):
+        assert "`num_parallel_calls`. Leave that out" in parallel
+        assert "cannot be looked up inside tf.vectorized_map" in mapped
+        np.testing.assert_array_equal(rows, compositions.START[compositions.IDS])
+
+
+def test_a_failed_step_does_not_set_the_watchdog_off(two_workers):
+    for error, rows in (worker["idle_after_a_failed_step:"] for worker in two_workers):
+        assert "id 10 " in error
+        np.testing.assert_array_equal(rows, compositions.START[compositions.IDS])
+
+
+@pytest.mark.parametrize("lengths", [(4, 2), (0, 3)])
+def test_every_batch_of_unequal_datasets_is_trained_on(two_workers, lengths):
+    ids = [*range(2 * lengths[0]), *range(1, 2 * lengths[1] + 1)]
+    for table, losses in (worker["unequal:{},{}".format(*lengths)] for worker in two_workers):
+        np.testing.assert_array_equal(
+            (compositions.START - table)[:, 0], 2 * np.bincount(ids, minlength=10)
+        )
+        assert np.all(np.isfinite(losses))
+
+
+@pytest.mark.parametrize("kind", ["weighted", "regularized"])
+def test_lookups_in_a_loop_and_a_branch(two_workers, kind):
+    for worker in two_workers:
+        np.testing.assert_equal(
+            worker[f"composed:{kind}"], compositions.expected(kind, "cond in a loop")
+        )
 
 
 def test_files(tmp_path):

@@ -237,3 +237,34 @@ def test_keras_file_loads_on_another_number_of_replicas(tmp_path):
     for each in (model, loaded):
         each.fit(*examples(24), 12, shuffle=False, verbose=0)
     twins.assert_alike(*([each.get_layer("table").get_table()] for each in (model, loaded)))
+
+
+@pytest.mark.parametrize(("rows", "warns"), [(1000, False), (5000, True)])
+def test_a_large_replicated_table_warns(rows, warns, recwarn):
+    with mirrored(2).scope():
+        tables = {"wide": tf_sparse.Table(rows, 300, sharding="replicated")}
+        tf_sparse.DistEmbeddingCollection(tables).build()
+    assert any("'wide' is replicated" in str(warning.message) for warning in recwarn) == warns
+
+
+@pytest.mark.parametrize("combiner", [None, "sum"])
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_how_a_shards_gradient_is_numbered(combiner, replicas):
+    """Alone, each shard gets its own rows. Among replicas, one gets the table's ids."""
+    strategy = mirrored(2) if replicas > 1 else tf.distribute.get_strategy()
+    with strategy.scope():
+        layer = tf_sparse.DistEmbedding(10, 2, num_shards=2, combiner=combiner)
+        layer.build()
+    numbered = []
+
+    def step():
+        with tf.GradientTape() as tape:
+            found = layer([[9, 4, 7]])
+        numbered.append(
+            [g and g.indices.numpy().tolist() for g in tape.gradient(found, layer.weights)]
+        )
+
+    strategy.run(step)
+    assert numbered == (
+        [[[2], [4, 3]]] if replicas == 1 else [[[9, 4, 7], None], [None, [9, 4, 7]]]
+    )

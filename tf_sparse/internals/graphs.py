@@ -1,13 +1,14 @@
 """Questions to TensorFlow about the graph that is being traced, and marks on that graph."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableSet, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.client import pywrap_tf_session
-from tensorflow.python.eager import record
-from tensorflow.python.framework import auto_control_deps_utils
-from tensorflow.python.ops import handle_data_util
+from tensorflow.python.eager import context, record
+from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils
+from tensorflow.python.ops import gradients_util, handle_data_util
 
 
 def compiling_with_xla() -> bool:
@@ -35,12 +36,19 @@ def enclosing_graphs() -> Iterator[tf.Graph]:
         graph = graph.outer_graph if _is_control_flow(graph) else None
 
 
-def is_reachable(graph: tf.Graph) -> bool:
-    """Whether the current graph may use that graph's tensors."""
-    own = current_graph()
-    while own is not None and own is not graph:
-        own = getattr(own, "outer_graph", None)
-    return own is not None
+def outside_control_flow() -> AbstractContextManager[object]:
+    """New ops go to the function around the current loops and branches."""
+    if not in_control_flow():
+        return nullcontext()
+    *_, function = enclosing_graphs()
+    return function.as_default()
+
+
+def captured_at_each_level(tensor: tf.Tensor) -> tf.Tensor:
+    """Brings a tensor in from there. The gradient of a branch may reach only one level out."""
+    for graph in reversed(list(enclosing_graphs())[:-1]):
+        tensor = graph.capture(tensor)
+    return tensor
 
 
 def refuse_saving(reason: str) -> None:
@@ -59,6 +67,14 @@ def tape_is_recording() -> bool:
     return record.could_possibly_record()
 
 
+def is_at_most_first_order(source: tf.Tensor) -> bool:
+    """Whether no tape records, or just one watches this and can be asked only once."""
+    first_order = gradients_util.POSSIBLE_GRADIENT_TYPES_FIRST_ORDER
+    return (
+        not tape_is_recording() or gradients_util.PossibleTapeGradientTypes([source]) == first_order
+    )
+
+
 def record_on_tapes(
     outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], backward: Callable[..., Any]
 ) -> None:
@@ -66,17 +82,38 @@ def record_on_tapes(
     record.record_operation("tf_sparse", list(outputs), list(inputs), backward)
 
 
-def describe_handle(handle: tf.Tensor, spec: tf.TensorSpec | None) -> None:
-    """Tells the graph what kind of variable is behind a handle, or with None that it is unknown.
-
-    From this TensorFlow makes the zeros that stand in for a missing gradient. It makes none for an
-    unknown variable.
-    """
-    known = spec or tf.TensorSpec(None)
-    data = handle_data_util.create_handle_data(known.shape, known.dtype)
-    if spec is None:
-        del data.shape_and_type[:]
+def hide_variable_behind(handle: tf.Tensor) -> None:
+    """TensorFlow makes no zeros for the missing gradient of a variable whose shape it lacks."""
+    data = handle_data_util.create_handle_data(tf.TensorShape(None), tf.float32)
+    del data.shape_and_type[:]
     with handle.graph._c_graph.get() as graph:
         pywrap_tf_session.SetHandleShapeAndType(
             graph, handle._as_tf_output(), data.SerializeToString()
         )
+
+
+def alias_without_gradient(handle: tf.Tensor) -> tf.Tensor:
+    alias = tf.raw_ops.Identity(input=handle)
+    alias.tf_sparse_alias_of = handle
+    hide_variable_behind(alias)
+    return alias
+
+
+@auto_control_deps.register_acd_resource_resolver
+def _tf_sparse_aliases(op: tf.Operation, reads: MutableSet[Any], writes: object) -> bool:
+    """Keeps reads through an alias in program order with the writes in the same loop or branch."""
+    if not reads or not _is_control_flow(op.graph):
+        return False
+    inner = {id(outer): captured for outer, captured in op.graph.captures}
+    for outer, captured in op.graph.captures:
+        original = inner.get(id(getattr(outer, "tf_sparse_alias_of", None)))
+        if original is not None and captured in reads:
+            reads.discard(captured)
+            reads.add(original)
+            return True
+    return False
+
+
+def new_variable_at_each_run(dtype: tf.DType) -> tf.Tensor:
+    """Returns the handle of a scalar without a value, which is freed with that handle."""
+    return tf.raw_ops.VarHandleOp(dtype=dtype, shape=[], shared_name=context.anonymous_name())

@@ -2,11 +2,16 @@
 
 `tf.custom_gradient` does not serve. It registers its closure for the life of the process, so a
 table would never be freed, and it fails on a variable's handle inside a loop or a branch.
+
+A loop or a branch that captures a variable also gives it a gradient of the whole variable's size.
+So there a lookup reads through an alias, and its gradient leaves by way of a `_Mailbox`.
 """
 
 import itertools
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -21,83 +26,164 @@ _numbers = itertools.count()
 
 
 def attach_gradient(
-    outputs: Sequence[tf.Tensor], sources: Sequence[tf.Tensor], backward: Backward
+    outputs: Sequence[tf.Tensor],
+    sources: Sequence[tf.Tensor],
+    backward: Backward,
+    for_tapes: tuple[Sequence[tf.Tensor], Backward] | None = None,
 ) -> list[tf.Tensor]:
-    """Returns the outputs again. Their gradient goes to the sources, and nowhere else."""
+    """Returns the outputs again. Their gradient goes to the sources, and nowhere else.
+
+    `for_tapes` are other sources and another function, for a tape that was opened in the same graph.
+    A tape outside sees only the whole loop, branch or function.
+    """
     count = len(outputs)
-
-    def of_sources(*upstream: Any) -> list[Any]:
-        return list(backward(list(upstream[:count])))
-
     graph = graphs.current_graph()
     if graph is None:
         if not graphs.tape_is_recording():
             return list(outputs)
         results = tf.identity_n(outputs)
     else:
-        name, weak = f"TfSparseGradient{next(_numbers)}", weakref.proxy(of_sources)
-        tf.RegisterGradient(name)(lambda _, *upstream: [None] * count + weak(*upstream))
+
+        def of_inputs(*upstream: Any) -> list[Any]:
+            return [None] * count + list(backward(list(upstream[:count])))
+
+        name, weak = f"TfSparseGradient{next(_numbers)}", weakref.proxy(of_inputs)
+        tf.RegisterGradient(name)(lambda _, *upstream: weak(*upstream))
         with graph.gradient_override_map({"IdentityN": name}):
             passed = tf.identity_n([*outputs, *sources])
-        passed[0].op.tf_sparse_backward = of_sources  # so it lives as long as the graph
+        passed[0].op.tf_sparse_backward = of_inputs  # so it lives as long as the graph
         results = passed[:count]
         for unused in passed[count:]:
             if unused.dtype == tf.resource:
-                graphs.describe_handle(unused, None)
-    graphs.record_on_tapes(results, sources, of_sources)
+                graphs.hide_variable_behind(unused)
+    taped_sources, taped_backward = for_tapes or (sources, backward)
+    graphs.record_on_tapes(results, taped_sources, lambda *g: list(taped_backward(list(g))))
     return list(results)
+
+
+def attach_slices(
+    outputs: Sequence[tf.Tensor],
+    variables: Sequence[tf.Variable],
+    others: Sequence[tf.Tensor],
+    backward: Backward,
+    table: str,
+    trainable: bool,
+) -> list[tf.Tensor]:
+    """`attach_gradient` where `backward` gives slices for each variable, and then the others'."""
+    handles, count = [variable.handle for variable in variables], len(variables)
+    for variable in variables:
+        _watch(variable)
+    if not graphs.in_control_flow():
+        return attach_gradient(outputs, [*handles, *others], backward)
+
+    exits: Sequence[Callable[[tf.IndexedSlices], tf.Tensor]]
+    if not trainable:
+        sources, exits = [], []
+    elif _can_bypass(variables[0]):
+        mailboxes = [_Mailbox(variable) for variable in variables]
+        sources, exits = [box.token for box in mailboxes], [box.post for box in mailboxes]
+    else:
+        sources, exits = handles, [partial(_as_dense, variable, table) for variable in variables]
+
+    def out_of_control_flow(upstream: list[Any]) -> list[Any]:
+        gradients = backward(upstream)
+        return [*(leave(g) for leave, g in zip(exits, gradients, strict=False)), *gradients[count:]]
+
+    for_tapes = [*handles, *others], backward
+    return attach_gradient(outputs, [*sources, *others], out_of_control_flow, for_tapes)
+
+
+def handle_for_reading(variable: tf.Variable) -> tf.Tensor:
+    """Returns a handle to read rows through, for results that get `attach_slices`."""
+    if graphs.in_control_flow():
+        _watch(variable)
+        if _can_bypass(variable):
+            with graphs.outside_control_flow(), tf.device(variable.device):
+                return graphs.alias_without_gradient(variable.handle)
+    return variable.handle
+
+
+def _can_bypass(variable: tf.Variable) -> bool:
+    """XLA has no lists of varying shapes. For higher orders, TensorFlow hides a loop in a function."""
+    return not graphs.compiling_with_xla() and graphs.is_at_most_first_order(variable.handle)
+
+
+def _as_dense(variable: tf.Variable, table: str, slices: tf.IndexedSlices) -> tf.Tensor:
+    situation = "Under XLA, a persistent tape or nested tapes, a loop or a branch"
+    remedy = "Look the rows up outside it, or use jit_compile=False and one ordinary tape."
+    shape = tf.get_static_value(slices.dense_shape)
+    if slices.dtype != variable.dtype or variable.shape != shape:
+        raise ValueError(f"{situation} cannot pass on the gradient of '{table}'. {remedy}")
+    warnings.warn(
+        f"{situation} gives '{table}' a gradient for every row, so each step updates the whole "
+        f"table. {remedy}",
+        stacklevel=2,
+    )
+    return tf.math.unsorted_segment_sum(slices.values, slices.indices, shape[0])
 
 
 def _watch(variable: tf.Variable) -> None:
     """A tape watches a variable, and a function lists it, only once a stock op has read it."""
-    tf.gather(variable, tf.zeros([0], tf.int64))
+    with graphs.outside_control_flow():
+        tf.gather(variable, tf.zeros([0], tf.int64))
 
 
-def handle_for_reading(variable: tf.Variable) -> tf.Tensor:
-    """A handle to read rows through, which must not get a gradient.
+class _Mailbox:
+    """Carries one lookup's slices out of the loops and branches around it.
 
-    A loop gives each variable that it reads a gradient, if need be a whole table of zeros. So there
-    this is an alias, of which TensorFlow knows too little to make zeros.
+    They capture `token`, a scalar, in place of the variable. The backward pass appends the slices of
+    each iteration to lists outside. Once the token's gradient has come out, the lists are complete.
     """
-    if not graphs.in_control_flow():
-        return variable.handle
-    *_, function = graphs.enclosing_graphs()
-    with function.as_default(), tf.device(variable.device):
-        _watch(variable)
-        alias = tf.raw_ops.Identity(input=variable.handle)
-    graphs.describe_handle(alias, None)
-    return alias
 
+    def __init__(self, variable: tf.Variable) -> None:
+        self._shape = variable.shape.as_list()
+        self._fields = [(compute_dtype(variable.dtype), [-1, *self._shape[1:]]), (tf.int64, [-1])]
+        self._lists: list[tf.Tensor] = []  # the handles, in the backward pass being traced
+        with graphs.outside_control_flow():
+            (self.token,) = attach_gradient([tf.zeros([])], [variable.handle], self._collect)
 
-def handle_for_gradient(variable: tf.Variable) -> tf.Tensor:
-    """The source for `attach_gradient` that stands for the variable. It takes `tf.IndexedSlices`.
+    def post(self, slices: tf.IndexedSlices) -> tf.Tensor:
+        """Returns the token's gradient."""
+        with graphs.outside_control_flow():
+            handles = [graphs.new_variable_at_each_run(tf.variant) for _ in self._fields]
+            with tf.control_dependencies(self._empty(handles)):
+                self._lists = [tf.raw_ops.Identity(input=handle) for handle in handles]
+        posted = []
+        inner_handles = map(graphs.captured_at_each_level, self._lists)
+        for handle, item in zip(inner_handles, (slices.values, slices.indices), strict=True):
+            held = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.variant)
+            longer = tf.raw_ops.TensorListPushBack(input_handle=held, tensor=item)
+            posted.append(tf.raw_ops.AssignVariableOp(resource=handle, value=longer))
+        with tf.control_dependencies(posted):
+            return tf.identity(0.0)
 
-    A branch that is not taken gives zeros of the variable's shape, which would touch every row, and
-    a loop wants its gradients in the variable's dtype. So there this is an alias that claims to
-    have no rows, and the dtype of the arithmetic.
-    """
-    if not graphs.in_control_flow():
-        _watch(variable)
-        return variable.handle
+    def _empty(self, handles: list[tf.Tensor]) -> list[tf.Operation]:
+        emptied = []
+        for handle, (dtype, shape) in zip(handles, self._fields, strict=True):
+            nothing = tf.raw_ops.EmptyTensorList(
+                element_shape=shape, max_num_elements=-1, element_dtype=dtype
+            )
+            emptied.append(tf.raw_ops.AssignVariableOp(resource=handle, value=nothing))
+        return emptied
 
-    def with_true_shape(upstream: list[Any]) -> list[tf.IndexedSlices | None]:
-        (slices,) = upstream
-        if not isinstance(slices, tf.IndexedSlices):
-            return [None]  # the loop's zeros: the loss does not depend on this lookup
-        return [tf.IndexedSlices(slices.values, slices.indices, tf.constant(shape, tf.int64))]
-
-    shape = variable.shape.as_list()
-    *_, function = graphs.enclosing_graphs()
-    with function.as_default(), tf.device(variable.device):
-        _watch(variable)
-        handle = tf.raw_ops.Identity(input=variable.handle)
-        (alias,) = attach_gradient([handle], [handle], with_true_shape)
-    graphs.describe_handle(alias, tf.TensorSpec([0, *shape[1:]], compute_dtype(variable.dtype)))
-    return alias
-
-
-def dense_shape(shape: Sequence[int]) -> tf.Tensor:
-    """For slices that are made here. Both branches of a `tf.cond` must give TensorFlow's int32."""
-    if graphs.in_control_flow():
-        return tf.constant([min(size, tf.int32.max) for size in shape])
-    return tf.constant(list(shape), tf.int64)
+    def _collect(self, receipts: list[tf.Tensor]) -> list[tf.IndexedSlices | None]:
+        handles, self._lists = self._lists, []
+        if not handles:
+            return [None]  # the loss does not depend on this lookup
+        with tf.control_dependencies(receipts):
+            values, ids = (
+                tf.raw_ops.TensorListConcatV2(
+                    input_handle=tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.variant),
+                    element_shape=shape,
+                    leading_dims=tf.zeros([0], tf.int64),
+                    element_dtype=dtype,
+                ).tensor
+                for handle, (dtype, shape) in zip(handles, self._fields, strict=True)
+            )
+        # The tape may itself be in a loop, whose next iteration uses the same lists.
+        with tf.control_dependencies([values, ids]):
+            emptied = self._empty(handles)
+        with tf.control_dependencies(emptied):
+            ids = tf.identity(ids)
+        values.set_shape([None, *self._shape[1:]])
+        return [tf.IndexedSlices(values, ids, tf.constant(self._shape, tf.int64))]

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_sparse.ops import library
-from tf_sparse.ops.autodiff import dense_shape
 from tf_sparse.ops.back_end import BackEnd
 
 
@@ -44,7 +43,7 @@ class Picked(NamedTuple):
 
     def slices(self, ids: tf.Tensor, shape: Sequence[int]) -> tf.IndexedSlices:
         """The caller vouches that the ids are rows of a table of this shape."""
-        return tf.IndexedSlices(self.values(ids, shape[0]), ids, dense_shape(shape))
+        return tf.IndexedSlices(self.values(ids, shape[0]), ids, tf.constant(list(shape), tf.int64))
 
     @classmethod
     def behind(cls, slices: object, table_rows: int | tf.Tensor) -> "Picked | None":

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse.internals.graphs import compiling_with_xla
-from tf_sparse.ops.autodiff import attach_gradient, dense_shape, handle_for_gradient
+from tf_sparse.ops.autodiff import Backward, attach_slices
 from tf_sparse.ops.picked import Picked
 from tf_sparse.transport.stack import Request, Stack, StackShard
 
@@ -38,7 +38,7 @@ def with_gradient(
         return gradients
 
     scales = [bags.scales] if bags is not None and weighted else []
-    return attach_gradient(outputs, [*_handles(stack, receiver), *scales], backward)
+    return _attach(stack, receiver, outputs, scales, backward)
 
 
 def with_mapped_gradient(
@@ -59,15 +59,24 @@ def with_mapped_gradient(
         return _slices(stack, receiver, stacked, [of_rows.values])
 
     constants = [tf.zeros([1, found.shape[1]], found.dtype), tf.zeros([absent + 1, 0], found.dtype)]
-    for_rows, for_ids = attach_gradient(constants, _handles(stack, receiver), backward)
+    for_rows, for_ids = _attach(stack, receiver, constants, [], backward)
     ids = request.ids if request.present is None else tf.where(request.present, request.ids, absent)
     no_width = tf.reduce_sum(tf.gather(for_ids, ids), 1, keepdims=True)
-    return tf.stop_gradient(found) + tf.gather(for_rows, tf.zeros_like(ids)) + no_width
+    return tf.stop_gradient(found) + tf.gather(for_rows, tf.minimum(ids, 0)) + no_width
 
 
-def _handles(stack: Stack, receiver: StackShard | None) -> list[tf.Tensor]:
+def _attach(
+    stack: Stack,
+    receiver: StackShard | None,
+    outputs: list[tf.Tensor],
+    others: list[tf.Tensor],
+    backward: Backward,
+) -> list[tf.Tensor]:
     shards = stack.shards if receiver is None else [receiver]
-    return [handle_for_gradient(shard.variable) for shard in shards]
+    variables = [shard.variable for shard in shards]
+    return attach_slices(
+        outputs, variables, others, backward, stack.array.path, shards[0].trainable
+    )
 
 
 def _slices(
@@ -85,7 +94,7 @@ def _slices(
         kept = tf.where(present)[:, 0]
         return [picked.take(kept).slices(tf.gather(ids, kept), shape)]
     if bags is None:
-        return [tf.IndexedSlices(upstream[0], ids, dense_shape(shape))]
+        return [tf.IndexedSlices(upstream[0], ids, tf.constant(shape, tf.int64))]
     return [picked.slices(ids, shape)]
 
 

@@ -68,6 +68,7 @@ class LocalTransport(Transport):
 
     def _look_up_mapped(self, stack: Stack, request: Request) -> tf.Tensor:
         array = stack.array
-        if array.is_one_variable and request.present is None and array.dtype == stack.compute_dtype:
+        is_plain = array.is_one_variable and array.dtype == stack.compute_dtype
+        if is_plain and request.present is None and not in_control_flow():
             return self._gather_here(stack, request, BackEnd.EXPORT)  # one stock gather
         return super()._look_up_mapped(stack, request)

@@ -1,0 +1,171 @@
+"""Each kind of table beside `keras.layers.Embedding`, in the ways that users compose layers."""
+
+import functools
+import gc
+import weakref
+
+import compositions
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from compositions import IDS, KINDS, START, WAYS
+from helpers import mirrored
+
+import tf_sparse
+
+OURS = [kind for kind in KINDS if kind != "stock"]
+every_kind = pytest.mark.parametrize("kind", OURS)
+expected = functools.cache(compositions.expected)
+
+
+def check(kind, way, **options):
+    if kind == "regularized" and way in (
+        "vectorized_map",
+        "nested function",
+        "loop in a nested function",
+    ):
+        with pytest.raises(ValueError, match=r"`embeddings_regularizer`.*optimizer's `l2`"):
+            compositions.one_step(kind, way, **options)
+        return
+    output, table, types = compositions.one_step(kind, way, **options)
+    stock_output, stock_table = expected(kind if kind == "regularized" else "stock", way)
+    assert np.any(stock_table != START)
+    assert output == stock_output
+    np.testing.assert_array_equal(table, stock_table)
+    assert types == {tf.IndexedSlices}, "the step costs the whole table"
+
+
+@every_kind
+@pytest.mark.parametrize("way", WAYS)
+def test_one_step(kind, way):
+    check(kind, way)
+
+
+@pytest.mark.parametrize("kind", ["plain", "weighted", "half", "regularized", "collection"])
+@pytest.mark.parametrize("way", ["rnn cell", "cond in a loop", "untaken branch", "vectorized_map"])
+def test_one_step_on_two_replicas(kind, way):
+    check(kind, way, strategy=mirrored(2))
+
+
+@pytest.mark.parametrize("kind", ["plain", "sharded", "pooled", "half", "regularized"])
+def test_one_step_under_xla(kind):
+    check(kind, "twice", jit_compile=True)
+
+
+@pytest.mark.parametrize("way", ["while_loop", "cond"])
+@pytest.mark.parametrize("kind", ["plain", "sharded", "pooled"])
+@pytest.mark.parametrize("option", ["jit_compile", "persistent"])
+def test_where_control_flow_costs_the_whole_table_it_warns(kind, way, option):
+    with pytest.warns(UserWarning, match="updates the whole table"):
+        output, table, _ = compositions.one_step(kind, way, **{option: True})
+    np.testing.assert_equal((output, table), expected("stock", way))
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "remedy"),
+    [
+        ("half", "jit_compile", "jit_compile=False"),
+        ("half", "persistent", "one ordinary tape"),
+        ("regularized", "jit_compile", "`l2`"),
+    ],
+)
+def test_where_control_flow_cannot_work_it_is_refused(kind, option, remedy):
+    with pytest.raises(ValueError, match=remedy):
+        compositions.one_step(kind, "while_loop", **{option: True})
+
+
+@pytest.mark.parametrize("kind", ["plain", "weighted", "half"])
+def test_a_traced_loop_under_an_eager_tape_that_is_asked_twice(kind):
+    lookup = KINDS[kind]()
+    traced = tf.function(WAYS["while_loop"](lookup)).get_concrete_function(IDS)
+    with tf.GradientTape(persistent=True) as tape:
+        loss = tf.reduce_sum(traced(IDS) * tf.range(1.0, 5))
+    tape.gradient(loss, lookup.weights)
+    tf_sparse.SparseSGD(1.0).apply(tape.gradient(loss, lookup.weights), lookup.weights)
+    np.testing.assert_array_equal(lookup.rows(), expected("stock", "while_loop")[1])
+
+
+@pytest.mark.parametrize("kind", ["plain", "weighted", "half"])
+@pytest.mark.parametrize("way", ["twice", "cond in a loop"])
+def test_whole_steps_inside_a_loop(kind, way):
+    """Lookups before and after an update, on which it does not depend, keep their order with it."""
+    lookup, optimizer = KINDS[kind](), tf_sparse.SparseSGD(0.5)
+    model = WAYS[way](lookup)
+    optimizer.build(lookup.weights)
+    many = np.tile(IDS, (5000, 1))
+
+    @tf.function
+    def steps():
+        moved = tf.zeros([*IDS.shape, 4])
+        for _ in tf.range(2):
+            before = lookup(many)[-len(IDS) :]
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(model(IDS) * tf.range(1.0, 5))
+            optimizer.apply(tape.gradient(loss, lookup.weights))
+            moved += lookup(IDS) - before
+        return moved
+
+    table = expected("stock", way)[1]
+    np.testing.assert_array_equal(steps(), (table - START)[IDS])
+    np.testing.assert_array_equal(lookup.rows(), table)
+
+
+@every_kind
+def test_fit_through_a_cell(kind):
+    lookup, steps = KINDS[kind](), keras.Input((3, 1))
+    model = keras.Model(steps, keras.layers.RNN(compositions.Cell(lookup))(steps))
+    factors = tf.range(1.0, 5) * len(IDS)
+    model.compile(tf_sparse.SparseSGD(1.0), lambda _, output: tf.reduce_sum(output * factors, 1))
+    model.fit(IDS[..., None].astype("float32"), np.zeros(len(IDS)), verbose=0)
+    np.testing.assert_array_equal(lookup.rows(), expected(kind, "rnn cell")[1])
+
+
+@every_kind
+def test_forward_only_uses(kind):
+    lookup = KINDS[kind]()
+    batches = tf.data.Dataset.from_tensor_slices(IDS).map(lookup, num_parallel_calls=3)
+    np.testing.assert_array_equal(list(batches), START[IDS])
+    np.testing.assert_array_equal(tf.vectorized_map(lookup, tf.constant(IDS)), START[IDS])
+    if kind != "sharded":
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"id .10 12 10. .* is outside"):
+            tf.vectorized_map(lookup, tf.constant(IDS + 5))
+
+
+@every_kind
+@pytest.mark.parametrize("way", ["twice", "rnn cell"])
+def test_a_deleted_model_frees_its_table(kind, way):
+    def trained():
+        lookup = KINDS[kind]()
+        model = keras.Sequential([WAYS[way](lookup)])
+        model.compile(tf_sparse.SparseAdagrad(), lambda _, output: tf.reduce_sum(output))
+        model.train_on_batch(IDS, np.zeros(len(IDS)))
+        return weakref.ref(lookup.weights[0].value)
+
+    table = trained()
+    keras.backend.clear_session()
+    gc.collect()
+    assert table() is None
+
+
+def test_an_untaken_branch_leaves_momentum_alone():
+    layer, optimizer = KINDS["plain"](), tf_sparse.SparseSGD(1.0, momentum=0.5)
+
+    @tf.function
+    def step(taken):
+        with tf.GradientTape() as tape:
+            loss = tf.cond(taken, lambda: tf.reduce_sum(layer(IDS)), lambda: 0.0)
+        optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+
+    step(tf.constant(True))
+    moved = layer.rows()
+    step(tf.constant(False))
+    assert np.any(moved != START)
+    np.testing.assert_array_equal(layer.rows(), moved)
+
+
+def test_a_regularizer_in_a_loop_refuses_the_mean_of_duplicates():
+    model = keras.Sequential([WAYS["while_loop"](KINDS["regularized"]())])
+    model.compile(tf_sparse.SparseSGD(duplicates="mean"), "mse")
+    with pytest.raises(ValueError, match='does not work with duplicates="mean"'):
+        model.train_on_batch(IDS, np.zeros((len(IDS), 4)))

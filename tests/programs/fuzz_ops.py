@@ -1,0 +1,189 @@
+"""Calls every op with valid inputs that are then damaged: `fuzz_ops.py SEED CALLS`.
+
+An op must return or raise, within a cap on memory. One that raises must have written nothing.
+"""
+
+import collections
+import json
+import random
+import resource
+import sys
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse.ops.library import kernels
+
+ROWS, WIDTH = 7, 3
+SPARE_BYTES = 1 << 30
+INTEGERS = [0, 1, -1, 2, ROWS, 255, 2**20, 2**31 - 1, -(2**31), 2**32, 2**40, 2**63 - 1, -(2**63)]
+FLOATS = [0.0, -1.0, 1e38, np.inf, np.nan]
+# Those of tensors without elements, whose other dimensions may be anything.
+EMPTY_SHAPES = [(0,), (0, WIDTH), (4, 0), (0, 2**40), (0, 2**40, 2**40), (2**31, 0), (2**40, 0)]
+WORDS = ["sgd", "adam_per_row", "adagrad_row_wise", "dense", "ragged", "sparse", "none", "mean", ""]
+# For each rule: its states, where None has the variable's shape, and its hyperparameters.
+RULES = {
+    "sgd": ([], 0),
+    "nesterov": ([None], 1),
+    "adagrad_row_wise": ([tf.float32], 2),
+    "amsgrad_per_row": ([None, None, None, tf.int64], 4),
+}
+
+
+def ones(*shape):
+    return np.ones(shape, "float32")
+
+
+def some_ids():
+    return np.array([3, 0, 3, ROWS - 1], random.choice(["int32", "int64"]))
+
+
+def table(dtype=None):
+    return tf.Variable(tf.ones([ROWS, WIDTH], dtype or random.choice(["float32", "bfloat16"])))
+
+
+def step():
+    rule = random.choice(sorted(RULES))
+    states, count = RULES[rule]
+    variable = table()
+    return {
+        "variable": variable,
+        "states": [tf.Variable(tf.ones([ROWS], s)) if s else table("float32") for s in states],
+        **dict.fromkeys(["learning_rate", "gradient_scale", "weight_decay", "l2"], np.array(0.5)),
+        "hyperparameters": [np.array(0.5)] * count,
+        "rounding": [np.arange(4)] * (variable.dtype != tf.float32),
+        "rule": rule,
+    }
+
+
+def picked(name):
+    picks = np.array([0, 2, 2, 1], "int32")
+    matrices = [ones(2, WIDTH), ones(1, 1, WIDTH)]
+    return {name: matrices, "ids": some_ids(), "picks": picks, "scales": ones(4)}
+
+
+def bags():
+    numbers = np.array([0, 0, 2, 3], "int32")
+    shapes = {"shapes": np.array([2, 1, 2]), "ranks": [1, 2], "num_outputs": 2}
+    return {"rows": some_ids(), "bags": numbers, "scales": ones(4), **shapes}
+
+
+def features():
+    splits, indices = np.array([0, 1, 1, 4]), np.array([[0, 0], [0, 1], [2, 0], [2, 1]])
+    return {
+        "ids": [some_ids().reshape(2, 2), some_ids(), some_ids()],
+        "layouts": [splits, splits, indices, np.array([3, 2])],
+        "weights": [ones(4)],
+        "labels": [""] * 3,
+        "forms": ["dense", "ragged", "sparse"],
+        "combiners": random.choices(["sum", "mean", "sqrtn"], k=3),
+        "table_rows": [ROWS] * 3,
+        "first_rows": [0, ROWS, ROWS],
+        "weighted": [False, True, False],
+        "drops_zero": random.choices([False, True], k=3),
+        "drops_outside": random.choices([False, True], k=3),
+        "raises": random.choice([False, True]),
+    }
+
+
+VALID_CALLS = {
+    "apply_rows": lambda: {**step(), "gradient": ones(4, WIDTH), "ids": some_ids()},
+    "apply_dense": lambda: {**step(), "gradient": ones(ROWS, WIDTH)},
+    "apply_spread": lambda: {**step(), **picked("gradients")},
+    "deduplicate": lambda: {"ids": some_ids(), "values": ones(4, WIDTH), "rows": np.array(ROWS)},
+    "deduplicate_spread": lambda: {**picked("gradients"), "rows": np.array(ROWS)},
+    "unique": lambda: {"ids": some_ids().astype("int64")},
+    "spread": lambda: {**picked("matrices"), "table_rows": ROWS},
+    "pack_bags": features,
+    "pool_variable": lambda: {"variable": table(), **bags()},
+    "pool": lambda: {"matrices": [ones(3, WIDTH), ones(ROWS - 3, WIDTH)], **bags()},
+    "use_huge_pages": lambda: {"variable": table()},
+}
+WITHOUT_INPUTS = {"cuda_problem"}
+
+
+def damaged(value):
+    if isinstance(value, list):
+        value, place = list(value), random.randrange(len(value) or 1)
+        if value and random.random() < 0.8:
+            value[place] = damaged(value[place])
+            return value
+        return random.choice([value[1:], value + value[:1], value[::-1]])
+    if isinstance(value, tf.Variable):
+        shape = random.choice([(), (ROWS,), (ROWS, WIDTH), (2, WIDTH), (0, WIDTH), (ROWS, 0, 2)])
+        return tf.Variable(tf.ones(shape, random.choice([value.dtype, "float16", "int64"])))
+    if isinstance(value, np.ndarray):
+        return damaged_array(value)
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, int):
+        return random.choice([n for n in INTEGERS if not 255 < n < 2**31])
+    return random.choice(WORDS) if isinstance(value, str) else value
+
+
+def damaged_array(array):
+    chance = random.random()
+    if chance < 0.55 and array.size:
+        array = array.copy()
+        extreme = random.choice(FLOATS if array.dtype.kind == "f" else INTEGERS)
+        array.flat[random.randrange(array.size)] = np.array(extreme).astype(array.dtype)
+        return array
+    if chance < 0.7:
+        shape = tf.constant(random.choice(EMPTY_SHAPES), tf.int64)
+        return tf.reshape(tf.zeros([0], array.dtype), shape)
+    flat = array.ravel()
+    shapes = [flat[1:], flat[::-1], np.tile(flat, 2), array[None], array[..., None], array.T]
+    return random.choice([*shapes, np.zeros((), array.dtype)])
+
+
+def call(name, arguments, traced):
+    def as_input(value):
+        if isinstance(value, np.ndarray):
+            return tf.constant(value)
+        return value.handle if isinstance(value, tf.Variable) else value
+
+    def run():
+        op = getattr(kernels, f"tf_sparse_{name}")
+        result = op(**tf.nest.map_structure(as_input, arguments))
+        return None if isinstance(result, tf.Operation) else result
+
+    (tf.function(run, autograph=False) if traced else run)()
+
+
+def outcome(name, arguments, traced):
+    variables = [value for value in tf.nest.flatten(arguments) if isinstance(value, tf.Variable)]
+    try:
+        call(name, arguments, traced)
+    except (tf.errors.OpError, ValueError, TypeError):
+        assert all(np.all(variable.numpy() == 1) for variable in variables), "wrote, then raised"
+        return "refused"
+    return "accepted"
+
+
+def main(seed, calls):
+    ops = {
+        name.removeprefix("tf_sparse_") for name in vars(kernels) if name.startswith("tf_sparse")
+    }
+    assert {op for op in ops if not op.endswith("_fallback")} == {*VALID_CALLS, *WITHOUT_INPUTS}
+    random.seed(seed)
+    for name, valid in VALID_CALLS.items():  # this also starts the threads, which take memory
+        call(name, valid(), traced=False)
+        call(name, valid(), traced=True)
+    cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (cap + SPARE_BYTES, cap + SPARE_BYTES))
+
+    counts = {name: collections.Counter() for name in VALID_CALLS}
+    for number in range(calls):
+        name = random.choice(sorted(VALID_CALLS))
+        arguments = VALID_CALLS[name]()
+        inputs = sorted(set(arguments) - {"num_outputs"})  # TensorFlow would make that many
+        for key in random.choices(inputs, k=random.choice([1, 1, 2, 3])):
+            arguments[key] = damaged(arguments[key])
+        print("call", number, name, flush=True)  # in case it is the last
+        counts[name][outcome(name, arguments, traced=number % 8 == 0)] += 1
+    print("COUNTS", json.dumps(counts))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
