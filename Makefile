@@ -36,8 +36,8 @@ bazel-test: $(VENV)/installed $(BAZEL_HOME)/bin/bazel
 	$(BAZEL) test --config=tsan //:core_test
 
 benchmark: $(VENV)/installed $(PEERS)/installed
-	$(BIN)/python benchmarks/updates.py --peers-python $(abspath $(PEERS))/bin/python
-	$(BIN)/python benchmarks/tables.py --peers-python $(abspath $(PEERS))/bin/python
+	$(BIN)/python -m benchmarks.updates --peers-python $(abspath $(PEERS))/bin/python
+	$(BIN)/python -m benchmarks.tables --peers-python $(abspath $(PEERS))/bin/python
 
 $(BAZEL_HOME)/bin/bazel:
 	micromamba create --yes --quiet --prefix $(BAZEL_HOME) --channel conda-forge bazel=$$(cat .bazelversion)

@@ -72,7 +72,7 @@ def train(case):
     return (
         twins.outcome(model, case),
         held,
-        twins.evaluated(model, case, STRATEGY.num_replicas_in_sync),
+        twins.evaluated(model, case),
     )
 
 

@@ -181,13 +181,13 @@ def test_a_failed_export_leaves_the_older_one_and_a_good_one_leaves_other_files(
 
 
 def test_a_new_folder_appears_whole(tmp_path, monkeypatch):
-    write_out, seen = keras.export.ExportArchive.write_out, []
+    save, seen = tf.saved_model.save, []
 
-    def watched(*arguments):
-        write_out(*arguments)
+    def watched(*arguments, **options):
+        save(*arguments, **options)
         seen.extend(path.name for path in tmp_path.iterdir())
 
-    monkeypatch.setattr(keras.export.ExportArchive, "write_out", watched)
+    monkeypatch.setattr(tf.saved_model, "save", watched)
     tf_sparse.export(around("plain"), f"{tmp_path}/7/")
     assert [name[0] for name in seen] == ["."]
     assert [path.name for path in tmp_path.iterdir()] == ["7"]

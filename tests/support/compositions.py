@@ -22,13 +22,13 @@ class Lookup(keras.Layer):
 
     def __init__(self, table, call=lambda table, ids: table(ids)):
         super().__init__(autocast=False)
-        self.table, self._call = table, call
+        self.table, self.look_up = table, call
         if not table.built:
             table.build(None)
         self.built = True
 
     def call(self, ids):
-        return self._call(self.table, tf.cast(ids, tf.int64))
+        return self.look_up(self.table, tf.cast(ids, tf.int64))
 
     def compute_output_shape(self, shape):
         return (*shape, WIDTH)

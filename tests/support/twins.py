@@ -82,9 +82,22 @@ def outcome(model, case):
     )
 
 
-def evaluated(model, case, replicas=1):
-    """The loss on full batches. Keras logs the mean of the replicas' sums."""
-    return replicas * model.evaluate(*(c[:-1] for c in data(case)), BATCH, verbose=0)
+def evaluated(model, case):
+    """The loss on the full batches."""
+    return model.evaluate(*(column[:-1] for column in data(case)), BATCH, verbose=0)
+
+
+def penalty(model, case, replicas):
+    """The regularizer's part of that loss, which counts a row for each replica that reads it."""
+    layer, parts = (
+        model.get_layer("main"),
+        data(case)[0][:-1].reshape(-1, replicas, BATCH // replicas, 3),
+    )
+    if layer.embeddings_regularizer is None:
+        return 0
+    table = layer.get_table()
+    rows = [[table[np.unique(ids[ids >= 0])] for ids in batch] for batch in parts]
+    return np.mean([sum(map(layer.embeddings_regularizer, batch)) for batch in rows])
 
 
 def trained(case, strategy=None, **compile_options):

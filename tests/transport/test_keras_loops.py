@@ -27,8 +27,10 @@ def trained(strategy, form, count):
     return layer.get_table()
 
 
-@pytest.mark.parametrize("form", ["ragged", "sparse", "dense"])
-@pytest.mark.parametrize("count", [1, 4], ids=["an idle replica", "uneven batches"])
+# One example leaves a replica idle, which TensorFlow cannot do with sparse tensors.
+@pytest.mark.parametrize(
+    ("form", "count"), [("ragged", 1), ("dense", 1), ("ragged", 4), ("sparse", 5), ("dense", 4)]
+)
 def test_fit_on_two_replicas_matches_its_twin(form, count):
     twins.assert_alike([trained(mirrored(2), form, count)], [trained(None, form, count)])
 

@@ -79,7 +79,9 @@ def test_fit_matches_its_twin(tmp_path, count, setup, chief, cases):
             twins.assert_alike(outcome, outcomes[0], 0)
         assert sum(held) == twins.ROWS and max(held) < twins.ROWS
         assert len(set(losses)) == 1
-        assert losses[0] == pytest.approx(twins.evaluated(trained_twin(case), case), rel=1e-5)
+        model, replicas = trained_twin(case), count * (2 if setup == "two_devices" else 1)
+        repeats = twins.penalty(model, case, replicas) - twins.penalty(model, case, 1)
+        assert losses[0] == pytest.approx(twins.evaluated(model, case) + repeats, rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -95,9 +95,12 @@ def in_parallel_dataset_function() -> bool:
 
 
 def _nearest_framework_frame() -> FrameType | None:
-    """Our frames, and those of a user's subclass, do not count."""
-    frameworks = ("keras.", "tensorflow.")
-    return next((frame for frame in _frames() if _module(frame).startswith(frameworks)), None)
+    """Our frames do not count, nor those of a user's subclass, nor AutoGraph's wrappers."""
+    for frame in _frames():
+        module = _module(frame)
+        if module.startswith(("keras.", "tensorflow.")) and ".autograph." not in module:
+            return frame
+    return None
 
 
 def called_by_keras_loop() -> bool:

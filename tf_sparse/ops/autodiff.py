@@ -33,7 +33,7 @@ def attach_gradient(
 ) -> list[tf.Tensor]:
     """Returns the outputs again. Their gradient goes to the sources, and nowhere else.
 
-    `for_tapes` are other sources and another function, for a tape that was opened in the same graph.
+    `for_tapes` are other sources and another function, for a tape opened in the same graph.
     A tape outside sees only the whole loop, branch or function.
     """
     count = len(outputs)
@@ -104,7 +104,7 @@ def handle_for_reading(variable: tf.Variable) -> tf.Tensor:
 
 
 def _can_bypass(variable: tf.Variable) -> bool:
-    """XLA has no lists of varying shapes. For higher orders, TensorFlow hides a loop in a function."""
+    """XLA has no lists of varying shapes, and higher orders wrap a loop in a function."""
     return not graphs.compiling_with_xla() and graphs.is_at_most_first_order(variable.handle)
 
 
@@ -131,8 +131,8 @@ def _watch(variable: tf.Variable) -> None:
 class _Mailbox:
     """Carries one lookup's slices out of the loops and branches around it.
 
-    They capture `token`, a scalar, in place of the variable. The backward pass appends the slices of
-    each iteration to lists outside. Once the token's gradient has come out, the lists are complete.
+    They capture `token`, a scalar, in place of the variable. The backward pass appends each
+    iteration's slices to lists outside, which are complete once the token's gradient has come out.
     """
 
     def __init__(self, variable: tf.Variable) -> None:

@@ -1,4 +1,4 @@
-"""The contender of tables.py that runs on PyTorch, in an environment of its own: see peers.txt."""
+"""The contender that runs on PyTorch, in an environment of its own: see peers.txt."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
-from workloads import LEARNING_RATE, Tables
+
+from benchmarks.common.workloads import LEARNING_RATE, Tables
 
 # As in examples/click_model.py, which this environment cannot import.
 COUNTS, BOTTOM, TOP = 13, (512, 256), (512, 256)

@@ -1,6 +1,6 @@
-"""One task of a cluster in servers.py. The chief trains a turn for each line that it reads."""
+"""One task of the benchmark's cluster. The chief trains a turn for each line that it reads."""
 
-import task  # isort: skip
+from benchmarks.common import task  # isort: skip
 
 import os
 import sys
@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from workloads import BATCHES, Workload
+
+from benchmarks.common.workloads import BATCHES, Workload
 
 os.environ["GRPC_FAIL_FAST"] = "use_caller"
 KIND, ROWS, HIDDEN, BATCH, STEPS = sys.argv[1], *map(int, sys.argv[2:6])

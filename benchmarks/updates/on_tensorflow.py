@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from workloads import LEARNING_RATE, Workload
 
 import tf_sparse
+from benchmarks.common.workloads import LEARNING_RATE, Workload
 
 
 def _stepper(update: Callable[[Any], Any], workload: Workload) -> Callable[[int], None]:

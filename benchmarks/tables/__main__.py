@@ -4,9 +4,9 @@ import argparse
 import itertools
 import sys
 
-from contender import Contender, in_turns
+from benchmarks.common.contender import Contender, in_turns
 
-OURS, FBGEMM = "tables_tensorflow.ours", "tables_torch.fbgemm"
+OURS, FBGEMM = "tables.on_tensorflow.ours", "tables.on_torch.fbgemm"
 # What is timed, and beside whom. In "dlrm_tuned" PyTorch gets our example's hand-written gradient.
 TASKS = {
     "lookup": FBGEMM,
@@ -14,7 +14,7 @@ TASKS = {
     "row_wise": FBGEMM,
     "dlrm": FBGEMM,
     "dlrm_tuned": FBGEMM,
-    "dlrm_keras": "tables_tensorflow.stock_keras",
+    "dlrm_keras": "tables.on_tensorflow.stock_keras",
 }
 
 

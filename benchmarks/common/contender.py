@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from workloads import BATCHES, TABLE_SETS, WORKLOADS
+from benchmarks.common.workloads import BATCHES, TABLE_SETS, WORKLOADS
 
 # A turn ends after this long, or after one step on each batch.
 TURN_SECONDS = 0.5
@@ -21,7 +21,7 @@ REST_SECONDS = 0.05
 
 
 class Contender:
-    """`name` is "module.function"; the function returns a callable that does one step."""
+    """`name` is "folder.module.function"; the function returns a callable that does one step."""
 
     def __init__(self, python: str, name: str) -> None:
         self.name = name
@@ -31,7 +31,7 @@ class Contender:
             "PATH": f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}",
         }
         self._process = subprocess.Popen(
-            [python, __file__, name],
+            [python, "-m", "benchmarks.common.contender", name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -74,8 +74,8 @@ def in_turns(contenders: Mapping[str, Contender], rounds: int) -> dict[str, floa
 def serve(name: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # libraries print
-    module, function = name.split(".")
-    create = getattr(importlib.import_module(module), function)
+    module, function = name.rsplit(".", 1)
+    create = getattr(importlib.import_module(f"benchmarks.{module}"), function)
     steps = 0
     for line in sys.stdin:
         command, *arguments = json.loads(line)

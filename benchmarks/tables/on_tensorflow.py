@@ -1,21 +1,17 @@
-"""The contenders of tables.py that run on TensorFlow."""
+"""The contenders that run on TensorFlow."""
 
 import queue
-import sys
 import threading
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
+import click_model
 import keras
 import tensorflow as tf
-from workloads import BATCHES, LEARNING_RATE, Tables
+from clicks import COUNTS
 
 import tf_sparse
-
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-import click_model
-from clicks import COUNTS
+from benchmarks.common.workloads import BATCHES, LEARNING_RATE, Tables
 
 
 def _rows(workload: Tables) -> dict[str, int]:

@@ -10,10 +10,9 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-import jobs
+from benchmarks.common import jobs
 
 INTERFACE = "wire"
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # kept for documentation, and seen only in the namespaces
@@ -55,7 +54,6 @@ def limit(names: list[str], rate: str) -> None:
 
 @contextlib.contextmanager
 def workers(names: list[str], width: int, batch: int) -> Iterator[list[Any]]:
-    script = Path(__file__).with_name("slow_link_job.py")
     with jobs.Cluster(worker=2) as cluster:
         cluster.jobs["worker"] = [f"{address}:2222" for address in ADDRESSES]
         yield [
@@ -68,7 +66,8 @@ def workers(names: list[str], width: int, batch: int) -> Iterator[list[Any]]:
                     "exec",
                     name,
                     sys.executable,
-                    script,
+                    "-m",
+                    "benchmarks.slow_link.job",
                     index,
                     INTERFACE,
                     width,

@@ -11,7 +11,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "build_support"))
 import cuda
 from gpu_core import MANAGED_MEMORY, ROOT, SOURCES, TEST_SOURCES, compile_all, link
 
@@ -21,7 +20,7 @@ def build(toolkit: cuda.Toolkit, folder: Path) -> tuple[Path, Path]:
     core = compile_all(
         [*SOURCES["GPU_SOURCES"], *SOURCES["CUDA_SOURCES"]], folder, [], toolkit.nvcc
     )
-    others = ["benchmarks/gpu_steps.cc", MANAGED_MEMORY, *TEST_SOURCES, *SOURCES["CORE_SOURCES"]]
+    others = ["benchmarks/gpu/steps.cc", MANAGED_MEMORY, *TEST_SOURCES, *SOURCES["CORE_SOURCES"]]
     steps, *tests = compile_all(others, folder, ["-O1"], toolkit.nvcc)
     runtime = [toolkit.runtime, *SOURCES["CUDA_LINK_FLAGS"]]
     return (
@@ -61,9 +60,9 @@ def main() -> None:
     check(toolkit, tests)
     if importlib.util.find_spec("torch") is None:
         sys.exit("The kernels are right. To time them, install PyTorch.")
-    import gpu_timing
+    from benchmarks.gpu import timing
 
-    gpu_timing.report(ctypes.CDLL(str(steps)), "cuda", arguments.rounds)
+    timing.report(ctypes.CDLL(str(steps)), "cuda", arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from workloads import BATCHES, LEARNING_RATE, Workload
+
+from benchmarks.common.workloads import BATCHES, LEARNING_RATE, Workload
 
 
 def _batches(workload: Workload) -> tuple[list[torch.Tensor], list[torch.Tensor]]:

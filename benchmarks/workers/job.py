@@ -1,16 +1,17 @@
-"""One worker of a job in workers.py."""
+"""One worker of the benchmark."""
 
-import task  # isort: skip
+from benchmarks.common import task  # isort: skip
 
 import functools
 import sys
 import time
 from typing import Any
 
-import memory
 import numpy as np
 import tensorflow as tf
-from workloads import BATCHES, Workload
+
+from benchmarks.common import memory
+from benchmarks.common.workloads import BATCHES, Workload
 
 KIND, ROWS, INDEX, WORKERS = sys.argv[1], *map(int, sys.argv[2:5])
 TOGETHER = WORKERS > 1 and KIND != "apart"

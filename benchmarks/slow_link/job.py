@@ -1,22 +1,19 @@
-"""One worker of slow_link.py."""
+"""One worker of the benchmark."""
 
-import task  # isort: skip
+from benchmarks.common import task  # isort: skip
 
 import functools
 import sys
-from pathlib import Path
 from typing import Any
 
+import click_model
 import keras
 import numpy as np
 import tensorflow as tf
-from workloads import BATCHES, LEARNING_RATE, Tables
+from clicks import COUNTS
 
 import tf_sparse
-
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-import click_model
-from clicks import COUNTS
+from benchmarks.common.workloads import BATCHES, LEARNING_RATE, Tables
 
 INDEX, INTERFACE, WIDTH, BATCH = int(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:5])
 task.keep_to_one_core(INDEX)

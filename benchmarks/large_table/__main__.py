@@ -7,10 +7,10 @@ import argparse
 import time
 
 import keras
-import memory
 import numpy as np
 
 import tf_sparse
+from benchmarks.common import memory
 
 WIDTH = 64
 

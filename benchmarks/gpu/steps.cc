@@ -1,4 +1,4 @@
-// The GPU core's update behind a C interface, for gpu.py.
+// The GPU core's update behind a C interface, for timing.py.
 
 #include <cstdio>
 

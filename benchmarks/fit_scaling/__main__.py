@@ -8,9 +8,9 @@ from typing import Any
 
 import keras
 import numpy as np
-from workloads import Workload
 
 import tf_sparse
+from benchmarks.common.workloads import Workload
 from tf_sparse import SparseAdam
 
 SIZES = (40_000, 4_000_000)

@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from workloads import BATCHES, Workload
+
+from benchmarks.common.workloads import BATCHES, Workload
 
 ENTRIES_PER_TASK = 2048
 

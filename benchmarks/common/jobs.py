@@ -2,12 +2,9 @@
 
 import json
 import subprocess
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from local_cluster import Cluster, started
 
 __all__ = ["PIPES", "Cluster", "answers", "ask", "started"]

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from workloads import BATCHES, LEARNING_RATE, WORKLOADS, Workload
+
+from benchmarks.common.workloads import BATCHES, LEARNING_RATE, WORKLOADS, Workload
 
 DISTINCT = "1M distinct rows"
 SETS = {name: WORKLOADS[name] for name in ("uniform", "zipf", "narrow", "small")} | {

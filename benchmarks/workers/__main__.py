@@ -6,11 +6,10 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-import jobs
-from memory import GIB
+from benchmarks.common import jobs
+from benchmarks.common.memory import GIB
 
 BATCH, ZIPF_ROWS, LARGE_ROWS = 2048, 4_000_000, 2 * GIB // (4 * 64)
 
@@ -26,8 +25,10 @@ class Job:
 
 @contextlib.contextmanager
 def job(python: str, kind: str, rows: int, workers: int) -> Iterator[Job]:
-    script = Path(__file__).with_name("workers_job.py")
-    commands = [[python, script, kind, rows, index, workers] for index in range(workers)]
+    commands = [
+        [python, "-m", "benchmarks.workers.job", kind, rows, index, workers]
+        for index in range(workers)
+    ]
     with jobs.started(commands, **jobs.PIPES) as processes:
         yield Job(processes)
 

@@ -5,11 +5,9 @@ import contextlib
 import statistics
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-import jobs
-import memory
+from benchmarks.common import jobs, memory
 
 BATCH, STEPS, ZIPF_ROWS = 2048, 60, 4_000_000
 Tasks = dict[tuple[str, int], Any]
@@ -18,7 +16,7 @@ Tasks = dict[tuple[str, int], Any]
 @contextlib.contextmanager
 def job(python: str, kind: str, rows: int, hidden: int) -> Iterator[Tasks]:
     """It has had one turn to warm up."""
-    command = [python, Path(__file__).with_name("servers_job.py"), kind, rows, hidden, BATCH, STEPS]
+    command = [python, "-m", "benchmarks.servers.job", kind, rows, hidden, BATCH, STEPS]
     with jobs.Cluster(chief=1, ps=2, worker=2) as cluster:
         tasks = {task: cluster.start(*task, command, **jobs.PIPES) for task in cluster.tasks}
         turn(tasks)

@@ -4,18 +4,14 @@ The demo's model has no dense weights, so here all of a prediction passes throug
 """
 
 import statistics
-import sys
-from pathlib import Path
 from typing import Any
 
 import keras
+import movielens
 import tensorflow as tf
 
 import tf_sparse
 from tf_sparse.distribute import Float16, Threshold, TopK
-
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-import movielens
 
 MODES = [
     (None, None),

@@ -3,18 +3,18 @@
 import argparse
 import sys
 
-from contender import Contender, in_turns
-from workloads import WORKLOADS
+from benchmarks.common.contender import Contender, in_turns
+from benchmarks.common.workloads import WORKLOADS
 
 CONTENDERS = {
-    "tf_sparse": "contenders_tensorflow.ours",
-    "Keras": "contenders_tensorflow.stock_keras",
-    "TF ops": "contenders_tensorflow.stock_ops",
-    "PyTorch": "contenders_torch.pytorch",
-    "FBGEMM": "contenders_torch.fbgemm",
-    "DeepSpeed": "contenders_torch.deepspeed",
-    "floor": "contenders_floor.floor",
-    "empty call": "contenders_tensorflow.empty_function",
+    "tf_sparse": "updates.on_tensorflow.ours",
+    "Keras": "updates.on_tensorflow.stock_keras",
+    "TF ops": "updates.on_tensorflow.stock_ops",
+    "PyTorch": "updates.on_torch.pytorch",
+    "FBGEMM": "updates.on_torch.fbgemm",
+    "DeepSpeed": "updates.on_torch.deepspeed",
+    "floor": "updates.floor.floor",
+    "empty call": "updates.on_tensorflow.empty_function",
 }
 PEERS = ("Keras", "TF ops", "PyTorch", "FBGEMM", "DeepSpeed")
 
