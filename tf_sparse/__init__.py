@@ -9,7 +9,8 @@ from tf_sparse.optimizers.options.loss_scale import LossScaleOptimizer
 from tf_sparse.optimizers.rules.adagrad import SparseAdagrad
 from tf_sparse.optimizers.rules.adam import SparseAdam
 from tf_sparse.optimizers.rules.sgd import SparseSGD
-from tf_sparse.saving.checkpoint import load_checkpoint, save_checkpoint
+from tf_sparse.saving.load import load_checkpoint
+from tf_sparse.saving.save import save_checkpoint
 from tf_sparse.serving.export import export
 
 __all__ = [

@@ -12,7 +12,7 @@ from tf_sparse.internals import required
 # As in a Keras whose `fit` no longer reads the attribute by which a job resumes.
 MOVED = """
 import keras
-keras.Model.fit = lambda self, *args, **kwargs: self._maybe_symbolic_build()
+keras.Model.fit = lambda self, callbacks, epoch_iterator: self._maybe_symbolic_build()
 import tf_sparse
 """
 
@@ -40,6 +40,14 @@ def test_every_private_attribute_that_we_use_is_checked():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[1] != "_"
     }
-    hooks = {"_begin_forward_pass", "_complete_losses"}  # which are ours
+    ours = {
+        "_begin_forward_pass",
+        "_complete_losses",
+        "_store",
+        "_kind",
+        "_folder",
+        "_number",
+        "_path",
+    }
     assert "_initial_epoch" in used
-    assert used - hooks - checked == set()
+    assert used - ours - checked == set()

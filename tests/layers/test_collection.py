@@ -190,7 +190,7 @@ def test_checkpoint_matches_tables_by_name(tmp_path):
         saved, loaded = (each.get_layer("tables").get_table(name) for each in (model, other))
         np.testing.assert_array_equal(loaded[: len(saved)], saved)
         np.testing.assert_array_equal(loaded[len(saved) :], 1)
-    with pytest.raises(ValueError, match="0 arrays for the table 'c'"):
+    with pytest.raises(ValueError, match="/c' is not among the model's arrays"):
         tf_sparse.load_checkpoint(
             model_of({"a": Table(3, 2), "b": Table(4, 2), "d": Table(5, 2)}), tmp_path
         )

@@ -9,6 +9,7 @@ import helpers
 import keras
 import numpy as np
 import pytest
+import row_cases
 import tensorflow as tf
 import twins
 
@@ -120,6 +121,19 @@ def test_evaluate_and_loading(cluster, tmp_path):
     for action in (trainer.evaluate, lambda data: trainer.fit(data, 1, 1)):
         with pytest.raises(ValueError, match="is empty"):
             action(lambda: batches().take(0))
+
+
+def test_rows_and_model_checkpoint(cluster, tmp_path):
+    with cluster.strategy.scope():
+        model = row_cases.model_with("sharded", tf_sparse.SparseAdagrad(0.1))
+    trainer = ParameterServerTrainer(model, cluster.strategy)
+    keeper = tf_sparse.callbacks.ModelCheckpoint(tmp_path, "loss", max_to_keep=1)
+    trainer.fit(batches, 2, 5, [keeper], verbose=0)
+    twin = row_cases.model_with("sharded", tf_sparse.SparseAdagrad(0.1))
+    tf_sparse.load_checkpoint(twin, keeper.latest)
+    assert int(twin.optimizer.iterations) == 10
+    twins.assert_alike(*(row_cases.exercise(own, train=lambda _: None) for own in (model, twin)), 0)
+    twins.assert_alike(*([own.optimizer.variables[2].all_rows.read()] for own in (model, twin)), 0)
 
 
 def test_a_custom_steps_own_logs_and_a_list_of_inputs(cluster):

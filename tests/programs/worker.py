@@ -12,8 +12,10 @@ from pathlib import Path
 import collection_twins
 import compositions
 import compressed
+import helpers
 import keras
 import numpy as np
+import row_cases
 import tensorflow as tf
 import twins
 
@@ -241,6 +243,42 @@ def unequal(lengths):
     losses = model.fit(distributed, epochs=2, verbose=0, shuffle=False).history["loss"]
     table = lookup.rows()
     return table, [*losses, model.evaluate(data.with_options(options), verbose=0)]
+
+
+def rows(kind):
+    with STRATEGY.scope():
+        model = row_cases.model_with(kind)
+    found = row_cases.exercise(model)
+    return found, failure(row_cases.call, model, "set_rows", [int(CHIEF)], np.ones((1, 4)))
+
+
+def keeps_checkpoints(_):
+    model = twins.build("sgd", STRATEGY)
+    stock = keras.callbacks.ModelCheckpoint(FOLDER / "stock.keras")
+    error = failure(twins.fit, model, "sgd", callbacks=[stock]), int(model.optimizer.iterations)
+    keeper = tf_sparse.callbacks.ModelCheckpoint(FOLDER / "run", "loss", max_to_keep=1)
+    twins.fit(model, "sgd", callbacks=[keeper])
+    return error, keeper.latest
+
+
+def terminated(_):
+    """Only the worker that is not the chief gets the signal."""
+
+    def strike(batch, logs):
+        if batch == 5 and not CHIEF:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with STRATEGY.scope():
+        model = helpers.small_model(tf_sparse.SparseSGD())
+    data = tf.data.Dataset.from_tensor_slices(helpers.examples()).batch(8).repeat()
+    backup = tf_sparse.callbacks.BackupAndRestore(FOLDER / "terminated")
+    striking = keras.callbacks.LambdaCallback(on_train_batch_end=strike)
+    try:
+        model.fit(
+            data, steps_per_epoch=10**6, callbacks=[backup, striking], verbose=0, shuffle=False
+        )
+    except SystemExit as stop:
+        return stop.code, int(model.optimizer.iterations), model.get_layer("table").get_table()
 
 
 def backed_up(fate):

@@ -4,7 +4,7 @@ import shutil
 import keras
 import numpy as np
 import pytest
-from helpers import ROWS, assert_same_weights, examples, fit, run_python, small_model
+from helpers import ROWS, assert_same_weights, fit, small_model
 
 from tf_sparse import (
     DistEmbedding,
@@ -14,13 +14,12 @@ from tf_sparse import (
     load_checkpoint,
     save_checkpoint,
 )
-from tf_sparse.callbacks import BackupAndRestore
-from tf_sparse.saving import checkpoint
+from tf_sparse.saving import contents
 
 
 @pytest.fixture(autouse=True)
 def pieces_of_three_rows(monkeypatch):
-    monkeypatch.setattr(checkpoint, "_PIECE_BYTES", 48)
+    monkeypatch.setattr(contents, "PIECE_BYTES", 48)
 
 
 def adam():
@@ -169,67 +168,3 @@ def test_later_save_replaces_only_its_own_files_and_shows_progress(tmp_path, cap
     save_checkpoint(saved(tmp_path), tmp_path)
     assert len(list(tmp_path.iterdir())) == 3 and (tmp_path / "data-mine").exists()
     assert "piece saved" in capsys.readouterr().out
-
-
-# Forking before TensorFlow's runtime starts spares each victim the import.
-KILLS = """
-import os, random, signal, sys, time
-import keras, numpy as np, tf_sparse
-from tf_sparse.saving import checkpoint
-checkpoint._PIECE_BYTES = 4000
-
-def victim(tell, first):
-    table = tf_sparse.DistEmbedding(999, 4, "zeros", num_shards=2)
-    model = keras.Sequential([keras.Input((), dtype="int64"), table, keras.layers.Dense(1)])
-    if not first:
-        tf_sparse.load_checkpoint(model, sys.argv[1])
-    value = model.weights[-1].numpy()[0]
-    assert first or (value > 0 and all((w == value).all() for w in model.get_weights()))
-    for saves in range(10**6):
-        value += 1
-        model.set_weights([w * 0 + value for w in model.get_weights()])
-        start = time.perf_counter()
-        tf_sparse.save_checkpoint(model, sys.argv[1])
-        os.write(tell, b"%20f" % (time.perf_counter() - start))
-
-random.seed(0)
-for kill in range(21):
-    hear, tell = os.pipe()
-    if not (child := os.fork()):
-        victim(tell, kill == 0)
-    os.close(tell)
-    time.sleep(random.random() * [float(os.read(hear, 20)) for _ in range(2)][1])
-    os.kill(child, signal.SIGKILL)
-    os.wait()
-    print("left", len(os.listdir(sys.argv[1])))
-"""
-
-
-def test_kill_at_random_moments_leaves_a_whole_checkpoint(tmp_path):
-    output = run_python("-c", KILLS, tmp_path)
-    assert output.count("left") == 21
-    assert "left 3" in output  # some kills did fall inside a save
-
-
-class Interrupt(keras.callbacks.Callback):
-    def on_train_batch_begin(self, batch, logs=None):
-        if self.model.optimizer.iterations.numpy() == 8:
-            raise KeyboardInterrupt
-
-
-@pytest.mark.parametrize(("save_freq", "steps"), [("epoch", 15), (7, 17)])
-def test_backup_and_restore(tmp_path, save_freq, steps):
-    def run(*callbacks):
-        model = small_model(SparseAdam(0.05))
-        return model, fit(
-            model, 3, callbacks=[BackupAndRestore(tmp_path / "backup", save_freq), *callbacks]
-        )
-
-    with pytest.raises(KeyboardInterrupt):
-        run(Interrupt())
-    model, history = run()
-    assert (history.epoch, model.optimizer.iterations.numpy()) == ([1, 2], steps)
-    assert not (tmp_path / "backup").exists()
-    if save_freq == "epoch":
-        assert_same_weights(model, run()[0])
-    assert fit(model, 1, examples(8)).epoch == [0]

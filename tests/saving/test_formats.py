@@ -12,6 +12,7 @@ from helpers import (
     collection_for_formats,
     compressing_model_for_formats,
     fit,
+    hashing_model_for_formats,
     kernel_remainders,
     mirrored,
     model_for_formats,
@@ -106,3 +107,15 @@ def test_pickled_weights_and_settings_open(folder):
     table = collection.get_layer("tables").get_table("b")
     np.testing.assert_array_equal(table, stored["collection table"])
     assert stored["compression"] == tf_sparse.distribute.TopK(0.25)
+
+
+@pytest.mark.filterwarnings("error:Layer")
+def test_checkpoints_of_version_2_open():
+    folder = FORMATS / "2"
+    test_training_resumes(folder, "checkpoint")
+    test_collection_opens(folder, "checkpoint")
+    model = hashing_model_for_formats()
+    assert tf_sparse.load_checkpoint(model, folder / "run/checkpoint-000001").skipped == []
+    assert tf_sparse.callbacks.ModelCheckpoint(folder / "run", "loss").best.endswith("000001")
+    with pytest.warns(UserWarning, match="'words' has a vocabulary that does not begin"):
+        tf_sparse.load_checkpoint(hashing_model_for_formats("ba"), folder / "run/checkpoint-000001")

@@ -147,3 +147,13 @@ def compressing_model_for_formats(strategy):
 def kernel_remainders(model):
     (remainder,) = (v for v in model.optimizer.variables if v.name.endswith("kernel_remainder"))
     return list(remainder.parts().values())
+
+
+def hashing_model_for_formats(vocabulary="ab"):
+    """The files in fixtures/formats depend on this too."""
+    words = keras.Input((), dtype="string")
+    ids = keras.layers.StringLookup(vocabulary=list(vocabulary), name="words")(words)
+    ids += keras.layers.Hashing(5, salt=3)(words)
+    model = keras.Model(words, tf_sparse.DistEmbedding(8, 1, name="table")(ids))
+    model.compile(tf_sparse.SparseSGD(), "mse")
+    return model

@@ -16,8 +16,9 @@ import compressed
 import local_cluster
 import numpy as np
 import pytest
+import row_cases
 import twins
-from helpers import mirrored, run_python, write_ratings
+from helpers import mirrored, run_python, small_model, write_ratings
 
 import tf_sparse
 
@@ -133,7 +134,11 @@ def test_inf_and_a_bad_id_on_one_worker_reach_all(tmp_path):
 def two_workers(tmp_path_factory):
     scenarios = ["differing:", "replicated_start:", "concurrent:", "idle_after_a_failed_step:"]
     scenarios += ["unequal:4,2", "unequal:0,3", "composed:weighted", "composed:regularized"]
-    return results(tmp_path_factory.mktemp("two_workers"), 2, "plain", *scenarios, chief=True)
+    scenarios += ["rows:sharded", "rows:replicated", "keeps_checkpoints:", "terminated:"]
+    folder = tmp_path_factory.mktemp("two_workers")
+    return [
+        {**own, "folder": folder} for own in results(folder, 2, "plain", *scenarios, chief=True)
+    ]
 
 
 def test_workers_whose_tables_differ_all_raise(two_workers):
@@ -179,6 +184,30 @@ def test_lookups_in_a_loop_and_a_branch(two_workers, kind):
         np.testing.assert_equal(
             worker[f"composed:{kind}"], compositions.expected(kind, "cond in a loop")
         )
+
+
+@pytest.mark.parametrize("kind", ["sharded", "replicated"])
+def test_rows_match_the_twins(two_workers, kind):
+    for found, error in (worker[f"rows:{kind}"] for worker in two_workers):
+        twins.assert_alike(found, row_cases.exercise(row_cases.model_with(kind)))
+        assert "every worker must pass the same" in error
+
+
+def test_model_checkpoint_works_and_the_stock_one_fails_at_once(two_workers):
+    for (error, steps), latest in (worker["keeps_checkpoints:"] for worker in two_workers):
+        assert "Use tf_sparse.callbacks.ModelCheckpoint" in error and steps == 0
+        assert latest.endswith("checkpoint-000003")
+    model = twins.build("sgd")
+    tf_sparse.load_checkpoint(model, latest)
+    twins.assert_alike(twins.outcome(model, "sgd"), twin("sgd"))
+
+
+def test_sigterm_to_one_worker_makes_all_save_at_one_step_and_exit(two_workers):
+    model = small_model(tf_sparse.SparseSGD())
+    tf_sparse.load_checkpoint(model, two_workers[0]["folder"] / "terminated")
+    for status, steps, table in (worker["terminated:"] for worker in two_workers):
+        assert status == 143 and 5 < steps == int(model.optimizer.iterations)
+        np.testing.assert_array_equal(model.get_layer("table").get_table(), table)
 
 
 def test_files(tmp_path):

@@ -29,6 +29,10 @@ class Processes:
         """
         return [text]
 
+    def integers(self, own: Sequence[int]) -> list[list[int]]:
+        """Returns every process's integers, of which each must have as many."""
+        return [list(own)]
+
     def add_up(self, values: tf.Tensor) -> tf.Tensor:
         """Returns the sum over the processes, with the same bits on each. The shape is fixed."""
         return values

@@ -50,7 +50,6 @@ class Workers(Processes):
         return self.watchdog.run_exchange(lambda: conversation(self._collectives), limited)
 
     def integers(self, own: Sequence[int]) -> list[list[int]]:
-        """Returns every worker's integers, of which each must have as many."""
         return self.exchange(lambda c: c.all_gather(tf.constant(own, tf.int64))).numpy().tolist()
 
     def texts(self, text: str, limited: bool = True) -> list[str]:

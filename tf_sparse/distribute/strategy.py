@@ -2,14 +2,18 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tf_sparse import arguments
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.cluster.workers import DEFAULT_TIMEOUT, Workers
 from tf_sparse.internals import call_stack, strategies
+from tf_sparse.internals.models import all_layers
+from tf_sparse.layers.base import TableLayer
 from tf_sparse.transport import keras_loops
 from tf_sparse.transport.multi_worker import has_several_workers
 
@@ -39,6 +43,12 @@ class MultiWorkerMirroredStrategy(
         super().__init__(cluster_resolver, communication_options)
         self.timeout = float(timeout)
         self._processes = Workers.of(self) if has_several_workers(self) else Processes()
+
+    def scope(self) -> AbstractContextManager[Any]:
+        # Keras enters it at the start of every `fit`, before any callback runs.
+        if self._processes.count > 1 and call_stack.keras_is_peeking_at_a_batch():
+            _refuse_stock_checkpoints()
+        return super().scope()
 
     def run(
         self, fn: Callable[..., Any], args: Any = (), kwargs: Any = None, options: Any = None
@@ -96,6 +106,20 @@ class MultiWorkerMirroredStrategy(
         if tf.data.INFINITE_CARDINALITY in lengths:
             return None
         return max(lengths) if min(lengths) >= 0 else int(tf.data.UNKNOWN_CARDINALITY)
+
+
+def _refuse_stock_checkpoints() -> None:
+    """They would fail anyway, but only when they first save."""
+    model, given = map(call_stack.variable_of_fit, ("self", "callbacks"))
+    if model is None or not any(isinstance(layer, TableLayer) for layer in all_layers(model)):
+        return
+    for callback in tf.nest.flatten(getattr(given, "callbacks", given)):
+        for name in ("ModelCheckpoint", "BackupAndRestore"):
+            if type(callback) is getattr(keras.callbacks, name):
+                raise ValueError(
+                    f"keras.callbacks.{name} cannot save tables that are sharded across workers. "
+                    f"Use tf_sparse.callbacks.{name}."
+                )
 
 
 def _is_scalar(value: object) -> bool:

@@ -9,7 +9,7 @@ import enum
 import inspect
 from collections.abc import Iterator
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
@@ -48,7 +48,10 @@ def calling_optimizers() -> Iterator[keras.Optimizer]:
 
 
 def calling_models() -> Iterator[keras.Model]:
-    """A strategy is not told whose `fit` runs. This serves only to refuse one that cannot work."""
+    """A strategy is not told whose `fit` runs. This serves only to refuse one that cannot work.
+
+    Nor is a layer told whose weights are being loaded, which decides if a stock file can be read.
+    """
     return _callers(keras.Model)
 
 
@@ -116,3 +119,25 @@ def keras_is_peeking_at_a_batch() -> bool:
     """
     frame = _nearest_framework_frame()
     return frame is not None and frame.f_code.co_name == "_maybe_symbolic_build"
+
+
+def variable_of_fit(name: str) -> Any:
+    """Returns a local variable of Keras's `fit`, or None outside it.
+
+    A callback is not given the data, which an unbuilt model needs before a backup can be loaded. A
+    strategy is not given the callbacks, of which some would fail only after a whole epoch.
+    """
+    fits = (
+        f
+        for f in _frames()
+        if (_module(f), f.f_code.co_name) == (TFEpochIterator.__module__, "fit")
+    )
+    return next((frame.f_locals.get(name) for frame in fits), None)
+
+
+def is_inside_fit() -> bool:
+    """No callback is told when `fit` raises, so a signal's handler may outlive it."""
+    return any(
+        frame.f_code.co_name == "fit" and _module(frame).startswith(("keras.", "tf_sparse."))
+        for frame in _frames()
+    )

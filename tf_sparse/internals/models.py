@@ -8,6 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.export import export_utils
+from keras.src.utils import naming
+
+from tf_sparse.internals import call_stack
 
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:
@@ -61,3 +64,46 @@ def held_in_tensors(
         for variable, original in zip(variables, originals, strict=True):
             variable._value = original
             vars(variable).pop("_direct_assign", None)
+
+
+def child_layers(layer: keras.Layer) -> list[keras.Layer]:
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def default_name(kind: type) -> str:
+    """Keras names a layer of this class so, and adds a number from the second on."""
+    return naming.to_snake_case(kind.__name__)
+
+
+def trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return list(optimizer._trainable_variables)
+
+
+def vocabulary_of(lookup: keras.Layer) -> tuple[tf.Tensor, tf.Tensor] | None:
+    """Returns the tokens and their ids. `get_vocabulary` would make a Python object of each."""
+    table = lookup.lookup_table
+    return table.export() if table.size() > 0 else None
+
+
+def mode_of_metric(model: keras.Model, name: str) -> str:
+    """Returns "min" or "max", as Keras's callbacks decide it."""
+    judge = keras.callbacks.EarlyStopping(name)
+    judge.set_model(model)
+    try:
+        judge._set_monitor_op()
+    except ValueError:
+        raise ValueError(
+            f'Keras cannot tell whether \'{name}\' should rise or fall. Pass mode="max" or "min".'
+        ) from None
+    return "max" if judge.monitor_op(1, 0) else "min"
+
+
+def build_in_fit(model: keras.Model) -> None:
+    """Builds the model as its first step would, from a callback of its `fit`. Trains nothing."""
+    if (data := call_stack.variable_of_fit("epoch_iterator")) is None:
+        return
+    dataset = data._distributed_dataset
+    if model.run_eagerly:
+        model(keras.utils.unpack_x_y_sample_weight(next(iter(dataset)))[0])
+    else:
+        tf.function(model.train_step).get_concrete_function(dataset.element_spec)

@@ -34,6 +34,9 @@ ATTRIBUTES = {
         "_restore_from_tensors",
         "_serialize_to_tensors",
     ],
+    "keras:callbacks.EarlyStopping": ["_set_monitor_op"],
+    "keras.src.saving.saving_lib:H5IOStore": ["has_path"],
+    "keras.src.utils:naming": ["to_snake_case"],
     "keras.src.export:export_utils": ["get_input_signature"],
     "keras.src.export:saved_model_export_archive": [],
     "tensorflow:Graph": ["_c_graph"],
@@ -62,7 +65,9 @@ ATTRIBUTES = {
 USES = {
     "keras:Layer._get_call_context": ["_clear_losses"],
     "keras:Layer.losses": ["_get_own_losses"],
-    "keras:Model.fit": ["_initial_epoch", "_maybe_symbolic_build"],
+    "keras:Model.fit": ["_initial_epoch", "_maybe_symbolic_build", "callbacks", "epoch_iterator"],
+    "keras:layers.StringLookup.vocabulary_size": ["lookup_table"],
+    "keras.src.saving.saving_lib:H5IOStore.get": ["_h5_entry_group", "_h5_entry_path"],
     "keras:Model._maybe_symbolic_build": ["reduce"],
     "keras:Optimizer.iterations": ["_iterations"],
     "keras:Sequential.build": ["_functional"],
@@ -76,7 +81,10 @@ USES = {
     "keras.src.ops.function:Function.__init__": ["_inputs_struct"],
     "keras.src.optimizers.base_optimizer:BaseOptimizer.build": ["_accumulated_gradients"],
     "keras.src.trainers.epoch_iterator:EpochIterator.reset": ["_num_batches", "data_adapter"],
-    f"{_TRAINER}:TFEpochIterator.__init__": ["experimental_distribute_dataset"],
+    f"{_TRAINER}:TFEpochIterator.__init__": [
+        "_distributed_dataset",
+        "experimental_distribute_dataset",
+    ],
     f"{_PYTHON}.distribute.input_lib:DistributedDataset.cardinality": ["_cardinality"],
     f"{_PYTHON}.distribute.input_lib:DistributedDatasetsFromFunction.cardinality": ["_cardinality"],
     f"{_PYTHON}.distribute.parameter_server_strategy_v2:ParameterServerStrategyV2.__init__": [
@@ -105,7 +113,7 @@ def _find(place: str) -> Any:
 
 def _names_in(code: CodeType) -> set[str]:
     inner = (_names_in(own) for own in code.co_consts if isinstance(own, CodeType))
-    return set(code.co_names).union(*inner)
+    return {*code.co_names, *code.co_varnames, *code.co_cellvars}.union(*inner)
 
 
 def missing() -> list[str]:

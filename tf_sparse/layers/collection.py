@@ -11,6 +11,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike
+from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers.base import TableLayer, makes_mask
 from tf_sparse.layers.inputs import features as forms
 from tf_sparse.layers.inputs import ids as id_rules
@@ -125,6 +126,18 @@ class DistEmbeddingCollection(TableLayer):
     def set_table(self, name: str, array: ArrayLike) -> None:
         """Overwrites one whole table with an `(input_dim, output_dim)` array in id order."""
         self._write(self._known(name), array, f"Table '{name}'")
+
+    def get_rows(self, name: str, ids: ArrayLike) -> np.ndarray:
+        """`DistEmbedding.get_rows`, for the table of this name."""
+        return rows_of.get_rows(self._built_tables(), self._known(name), ids)
+
+    def set_rows(self, name: str, ids: ArrayLike, rows: ArrayLike) -> None:
+        """`DistEmbedding.set_rows`, for the table of this name."""
+        rows_of.set_rows(self._built_tables(), self._known(name), ids, rows)
+
+    def reset_rows(self, name: str, ids: ArrayLike) -> None:
+        """`DistEmbedding.reset_rows`, for the table of this name."""
+        rows_of.reset_rows(self._built_tables(), self._known(name), ids)
 
     def _table_of(self, feature: str) -> Table:
         return self._tables.options[self._features[feature]]

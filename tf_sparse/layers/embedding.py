@@ -9,6 +9,8 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike
+from tf_sparse.layers import rows as rows_of
+from tf_sparse.layers import stock
 from tf_sparse.layers.base import TableLayer, makes_mask
 from tf_sparse.layers.inputs import features as forms
 from tf_sparse.layers.inputs import ids as id_rules
@@ -148,6 +150,24 @@ class DistEmbedding(TableLayer):
         """Overwrites the whole table with an `(input_dim, output_dim)` array in id order."""
         self._write(_TABLE, array, f"Layer '{self.name}'")
 
+    def get_rows(self, ids: ArrayLike) -> np.ndarray:
+        """Returns a copy of the row of each id. Every worker must call this, with any ids."""
+        return rows_of.get_rows(self._built_tables(), _TABLE, ids)
+
+    def set_rows(self, ids: ArrayLike, rows: ArrayLike) -> None:
+        """Overwrites the row of each id, and leaves the optimizer's state as it is.
+
+        A repeated id gets its last row. Every worker must call this, with the same arguments.
+        """
+        rows_of.set_rows(self._built_tables(), _TABLE, ids, rows)
+
+    def reset_rows(self, ids: ArrayLike) -> None:
+        """Gives the ids their rows from the initializer again, and fresh optimizer state.
+
+        Every worker must call this, with the same ids.
+        """
+        rows_of.reset_rows(self._built_tables(), _TABLE, ids)
+
     @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:
         if weights is not None:
@@ -173,8 +193,14 @@ class DistEmbedding(TableLayer):
         keras_store.save_variables(self.weights, store)
 
     def load_own_variables(self, store: keras_store.Store) -> None:
+        store = stock.own_or_stock_entry(store, self)
         if len(store.keys()) > 0 or self.built:
             keras_store.load_variables(self._built_tables().stacks[0].shards, store, self.name)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._table_config()}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "DistEmbedding":
+        """Also takes the config of a `keras.layers.Embedding`."""
+        return super().from_config(stock.without_stock_options(config))

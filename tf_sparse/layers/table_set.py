@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.layers.table import Table, check_constraint
-from tf_sparse.storage import initial_values
 from tf_sparse.storage.devices import DeviceMap
+from tf_sparse.storage.initial_values import TableInitializer, method_of
 from tf_sparse.storage.layout import Layout, Section
 from tf_sparse.storage.row_span import TableSpan
 from tf_sparse.storage.sharded_array import ShardedArray
@@ -29,6 +29,7 @@ class TableSet:
     def __init__(self, tables: Mapping[str, Table], default_dtype: str, wire: Wire) -> None:
         self.options = {name: copy.copy(table) for name, table in tables.items()}
         self.stacks: list[Stack] = []
+        self.initializers: dict[str, TableInitializer] = {}
         self.default_dtype = default_dtype
         self._wire = wire
         self._transport = current_transport()
@@ -62,7 +63,7 @@ class TableSet:
             for table in sections:
                 check_constraint(self.options[table], layouts[name].shards)
         self.stacks = [
-            self._create_stack(name, [self.options[table] for table in sections], layouts[name])
+            self._create_stack(name, list(sections), layouts[name])
             for name, sections in stacking.items()
         ]
         for stack_index, sections in enumerate(stacking.values()):
@@ -75,7 +76,7 @@ class TableSet:
                 table = self.options[name]
                 start = "given weights"
                 if table.weights is None:
-                    start = initial_values.method_of(table.embeddings_initializer)
+                    start = method_of(table.embeddings_initializer)
                 yield (
                     f"'{name}' of {table.input_dim} x {table.output_dim} "
                     f"{self.dtype_of(table).name} (stack={stack}, shards={partition.shards}, "
@@ -84,9 +85,9 @@ class TableSet:
                     f"regularized={table.embeddings_regularizer is not None}, filled from {start})"
                 )
 
-    def _create_stack(self, name: str, tables: list[Table], layout: Layout) -> Stack:
+    def _create_stack(self, name: str, tables: list[str], layout: Layout) -> Stack:
         """The tables of a stack agree in every option that is read from the first."""
-        first, transport = tables[0], self._transport
+        first, transport = self.options[tables[0]], self._transport
         devices = self.devices_for(first.placement)
         array = ShardedArray(name, layout, [first.output_dim], self.dtype_of(first), devices, True)
         stack = Stack(
@@ -98,9 +99,12 @@ class TableSet:
             transport.host_lookup_device() if first.placement == "host" else None,
         )
         with tf.init_scope():
-            for table, span in zip(tables, stack.tables, strict=True):
+            for table_name, span in zip(tables, stack.tables, strict=True):
+                table = self.options[table_name]
+                initializer = TableInitializer(span, table.embeddings_initializer, stack.processes)
+                self.initializers[table_name] = initializer
                 if table.weights is None:
-                    initial_values.initialize(span, table.embeddings_initializer, stack.processes)
+                    initializer.fill()
                 else:
                     span.write(table.weights)
                     table.weights = None

@@ -76,13 +76,12 @@ def attach_slices(
     if not graphs.in_control_flow():
         return attach_gradient(outputs, [*handles, *others], backward)
 
-    exits: Sequence[Callable[[tf.IndexedSlices], tf.Tensor]]
-    if not trainable:
-        sources, exits = [], []
-    elif _can_bypass(variables[0]):
+    sources: list[tf.Tensor] = []
+    exits: list[Callable[[tf.IndexedSlices], tf.Tensor]] = []
+    if trainable and _can_bypass(variables[0]):
         mailboxes = [_Mailbox(variable) for variable in variables]
         sources, exits = [box.token for box in mailboxes], [box.post for box in mailboxes]
-    else:
+    elif trainable:
         sources, exits = handles, [partial(_as_dense, variable, table) for variable in variables]
 
     def out_of_control_flow(upstream: list[Any]) -> list[Any]:

@@ -17,6 +17,7 @@ from tf_sparse.ops import library
 from tf_sparse.ops.rows import compute_dtype
 from tf_sparse.optimizers.options.accumulation import Accumulator
 from tf_sparse.optimizers.options.averaging import CurrentAverages, MovingAverage
+from tf_sparse.optimizers.row_state import StackState
 from tf_sparse.optimizers.target import Slot, Target, is_table
 from tf_sparse.storage import keras_store
 from tf_sparse.storage.devices import DeviceMap, create_plainly, placed
@@ -27,7 +28,7 @@ from tf_sparse.storage.shard import Shard, Weight, backing, name_of, shards_of, 
 from tf_sparse.storage.sharded_array import ShardedArray
 from tf_sparse.transport.base import Transport
 from tf_sparse.transport.choice import current_transport
-from tf_sparse.transport.stack import stack_of
+from tf_sparse.transport.stack import Stack, stack_of
 
 
 class PendingGradients(Protocol):
@@ -43,17 +44,23 @@ class State:
     transport: Transport
     targets: dict[Hashable, list[Target]] = field(default_factory=dict)  # by `variable_key`
     arrays: list[keras.Variable] = field(default_factory=list)
+    stacks: dict[Stack, StackState] = field(default_factory=dict)
     warnings: set[str] = field(default_factory=set)
     pending: weakref.WeakSet[PendingGradients] = field(default_factory=weakref.WeakSet)
+
+    def of_stack(self, stack: Stack) -> StackState:
+        state = self.stacks.setdefault(stack, StackState(stack.array))
+        stack.optimizer_states.add(state)
+        return state
 
     def all_targets(self) -> list[Target]:
         return [target for targets in self.targets.values() for target in targets]
 
-    def forget_unsaved(self, remainders: bool) -> None:
-        """Drops gradients of the weights that a checkpoint has just replaced."""
+    def forget_unsent(self) -> None:
+        """Drops gradients of weights that a checkpoint is about to replace."""
         for gradients in self.pending:
             gradients.forget()
-        for variable in self.arrays if remainders else []:
+        for variable in self.arrays:
             if isinstance(variable, Remainder):
                 variable.assign(tf.zeros(variable.shape, variable.dtype))
 
@@ -123,6 +130,8 @@ class StatefulOptimizer(OptimizerHooks):
         accumulators = self._accumulators(index, weight)
         averages = self._averages(index, weight)
         remainders = self._remainders(weight)
+        if stack:
+            self._state.of_stack(stack).averages += averages
         for i, variable in enumerate(_plain_variables(weight)):
             if table and not stack:
                 library.use_huge_pages(variable)
@@ -188,6 +197,8 @@ class StatefulOptimizer(OptimizerHooks):
         if isinstance(weight, Shard):
             array = ShardedArray(name, weight.array.layout, shape[1:], dtype, weight.array.devices)
             variable = self._add_array(array, slot)
+            if stack := stack_of(weight):
+                self._state.of_stack(stack).arrays.append((array, slot.initial_value))
         elif not wrapped and (is_table(weight) or (slot.by_row and shape)):
             layout = Layout.of(Partition(shape[0]))
             array = ShardedArray(name, layout, shape[1:], dtype, DeviceMap((device,)))

@@ -1,19 +1,19 @@
 """The file that says what a checkpoint holds. Writing it is what commits the checkpoint."""
 
 import dataclasses
+import hashlib
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse.saving import files
+from tf_sparse.saving import files, schema
 from tf_sparse.storage.partition import Partition
 
-FORMAT, VERSION, FILE_NAME = "tf_sparse checkpoint", 1, "manifest.json"
-GENERATION = re.compile(r"data-[0-9a-f]{32}")
+FORMAT, VERSION, FILE_NAME = "tf_sparse checkpoint", 2, "manifest.json"
 # Holds every array that has no pieces of its own.
 COMMON_BUNDLE = "common"
 
@@ -27,37 +27,70 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Array:
+    """A weight, a collection's table or optimizer state. docs/checkpoints.md has the fields."""
+
     key: str
-    name: str  # for people only
+    name: str
     dtype: str
     shape: list[int]
-    # With piece_rows, each shard is cut into bundles of that many rows.
     piece_rows: int | None = None
     shards: int = 1
     boundaries: list[int] | None = None
-    table: str | None = None  # its name within a collection, or that of the one it is state for
-    # A remainder's sum is stored like any array. Of several parts, each is also in a bundle.
+    table: str | None = None
     parts: int | None = None
+    layers: list[str] = field(default_factory=list)
+    weight: str | None = None
+    slot: str | None = None
 
-    def part_bundles(self) -> list[str]:
-        several = self.parts if self.parts and self.parts > 1 else 0
-        return [f"{self.key}-part{part}" for part in range(several)]
+    @property
+    def path(self) -> str:
+        """That of the variable, which for a collection holds several tables."""
+        return self.name.removesuffix(f"/{self.table}") if self.table else self.name
+
+    @property
+    def variable(self) -> str:
+        """Its name within its layer or optimizer, less any number that Keras has made up."""
+        return re.sub(r"^variable_\d+$", "variable", self.path.rsplit("/", 1)[-1])
+
+    def part_bundle(self, part: int) -> str:
+        return f"{self.key}-part{part}"
+
+    def bundles(self) -> Iterator[str]:
+        """Yields those that hold this array alone."""
+        yield from (piece.bundle for piece in self.pieces())
+        if self.parts and self.parts > 1:
+            yield from map(self.part_bundle, range(self.parts))
 
     def pieces(self) -> Iterator[Piece]:
         if self.piece_rows is None:
             return
-        partition = Partition(
-            self.shape[0], self.shards, tuple(self.boundaries) if self.boundaries else None
-        )
-        for shard in range(self.shards):
-            held = partition.rows_of(shard)
-            for number, start in enumerate(range(0, len(held), self.piece_rows)):
-                yield Piece(
-                    f"{self.key}-{shard}-{number}",
-                    shard,
-                    start,
-                    held[start : start + self.piece_rows],
-                )
+        boundaries = tuple(self.boundaries) if self.boundaries else None
+        partition = Partition(self.shape[0], self.shards, boundaries)
+        for shard in range(self.shards if boundaries else min(self.shards, self.shape[0])):
+            rows = partition.rows_of(shard)
+            for number, start in enumerate(range(0, len(rows), self.piece_rows)):
+                bundle = f"{self.key}-{shard}-{number}"
+                yield Piece(bundle, shard, start, rows[start : start + self.piece_rows])
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """The fingerprint of a layer that turns raw values into ids."""
+
+    name: str
+    layers: list[str]
+    settings: str
+    vocabulary_size: int
+    vocabulary_hash: str
+
+
+@dataclass(frozen=True)
+class Score:
+    """What `ModelCheckpoint` monitored when it saved."""
+
+    monitor: str
+    value: float
+    mode: str  # "min" or "max"
 
 
 @dataclass(frozen=True)
@@ -67,19 +100,18 @@ class Manifest:
     optimizer: list[Array]
     optimizer_kind: str | None
     epoch: int | None  # for BackupAndRestore
-
-    @property
-    def has_remainders(self) -> bool:
-        return any(array.parts for array in self.optimizer)
+    encoders: list[Encoder] = field(default_factory=list)
+    score: Score | None = None
+    version: int = VERSION
 
     def commit(self, directory: str) -> None:
-        content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        content = {"format": FORMAT, **dataclasses.asdict(self)}
         draft = tf.io.gfile.join(directory, self.generation, FILE_NAME)
         with tf.io.gfile.GFile(draft, "w") as file:
-            file.write(json.dumps(content, indent=1))
+            file.write(json.dumps({**content, "checksum": _checksum(content)}, indent=1))
         files.flush(draft, tf.io.gfile.join(directory, self.generation))
         tf.io.gfile.rename(draft, path(directory), overwrite=True)
-        files.flush(directory)
+        files.flush(directory, tf.io.gfile.join(directory, ".."))
 
     @classmethod
     def read(cls, directory: str) -> "Manifest":
@@ -87,27 +119,44 @@ class Manifest:
             raise FileNotFoundError(
                 f"There is no checkpoint in {directory}: it has no {FILE_NAME}."
             )
-        try:
-            with tf.io.gfile.GFile(path(directory)) as file:
-                content: Any = json.loads(file.read())
-            kind, version = content.pop("format"), content.pop("version")
-            if (
-                kind == FORMAT
-                and version == VERSION
-                and GENERATION.fullmatch(content["generation"])
-            ):
-                for part in ("model", "optimizer"):
-                    content[part] = [Array(**array) for array in content[part]]
-                return cls(**content)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            kind = None
-        if kind == FORMAT and version != VERSION:
+        content = content_in(directory)
+        if content is None:
+            raise ValueError(f"{path(directory)} is damaged, or is not a tf_sparse checkpoint's.")
+        version = content.get("version")
+        if type(version) is int and version > VERSION:
             raise ValueError(
-                f"{path(directory)} has format version {version}, but this tf_sparse reads only "
-                f"version {VERSION}. Upgrade tf_sparse."
+                f"{path(directory)} has format version {version}, but this tf_sparse reads only up "
+                f"to version {VERSION}. Upgrade tf_sparse."
             )
-        raise ValueError(f"{path(directory)} is damaged, or is not a tf_sparse checkpoint's.")
+        problem = next(schema.problems(content), None)
+        checksum = content.pop("checksum", None)
+        if not problem and version != 1 and checksum != _checksum(content):
+            problem = "it has been changed since it was written"
+        if problem:
+            raise ValueError(f"{path(directory)} is damaged: {problem}.")
+        del content["format"]
+        for part, kind in (("model", Array), ("optimizer", Array), ("encoders", Encoder)):
+            content[part] = [kind(**fields) for fields in content.get(part, [])]
+        content["score"] = Score(**content["score"]) if content.get("score") else None
+        return cls(**content)
 
 
 def path(directory: str) -> str:
     return tf.io.gfile.join(directory, FILE_NAME)
+
+
+def content_in(directory: str) -> dict[str, Any] | None:
+    """Returns the unchecked fields of the folder's manifest, or None if it has none of ours."""
+    if not tf.io.gfile.exists(path(directory)) or tf.io.gfile.isdir(path(directory)):
+        return None
+    with files.naming_io_errors(path(directory)), tf.io.gfile.GFile(path(directory), "rb") as file:
+        text = file.read()
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return content if isinstance(content, dict) and content.get("format") == FORMAT else None
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -13,7 +13,7 @@ from tf_sparse.internals.models import all_layers, export_signature, symbolic_in
 from tf_sparse.layers.base import TableLayer, tables_of
 from tf_sparse.layers.inputs.features import form_of
 from tf_sparse.ops.back_end import for_export
-from tf_sparse.saving.contents import transport_of
+from tf_sparse.saving.contents import check_built, transport_of
 from tf_sparse.serving.draft import GRAPH_FILE, draft_of
 
 # How the names of ops begin that a server lacks, or that wait for other workers.
@@ -38,6 +38,7 @@ def export(
         input_signature: A `tf.TypeSpec`, or a nest of them, for each argument of the model. A
             subclassed model needs it to take integer ids: Keras would assume float32.
     """
+    check_built(model)
     transport = transport_of(model)
     transport.finish_steps()
     writes = transport.processes.is_chief

@@ -1,8 +1,9 @@
 """Fills a table from a Keras initializer, with the same values under any sharding."""
 
+import functools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -12,7 +13,7 @@ import tensorflow as tf
 from keras import initializers
 
 from tf_sparse.ops.rows import compute_dtype
-from tf_sparse.storage.row_span import RowSpan, pieces
+from tf_sparse.storage.row_span import TableSpan
 
 # Changing this changes the table that a seed gives.
 _BLOCK_ELEMENTS = 1 << 18
@@ -75,52 +76,76 @@ def _constant(initializer: Any) -> float | None:
     return {initializers.Zeros: 0.0, initializers.Ones: 1.0}.get(kind)
 
 
-def _seed(initializer: Any) -> int:
-    if isinstance(initializer.seed, keras.random.SeedGenerator):
-        return int(keras.random.randint((), 0, tf.int32.max, seed=initializer.seed))
-    return int(initializer.seed)
-
-
 def method_of(initializer: Any) -> str:
-    """Names the way in which `initialize` would fill a table. All processes must take the same."""
+    """Names the way in which a table would be filled. All processes must take the same."""
     if (constant := _constant(initializer)) is not None:
         return f"the constant {constant}"
     return "random blocks" if _distribution(initializer, 1, 1) else "one call of its initializer"
 
 
-def initialize(table: RowSpan, initializer: Any, processes: Agreement) -> None:
-    (rows, width), dtype = table.shape, compute_dtype(table.array.dtype)
-    if (constant := _constant(initializer)) is not None:
-        table.fill(constant)
-    elif distribution := _distribution(initializer, rows, width):
-        sample, *parameters = distribution
-        seed = int(processes.from_chief(str(_seed(initializer))))
-        block_rows = max(_BLOCK_ELEMENTS // width, 1)
-        for block, start in enumerate(range(0, rows, block_rows)):
-            ids = range(start, min(start + block_rows, rows))
-            if table.holds_any(ids):
+class TableInitializer:
+    """Gives one table its initial values, and later gives some of its rows the same ones again."""
+
+    def __init__(self, table: TableSpan, initializer: Any, processes: Agreement) -> None:
+        self._table, self._initializer, self._processes = table, initializer, processes
+        self._dtype = compute_dtype(table.array.dtype)
+        self._block_rows = max(_BLOCK_ELEMENTS // table.shape[1], 1)
+
+    def fill(self) -> None:
+        if (constant := _constant(self._initializer)) is not None:
+            self._table.fill(constant)
+            return
+        for ids, values in self._draw(range(math.ceil(self._table.shape[0] / self._block_rows))):
+            self._table.write_rows(ids, values)
+
+    def reset(self, ids: np.ndarray) -> None:
+        """Takes distinct ids in ascending order."""
+        if (constant := _constant(self._initializer)) is not None:
+            self._table.write_ids(ids, np.full((len(ids), self._table.shape[1]), constant))
+            return
+        for drawn, values in self._draw(np.unique(ids // self._block_rows).tolist()):
+            wanted = ids[slice(*np.searchsorted(ids, [drawn.start, drawn.stop]))]
+            rows = tf.cast(tf.gather(values, wanted - drawn.start), self._table.array.dtype)
+            self._table.write_ids(wanted, rows.numpy())
+
+    @functools.cached_property
+    def _seed(self) -> int:
+        seed = self._initializer.seed
+        if isinstance(seed, keras.random.SeedGenerator):
+            seed = keras.random.randint((), 0, tf.int32.max, seed=seed)
+        return int(self._processes.from_chief(str(int(seed))))
+
+    def _draw(self, blocks: Sequence[int]) -> Iterator[tuple[range, tf.Tensor]]:
+        """Yields the ids and values of at least those of the blocks that this process needs."""
+        rows, width = self._table.shape
+        length = self._block_rows
+        ranges = {block: range(block * length, min((block + 1) * length, rows)) for block in blocks}
+        if (distribution := _distribution(self._initializer, rows, width)) is None:
+            yield from self._draw_at_once(ranges.values())
+            return
+        (sample, *parameters), seed = distribution, self._seed
+        for block, ids in ranges.items():
+            if self._table.holds_any(ids):
                 key = tf.constant([seed, block], tf.int64)
-                table.write_rows(ids, sample((len(ids), width), key, *parameters, dtype=dtype))
-    else:
-        _initialize_at_once(table, initializer, processes)
+                yield ids, sample((len(ids), width), key, *parameters, dtype=self._dtype)
 
-
-def _initialize_at_once(table: RowSpan, initializer: Any, processes: Agreement) -> None:
-    """Only the chief calls the initializer, whose randomness we cannot repeat elsewhere."""
-    dtype = compute_dtype(table.array.dtype)
-    size = math.prod(table.shape) * dtype.size
-    if size >= _LARGE_BYTES:
-        warnings.warn(
-            f"The initializer of '{table.path}' is called once on the whole table, which takes "
-            f"at least {size / 2**30:.1f} GiB more. Keras's element-wise initializers do not.",
-            stacklevel=2,
-        )
-    whole = None
-    with processes.together():
-        if processes.is_chief:
-            whole = tf.cast(tf.convert_to_tensor(initializer(table.shape, dtype=dtype.name)), dtype)
-            table.check_shape(whole.shape)
-    for piece in pieces(*table.shape):
-        shape = (len(piece), table.shape[1])
-        values = tf.zeros(shape, dtype) if whole is None else whole[piece.start : piece.stop]
-        table.write_rows(piece, processes.tensor_from_chief(values))
+    def _draw_at_once(self, ranges: Iterable[range]) -> Iterator[tuple[range, tf.Tensor]]:
+        """Only the chief calls the initializer, whose randomness we cannot repeat elsewhere."""
+        table, dtype, processes = self._table, self._dtype, self._processes
+        size = math.prod(table.shape) * dtype.size
+        if size >= _LARGE_BYTES:
+            warnings.warn(
+                f"The initializer of '{table.path}' is called once on the whole table, which takes "
+                f"at least {size / 2**30:.1f} GiB more. Keras's element-wise initializers do not.",
+                stacklevel=2,
+            )
+        whole = None
+        with processes.together():
+            if processes.is_chief:
+                drawn = self._initializer(table.shape, dtype=dtype.name)
+                whole = tf.cast(tf.convert_to_tensor(drawn), dtype)
+                table.check_shape(whole.shape)
+        for ids in ranges:
+            shape = (len(ids), table.shape[1])
+            values = tf.zeros(shape, dtype) if whole is None else whole[ids.start : ids.stop]
+            yield ids, processes.tensor_from_chief(values)

@@ -107,3 +107,18 @@ class TableSpan(RowSpan):
         """Returns `count` of the table's rows in a local shard, from the `start`th of them on."""
         first = self.array.layout.runs(shard)[self.table_index].start + start
         return rows.read(self.array.variables[shard], as_tensor(range(first, first + count)))
+
+    def local_rows(self, ids: np.ndarray) -> Iterator[tuple[tf.Variable, np.ndarray, np.ndarray]]:
+        """Yields each local variable with some of the ids, its rows, and a mask of those ids."""
+        for shard, variable in self.array.variables.items():
+            run = self.array.layout.runs(shard)[self.table_index]
+            steps, rest = np.divmod(self.first + ids - run.rows.start, run.rows.step)
+            held = (rest == 0) & (steps >= 0) & (steps < len(run.rows))
+            if held.any():
+                yield variable, run.start + steps[held], held
+
+    def write_ids(self, ids: np.ndarray, values: np.ndarray) -> None:
+        """Overwrites the rows of distinct ids, in every copy that this process holds."""
+        values = np.asarray(values, self.array.dtype.as_numpy_dtype)
+        for variable, shard_rows, held in self.local_rows(ids):
+            rows.write(variable, tf.constant(shard_rows), tf.constant(values[held]))

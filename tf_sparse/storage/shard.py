@@ -78,15 +78,17 @@ class Shard(VariableHooks):
         # Every optimizer asks this before it writes. A stock one would clip each shard by itself,
         # add up different shards across replicas, and save state that loads as other rows.
         array = self.array
-        ordinary = array.is_one_variable and not array.devices.beside_distributed_variables
-        optimizer = None if ordinary else next(call_stack.calling_optimizers(), None)
+        optimizer = next(call_stack.calling_optimizers(), None)
         wrapper = hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "optimizers")
-        if optimizer and not wrapper and not getattr(optimizer, "trains_shards", False):
+        if optimizer is None or wrapper or getattr(optimizer, "trains_shards", False):
+            return False
+        if not array.is_one_variable or array.devices.beside_distributed_variables:
             raise ValueError(
                 f"{type(optimizer).__name__} cannot train '{array.path}', which is sharded. "
                 "Use tf_sparse.SparseAdam, SparseAdagrad or SparseSGD, for the whole model or "
                 "through keras.optimizers.MultiOptimizer."
             )
+        array.stock_optimizers.add(optimizer)
         return False
 
     def numpy(self) -> np.ndarray:

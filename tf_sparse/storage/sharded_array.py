@@ -1,5 +1,6 @@
 """An array whose rows are spread over variables: a stack of tables, or its optimizer state."""
 
+import weakref
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -31,6 +32,7 @@ class ShardedArray:
         self.on_write: list[
             Callable[[], object]
         ] = []  # each is called after any write but a step's
+        self.stock_optimizers: weakref.WeakSet[object] = weakref.WeakSet()  # that have written it
         self.variables = {
             shard: self._allocate(shard, trainable) for shard in devices.local_shards(layout.shards)
         }

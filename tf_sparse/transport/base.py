@@ -128,6 +128,11 @@ class Transport(abc.ABC):
         """Returns a whole table. Every process calls this, but not all need to want the rows."""
         return table.read()
 
+    def read_rows(self, stack: Stack, ids: np.ndarray) -> np.ndarray:
+        """Returns the rows of valid stack ids. Every process calls this, each with its own ids."""
+        request = Request(tf.constant(ids, tf.int64), [])
+        return self._fetch_distinct(stack, request, Wire(), BackEnd.PORTABLE).values().numpy()
+
     def finish_steps(self) -> None:  # noqa: B027
         """Waits for steps that run elsewhere, so that what is read next is of one version."""
 

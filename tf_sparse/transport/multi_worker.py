@@ -16,7 +16,7 @@ from tf_sparse.ops.checks import Check
 from tf_sparse.ops.merge import Merged, merge
 from tf_sparse.ops.picked import Picked
 from tf_sparse.storage.devices import DeviceMap
-from tf_sparse.storage.row_span import TableSpan, as_tensor, pieces
+from tf_sparse.storage.row_span import TableSpan, pieces
 from tf_sparse.transport import gather
 from tf_sparse.transport.mirrored import MirroredTransport
 from tf_sparse.transport.stack import Request, Stack
@@ -53,9 +53,8 @@ class MultiWorkerTransport(MirroredTransport):
         shape = (table.shape[0] if wanted else 0, *table.shape[1:])
         result = np.empty(shape, stack.array.dtype.as_numpy_dtype)
         for piece in pieces(*table.shape):
-            request = Request(table.first + as_tensor(piece if wanted else range(0)), [])
-            found = self._fetch_distinct(stack, request, Wire(), BackEnd.PORTABLE)
-            result[piece.start : piece.stop] = found.values()
+            ids = np.arange(piece.start, piece.stop if wanted else piece.start)
+            result[piece.start : piece.stop] = self.read_rows(stack, table.first + ids)
         return result
 
     def _look_up_mapped(self, stack: Stack, request: Request) -> tf.Tensor:

@@ -70,6 +70,7 @@ class Accumulator:
     def _take_list(self, touched: tf.Variable) -> tf.Tensor:
         # Sorted like the scan, so that a norm adds up in the same order after resuming.
         ids = tf.cond(self._incomplete, self._scan, lambda: tf.sort(tf.unique(touched).y))
+        ids = tf.boolean_mask(ids, rows.read(self._counts, ids) > 0)  # less any that were reset
         rows.write(touched, None, tf.zeros([0], tf.int64))
         self._incomplete.assign(False)
         return ids

@@ -1,5 +1,6 @@
 """Adam."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +9,11 @@ import tensorflow as tf
 
 from tf_sparse import arguments
 from tf_sparse.cluster.compression import Compression
+from tf_sparse.internals.stores import saved_name
 from tf_sparse.ops.rows import along_rows
 from tf_sparse.optimizers.base import LearningRate, SparseOptimizer
 from tf_sparse.optimizers.target import Slot
+from tf_sparse.storage.keras_store import Store
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,17 @@ class SparseAdam(SparseOptimizer):
         return AdamRule(
             self.beta_1, self.beta_2, self.epsilon, step, self.amsgrad, self._per_row(is_table)
         )
+
+    def load_own_variables(self, store: Store) -> None:
+        """Keras's own Adam files its arrays as we do, except for those of `amsgrad`."""
+        if self.amsgrad and saved_name(store).startswith("adam") and saved_name(store) != self.name:
+            warnings.warn(
+                f"Skipping variable loading for optimizer '{self.name}', because the file has the "
+                "state of Keras's own Adam, which orders that of `amsgrad` differently.",
+                stacklevel=2,
+            )
+        else:
+            super().load_own_variables(store)
 
     def get_config(self) -> dict[str, Any]:
         names = ("beta_1", "beta_2", "epsilon", "amsgrad", "bias_correction")

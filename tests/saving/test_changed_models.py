@@ -1,0 +1,303 @@
+"""Loading into a model that has changed since it was saved."""
+
+import contextlib
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from helpers import ROWS, fit, model_for_formats, small_model
+
+import tf_sparse
+from tf_sparse import DistEmbedding, SparseAdam, Table, load_checkpoint, save_checkpoint
+
+pytestmark = pytest.mark.filterwarnings("error:Loading by order", "error:Layer .* old ids")
+VERSION_1 = Path(__file__).parents[1] / "fixtures/formats/1"
+
+
+def towers(names, optimizer=SparseAdam, frozen=(), wrap=lambda layer: layer, **widths):
+    """A table of equal shape for each name, whose values and gradients tell it from the others."""
+    ids, total = keras.Input((3,), dtype="int64"), 0
+    for name in names:
+        table = DistEmbedding(ROWS, widths.get(name, 4), name=name, trainable=name not in frozen)
+        total += keras.ops.sum(wrap(table)(ids), (1, 2)) * ord(name[0]) / 100
+    model = keras.Model(ids, keras.layers.Dense(1)(total[:, None]))
+    model.compile(optimizer(), "mse")
+    return model
+
+
+def saved(model, folder):
+    fit(model, 1)
+    save_checkpoint(model, folder)
+    return model
+
+
+def arrays(model, name):
+    """The layer's table, and then its optimizer state."""
+    (table,) = (weight for weight in model.weights if f"{name}/embeddings" in weight.path)
+    state = [v for v in model.optimizer.variables if f"{name}_embeddings" in v.name]
+    return [np.array(variable.numpy()) for variable in (table, *state)]
+
+
+def multi():
+    mapping = keras.optimizers.OptimizerMap(keras.optimizers.RMSprop(), {".*item.*": SparseAdam()})
+    return keras.optimizers.MultiOptimizer(mapping)
+
+
+@pytest.mark.parametrize("optimizer", [SparseAdam, keras.optimizers.Adam, multi])
+def test_reordered_tables_keep_their_rows_and_state(tmp_path, optimizer):
+    old, new = (
+        saved(towers(["user", "item"], optimizer), tmp_path),
+        towers(["item", "user"], optimizer),
+    )
+    report = load_checkpoint(new, tmp_path)
+    assert report.skipped == report.unused == []
+    for name in ("user", "item"):
+        assert len(arrays(new, name)) > 1
+        np.testing.assert_equal(arrays(new, name), arrays(old, name))
+
+
+def test_a_named_model_vouches_for_its_unnamed_layers_and_a_layer_may_move_into_one(tmp_path):
+    def tower(table):
+        layers = [keras.Input((3,), dtype="int64"), table, keras.layers.Dense(4)]
+        return keras.Sequential(layers, name=f"{table.name}_tower")
+
+    old, new = (
+        saved(towers(["user", "item"], wrap=tower), tmp_path),
+        towers(["item", "user"], wrap=tower),
+    )
+    load_checkpoint(new, tmp_path)
+    for name in ("user_tower", "item_tower"):
+        np.testing.assert_equal(
+            new.get_layer(name).get_weights(), old.get_layer(name).get_weights()
+        )
+    bare = towers(["item", "user"])
+    load_checkpoint(bare, tmp_path, skip_mismatch=True)
+    np.testing.assert_equal(arrays(bare, "user"), arrays(old, "user"))
+    np.testing.assert_equal(bare.layers[-1].get_weights(), old.layers[-1].get_weights())
+
+
+def test_different_given_names_warn_or_are_skipped(tmp_path):
+    old = saved(towers(["user", "item"]), tmp_path)
+    renamed, replaced = towers(["user", "film"]), towers(["user", "film"])
+    with pytest.warns(UserWarning, match="'item/embeddings' into 'film/embeddings'"):
+        load_checkpoint(renamed, tmp_path)
+    np.testing.assert_equal(arrays(renamed, "film"), arrays(old, "item"))
+    initial = arrays(replaced, "film")[0]
+    report = load_checkpoint(replaced, tmp_path, skip_mismatch=True)
+    np.testing.assert_equal(arrays(replaced, "film"), [initial, 0 * initial, 0 * initial])
+    assert report.skipped[0] == "film/embeddings" and report.unused[0] == "item/embeddings"
+
+
+@pytest.mark.parametrize("optimizer", [SparseAdam, keras.optimizers.Adam])
+def test_state_follows_its_weight_when_another_is_frozen(tmp_path, optimizer):
+    old = saved(towers(["a", "b", "c"], optimizer, frozen=["a"]), tmp_path)
+    new = towers(["a", "b", "c"], optimizer, frozen=["c"])
+    report = load_checkpoint(new, tmp_path)
+    np.testing.assert_equal(arrays(new, "b"), arrays(old, "b"))
+    assert [np.any(state) for state in arrays(new, "a")[1:]] == [False, False]
+    assert all("a_embeddings" in name for name in report.skipped) and len(report.skipped) == 2
+    assert all("c_embeddings" in name for name in report.unused) and len(report.unused) == 2
+
+
+def test_added_dropped_and_reshaped_tables(tmp_path):
+    old, new = saved(towers(["a", "b", "c", "d"]), tmp_path), towers(["e", "c", "b"], c=5)
+    before = new.get_weights()
+    with pytest.raises(ValueError, match="skip_mismatch=True") as error:
+        load_checkpoint(new, tmp_path)
+    assert all(f"'{name}/embeddings'" in str(error.value) for name in "acde")
+    np.testing.assert_equal(new.get_weights(), before)
+
+    report = load_checkpoint(new, tmp_path, optimizer=False, skip_mismatch=True)
+    head = new.layers[-1].name
+    assert report.loaded == ["b/embeddings", f"{head}/kernel", f"{head}/bias"]
+    assert report.skipped == ["e/embeddings", "c/embeddings"]
+    assert report.unused[:3] == ["a/embeddings", "c/embeddings", "d/embeddings"]
+    assert f"skipped  the checkpoint has float32 of shape ({ROWS}, 4)" in str(report)
+    np.testing.assert_equal(
+        new.get_weights(), [*before[:2], arrays(old, "b")[0], *old.get_weights()[4:]]
+    )
+    assert not new.optimizer.built
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kept"),
+    [
+        ([7, 5, 1], [7, 6, 5, 1], {0: 0, 3: 2}),
+        ([7, 6, 5, 1], [7, 5, 1], {0: 0, 2: 3}),
+        ([7, 5, 1], [5, 5, 1], {2: 2}),
+    ],
+    ids=["added", "dropped", "reshaped"],
+)
+def test_unnamed_layers_around_a_change_still_load(tmp_path, before, after, kept):
+    old, new = (
+        keras.Sequential([keras.Input((2,)), *map(keras.layers.Dense, units)])
+        for units in (before, after)
+    )
+    save_checkpoint(old, tmp_path)
+    report = load_checkpoint(new, tmp_path, skip_mismatch=True)
+    assert [i for i, layer in enumerate(new.layers) if layer.kernel.path in report.loaded] == list(
+        kept
+    )
+    for own, source in kept.items():
+        np.testing.assert_equal(new.layers[own].get_weights(), old.layers[source].get_weights())
+
+
+def collection(**tables):
+    ids = keras.Input((3,), dtype="int64")
+    found = tf_sparse.DistEmbeddingCollection(tables, name="tables")(dict.fromkeys(tables, ids))
+    model = keras.Model(ids, keras.ops.sum(sum(found.values()), 1))
+    model.compile(tf_sparse.SparseAdagrad(0.1, row_wise=True), "mse")
+    return model
+
+
+def test_a_collection_of_version_1_gains_and_loses_tables_and_changes_dtypes():
+    options = {"combiner": "sum", "table_dtype": "float16"}
+    model = collection(
+        new=Table(5, 4, **options), half=Table(ROWS, 4, **options), b=Table(ROWS, 4, combiner="sum")
+    )
+    report = load_checkpoint(model, VERSION_1 / "collection/checkpoint", skip_mismatch=True)
+    _, b, half, stacked_state, half_state = np.load(VERSION_1 / "collection/contents.npz").values()
+    layer = model.get_layer("tables")
+    np.testing.assert_equal(
+        [layer.get_table("b"), layer.get_table("half")], [b, half.astype("float16")]
+    )
+    state = [variable.numpy() for variable in model.optimizer.variables[2:]]
+    np.testing.assert_equal([state[0], state[1][:ROWS]], [stacked_state[ROWS + 1 :], half_state])
+    assert [name.split("/")[-1] for name in report.skipped + report.unused] == [
+        "new",
+        "new",
+        "a",
+        "a",
+    ]
+
+
+def test_version_1_goes_by_name_and_follows_frozen_weights():
+    ids = keras.Input((3,), dtype="int64")
+    other = DistEmbedding(ROWS, 4, name="other")(ids)
+    rows = DistEmbedding(ROWS, 4, name="table", trainable=False)(ids)
+    model = keras.Model(
+        ids, keras.layers.Dense(1, name="head")(keras.layers.Flatten()(other + rows))
+    )
+    options = {"bias_correction": "per_row", "gradient_accumulation_steps": 3, "use_ema": True}
+    model.compile(tf_sparse.LossScaleOptimizer(SparseAdam(0.05, amsgrad=True, **options)), "mse")
+    report = load_checkpoint(model, VERSION_1 / "checkpoint", skip_mismatch=True)
+    assert all("other" in name for name in report.skipped) and all(
+        "table_" in n for n in report.unused
+    )
+    whole = model_for_formats()
+    load_checkpoint(whole, VERSION_1 / "checkpoint")
+    np.testing.assert_equal(*(own.get_layer("table").get_table() for own in (model, whole)))
+    np.testing.assert_equal(
+        *(
+            [v.numpy() for v in own.optimizer.variables if "head" in v.name]
+            for own in (model, whole)
+        )
+    )
+
+
+def test_another_table_dtype_just_loads_unless_it_would_overflow(tmp_path):
+    old = saved(small_model(SparseAdam()), tmp_path)
+    table, new = (
+        old.get_layer("table").get_table(),
+        small_model(SparseAdam(), table_dtype="float16"),
+    )
+    load_checkpoint(new, tmp_path)
+    np.testing.assert_array_equal(new.get_layer("table").get_table(), table.astype("float16"))
+    old.get_layer("table").set_table(table * 1e9)
+    save_checkpoint(old, tmp_path)
+    with pytest.raises(ValueError, match="too large for float16"):
+        load_checkpoint(new, tmp_path)
+    np.testing.assert_array_equal(new.get_layer("table").get_table(), table.astype("float16"))
+
+
+def test_the_saved_rate_wins_but_a_schedule_may_come_or_go(tmp_path):
+    old = saved(small_model(SparseAdam(0.5)), tmp_path)
+    schedule = keras.optimizers.schedules.ExponentialDecay(1.0, 5, 0.25)
+    fixed, scheduled = small_model(SparseAdam(0.125)), small_model(SparseAdam(schedule))
+    for model, rate in ((fixed, 0.5), (scheduled, 0.25)):
+        load_checkpoint(model, tmp_path)
+        assert float(model.optimizer.learning_rate) == rate
+        np.testing.assert_equal(arrays(model, "table"), arrays(old, "table"))
+    save_checkpoint(scheduled, tmp_path)
+    fixed = small_model(SparseAdam(0.125))
+    assert load_checkpoint(fixed, tmp_path).skipped == [fixed.optimizer.variables[1].path]
+    assert float(fixed.optimizer.learning_rate) == 0.125
+
+
+def test_another_optimizer_is_skipped_on_request(tmp_path):
+    old, new = saved(small_model(SparseAdam()), tmp_path), small_model(tf_sparse.SparseAdagrad())
+    with pytest.raises(ValueError, match="optimizer=False"):
+        load_checkpoint(new, tmp_path)
+    assert len(load_checkpoint(new, tmp_path, skip_mismatch=True).loaded) == 3
+    np.testing.assert_equal(new.get_weights(), old.get_weights())
+    assert int(new.optimizer.iterations) == 0
+
+
+def encoded(*encoders):
+    values = [keras.Input((1,), dtype=dtype) for _, dtype in encoders]
+    table = DistEmbedding(300, 2)
+    return keras.Model(
+        values, [table(layer(own)) for (layer, _), own in zip(encoders, values, strict=True)]
+    )
+
+
+L = keras.layers
+ENCODERS = {
+    "Hashing": lambda **options: (L.Hashing(**{"num_bins": 100, **options}), "int64"),
+    "StringLookup": lambda words="abc", **options: (
+        L.StringLookup(vocabulary=list(words), **options),
+        "string",
+    ),
+    "IntegerLookup": lambda ids=(7, 5), **options: (
+        L.IntegerLookup(vocabulary=list(ids), **options),
+        "int64",
+    ),
+    "TextVectorization": lambda words="abc", **options: (
+        L.TextVectorization(vocabulary=list(words), output_sequence_length=2, **options),
+        "string",
+    ),
+    "Discretization": lambda cuts=(1.0, 2.0), **options: (
+        L.Discretization(list(cuts), **options),
+        "float32",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "warns"),
+    [
+        ("Hashing", {}, False),
+        ("Hashing", {"num_bins": 200}, True),
+        ("Hashing", {"salt": 1}, True),
+        ("StringLookup", {"words": "abcde"}, False),
+        ("StringLookup", {"words": "bacde"}, True),
+        ("StringLookup", {"words": "ab"}, True),
+        ("StringLookup", {"num_oov_indices": 2}, True),
+        ("IntegerLookup", {"ids": (7, 5, 1)}, False),
+        ("IntegerLookup", {"ids": (1, 5, 7)}, True),
+        ("TextVectorization", {"words": "abcd"}, False),
+        ("TextVectorization", {"words": "cba"}, True),
+        ("Discretization", {"cuts": (0.0, 1.0, 2.0)}, True),
+    ],
+    ids=str,
+)
+def test_preprocessing_that_sends_old_values_to_other_rows_warns(tmp_path, kind, change, warns):
+    save_checkpoint(encoded(ENCODERS[kind](name="codes")), tmp_path)
+    model = encoded(ENCODERS[kind](name="codes", **change))
+    with (
+        pytest.warns(UserWarning, match="Layer 'codes.* old ids")
+        if warns
+        else contextlib.nullcontext()
+    ):
+        load_checkpoint(model, tmp_path)
+
+
+def test_unnamed_encoders_may_be_reordered_but_not_changed(tmp_path):
+    def model(*bins):
+        return encoded(*(ENCODERS["Hashing"](num_bins=count) for count in bins))
+
+    save_checkpoint(model(100, 50), tmp_path)
+    load_checkpoint(model(50, 100), tmp_path)
+    with pytest.warns(UserWarning, match='"num_bins": 100.*is now.*"num_bins": 200'):
+        load_checkpoint(model(50, 200), tmp_path)

@@ -1,0 +1,84 @@
+"""Lets a killed `fit` resume."""
+
+import os
+
+import tensorflow as tf
+
+from tf_sparse.callbacks.base import Logs, SavingCallback
+from tf_sparse.callbacks.termination import TerminationWatch
+from tf_sparse.internals.models import build_in_fit, resume_fit_at
+from tf_sparse.saving import files, folder, manifest
+from tf_sparse.saving.load import load_checkpoint
+from tf_sparse.saving.save import save
+
+
+class BackupAndRestore(SavingCallback):
+    """Lets a killed `fit` resume: run the same program again, on any number of workers.
+
+    It is `keras.callbacks.BackupAndRestore` on `tf_sparse.save_checkpoint`, so a kill at any moment
+    leaves a whole backup. When any worker gets SIGTERM, all save after the same step and exit with
+    status 143. Every worker must have the callback. Other callbacks' state is not restored.
+
+    Args:
+        backup_dir: A folder for this job alone, which all workers see.
+        save_freq: `"epoch"`, or a number of batches. As in Keras, a job resumed from the middle of
+            an epoch keeps its weights and starts that epoch again.
+        delete_checkpoint: Whether to delete the backup when `fit` ends.
+    """
+
+    def __init__(
+        self,
+        backup_dir: str | os.PathLike[str],
+        save_freq: str | int = "epoch",
+        *,
+        delete_checkpoint: bool = True,
+    ) -> None:
+        super().__init__(save_freq)
+        self.backup_dir = os.fspath(backup_dir)
+        if not self.backup_dir:
+            raise ValueError("`backup_dir` must not be empty.")
+        self.delete_checkpoint = delete_checkpoint
+        self._termination = TerminationWatch()
+
+    @property
+    def _directory(self) -> str:
+        return files.checked_path(self.backup_dir)
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        processes, epoch = self._processes, None
+        if processes.from_chief(
+            "yes" if tf.io.gfile.exists(manifest.path(self._directory)) else ""
+        ):
+            if not self.model.built:
+                build_in_fit(self.model)
+            load_checkpoint(self.model, self._directory, verbose=self._verbose)
+            with processes.together():
+                epoch = manifest.Manifest.read(self._directory).epoch
+        resume_fit_at(self.model, epoch)
+        self._termination.begin(processes)
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        super().on_epoch_begin(epoch, logs)
+        resume_fit_at(self.model, None)  # or a later `fit` would start there too
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self._save(self._epoch, self._is_due_after(batch), self._termination.is_asked_for())
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._save(epoch + 1, self.save_freq == "epoch", self._termination.is_asked_for(now=True))
+
+    def _save(self, epoch: int, is_due: bool, exits: bool) -> None:
+        if is_due or exits:
+            save(self.model, self._directory, self._verbose, epoch)
+            if exits or self._termination.is_asked_for(now=True):
+                self._termination.exit()
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        resume_fit_at(self.model, None)
+        if self._termination.is_asked_for(now=True):  # which also waits for all workers
+            self._save(self._epoch + 1, is_due=True, exits=True)
+        self._termination.end()
+        processes = self._processes
+        with processes.together():
+            if self.delete_checkpoint and processes.is_chief:
+                folder.remove_checkpoint(self._directory)

@@ -1,0 +1,36 @@
+"""Looks around in the file behind the store that Keras hands to `load_own_variables`."""
+
+import posixpath
+import re
+from typing import Any
+
+from tf_sparse.internals.models import default_name
+
+
+class Entry:
+    """The place where Keras looks for a layer of some class."""
+
+    def __init__(self, store: Any, kind: type) -> None:
+        self._store, self._kind = store, kind
+        self._folder, name = posixpath.split(getattr(store, "_h5_entry_path", None) or "")
+        self._number = re.fullmatch(rf"{default_name(kind)}(_\d+)?", name)
+
+    def _path(self, kind: type, numbered: bool = True) -> str:
+        number = self._number[1] if self._number and numbered else None
+        return posixpath.join(self._folder, default_name(kind) + (number or ""))
+
+    def is_missing_but_saved_as(self, other: type) -> bool:
+        if self._number is None or self._store.has_path(self._path(self._kind)):
+            return False
+        return self._store.has_path(self._path(other, numbered=False))
+
+    def has_saved_siblings(self) -> bool:
+        return self._store.has_path(self._path(self._kind, numbered=False))
+
+    def saved_as(self, other: type) -> Any:
+        return self._store.get(self._path(other))
+
+
+def saved_name(store: Any) -> str:
+    """Returns the name of the layer or optimizer that wrote the entry, if the file has it."""
+    return getattr(getattr(store, "_h5_entry_group", None), "attrs", {}).get("name", "")

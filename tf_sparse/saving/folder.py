@@ -1,0 +1,75 @@
+"""Tells a checkpoint's files from any others in its folder, and deletes only the former."""
+
+import os
+import re
+import uuid
+
+import tensorflow as tf
+
+from tf_sparse.saving import files, manifest, schema
+
+gfile = tf.io.gfile
+
+# TensorFlow writes each file under a longer name first.
+_BUNDLE_FILE = re.compile(
+    r"(common|(model|optimizer)\d+-(\d+-\d+|part\d+))\.(index|data-00000-of-00001)(\.tempstate\d+)?"
+)
+
+
+def new_generation() -> str:
+    return f"tf_sparse-{uuid.uuid4().hex}"
+
+
+def check_free_to_save(directory: str) -> None:
+    if gfile.exists(directory) and not gfile.isdir(directory):
+        raise NotADirectoryError(f"{directory} is a file, so a checkpoint cannot go there.")
+    if gfile.exists(manifest.path(directory)) and manifest.content_in(directory) is None:
+        raise FileExistsError(
+            f"Saving would overwrite {manifest.path(directory)}, which is damaged or is not a "
+            "tf_sparse checkpoint's. Save to another folder, or move that file away."
+        )
+
+
+def remove_unused_generations(directory: str) -> None:
+    """Deletes the data of older checkpoints, and what killed or failed saves have left."""
+    content = manifest.content_in(directory)
+    current, names = content and content.get("generation"), files.listing(directory)
+    if content and not (isinstance(current, str) and current in names):
+        return  # the manifest is damaged, so any of them may be the one to recover
+    for name in names - {current}:
+        if _is_generation(directory, name):
+            remove_generation(directory, name)
+
+
+def _is_generation(directory: str, name: str) -> bool:
+    if schema.GENERATIONS[2].fullmatch(name):
+        return True
+    if not schema.GENERATIONS[1].fullmatch(name):
+        return False
+    # Anyone may have chosen a name like version 1's, so go by what the folder holds.
+    return any(map(_BUNDLE_FILE.fullmatch, files.listing(gfile.join(directory, name))))
+
+
+def remove_generation(directory: str, generation: str) -> None:
+    folder = gfile.join(directory, generation)
+    if os.path.islink(folder):
+        return
+    for name in files.listing(folder):
+        if _BUNDLE_FILE.fullmatch(name) or name == manifest.FILE_NAME:
+            gfile.remove(gfile.join(folder, name))
+    _remove_if_empty(folder)
+
+
+def _remove_if_empty(folder: str) -> None:
+    if gfile.isdir(folder) and not os.path.islink(folder) and not files.listing(folder):
+        gfile.rmtree(folder)
+
+
+def remove_checkpoint(directory: str) -> None:
+    """Deletes a whole or an unfinished checkpoint, and its folder if that leaves it empty."""
+    if manifest.content_in(directory) is not None:
+        gfile.remove(manifest.path(directory))
+    elif not any(_is_generation(directory, name) for name in files.listing(directory)):
+        return
+    remove_unused_generations(directory)
+    _remove_if_empty(directory)

@@ -1,0 +1,113 @@
+"""Loads a checkpoint: matches its arrays with the model's, checks every file, and then writes."""
+
+import dataclasses
+import os
+import warnings
+
+import keras
+import tensorflow as tf
+
+from tf_sparse.optimizers.state import StatefulOptimizer, state_of
+from tf_sparse.saving import contents, encoders, files, slots
+from tf_sparse.saving.contents import Contents
+from tf_sparse.saving.manifest import Manifest
+from tf_sparse.saving.matching import Matching
+from tf_sparse.saving.names import named_by_path
+from tf_sparse.saving.reader import Reader
+from tf_sparse.saving.report import LoadReport
+
+
+def load_checkpoint(
+    model: keras.Model,
+    directory: str | os.PathLike[str],
+    *,
+    optimizer: bool = True,
+    skip_mismatch: bool = False,
+    verbose: bool = True,
+) -> LoadReport:
+    """Loads what `save_checkpoint` wrote, under any sharding. Every worker must call this.
+
+    A weight whose layer you named takes the saved array of that name, and the rest match in order.
+    A table may have more rows than were saved, which stay as they are, or another `table_dtype`.
+    Every file is checked before anything is written.
+
+    Args:
+        model: A built Keras model.
+        directory: The path that was given to `save_checkpoint`.
+        optimizer: Whether a compiled model also gets the optimizer's state. That includes the
+            learning rate, unless either optimizer has a schedule.
+        skip_mismatch: Whether to load what fits, and leave the rest of the model as it is.
+            Otherwise an array that was added, dropped or reshaped is an error.
+        verbose: Whether a large checkpoint shows progress bars.
+
+    Returns:
+        A report, with lists of names in `loaded`, `skipped` and `unused`. It prints as a table.
+    """
+    contents.check_built(model)
+    directory, transport = files.checked_path(directory), contents.transport_of(model)
+    transport.finish_steps()
+    processes = transport.processes
+    processes.wait_for_all()
+    with processes.together():
+        manifest = Manifest.read(directory)
+    own_optimizer = getattr(model, "optimizer", None) if optimizer else None
+
+    with processes.together():
+        if own_optimizer and manifest.optimizer and not own_optimizer.built:
+            with model.distribute_strategy.scope():
+                own_optimizer.build(model.trainable_variables)
+        own_optimizer = own_optimizer if own_optimizer and own_optimizer.built else None
+        own = contents.contents_of(model, own_optimizer)
+        matching = _match(manifest, model, own_optimizer, own, skip_mismatch)
+        pairs = [(source, own.holders[key]) for key, source in matching.sources.items()]
+        data = tf.io.gfile.join(directory, manifest.generation)
+        reader = Reader(manifest, data, pairs, verbose and processes.is_chief)
+        # Reading twice is the price of leaving the model as it was, with no second copy of it.
+        reader.check()
+        _warn(manifest, model, matching)
+
+    with processes.together():
+        for inner in contents.unwrapped(getattr(model, "optimizer", None)):
+            if isinstance(inner, StatefulOptimizer):
+                state_of(inner).forget_unsent()
+        reader.write()
+    return LoadReport(matching, manifest.model + manifest.optimizer, own.weights + own.state)
+
+
+def _match(
+    manifest: Manifest,
+    model: keras.Model,
+    optimizer: keras.Optimizer | None,
+    own: Contents,
+    skip_mismatch: bool,
+) -> Matching:
+    matching, saved, weights = Matching(skip_mismatch), manifest.model, own.weights
+    if manifest.version == 1:
+        saved, weights = named_by_path(saved, model), named_by_path(weights, model)
+    matching.match_weights(saved, weights)
+    if optimizer is None or not manifest.optimizer:
+        matching.reasons |= {array.key: "no optimizer was saved" for array in own.state}
+    elif (kind := contents.optimizer_kind(optimizer)) != manifest.optimizer_kind:
+        matching.refuse_state(own.state, manifest.optimizer_kind, kind)
+    else:
+        if manifest.version == 1:
+            trained = {source.key for key, source in matching.sources.items() if key in own.trained}
+            state = slots.with_weights(manifest.optimizer, saved, trained)
+            manifest = dataclasses.replace(manifest, optimizer=state)
+        matching.match_state(manifest.optimizer, own.state, own.trained)
+    return matching
+
+
+def _warn(manifest: Manifest, model: keras.Model, matching: Matching) -> None:
+    if matching.renamed:
+        warnings.warn(
+            f"Loading by order, though the names differ: {', '.join(matching.renamed)}. If these "
+            "layers were not just renamed, pass skip_mismatch=True to leave them as they are.",
+            stacklevel=3,
+        )
+    for change in encoders.changes(manifest.encoders, model):
+        warnings.warn(
+            f"{change}, so old ids would now read other rows of its table. Keep the saved "
+            "settings and only append to a vocabulary, or call the table's `reset_rows`.",
+            stacklevel=3,
+        )

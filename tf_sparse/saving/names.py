@@ -1,0 +1,64 @@
+"""The names that users gave to layers. Those that Keras makes up differ from run to run."""
+
+import dataclasses
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+import keras
+
+from tf_sparse.internals.models import all_layers, child_layers, default_name
+from tf_sparse.layers.collection import DistEmbeddingCollection
+from tf_sparse.layers.embedding import DistEmbedding
+from tf_sparse.saving.manifest import Array
+
+
+def _is_made_up(name: str, defaults: Collection[str]) -> bool:
+    """`Bidirectional` puts a direction in front."""
+    stem = re.sub(r"^(forward|backward)_", "", name)
+    return any(own in defaults for n in (name, stem) for own in (n, re.sub(r"_\d+$", "", n)))
+
+
+def named_layers(model: keras.Layer) -> Iterator[tuple[keras.Layer, list[str]]]:
+    """Yields each layer, once for each way to it, with the given names on that way.
+
+    A `Dense` in a model that is called "tower" gets ["tower"], or if it is called "top" itself,
+    ["tower", "top"]. The outermost model's own name does not count.
+    """
+    yield model, []
+    for child in child_layers(model):
+        given = [] if _is_made_up(child.name, [default_name(type(child))]) else [child.name]
+        yield from ((layer, given + names) for layer, names in named_layers(child))
+
+
+def given_names(model: keras.Model) -> dict[int, list[str]]:
+    """Returns the names by each variable's `id`. A shared one has those common to all ways."""
+    ways = defaultdict(list)
+    for layer, names in named_layers(model):
+        inner = {id(variable) for child in child_layers(layer) for variable in child.variables}
+        for variable in (own for own in layer.variables if id(own) not in inner):
+            # A layer may also hold another's weight.
+            made_it = variable.path.split("/")[-2:-1] == [layer.name]
+            ways[id(variable)].append((made_it, names[::-1]))
+    result = {}
+    for key, found in ways.items():
+        backwards = [names for made_it, names in found if made_it] or [names for _, names in found]
+        common = itertools.takewhile(
+            lambda level: len(set(level)) == 1, zip(*backwards, strict=False)
+        )
+        result[key] = [level[0] for level in common][::-1]
+    return result
+
+
+def named_by_path(arrays: Sequence[Array], model: keras.Model) -> list[Array]:
+    """Version 1 stored only paths, in which only the weight's own layer is sure to appear."""
+    stock = (kind for kind in vars(keras.layers).values() if isinstance(kind, type))
+    kinds = {*stock, *map(type, all_layers(model)), DistEmbedding, DistEmbeddingCollection}
+    defaults = set(map(default_name, kinds))
+
+    def names(array: Array) -> list[str]:
+        layer = [name for name in array.path.split("/")[-2:-1] if not _is_made_up(name, defaults)]
+        return [*layer, array.table] if array.table else layer
+
+    return [dataclasses.replace(array, layers=names(array)) for array in arrays]

@@ -1,0 +1,132 @@
+"""What each field of a manifest may hold, in each version."""
+
+import itertools
+import re
+import reprlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+Rule = Callable[[Any], object]
+
+# The names of the folders that hold the bundles, by version.
+GENERATIONS = {1: re.compile(r"data-[0-9a-f]{32}"), 2: re.compile(r"tf_sparse-[0-9a-f]{32}")}
+
+
+def _text(value: object) -> bool:
+    return isinstance(value, str)
+
+
+def _integer(least: int) -> Rule:
+    return lambda value: type(value) is int and least <= value <= tf.int64.max
+
+
+def _optional(rule: Rule) -> Rule:
+    return lambda value: value is None or rule(value)
+
+
+def _list(rule: Rule) -> Rule:
+    return lambda value: isinstance(value, list) and all(map(rule, value))
+
+
+def _record(value: object) -> bool:
+    return isinstance(value, dict)
+
+
+def _dtype(value: object) -> bool:
+    try:
+        return isinstance(value, str) and tf.as_dtype(value).name == value
+    except (TypeError, ValueError):
+        return False
+
+
+_MANIFEST: dict[str, Rule] = {
+    "format": _text,
+    "version": _integer(1),
+    "generation": _text,
+    "model": _list(_record),
+    "optimizer": _list(_record),
+    "optimizer_kind": _optional(_text),
+    "epoch": _optional(_integer(0)),
+}
+_ARRAY: dict[str, Rule] = {
+    "key": _text,
+    "name": _text,
+    "dtype": _dtype,
+    "shape": _list(_integer(0)),
+    "piece_rows": _optional(_integer(1)),
+    "shards": _integer(1),
+    "boundaries": _optional(_list(_integer(0))),
+    "table": _optional(_text),
+    "parts": _optional(_integer(1)),
+}
+_ENCODER: dict[str, Rule] = {
+    "name": _text,
+    "layers": _list(_text),
+    "settings": _text,
+    "vocabulary_size": _integer(0),
+    "vocabulary_hash": _text,
+}
+_SCORE: dict[str, Rule] = {
+    "monitor": _text,
+    "value": lambda value: isinstance(value, float),
+    "mode": lambda value: value in ("min", "max"),
+}
+_MANIFESTS = {
+    1: _MANIFEST,
+    2: {**_MANIFEST, "encoders": _list(_record), "score": _optional(_record), "checksum": _text},
+}
+_ARRAYS = {
+    1: _ARRAY,
+    2: {**_ARRAY, "layers": _list(_text), "weight": _optional(_text), "slot": _optional(_text)},
+}
+
+
+def problems(content: dict[str, Any]) -> Iterator[str]:
+    """Take only the first: each check relies on those before it."""
+    version = content.get("version")
+    if type(version) is not int or version not in _MANIFESTS:
+        yield f"`version` cannot be {reprlib.repr(version)}"
+        return
+    yield from _fields(content, _MANIFESTS[version], "")
+    if not GENERATIONS[version].fullmatch(content["generation"]):
+        yield f"`generation` cannot be {reprlib.repr(content['generation'])}"
+    if bool(content["optimizer"]) != bool(content["optimizer_kind"]):
+        yield "`optimizer` and `optimizer_kind` contradict each other"
+    for part in ("model", "optimizer"):
+        for index, array in enumerate(content[part]):
+            place = f"{part}[{index}]."
+            optional = {"table": None, "parts": None} if version == 1 else {}
+            yield from _fields(optional | array, _ARRAYS[version], place)
+            yield from _contradictions(array, f"{part}{index}", place)
+    for index, encoder in enumerate(content.get("encoders", [])):
+        yield from _fields(encoder, _ENCODER, f"encoders[{index}].")
+    if content.get("score") is not None:
+        yield from _fields(content["score"], _SCORE, "score.")
+
+
+def _fields(record: dict[str, Any], rules: Mapping[str, Rule], place: str) -> Iterator[str]:
+    yield from (f"`{place}{name}` is no known field" for name in record if name not in rules)
+    for name, rule in rules.items():
+        if name not in record:
+            yield f"`{place}{name}` is missing"
+        elif not rule(record[name]):
+            yield f"`{place}{name}` cannot be {reprlib.repr(record[name])}"
+
+
+def _contradictions(array: dict[str, Any], key: str, place: str) -> Iterator[str]:
+    shape, shards, cuts = array["shape"], array["shards"], array["boundaries"]
+    if array["key"] != key:
+        yield f"`{place}key` must be {key!r}"
+    if array.get("table") and not array["name"].endswith(f"/{array['table']}"):
+        yield f"`{place}name` does not end with its `table`"
+    if array["piece_rows"] is None:
+        if shards != 1 or cuts is not None:
+            yield f"`{place}piece_rows` is null, but the array has shards"
+    elif not shape or array.get("parts"):
+        yield f"`{place}piece_rows` must be null for a scalar or a remainder"
+    elif cuts is not None:
+        ascend = all(start <= stop for start, stop in itertools.pairwise(cuts))
+        if len(cuts) != shards + 1 or cuts[0] != 0 or cuts[-1] != shape[0] or not ascend:
+            yield f"`{place}boundaries` do not cut {shape[0]} rows into {shards} shards"
