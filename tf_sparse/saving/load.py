@@ -1,6 +1,5 @@
 """Loads a checkpoint: matches its arrays with the model's, checks every file, and then writes."""
 
-import dataclasses
 import os
 import warnings
 
@@ -50,15 +49,12 @@ def load_checkpoint(
     processes.wait_for_all()
     with processes.together():
         manifest = Manifest.read(directory)
-    own_optimizer = getattr(model, "optimizer", None) if optimizer else None
 
     with processes.together():
-        if own_optimizer and manifest.optimizer and not own_optimizer.built:
-            with model.distribute_strategy.scope():
-                own_optimizer.build(model.trainable_variables)
-        own_optimizer = own_optimizer if own_optimizer and own_optimizer.built else None
-        own = contents.contents_of(model, own_optimizer)
-        matching = _match(manifest, model, own_optimizer, own, skip_mismatch)
+        matching = Matching(skip_mismatch)
+        own = _match_weights(manifest, model, matching)
+        if optimizer and getattr(model, "optimizer", None):
+            own = _match_state(manifest, model, matching)
         pairs = [(source, own.holders[key]) for key, source in matching.sources.items()]
         data = tf.io.gfile.join(directory, manifest.generation)
         reader = Reader(manifest, data, pairs, verbose and processes.is_chief)
@@ -74,28 +70,32 @@ def load_checkpoint(
     return LoadReport(matching, manifest.model + manifest.optimizer, own.weights + own.state)
 
 
-def _match(
-    manifest: Manifest,
-    model: keras.Model,
-    optimizer: keras.Optimizer | None,
-    own: Contents,
-    skip_mismatch: bool,
-) -> Matching:
-    matching, saved, weights = Matching(skip_mismatch), manifest.model, own.weights
+def _match_weights(manifest: Manifest, model: keras.Model, matching: Matching) -> Contents:
+    own = contents.contents_of(model, None)
+    saved, weights = manifest.model, own.weights
     if manifest.version == 1:
         saved, weights = named_by_path(saved, model), named_by_path(weights, model)
     matching.match_weights(saved, weights)
-    if optimizer is None or not manifest.optimizer:
+    return own
+
+
+def _match_state(manifest: Manifest, model: keras.Model, matching: Matching) -> Contents:
+    """Builds the optimizer if there is state for it."""
+    optimizer, saved = model.optimizer, manifest.optimizer
+    if saved and not optimizer.built:
+        with model.distribute_strategy.scope():
+            optimizer.build(model.trainable_variables)
+    own = contents.contents_of(model, optimizer if optimizer.built else None)
+    if not saved:
         matching.reasons |= {array.key: "no optimizer was saved" for array in own.state}
     elif (kind := contents.optimizer_kind(optimizer)) != manifest.optimizer_kind:
         matching.refuse_state(own.state, manifest.optimizer_kind, kind)
     else:
         if manifest.version == 1:
             trained = {source.key for key, source in matching.sources.items() if key in own.trained}
-            state = slots.with_weights(manifest.optimizer, saved, trained)
-            manifest = dataclasses.replace(manifest, optimizer=state)
-        matching.match_state(manifest.optimizer, own.state, own.trained)
-    return matching
+            saved = slots.with_weights(saved, manifest.model, trained)
+        matching.match_state(saved, own.state, own.trained)
+    return own
 
 
 def _warn(manifest: Manifest, model: keras.Model, matching: Matching) -> None:
