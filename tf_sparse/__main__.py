@@ -4,7 +4,6 @@ import importlib.metadata
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import keras
 import numpy as np
@@ -12,7 +11,7 @@ import tensorflow as tf
 
 from tf_sparse.ops import _core, library
 from tf_sparse.ops.apply import Rule, Step, apply_kernel, apply_portably
-from tf_sparse.ops.rows import ids_of, values_of
+from tf_sparse.ops.rows import Gradient, ids_of, values_of
 from tf_sparse.optimizers.rules.adagrad import AdagradRule
 from tf_sparse.optimizers.rules.adam import AdamRule
 from tf_sparse.optimizers.rules.sgd import SgdRule
@@ -27,20 +26,20 @@ RULES: list[tuple[Rule, int]] = [
     (SgdRule(0.9), 1),
 ]
 
-BackEnd = Callable[[Step, tf.Variable, list[tf.Variable], Any], Any]
+Applier = Callable[[Step, tf.Variable, list[tf.Variable], Gradient], object]
 
 
 def apply_with_xla(
-    step: Step, variable: tf.Variable, states: list[tf.Variable], gradient: Any
+    step: Step, variable: tf.Variable, states: list[tf.Variable], gradient: Gradient
 ) -> None:
-    def update(gradient: Any) -> None:
+    def update(gradient: Gradient) -> None:
         apply_portably(step, variable, states, gradient)
 
     tf.function(update, jit_compile=True, autograph=False).get_concrete_function(gradient)(gradient)
 
 
 def apply_core(
-    isa: str, step: Step, variable: tf.Variable, states: list[tf.Variable], gradient: Any
+    isa: str, step: Step, variable: tf.Variable, states: list[tf.Variable], gradient: Gradient
 ) -> None:
     """Runs the C++ loops for one instruction set. The ops always take the best."""
     arrays = [np.array(v.numpy()) for v in (variable, *states)]
@@ -67,13 +66,13 @@ def apply_core(
         target.assign(array)
 
 
-def back_ends() -> dict[str, BackEnd]:
+def back_ends() -> dict[str, Applier]:
     cores = {f"CPU core, {isa}": partial(apply_core, isa) for isa in _core.instruction_sets()}
     cuda = {CUDA_OP: apply_kernel} if library.sees_gpu() and library.cuda_works() else {}
     return {"CPU op": apply_kernel, **cores, "XLA": apply_with_xla, **cuda}
 
 
-def results(back_end: BackEnd) -> np.ndarray:
+def results(back_end: Applier) -> np.ndarray:
     """The weights and state after a sparse and a dense step of each rule."""
     random = np.random.default_rng(0)
     outputs = []

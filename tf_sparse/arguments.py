@@ -2,13 +2,15 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 DTypeLike: TypeAlias = str | tf.DType | np.dtype | type | None
+# An initializer, regularizer or constraint as Keras takes it: a name, a config, or itself.
+Identifier: TypeAlias = str | dict[str, Any] | Callable[..., Any]
 
 
 def number(name: str, value: Any, below: float = math.inf, at_most: float = math.inf) -> float:
@@ -19,11 +21,11 @@ def number(name: str, value: Any, below: float = math.inf, at_most: float = math
     return float(value)
 
 
-def is_real(value: Any) -> bool:
+def is_real(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def is_integer(value: Any) -> bool:
+def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
@@ -33,7 +35,7 @@ def positive_integer(name: str, value: Any) -> int:
     return int(value)
 
 
-def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+def one_of(name: str, value: object, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"`{name}` must be one of {list(choices)}. Received: {name}={value!r}")
     return value

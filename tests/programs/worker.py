@@ -255,7 +255,10 @@ def rows(kind):
 def keeps_checkpoints(_):
     model = twins.build("sgd", STRATEGY)
     stock = keras.callbacks.ModelCheckpoint(FOLDER / "stock.keras")
-    error = failure(twins.fit, model, "sgd", callbacks=[stock]), int(model.optimizer.iterations)
+    error = (
+        failure(twins.fit, model, "sgd", callbacks=[stock]),
+        int(model.optimizer.iterations.numpy()),
+    )
     keeper = tf_sparse.callbacks.ModelCheckpoint(FOLDER / "run", "loss", max_to_keep=1)
     twins.fit(model, "sgd", callbacks=[keeper])
     return error, keeper.latest
@@ -278,7 +281,11 @@ def terminated(_):
             data, steps_per_epoch=10**6, callbacks=[backup, striking], verbose=0, shuffle=False
         )
     except SystemExit as stop:
-        return stop.code, int(model.optimizer.iterations), model.get_layer("table").get_table()
+        return (
+            stop.code,
+            int(model.optimizer.iterations.numpy()),
+            model.get_layer("table").get_table(),
+        )
 
 
 def backed_up(fate):

@@ -11,7 +11,9 @@ from tf_sparse.cluster.compression import Compression, Float16, Sparsifier, TopK
 from tf_sparse.cluster.replicas import Replicas
 from tf_sparse.cluster.wire import float16_exponent, power_of_two
 
-Copies = Sequence[Any]  # one for each replica of this process
+Copies = Sequence[
+    tf.Tensor | tf.IndexedSlices | tf.Variable
+]  # one for each replica of this process
 
 
 class Share(NamedTuple):
@@ -111,7 +113,9 @@ def _sum_chosen(
     if end >= tf.int32.max:
         raise ValueError(f"Sparsified weights may have {tf.int32.max} entries in all, not {end}.")
 
-    def choose(gradients: list[tf.Tensor], remainders: list[tf.Variable]) -> tuple[Any, list[Any]]:
+    def choose(
+        gradients: list[tf.Tensor], remainders: list[tf.Variable]
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         indices, values, left = [], [], []
         for i, gradient in enumerate(gradients):
             total = tf.reshape(gradient, shapes[i])

@@ -1,7 +1,6 @@
 """Sends items, such as ids or gradient rows, to the workers that own them, and answers back."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -71,7 +70,7 @@ class Route:
         header = tf.cast(collectives.all_to_all(header[:, None])[:, 0], tf.int32)
         received, longest, failures, subjects = tf.unstack(header, axis=1)
 
-        def complaint() -> list[Any]:
+        def complaint() -> list[checks.Part]:
             culprit = tf.argmax(failures)
             text = collectives.all_texts(checks.first_complaint(conditions))[culprit]
             return [text, " (On worker ", culprit, ".)"]

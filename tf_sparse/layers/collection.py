@@ -183,7 +183,9 @@ class DistEmbeddingCollection(TableLayer):
         )
         return {name: outputs[name] for name in self._features}
 
-    def compute_mask(self, features: Mapping[str, Any], previous_mask: Any = None) -> Any:
+    def compute_mask(
+        self, features: Mapping[str, AnyTensor], previous_mask: object = None
+    ) -> dict[str, AnyTensor | None]:
         return {
             name: keras.ops.not_equal(features[name], 0)
             if makes_mask(self._table_of(name))
@@ -195,7 +197,9 @@ class DistEmbeddingCollection(TableLayer):
         names = self._features
         return {name: forms.output_shape(self._table_of(name), input_shape[name]) for name in names}
 
-    def compute_output_spec(self, features: Mapping[str, Any], weights: Any = None) -> Any:
+    def compute_output_spec(
+        self, features: Mapping[str, AnyTensor], weights: Mapping[str, AnyTensor] | None = None
+    ) -> dict[str, keras.KerasTensor]:
         return {
             name: forms.output_spec(
                 FeatureName(name),
@@ -257,7 +261,7 @@ def _store_key(table: str) -> str:
     return "table " + table.replace("%", "%25").replace("/", "%2F")
 
 
-def _check_dict(argument: str, value: Any, kind: type, expected: str) -> None:
+def _check_dict(argument: str, value: object, kind: type, expected: str) -> None:
     if not isinstance(value, Mapping) or not value:
         raise ValueError(f"`{argument}` must be a dict that is not empty. Received: {value!r}")
     for name, entry in value.items():

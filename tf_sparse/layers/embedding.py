@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from tf_sparse.arguments import DTypeLike
+from tf_sparse.arguments import DTypeLike, Identifier
 from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers import stock
 from tf_sparse.layers.base import TableLayer, makes_mask
@@ -78,7 +78,7 @@ class DistEmbedding(TableLayer):
         self,
         input_dim: int,
         output_dim: int,
-        embeddings_initializer: Any = "uniform",
+        embeddings_initializer: Identifier = "uniform",
         *,
         mask_zero: bool = False,
         num_shards: int | None = None,
@@ -88,9 +88,9 @@ class DistEmbedding(TableLayer):
         table_dtype: DTypeLike = None,
         placement: str = "auto",
         wire_dtype: DTypeLike = None,
-        weights: Any = None,
-        embeddings_regularizer: Any = None,
-        embeddings_constraint: Any = None,
+        weights: ArrayLike | None = None,
+        embeddings_regularizer: Identifier | None = None,
+        embeddings_constraint: Identifier | None = None,
         **kwargs: Any,
     ) -> None:
         kwargs.pop("input_length", None)  # which Keras's layer ignores too

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tf_sparse import arguments
+from tf_sparse.arguments import Identifier
 from tf_sparse.optimizers.options.constraints import acts_on_each_row
 from tf_sparse.storage.partition import Partition
 from tf_sparse.storage.planner import SHARDINGS
@@ -32,7 +33,7 @@ class Table:
         self,
         input_dim: int,
         output_dim: int,
-        embeddings_initializer: Any = "uniform",
+        embeddings_initializer: Identifier = "uniform",
         *,
         sharding: str = "auto",
         mask_zero: bool = False,
@@ -42,9 +43,9 @@ class Table:
         combiner: str | None = None,
         table_dtype: arguments.DTypeLike = None,
         placement: str = "auto",
-        weights: Any = None,
-        embeddings_regularizer: Any = None,
-        embeddings_constraint: Any = None,
+        weights: ArrayLike | None = None,
+        embeddings_regularizer: Identifier | None = None,
+        embeddings_constraint: Identifier | None = None,
     ) -> None:
         self.input_dim = arguments.positive_integer("input_dim", input_dim)
         self.output_dim = arguments.positive_integer("output_dim", output_dim)

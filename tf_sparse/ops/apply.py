@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import tensorflow as tf
 
@@ -94,7 +94,7 @@ def apply_portably(
             gradient = merged.slices(step.duplicates)
         ids, g = rows.ids_of(gradient), rows.values_of(gradient)
 
-        def scalar(value: Any) -> tf.Tensor:
+        def scalar(value: float | tf.Tensor) -> tf.Tensor:
             return tf.cast(tf.convert_to_tensor(value, tf.float64), g.dtype)
 
         learning_rate = tf.convert_to_tensor(step.learning_rate, tf.float64)

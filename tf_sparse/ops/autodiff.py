@@ -12,15 +12,14 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import tensorflow as tf
 
 from tf_sparse.internals import graphs
-from tf_sparse.ops.rows import compute_dtype
+from tf_sparse.ops.rows import Gradient, compute_dtype
 
 # From the gradients of the outputs to those of the sources.
-Backward = Callable[[list[Any]], Sequence[Any]]
+Backward = Callable[[list[Gradient]], Sequence[Gradient | None]]
 
 _numbers = itertools.count()
 
@@ -44,7 +43,7 @@ def attach_gradient(
         results = tf.identity_n(outputs)
     else:
 
-        def of_inputs(*upstream: Any) -> list[Any]:
+        def of_inputs(*upstream: Gradient) -> list[Gradient | None]:
             return [None] * count + list(backward(list(upstream[:count])))
 
         name, weak = f"TfSparseGradient{next(_numbers)}", weakref.proxy(of_inputs)
@@ -84,7 +83,7 @@ def attach_slices(
     elif trainable:
         sources, exits = handles, [partial(_as_dense, variable, table) for variable in variables]
 
-    def out_of_control_flow(upstream: list[Any]) -> list[Any]:
+    def out_of_control_flow(upstream: list[Gradient]) -> list[Gradient | None]:
         gradients = backward(upstream)
         return [*(leave(g) for leave, g in zip(exits, gradients, strict=False)), *gradients[count:]]
 

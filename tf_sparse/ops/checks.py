@@ -4,7 +4,7 @@ XLA cannot raise, so there they are not enforced.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -12,10 +12,12 @@ from tf_sparse.internals.graphs import compiling_with_xla
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import Gradient
 
+Part: TypeAlias = str | tf.Tensor  # of a message
+
 _ONE_ROW_EACH = "the gradient must have one row for each id, but has shape "
 
 
-def _misfit(gradient_shape: Any, shape: tf.TensorShape) -> list[Any]:
+def _misfit(gradient_shape: Part, shape: tf.TensorShape) -> list[Part]:
     return ["a gradient of shape ", gradient_shape, f" does not fit a variable of shape {shape}."]
 
 
@@ -30,12 +32,11 @@ def prefix(table: str) -> str:
 
 class Check(NamedTuple):
     holds: tf.Tensor
-    # The parts of the message: strings and tensors. Computed only once some check has failed,
-    # but that may be another one.
-    complaint: Callable[[], Sequence[Any]]
+    # It is computed only once some check has failed, but that may be another one.
+    complaint: Callable[[], Sequence[Part]]
 
     def text(self) -> tf.Tensor:
-        def as_text(part: Any) -> Any:
+        def as_text(part: Part) -> Part:
             is_text = isinstance(part, str) or part.dtype == tf.string
             return part if is_text else tf.strings.format("{}", [part])
 
@@ -54,7 +55,7 @@ def first_complaint(checks: Sequence[Check]) -> tf.Tensor:
     return text
 
 
-def enforce(checks: Sequence[Check]) -> list[Any]:
+def enforce(checks: Sequence[Check]) -> list[tf.Tensor]:
     """Raises `InvalidArgumentError` if one fails. Returns what later writes must wait for."""
     if not checks or compiling_with_xla():
         return []
@@ -76,10 +77,10 @@ def enforce(checks: Sequence[Check]) -> list[Any]:
     return [tf.cond(holds, lambda: tf.constant(True), fail)]
 
 
-def check_ids(good: tf.Tensor, ids: tf.Tensor, table: str, complaint: Sequence[Any]) -> Check:
+def check_ids(good: tf.Tensor, ids: tf.Tensor, table: str, complaint: Sequence[Part]) -> Check:
     """Names the first of a vector of ids that is not `good`."""
 
-    def message() -> list[Any]:
+    def message() -> list[Part]:
         position = tf.argmin(tf.concat([good, [True]], 0))
         bad = tf.gather(tf.concat([ids, tf.zeros([1], ids.dtype)], 0), position)
         return [prefix(table), "id ", bad, " (at position ", position, ") ", *complaint]
@@ -94,14 +95,14 @@ def in_range(ids: tf.Tensor, rows: int | tf.Tensor) -> tf.Tensor:
     return (ids >= 0) & below
 
 
-def outside(rows: int | tf.Tensor) -> list[Any]:
+def outside(rows: int | tf.Tensor) -> list[Part]:
     if isinstance(rows, int) and rows < 0:
         return ["is negative. Map the ids into range."]
     limit = str(rows) if isinstance(rows, int) else rows
     return ["is outside [0, ", limit, "). Map the ids into range, or make the table larger."]
 
 
-def standardize(gradient: Any, shape: tf.TensorShape, table: str) -> Gradient:
+def standardize(gradient: object, shape: tf.TensorShape, table: str) -> Gradient:
     """Converts a gradient to tensors, and refuses one whose type or known shape cannot fit."""
 
     def refuse(cause: str) -> ValueError:

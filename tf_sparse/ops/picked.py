@@ -6,7 +6,7 @@ read the bags' rows instead, and TensorFlow drops the copy as unused.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -59,7 +59,7 @@ class Picked(NamedTuple):
 
 
 @tf.RegisterGradient("TfSparseSpread")
-def _spread_gradient(op: tf.Operation, upstream: Any) -> list[Any]:
+def _spread_gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
     """For the gradient of a gradient."""
     *matrices, _, picks, scales = op.inputs
     ones = tf.ones([tf.size(picks) - tf.size(scales)])

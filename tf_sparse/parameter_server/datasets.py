@@ -11,7 +11,7 @@ _KERAS_BATCH_SIZE = 32
 
 
 def make_dataset(
-    dataset_fn: Callable[..., Any], workers: int = 1, index: Any = 0
+    dataset_fn: Callable[..., Any], workers: int = 1, index: int | tf.Tensor = 0
 ) -> tf.data.Dataset:
     """Calls `dataset_fn`, with a `tf.distribute.InputContext` unless it has no use for one."""
     if not callable(dataset_fn):
@@ -33,7 +33,7 @@ def make_dataset(
     return dataset
 
 
-def as_dataset(data: Any) -> tf.data.Dataset:
+def as_dataset(data: object) -> tf.data.Dataset:
     if isinstance(data, tf.data.Dataset):
         return data
     if isinstance(data, tuple | list) and len(data) in (2, 3):

@@ -65,7 +65,7 @@ class ParameterServerTrainer:
         self.model, self.strategy = model, strategy
         self._optimizer = model.optimizer
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
-        self._training: dict[Any, tuple[Tally, Any]] = {}
+        self._training: dict[tuple[int, ...], tuple[Tally, Callable[..., tf.Tensor]]] = {}
         self._eager_push = tf.function(self._push, autograph=False, reduce_retracing=True)
         if model.built:
             _ = self._pushes  # before any thread or graph can ask for them
@@ -243,7 +243,7 @@ class ParameterServerTrainer:
             build_for(self.model, spec)
         return Tally(self.model)
 
-    def _training_step(self, spec: Any) -> tuple[Tally, Any]:
+    def _training_step(self, spec: Any) -> tuple[Tally, Callable[..., tf.Tensor]]:
         tally = self._build(spec)
         # Compiling again makes new metrics, and freezing a layer changes what is trained.
         key = tuple(map(id, [*self.model.metrics_variables, *self.model.trainable_weights]))
@@ -329,7 +329,7 @@ class ParameterServerTrainer:
         return evaluate
 
 
-def _as_tensors(gradient: Any) -> Any:
+def _as_tensors(gradient: Gradient | None) -> Gradient | None:
     """Lists and arrays would each be traced anew."""
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(*map(tf.convert_to_tensor, (gradient.values, gradient.indices)))

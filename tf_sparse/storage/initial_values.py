@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Protocol
 
 import keras
 import numpy as np
@@ -48,7 +48,9 @@ class Agreement(Protocol):
     def together(self) -> AbstractContextManager[None]: ...
 
 
-def _distribution(initializer: Any, rows: int, width: int) -> _Distribution | None:
+def _distribution(
+    initializer: initializers.Initializer, rows: int, width: int
+) -> _Distribution | None:
     """Only for Keras's own classes: a subclass may draw in any way."""
     kind = type(initializer)
     if kind is initializers.RandomUniform:
@@ -69,14 +71,14 @@ def _distribution(initializer: Any, rows: int, width: int) -> _Distribution | No
     return tf.random.stateless_uniform, -math.sqrt(3) * stddev, math.sqrt(3) * stddev
 
 
-def _constant(initializer: Any) -> float | None:
+def _constant(initializer: initializers.Initializer) -> float | None:
     kind = type(initializer)
     if kind is initializers.Constant and np.ndim(initializer.value) == 0:
         return float(initializer.value)
     return {initializers.Zeros: 0.0, initializers.Ones: 1.0}.get(kind)
 
 
-def method_of(initializer: Any) -> str:
+def method_of(initializer: initializers.Initializer) -> str:
     """Names the way in which a table would be filled. All processes must take the same."""
     if (constant := _constant(initializer)) is not None:
         return f"the constant {constant}"
@@ -86,7 +88,9 @@ def method_of(initializer: Any) -> str:
 class TableInitializer:
     """Gives one table its initial values, and later gives some of its rows the same ones again."""
 
-    def __init__(self, table: TableSpan, initializer: Any, processes: Agreement) -> None:
+    def __init__(
+        self, table: TableSpan, initializer: initializers.Initializer, processes: Agreement
+    ) -> None:
         self._table, self._initializer, self._processes = table, initializer, processes
         self._dtype = compute_dtype(table.array.dtype)
         self._block_rows = max(_BLOCK_ELEMENTS // table.shape[1], 1)

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -22,7 +21,7 @@ class Partition:
 
     @classmethod
     def create(
-        cls, rows: int, shards: int | None, scheme: Any, default_shards: int = 1
+        cls, rows: int, shards: int | None, scheme: str | Sequence[int], default_shards: int = 1
     ) -> "Partition":
         """From `DistEmbedding`'s `input_dim`, `num_shards` and `partition`."""
         if isinstance(scheme, str):

@@ -5,13 +5,13 @@ Otherwise each shard gets its own part, numbered by its own rows. Users' loops r
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from tf_sparse.internals.graphs import compiling_with_xla
 from tf_sparse.ops.autodiff import Backward, attach_slices
 from tf_sparse.ops.picked import Picked
+from tf_sparse.ops.rows import Gradient
 from tf_sparse.transport.stack import Request, Stack, StackShard
 
 
@@ -29,7 +29,7 @@ def with_gradient(
     bags = request.bags
     weighted = bags is not None and bags.weighted
 
-    def backward(upstream: list[Any]) -> list[Any]:
+    def backward(upstream: list[Gradient]) -> list[Gradient]:
         tensors = [tf.convert_to_tensor(gradient) for gradient in upstream]
         gradients = _slices(stack, receiver, request, tensors)
         if bags is not None and weighted and read_rows is not None:
@@ -52,7 +52,7 @@ def with_mapped_gradient(
     """
     absent = stack.array.shape[0]
 
-    def backward(upstream: list[Any]) -> list[Any]:
+    def backward(upstream: list[Gradient]) -> list[Gradient]:
         of_rows, of_ids = upstream
         ids = tf.cast(of_ids.indices, tf.int64)
         stacked = Request(ids, [], None if request.present is None else ids < absent)
