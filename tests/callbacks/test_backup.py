@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import ROWS, assert_same_weights, examples, fit, run_python, small_model
 
-from tf_sparse import DistEmbedding, SparseAdam
+from tf_sparse import DistEmbedding, SparseAdam, save_checkpoint
 from tf_sparse.callbacks import BackupAndRestore
 
 
@@ -67,7 +67,7 @@ def test_sigterm_saves_and_exits(tmp_path, moment, steps, epochs):
         if int(model.optimizer.iterations) == steps - (moment == "on_train_batch_begin"):
             os.kill(os.getpid(), signal.SIGTERM)
 
-    heard = []
+    heard, later = [], keras.callbacks.History()
     handler = signal.signal(signal.SIGTERM, own := lambda *_: heard.append(True))
     try:
         model, striking = (
@@ -75,7 +75,8 @@ def test_sigterm_saves_and_exits(tmp_path, moment, steps, epochs):
             keras.callbacks.LambdaCallback(**{moment: strike}),
         )
         with pytest.raises(SystemExit, match="143"):
-            fit(model, 3, callbacks=[striking, BackupAndRestore(tmp_path, 1000)])
+            fit(model, 3, callbacks=[striking, BackupAndRestore(tmp_path, 1000), later])
+        assert len(later.epoch) == 3 - len(epochs), "a later callback missed a finished epoch"
         assert heard == [True] and int(model.optimizer.iterations) == steps
         resumed = small_model(SparseAdam())
         assert fit(resumed, 3, callbacks=[BackupAndRestore(tmp_path)]).epoch == epochs
@@ -97,3 +98,10 @@ signal.raise_signal(signal.SIGTERM)
 
 def test_sigterm_is_not_swallowed_after_fit_has_failed(tmp_path):
     run_python("-c", AFTER_A_FAILED_FIT, tmp_path, status=-signal.SIGTERM)
+
+
+def test_an_ordinary_checkpoint_is_not_replaced_silently(tmp_path):
+    model = small_model(SparseAdam())
+    save_checkpoint(model, tmp_path)
+    with pytest.warns(UserWarning, match="is not a backup"):
+        fit(model, 1, callbacks=[BackupAndRestore(tmp_path)])

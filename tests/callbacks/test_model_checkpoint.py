@@ -83,3 +83,10 @@ def test_a_missing_metric_warns_and_saves(tmp_path):
 def test_bad_arguments(tmp_path, options):
     with pytest.raises(ValueError, match=f"`{next(iter(options))}` must be"):
         ModelCheckpoint(tmp_path, **options)
+
+
+def test_a_damaged_checkpoint_is_passed_over_with_a_warning(tmp_path):
+    run(keeper := ModelCheckpoint(tmp_path), [1, 2])
+    (tmp_path / "checkpoint-000001/manifest.json").write_text("{")
+    with pytest.warns(UserWarning, match="checkpoint-000001/manifest.json is damaged"):
+        assert keeper.best == keeper.latest

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import weakref
 
 import compositions
@@ -9,7 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from compositions import IDS, KINDS, START, WAYS
+from compositions import DENSE_WAYS, IDS, KINDS, START, WAYS
 from helpers import mirrored
 
 import tf_sparse
@@ -37,7 +38,7 @@ def check(kind, way, **options):
 
 
 @every_kind
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [way for way in WAYS if way not in DENSE_WAYS])
 def test_one_step(kind, way):
     check(kind, way)
 
@@ -169,3 +170,58 @@ def test_a_regularizer_in_a_loop_refuses_the_mean_of_duplicates():
     model.compile(tf_sparse.SparseSGD(duplicates="mean"), "mse")
     with pytest.raises(ValueError, match='does not work with duplicates="mean"'):
         model.train_on_batch(IDS, np.zeros((len(IDS), 4)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "way", "replicas"),
+    [
+        *itertools.product(["plain", "sharded", "pooled"], DENSE_WAYS, [1]),
+        ("plain", "recomputed", 2),
+    ],
+)
+def test_ways_that_tensorflow_makes_dense_are_right_and_warn(kind, way, replicas, recwarn):
+    output, table, types = compositions.one_step(kind, way, mirrored(2) if replicas > 1 else None)
+    np.testing.assert_equal((output, table), expected("stock", way))
+    warned = any("updates the whole table" in str(warning.message) for warning in recwarn)
+    assert warned == (types != {tf.IndexedSlices})
+
+
+def test_a_penalty_that_cannot_reach_the_loss_is_refused():
+    with pytest.raises(ValueError, match=r"inside `keras\.remat`"):
+        compositions.one_step("regularized", "recomputed")
+    lookup = KINDS["regularized"]()
+    in_own_loop = tf.function(lambda: (tf.map_fn(lookup, IDS, tf.float32), lookup.losses))
+    with pytest.raises(ValueError, match="function of the caller"):
+        in_own_loop()
+
+
+@every_kind
+def test_stateless_call_reads_and_differentiates_the_given_values(kind):
+    lookup = KINDS[kind]()
+    values = [2 * weight.value for weight in lookup.trainable_variables]
+    with tf.GradientTape() as tape:
+        tape.watch(values)
+        rows, _ = lookup.stateless_call(values, [], IDS)
+    np.testing.assert_array_equal(rows, 2 * START[IDS])
+    gradients = map(tf.convert_to_tensor, tape.gradient(rows, values))
+    assert (
+        sum(float(tf.reduce_sum(gradient)) for gradient in gradients) == rows.shape.num_elements()
+    )
+
+
+def test_bag_weights_may_be_a_tensorflow_variable():
+    layer, weights = KINDS["weighted"]().table, tf.Variable(tf.ones(IDS.shape))
+    with tf.GradientTape() as tape:
+        pooled = layer(IDS, weights)
+    np.testing.assert_array_equal(tape.gradient(pooled, weights), START[IDS].sum(-1))
+
+
+def test_second_derivative_when_two_features_share_a_gradient():
+    tables = {name: tf_sparse.Table(10, 4, weights=START) for name in "ab"}
+    layer, scale = tf_sparse.DistEmbeddingCollection(tables), tf.constant(1.0)
+    with tf.GradientTape() as outer:
+        outer.watch(scale)
+        with tf.GradientTape() as inner:
+            loss = tf.add_n(list(layer({"a": IDS, "b": IDS}).values())) * scale
+        total = tf.reduce_sum(inner.gradient(loss, layer.weights)[0].values)
+    assert outer.gradient(total, scale) == total == 2 * 4 * IDS.size

@@ -85,6 +85,7 @@ def test_set_rows_enters_the_moving_average_as_in_keras():
         ("get_rows", ([1.0],), "must be integers"),
         ("set_rows", ([1, ROWS], np.ones((2, 4))), "has no id"),
         ("set_rows", ([1, 2], np.ones((2, 3))), r"needs real numbers of shape \(2, 4\)"),
+        ("set_rows", ([1], [[1e300] * 4]), "too large for float32"),
         ("set_rows", ([1], [["a"] * 4]), "needs real numbers"),
     ],
 )

@@ -1,6 +1,7 @@
 """Loading into a model that has changed since it was saved."""
 
 import contextlib
+import functools
 from pathlib import Path
 
 import keras
@@ -234,12 +235,11 @@ def test_another_optimizer_is_skipped_on_request(tmp_path):
     assert int(new.optimizer.iterations) == 0
 
 
-def encoded(*encoders):
+def encoded(*encoders, names=None):
     values = [keras.Input((1,), dtype=dtype) for _, dtype in encoders]
-    table = DistEmbedding(300, 2)
-    return keras.Model(
-        values, [table(layer(own)) for (layer, _), own in zip(encoders, values, strict=True)]
-    )
+    names = names or [None] * len(encoders)
+    parts = zip(encoders, names, values, strict=True)
+    return keras.Model(values, [DistEmbedding(300, 2, name=n)(e[0](own)) for e, n, own in parts])
 
 
 L = keras.layers
@@ -293,11 +293,58 @@ def test_preprocessing_that_sends_old_values_to_other_rows_warns(tmp_path, kind,
         load_checkpoint(model, tmp_path)
 
 
-def test_unnamed_encoders_may_be_reordered_but_not_changed(tmp_path):
-    def model(*bins):
-        return encoded(*(ENCODERS["Hashing"](num_bins=count) for count in bins))
+@pytest.mark.parametrize("names", ["ab", None])
+def test_unnamed_encoders_go_with_their_tables(tmp_path, names):
+    def model(bins, names):
+        return encoded(*(ENCODERS["Hashing"](num_bins=count) for count in bins), names=names)
 
-    save_checkpoint(model(100, 50), tmp_path)
-    load_checkpoint(model(50, 100), tmp_path)
-    with pytest.warns(UserWarning, match='"num_bins": 100.*is now.*"num_bins": 200'):
-        load_checkpoint(model(50, 200), tmp_path)
+    save_checkpoint(model([100, 50], names), tmp_path)
+    if names:
+        load_checkpoint(model([50, 100], "ba"), tmp_path)
+    with pytest.warns(UserWarning, match="old ids") as caught:
+        load_checkpoint(model([50, 100], names), tmp_path)
+    assert len(caught) == 2
+
+
+def test_a_name_that_looks_like_a_default_still_counts(tmp_path):
+    class UserTower(keras.Sequential):
+        pass
+
+    class ItemTower(keras.Sequential):
+        pass
+
+    def wrap(_, kinds):
+        kind = next(kinds)
+        layers = [keras.Input((3,), dtype="int64"), DistEmbedding(ROWS, 4)]
+        return kind(layers, name=f"{kind.__name__[:4].lower()}_tower")
+
+    old, new = (
+        towers("ab", wrap=functools.partial(wrap, kinds=iter(kinds)))
+        for kinds in ([UserTower, ItemTower], [ItemTower, UserTower])
+    )
+    saved(old, tmp_path)
+    load_checkpoint(new, tmp_path)
+    np.testing.assert_equal(*(own.get_layer("user_tower").get_weights() for own in (old, new)))
+
+
+def side_by_side(*tables):
+    ids = keras.Input((), dtype="int64")
+    return keras.Model(ids, [DistEmbedding(rows, 2, name=name)(ids) for rows, name in tables])
+
+
+def test_skip_mismatch_does_not_guess_among_unnamed_tables_of_one_shape(tmp_path):
+    save_checkpoint(side_by_side((9, None), (9, None)), tmp_path)
+    report = load_checkpoint(side_by_side((9, None)), tmp_path, skip_mismatch=True)
+    assert report.loaded == [] and "unclear: name it" in str(report)
+    named = side_by_side((9, "u"), (9, "i"), (7, "new"))
+    assert load_checkpoint(named, tmp_path, skip_mismatch=True).skipped == ["new/embeddings"]
+
+
+def test_version_1_says_when_names_overrule_order():
+    ids = keras.Input((3,), dtype="int64")
+    head = keras.layers.Dense(1, name="head")(
+        keras.ops.tile(keras.ops.cast(ids, "float32"), [1, 4])
+    )
+    rows = DistEmbedding(ROWS, 4, name="table")(keras.ops.cast(head * 0, "int64"))
+    with pytest.warns(UserWarning, match="matched by their layers' names"):
+        assert len(load_checkpoint(keras.Model(ids, rows), VERSION_1 / "checkpoint").loaded) == 3

@@ -158,6 +158,7 @@ def test_a_failed_export_leaves_the_older_one_and_a_good_one_leaves_other_files(
     tf_sparse.export(around("sharded"), tmp_path)
     (tmp_path / "assets.extra").mkdir()
     (tmp_path / "assets.extra/warmup").write_text("mine")
+    (tmp_path / "variables/variables.index.bak").write_text("mine")
     before, newer, rename = contents(tmp_path), around("weighted"), tf.io.gfile.rename
     for failing in itertools.count():
         moves = itertools.count()

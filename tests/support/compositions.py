@@ -149,6 +149,17 @@ def _nested_function(lookup, way=lambda lookup, ids: lookup(ids)):
     return Applied(lookup, lambda _, ids: function(ids))
 
 
+def _function_in_a_loop(lookup):
+    function = tf.function(lambda ids: lookup(ids))
+    return Applied(lookup, lambda _, ids: _while_loop(function, ids))
+
+
+def _recomputed(lookup, ids):
+    return keras.remat(lambda scale: lookup(ids) * scale)(tf.ones([]))
+
+
+# TensorFlow gives these a gradient for the whole table.
+DENSE_WAYS = ["recomputed", "recomputed loop", "function in a loop"]
 WAYS = {
     "twice": _applying(lambda lookup, ids: lookup(ids[:, :2]) + lookup(ids[:, 1:])),
     "nested model": _nested_model,
@@ -166,6 +177,11 @@ WAYS = {
     "vectorized_map": _applying(lambda lookup, ids: tf.vectorized_map(lambda i: lookup(i), ids)),
     "nested function": _nested_function,
     "loop in a nested function": lambda lookup: _nested_function(lookup, _while_loop),
+    "recomputed": _applying(_recomputed),
+    "recomputed loop": _applying(
+        lambda lookup, ids: _recomputed(lambda i: _while_loop(lookup, i), ids)
+    ),
+    "function in a loop": _function_in_a_loop,
     "second derivative": _applying(_scaled_by_a_gradient),
 }
 

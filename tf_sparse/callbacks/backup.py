@@ -1,6 +1,7 @@
 """Lets a killed `fit` resume."""
 
 import os
+import warnings
 
 import tensorflow as tf
 
@@ -23,7 +24,8 @@ class BackupAndRestore(SavingCallback):
         backup_dir: A folder for this job alone, which all workers see.
         save_freq: `"epoch"`, or a number of batches. As in Keras, a job resumed from the middle of
             an epoch keeps its weights and starts that epoch again.
-        delete_checkpoint: Whether to delete the backup when `fit` ends.
+        delete_checkpoint: Whether to delete the backup when `fit` ends. One that is kept
+            makes a later `fit` resume from it too.
     """
 
     def __init__(
@@ -38,7 +40,7 @@ class BackupAndRestore(SavingCallback):
         if not self.backup_dir:
             raise ValueError("`backup_dir` must not be empty.")
         self.delete_checkpoint = delete_checkpoint
-        self._termination = TerminationWatch()
+        self._termination, self._saved_to_exit = TerminationWatch(), False
 
     @property
     def _directory(self) -> str:
@@ -54,29 +56,42 @@ class BackupAndRestore(SavingCallback):
             load_checkpoint(self.model, self._directory, verbose=self._verbose)
             with processes.together():
                 epoch = manifest.Manifest.read(self._directory).epoch
+            if epoch is None:
+                warnings.warn(
+                    f"The checkpoint in {self.backup_dir} is not a backup, but BackupAndRestore "
+                    "will replace it. To keep it, stop now and give the callback another folder.",
+                    stacklevel=2,
+                )
         resume_fit_at(self.model, epoch)
+        self._epoch, self._saved_to_exit = (epoch or 0) - 1, False
         self._termination.begin(processes)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        if self._saved_to_exit:
+            self._termination.exit()
         super().on_epoch_begin(epoch, logs)
         resume_fit_at(self.model, None)  # or a later `fit` would start there too
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._save(self._epoch, self._is_due_after(batch), self._termination.is_asked_for())
+        if self._saved_to_exit:
+            self._termination.exit()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        """The exit waits until the other callbacks have seen this epoch, which will not recur."""
         self._save(epoch + 1, self.save_freq == "epoch", self._termination.is_asked_for(now=True))
 
     def _save(self, epoch: int, is_due: bool, exits: bool) -> None:
         if is_due or exits:
             save(self.model, self._directory, self._verbose, epoch)
-            if exits or self._termination.is_asked_for(now=True):
-                self._termination.exit()
+            self._saved_to_exit = exits or self._termination.is_asked_for(now=True)
 
     def on_train_end(self, logs: Logs = None) -> None:
         resume_fit_at(self.model, None)
-        if self._termination.is_asked_for(now=True):  # which also waits for all workers
-            self._save(self._epoch + 1, is_due=True, exits=True)
+        if not self._saved_to_exit:  # asking also waits for all workers
+            self._save(self._epoch + 1, False, self._termination.is_asked_for(now=True))
+        if self._saved_to_exit:
+            self._termination.exit()
         self._termination.end()
         processes = self._processes
         with processes.together():

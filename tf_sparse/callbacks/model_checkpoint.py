@@ -1,6 +1,5 @@
 """Keeps the best and the latest checkpoints of a run."""
 
-import contextlib
 import math
 import os
 import re
@@ -75,8 +74,12 @@ class ModelCheckpoint(SavingCallback):
     def _read_scores(self) -> dict[str, Score | None]:
         scores = {}
         for path in self._folders().values():
-            with contextlib.suppress(FileNotFoundError, ValueError):  # unfinished, or not ours
+            try:
                 scores[path] = Manifest.read(path).score
+            except FileNotFoundError:
+                continue  # it is unfinished
+            except ValueError as error:
+                warnings.warn(f"ModelCheckpoint ignores a folder, because {error}", stacklevel=3)
         return scores
 
     def _best_of(self, scores: dict[str, Score | None]) -> str | None:
@@ -102,13 +105,15 @@ class ModelCheckpoint(SavingCallback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         always = self.save_freq == "epoch" and not self.save_best_only
-        if self.save_best_only and self.monitor not in (logs or {}):
+        # Whoever only wants the latest need not validate.
+        wants_best = self.save_best_only or self.monitor != "val_loss"
+        if wants_best and self.monitor not in (logs or {}):
             warnings.warn(
                 f"ModelCheckpoint monitors '{self.monitor}', but the logs have only "
-                f"{list(logs or {})}. It saves this epoch anyway.",
+                f"{list(logs or {})}. This epoch cannot be the best.",
                 stacklevel=2,
             )
-            always = True
+            always |= self.save_best_only
         self._consider(self._score(logs), always)
 
     def _score(self, logs: Logs) -> Score | None:

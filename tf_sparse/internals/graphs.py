@@ -36,6 +36,14 @@ def enclosing_graphs() -> Iterator[tf.Graph]:
         graph = graph.outer_graph if _is_control_flow(graph) else None
 
 
+def is_nested_in_current(graph: tf.Graph | None) -> bool:
+    """Whether it is that of a loop, a branch or a function that the current graph has called."""
+    current = current_graph()
+    while graph is not None and graph is not current:
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
+
+
 def outside_control_flow() -> AbstractContextManager[object]:
     """New ops go to the function around the current loops and branches."""
     if not in_control_flow():
@@ -116,4 +124,10 @@ def _tf_sparse_aliases(op: tf.Operation, reads: MutableSet[Any], writes: object)
 
 def new_variable_at_each_run(dtype: tf.DType) -> tf.Tensor:
     """Returns the handle of a scalar without a value, which is freed with that handle."""
-    return tf.raw_ops.VarHandleOp(dtype=dtype, shape=[], shared_name=context.anonymous_name())
+
+    # In a function, because `tf.custom_gradient` takes any such op that it sees for a weight.
+    @tf.function(autograph=False)
+    def create() -> tf.Tensor:
+        return tf.raw_ops.VarHandleOp(dtype=dtype, shape=[], shared_name=context.anonymous_name())
+
+    return create.get_concrete_function()()

@@ -70,6 +70,16 @@ def child_layers(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers(include_self=False, recursive=False)
 
 
+def layers_after(layer: keras.Layer) -> Iterator[keras.Operation]:
+    """Yields what takes its output in a functional model, directly or not, nearest first."""
+    found = [layer]
+    for earlier in found:
+        for later in (node.operation for node in earlier._outbound_nodes):
+            if later not in found:
+                found.append(later)
+                yield later
+
+
 def default_name(kind: type) -> str:
     """Keras names a layer of this class so, and adds a number from the second on."""
     return naming.to_snake_case(kind.__name__)

@@ -78,6 +78,7 @@ USES = {
         "_model_variables_moving_average",
         "_trainable_variables",
     ],
+    "keras:Operation.__init__": ["_outbound_nodes"],
     "keras.src.ops.function:Function.__init__": ["_inputs_struct"],
     "keras.src.optimizers.base_optimizer:BaseOptimizer.build": ["_accumulated_gradients"],
     "keras.src.trainers.epoch_iterator:EpochIterator.reset": ["_num_batches", "data_adapter"],

@@ -20,7 +20,8 @@ def look_up(
     """Returns a row for each bag of each feature. Without a combiner, each id is its own bag."""
     back_end = BackEnd.of_lookup(stack.compute_dtype, stack.shards[0].variable.device)
     on_stacks_device = placed(None if back_end is BackEnd.EXPORT else stack.lookup_device)
-    if back_end is BackEnd.KERNEL and stack.regularizer is None and _gains_by_fusing(features):
+    needs_rows = stack.regularizer is not None or stack.has_stand_ins
+    if back_end is BackEnd.KERNEL and not needs_rows and _gains_by_fusing(features):
         with on_stacks_device:
             request = kernel_bags.request_for(features, transport.may_raise_alone)
             return transport.look_up(stack, request, back_end)

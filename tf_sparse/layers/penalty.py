@@ -36,7 +36,9 @@ class Penalties:
     def of(self, stack: Stack, transport: Transport) -> "RowPenalty | None":
         if stack.regularizer is None:
             return None
-        return self._by_stack.setdefault(stack, RowPenalty(self, stack, transport))
+        if stack not in self._by_stack:
+            self._by_stack[stack] = RowPenalty(self, stack, transport)
+        return self._by_stack[stack]
 
     def take_new(self) -> list[tf.Tensor]:
         """Returns the losses that have come up since the last call."""
@@ -48,6 +50,10 @@ class Penalties:
     def settle(self) -> None:
         """Computes the losses of noted ids, or raises if some lookup could leave no trace."""
         if graphs.current_graph() is not self.graph:
+            for stack in self._by_stack if graphs.is_nested_in_current(self.graph) else []:
+                raise _refusal(
+                    stack.array.path, "a loop, a branch or a tf.function of the caller's"
+                )
             return
         for penalty in self._by_stack.values():
             penalty.settle()
@@ -65,6 +71,8 @@ class RowPenalty:
         self._counted: dict[tf.Graph | None, tf.Tensor] = {}  # the ids, in each graph
         self._noted: tf.Tensor | None = None  # the handle of a set of ids
         self._obstacle: str | None = None
+        self._off_the_tape = False
+        stack.has_extra_occurrences = False
 
     def add(self, request: Request, found: tf.Tensor, back_end: BackEnd) -> None:
         """Takes a request without bags, and the rows that it found."""
@@ -74,6 +82,7 @@ class RowPenalty:
         if back_end is BackEnd.MAPPED:
             self._obstacle = "tf.vectorized_map"
         elif graph is self._layer.graph:
+            self._off_the_tape |= not graphs.tape_is_recording()
             self._count(ids, found)
         elif not any(outer is self._layer.graph for outer in graphs.enclosing_graphs()):
             self._obstacle = "a nested tf.function"
@@ -89,6 +98,9 @@ class RowPenalty:
         stack = self._stack
         if self._obstacle:
             raise _refusal(stack.array.path, self._obstacle)
+        needs_tape = graphs.tape_is_recording() and not self._transport.regularizes_at_owner
+        if self._off_the_tape and needs_tape:
+            raise _refusal(stack.array.path, "`keras.remat`, or other code that no tape records")
         if self._noted is None:
             return
         with tf.device("CPU:0"):
@@ -122,7 +134,12 @@ class RowPenalty:
         is_first = tf.equal(tf.gather(first, group), positions)[tf.size(earlier) :]
         assert self._stack.regularizer is not None
         penalty = self._stack.regularizer(tf.boolean_mask(found, is_first))
-        self.losses.append(self._transport.penalty_in_loss(penalty))
+        if self._transport.regularizes_at_owner:
+            # Only a row's owner can count it once. This value is for the logs, where Keras divides
+            # it by the number of replicas.
+            context = tf.distribute.get_replica_context()
+            penalty = tf.stop_gradient(penalty) * (context.num_replicas_in_sync if context else 1)
+        self.losses.append(penalty)
 
 
 def _refusal(table: str, place: str) -> ValueError:

@@ -14,7 +14,7 @@ def get_rows(tables: TableSet, table: str, ids: ArrayLike) -> np.ndarray:
     tables.transport.finish_steps()
     with stack.processes.together():
         given = _checked_ids(ids, span.shape[0], span.path)
-    rows = tables.transport.read_rows(stack, span.first + given.ravel())
+    rows = tables.transport.get_rows(stack, span.first + given.ravel())
     return rows.reshape(*given.shape, *span.shape[1:])
 
 
@@ -29,7 +29,14 @@ def set_rows(tables: TableSet, table: str, ids: ArrayLike, rows: ArrayLike) -> N
                 f"'{span.path}' needs real numbers of shape {expected}, a row for each id. "
                 f"Received: {values.dtype} of shape {values.shape}"
             )
-        values = values.astype(span.array.dtype.as_numpy_dtype).reshape(-1, *span.shape[1:])
+        finite = np.isfinite(values)
+        with np.errstate(over="ignore"):
+            values = values.astype(span.array.dtype.as_numpy_dtype)
+        if np.any(finite & np.isinf(values)):
+            raise ValueError(
+                f"The rows for '{span.path}' have values too large for {values.dtype}."
+            )
+        values = values.reshape(-1, *span.shape[1:])
     _check_same_everywhere(tables, span.path, given, values)
     distinct, from_end = np.unique(given.ravel()[::-1], return_index=True)
     for state in stack.optimizer_states:

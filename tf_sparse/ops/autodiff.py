@@ -8,7 +8,6 @@ So there a lookup reads through an alias, and its gradient leaves by way of a `_
 """
 
 import itertools
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -107,16 +106,14 @@ def _can_bypass(variable: tf.Variable) -> bool:
 
 
 def _as_dense(variable: tf.Variable, table: str, slices: tf.IndexedSlices) -> tf.Tensor:
-    situation = "Under XLA, a persistent tape or nested tapes, a loop or a branch"
-    remedy = "Look the rows up outside it, or use jit_compile=False and one ordinary tape."
+    """This is what stock Keras gives. Our optimizers warn of it."""
     shape = tf.get_static_value(slices.dense_shape)
     if slices.dtype != variable.dtype or variable.shape != shape:
-        raise ValueError(f"{situation} cannot pass on the gradient of '{table}'. {remedy}")
-    warnings.warn(
-        f"{situation} gives '{table}' a gradient for every row, so each step updates the whole "
-        f"table. {remedy}",
-        stacklevel=2,
-    )
+        raise ValueError(
+            "Under XLA, a persistent tape or nested tapes, a loop or a branch cannot pass on the "
+            f"gradient of '{table}'. Look the rows up outside it, or use jit_compile=False and one "
+            "ordinary tape."
+        )
     return tf.math.unsorted_segment_sum(slices.values, slices.indices, shape[0])
 
 

@@ -102,7 +102,7 @@ def outside(rows: int | tf.Tensor) -> list[Part]:
     return ["is outside [0, ", limit, "). Map the ids into range, or make the table larger."]
 
 
-def standardize(gradient: object, shape: tf.TensorShape, table: str) -> Gradient:
+def standardize(gradient: Gradient, shape: tf.TensorShape, table: str) -> Gradient:
     """Converts a gradient to tensors, and refuses one whose type or known shape cannot fit."""
 
     def refuse(cause: str) -> ValueError:

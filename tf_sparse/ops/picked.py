@@ -62,6 +62,7 @@ class Picked(NamedTuple):
 def _spread_gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
     """For the gradient of a gradient."""
     *matrices, _, picks, scales = op.inputs
+    matrices = tf.identity_n(matrices)  # a tape would give a repeated one its total each time
     ones = tf.ones([tf.size(picks) - tf.size(scales)])
     with tf.GradientTape() as tape:
         tape.watch([*matrices, scales])

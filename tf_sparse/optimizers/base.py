@@ -17,7 +17,14 @@ from tf_sparse.optimizers.target import Target, is_table
 from tf_sparse.optimizers.writer import Writer, warn_once
 from tf_sparse.storage.devices import placed
 from tf_sparse.storage.shard import Weight, name_of, shards_of
+from tf_sparse.transport.stack import stack_of
 from tf_sparse.transport.update import DeliveryOptions, WeightGradient
+
+_DENSE_GRADIENT = (
+    "'{}' has a gradient for every row, so each step updates the whole table. That happens when "
+    "`layer.embeddings` is used directly, under `keras.remat`, when a loop calls a tf.function "
+    "that looks it up, and in a loop or a branch under XLA or a persistent tape."
+)
 
 LearningRate: TypeAlias = (
     float | keras.optimizers.schedules.LearningRateSchedule | Callable[[], float | tf.Tensor]
@@ -164,6 +171,8 @@ def gradients_by_weight(
         if optimizer.gradient_accumulation_steps:
             pairs = zip(own, shards, passed, strict=True)
             own = [no_slices(s) if g is None and is_passed else g for g, s, is_passed in pairs]
+        if stack_of(weight) and any(isinstance(gradient, tf.Tensor) for gradient in own):
+            warn_once(optimizer, _DENSE_GRADIENT.format(name_of(weight)))
         targets = [target for shard in shards for target in optimizer._targets(shard)]
         result.append(WeightGradient(weight, own, targets))
     return result

@@ -1,13 +1,14 @@
 """Notices when a model's preprocessing would send old values to other rows than it did."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.internals.models import vocabulary_of
+from tf_sparse.internals.models import layers_after, vocabulary_of
+from tf_sparse.layers.base import TableLayer
 from tf_sparse.saving.manifest import Encoder
 from tf_sparse.saving.names import named_layers
 
@@ -25,8 +26,9 @@ _SETTINGS = {
 class _Current:
     """One such layer of the model."""
 
-    def __init__(self, layer: keras.Layer, kind: type, names: list[str]) -> None:
+    def __init__(self, layer: keras.Layer, kind: type, given: list[str], names: list[str]) -> None:
         self.layer, self.names = layer, names
+        self.name = "/".join(dict.fromkeys([*given, layer.name]))
         self._has_vocabulary = _SETTINGS[kind] is _LOOKUP_SETTINGS
         values = {name: np.array(getattr(layer, name, None)).tolist() for name in _SETTINGS[kind]}
         self._settings = f"{kind.__name__} {json.dumps(values, default=repr)}"
@@ -40,8 +42,7 @@ class _Current:
             pairs = tf.concat([tf.fingerprint(tokens), tf.bitcast(ids, tf.uint8)], 1)
             total = tf.fingerprint(pairs).numpy().view("<u8").sum()
             size = int(ids.numpy().max(initial=-1)) + 1
-        name = "/".join(dict.fromkeys([*self.names, self.layer.name]))
-        return Encoder(name, self.names, self._settings, size, f"{total:016x}")
+        return Encoder(self.name, self.names, self._settings, size, f"{total:016x}")
 
     def change_since(self, saved: Encoder) -> str | None:
         if saved.settings != self._settings:
@@ -52,8 +53,9 @@ class _Current:
 
 
 def _encoders(model: keras.Model) -> list[_Current]:
+    names_by_layer = {id(layer): names for layer, names in named_layers(model)}
     found = {
-        id(layer): _Current(layer, kind, names)
+        id(layer): _Current(layer, kind, names, names or _next_names(layer, names_by_layer))
         for layer, names in named_layers(model)
         for kind in _SETTINGS
         if isinstance(layer, kind) and not getattr(layer, "invert", False)
@@ -61,23 +63,33 @@ def _encoders(model: keras.Model) -> list[_Current]:
     return list(found.values())
 
 
+def _next_names(layer: keras.Layer, names_by_layer: dict[int, list[str]]) -> list[str]:
+    """In a functional model, an unnamed layer goes by the table that it feeds."""
+    for later in layers_after(layer):
+        if isinstance(later, TableLayer | keras.layers.Embedding):
+            return [*names, "<input>"] if (names := names_by_layer.get(id(later))) else []
+    return []
+
+
 def fingerprints(model: keras.Model) -> list[Encoder]:
     return [encoder.fingerprint() for encoder in _encoders(model)]
 
 
 def changes(saved: Sequence[Encoder], model: keras.Model) -> Iterator[str]:
-    """Layers go by their given names. Of the rest, those that have not changed find each other."""
-    saved, current, pairs = list(saved), _encoders(model) if saved else [], []
-    for by_name in (True, False):
-        for unchanged in (True, False):
-            for old in list(saved):
-                named_alike = (c for c in current if not by_name or c.names == old.layers != [])
-                new = next(
-                    (c for c in named_alike if not (unchanged and c.change_since(old))), None
-                )
-                if new:
-                    pairs += [] if unchanged else [(old, new)]
-                    saved.remove(old)
-                    current.remove(new)
+    """Layers go by name, and the rest in order, unless some were added or dropped."""
+    old_rest, new_rest, pairs = list(saved), _encoders(model) if saved else [], []
+
+    def pair_off(belong_together: Callable[[Encoder, _Current], bool]) -> None:
+        for old in list(old_rest):
+            if new := next((own for own in new_rest if belong_together(old, own)), None):
+                pairs.append((old, new))
+                old_rest.remove(old)
+                new_rest.remove(new)
+
+    pair_off(lambda old, new: old.layers == new.names != [])
+    if len(old_rest) != len(new_rest):
+        pair_off(lambda old, new: not new.change_since(old))
+    pair_off(lambda old, new: True)
     for old, new in pairs:
-        yield f"Layer '{new.fingerprint(0).name}' {new.change_since(old)}"
+        if change := new.change_since(old):
+            yield f"Layer '{new.name}' {change}"

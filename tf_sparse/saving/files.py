@@ -26,6 +26,8 @@ _DAMAGE = (
 
 def checked_path(directory: str | os.PathLike[str]) -> str:
     """Returns a local path as a plain one. Refuses a path that could be saved to but not loaded."""
+    if not isinstance(directory, str | bytes | os.PathLike):
+        raise TypeError(f"The checkpoint's folder must be a path. Received: {directory!r}")
     path = os.fsdecode(directory).removeprefix("file://")
     if not path:
         raise ValueError("The checkpoint's folder must not be an empty string.")

@@ -76,6 +76,15 @@ def _match_weights(manifest: Manifest, model: keras.Model, matching: Matching) -
     if manifest.version == 1:
         saved, weights = named_by_path(saved, model), named_by_path(weights, model)
     matching.match_weights(saved, weights)
+    # Version 1 was written to be matched by order. A collection's tables always went by name.
+    in_order = zip(*([a for a in own if not a.table] for own in (saved, weights)), strict=False)
+    moved = [new.name for old, new in in_order if matching.sources.get(new.key, old) is not old]
+    if manifest.version == 1 and moved and not matching.skip_mismatch:
+        warnings.warn(
+            f"The layers are in another order than in this checkpoint, so {moved} are matched by "
+            "their layers' names. If the names were changed and not the order, change them back.",
+            stacklevel=3,
+        )
     return own
 
 
@@ -108,6 +117,6 @@ def _warn(manifest: Manifest, model: keras.Model, matching: Matching) -> None:
     for change in encoders.changes(manifest.encoders, model):
         warnings.warn(
             f"{change}, so old ids would now read other rows of its table. Keep the saved "
-            "settings and only append to a vocabulary, or call the table's `reset_rows`.",
+            "settings and vocabulary, and only append to that. Or call the table's `reset_rows`.",
             stacklevel=3,
         )

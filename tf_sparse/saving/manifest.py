@@ -52,6 +52,18 @@ class Array:
         """Its name within its layer or optimizer, less any number that Keras has made up."""
         return re.sub(r"^variable_\d+$", "variable", self.path.rsplit("/", 1)[-1])
 
+    @property
+    def is_named(self) -> bool:
+        """Whether a user gave it a name. One in angle brackets is only that of a class."""
+        return any(not name.startswith("<") for name in self.layers)
+
+    @property
+    def full_name(self) -> str:
+        """A path may lack the name of a model around the layer."""
+        known = self.name.split("/")
+        outer = (name for name in self.layers if name not in known and not name.startswith("<"))
+        return "/".join([*outer, self.name])
+
     def part_bundle(self, part: int) -> str:
         return f"{self.key}-part{part}"
 

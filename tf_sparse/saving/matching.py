@@ -1,21 +1,19 @@
 """Decides which saved array goes into which of a model's, without reading or writing any."""
 
-import difflib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TypeVar
 
 import tensorflow as tf
 
+from tf_sparse.saving.alignment import aligned
 from tf_sparse.saving.manifest import Array
 
 K = TypeVar("K", bound=Hashable)
 
 _FOR_WEIGHTS = "Pass skip_mismatch=True to load the rest, and leave those as they are."
-_FOR_STATE = (
-    "For the weights alone, pass optimizer=False or load before `compile`. With "
-    "skip_mismatch=True, the state that fits is loaded too."
-)
+_FOR_OPTIMIZER = "For the weights alone, pass optimizer=False or load before `compile`."
+_FOR_STATE = f"{_FOR_OPTIMIZER} With skip_mismatch=True, the state that fits is loaded too."
 _MOST_NAMED = 20
 
 
@@ -72,27 +70,30 @@ class Matching:
     def refuse_state(self, own: Sequence[Array], saved_kind: str | None, own_kind: str) -> None:
         self._problems.append(f"It has the state of {saved_kind}, but the model has {own_kind}.")
         self.reasons |= {array.key: f"the checkpoint is of {saved_kind}" for array in own}
-        self._raise_problems(_FOR_STATE)
+        self._raise_problems(_FOR_OPTIMIZER)
 
     def _match_in_order(self, saved: list[Array], own: list[Array], by_name: bool) -> None:
         if len(saved) == len(own) and not self.skip_mismatch:
             pairs = list(zip(saved, own, strict=True))
         else:
-            pairs = _aligned(saved, own)
+            pairs = aligned(saved, own)
             if not by_name and len(saved) != len(own):  # order cannot say what was renamed
-                pairs = [(old, new) for old, new in pairs if not (old.layers and new.layers)]
+                pairs = [pair for pair in pairs if not _names_differ(*pair)]
         for source, array in pairs:
-            if by_name or not (source.layers and array.layers):
+            if by_name or not _names_differ(source, array):
                 self._pair(source, array)
             elif self.skip_mismatch:
-                self.reasons[array.key] = f"the checkpoint has '{source.name}' in its place"
+                self.reasons[array.key] = f"the checkpoint has '{source.full_name}' in its place"
             else:
-                self.renamed.append(f"'{_full_name(source)}' into '{_full_name(array)}'")
+                self.renamed.append(f"'{source.full_name}' into '{array.full_name}'")
                 self._pair(source, array)
         paired = {id(array) for pair in pairs for array in pair}
+        unused = [array for array in saved if id(array) not in paired]
         for array in (array for array in own if id(array) not in paired):
             self._missing(array)
-        for array in (array for array in saved if id(array) not in paired):
+            if any(s.shape == array.shape and not _names_differ(s, array) for s in unused):
+                self.reasons[array.key] = "its place among the saved arrays is unclear: name it"
+        for array in unused:
             self._left_over(array)
 
     def _pair(self, source: Array, array: Array) -> None:
@@ -102,16 +103,18 @@ class Matching:
         saved = f"{source.dtype} of shape {tuple(source.shape)}"
         self.reasons[array.key] = f"the checkpoint has {saved}"
         self._problems.append(
-            f"'{array.name}' is {array.dtype} of shape {tuple(array.shape)}, but the checkpoint "
-            f"has '{source.name}' in its place, which is {saved}."
+            f"'{array.full_name}' is {array.dtype} of shape {tuple(array.shape)}, but the checkpoint "
+            f"has '{source.full_name}' in its place, which is {saved}."
         )
 
     def _missing(self, array: Array) -> None:
         self.reasons[array.key] = "it is not in the checkpoint"
-        self._problems.append(f"'{array.name}' is not among the checkpoint's arrays.")
+        self._problems.append(f"'{array.full_name}' is not among the checkpoint's arrays.")
 
     def _left_over(self, array: Array) -> None:
-        self._problems.append(f"The checkpoint's '{array.name}' is not among the model's arrays.")
+        self._problems.append(
+            f"The checkpoint's '{array.full_name}' is not among the model's arrays."
+        )
 
     def _raise_problems(self, remedy: str) -> None:
         if self._problems and not self.skip_mismatch:
@@ -144,31 +147,10 @@ def _same_names(
     return equal + [(old, new) for old, new in moved if olds.count(old) == news.count(new) == 1]
 
 
-def _aligned(saved: list[Array], own: list[Array]) -> list[tuple[Array, Array]]:
-    """Pairs arrays in order, around those that were added or dropped, as `diff` pairs lines."""
-
-    def kind(array: Array) -> Hashable:
-        return bool(array.layers), "embeddings" if array.table else array.variable
-
-    def signature(array: Array) -> Hashable:
-        return kind(array), *array.shape
-
-    def gaps(
-        old: list[Array], new: list[Array], *keys: Callable[[Array], Hashable]
-    ) -> list[tuple[Array, Array]]:
-        if not keys:
-            return list(zip(old, new, strict=True)) if len(old) == len(new) else []
-        before, after = list(map(keys[0], old)), list(map(keys[0], new))
-        matcher = difflib.SequenceMatcher(None, before, after, autojunk=False)
-        pairs: list[tuple[Array, Array]] = []
-        for tag, i, j, k, m in matcher.get_opcodes():
-            pairs += gaps(old[i:j], new[k:m], *(() if tag == "equal" else keys[1:]))
-        return pairs
-
-    # The same kinds in the same order have only been reshaped, whatever shapes happen to recur.
-    if list(map(kind, saved)) == list(map(kind, own)):
-        return gaps(saved, own)
-    return gaps(saved, own, signature, kind)
+def _names_differ(source: Array, array: Array) -> bool:
+    """For arrays that were not matched by name. Gaining or losing a name is no difference."""
+    both = bool(source.layers and array.layers) and source.is_named == array.is_named
+    return both and source.layers != array.layers
 
 
 def _fits(source: Array, array: Array) -> bool:
@@ -186,8 +168,3 @@ def _fits(source: Array, array: Array) -> bool:
 def _is_learning_rate(array: Array) -> bool:
     """A schedule has none."""
     return array.weight is None and array.variable == "learning_rate"
-
-
-def _full_name(array: Array) -> str:
-    """A path may lack the name of a model around the layer."""
-    return "/".join([*(name for name in array.layers if name not in array.name), array.name])

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 import keras
@@ -41,14 +41,30 @@ def given_names(model: keras.Model) -> dict[int, list[str]]:
             # A layer may also hold another's weight.
             made_it = variable.path.split("/")[-2:-1] == [layer.name]
             ways[id(variable)].append((made_it, names[::-1]))
-    result = {}
+    result, hints = {}, _class_hints(model)
     for key, found in ways.items():
         backwards = [names for made_it, names in found if made_it] or [names for _, names in found]
         common = itertools.takewhile(
             lambda level: len(set(level)) == 1, zip(*backwards, strict=False)
         )
-        result[key] = [level[0] for level in common][::-1]
+        result[key] = [level[0] for level in common][::-1] or hints.get(key, [])
     return result
+
+
+def _class_hints(model: keras.Model) -> dict[int, list[str]]:
+    """A layer that is the only one of a user's class goes by that class, as in "<user_tower>".
+
+    Its name may well be a given one that looks like Keras's default.
+    """
+    layers = [layer for layer in all_layers(model) if layer is not model]
+    counts = Counter(map(type, layers))
+    return {
+        id(variable): [f"<{default_name(type(layer))}>"]
+        for layer in reversed(layers)  # so that the outermost wins
+        if counts[type(layer)] == 1
+        and not type(layer).__module__.startswith(("keras.", "tf_sparse."))
+        for variable in layer.variables
+    }
 
 
 def named_by_path(arrays: Sequence[Array], model: keras.Model) -> list[Array]:

@@ -18,9 +18,13 @@ class LoadReport:
     def __init__(self, matching: Matching, saved: Sequence[Array], own: Sequence[Array]) -> None:
         sources, used = matching.sources, {source.key for source in matching.sources.values()}
         self._lines = [
-            *((a.name, "loaded", _change(sources[a.key], a)) for a in own if a.key in sources),
-            *((a.name, "skipped", matching.reasons[a.key]) for a in own if a.key not in sources),
-            *((array.name, "unused", "") for array in saved if array.key not in used),
+            *((a.full_name, "loaded", _change(sources[a.key], a)) for a in own if a.key in sources),
+            *(
+                (a.full_name, "skipped", matching.reasons[a.key])
+                for a in own
+                if a.key not in sources
+            ),
+            *((array.full_name, "unused", "") for array in saved if array.key not in used),
         ]
         self.loaded, self.skipped, self.unused = (
             [name for name, outcome, _ in self._lines if outcome == wanted]
@@ -34,7 +38,7 @@ class LoadReport:
 
 
 def _change(source: Array, array: Array) -> str:
-    notes = [f"from '{source.name}'"] if source.name != array.name else []
+    notes = [f"from '{source.full_name}'"] if source.name != array.name else []
     if source.shape != array.shape:
         notes.append(f"the first {source.shape[0]:,} of {array.shape[0]:,} rows")
     if source.dtype != array.dtype:

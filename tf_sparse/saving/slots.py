@@ -32,7 +32,7 @@ def with_weights(
             candidates = [own for own in variables[prefix] if array.table in (None, *own)]
             active = [own for own in candidates if next(iter(own.values())).key in trained]
             candidates = active if len(active) == counts[name, array.table] else candidates
-            if candidates:
+            if candidates and counts[name, array.table] % len(candidates) == 0:
                 tables = candidates[seen[name, array.table] % len(candidates)]
                 seen[name, array.table] += 1
                 weight, slot = _owner(array, tables, name[len(prefix) + 1 :])

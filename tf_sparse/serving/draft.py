@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 
 import tensorflow as tf
 
 GRAPH_FILE = "saved_model.pb"
+_VARIABLES = re.compile(r"variables/variables\.(index|data-\d+-of-\d+)")
 _DRAFT = ".tf_sparse-draft"
 
 gfile = tf.io.gfile
@@ -42,7 +44,7 @@ def _replace_files(directory: str, draft: str, aside: str) -> None:
     """The old graph leaves first and the new one comes last, so no graph meets other variables."""
     new = _files_in(draft)
     variables = [f"variables/{name}" for name in _files_in(gfile.join(directory, "variables"))]
-    old = {name for name in variables if name.startswith("variables/variables.")}
+    old = {name for name in variables if _VARIABLES.fullmatch(name)}
     old |= {name for name in new if gfile.exists(gfile.join(directory, name))}
     moves = [(directory, aside, name) for name in sorted(old, key=lambda n: n != GRAPH_FILE)]
     moves += [(draft, directory, name) for name in sorted(new, key=lambda n: n == GRAPH_FILE)]

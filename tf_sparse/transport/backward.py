@@ -20,11 +20,11 @@ def with_gradient(
     receiver: StackShard | None,
     request: Request,
     outputs: list[tf.Tensor],
-    read_rows: Callable[[], tf.Tensor] | None = None,
+    rows_found: Callable[[], tf.Tensor] | None = None,
 ) -> list[tf.Tensor]:
     """Returns the request's outputs again, now with a gradient.
 
-    Weighted bags need `read_rows`, which gives a row for each id, for the gradient of the weights.
+    Weighted bags need `rows_found`, which gives a row for each id, for the gradient of the weights.
     """
     bags = request.bags
     weighted = bags is not None and bags.weighted
@@ -32,9 +32,9 @@ def with_gradient(
     def backward(upstream: list[Gradient]) -> list[Gradient]:
         tensors = [tf.convert_to_tensor(gradient) for gradient in upstream]
         gradients = _slices(stack, receiver, request, tensors)
-        if bags is not None and weighted and read_rows is not None:
+        if bags is not None and weighted and rows_found is not None:
             of_each_id = Picked(tensors, bags.numbers).values()
-            gradients.append(tf.einsum("ij,ij->i", of_each_id, read_rows()))
+            gradients.append(tf.einsum("ij,ij->i", of_each_id, rows_found()))
         return gradients
 
     scales = [bags.scales] if bags is not None and weighted else []

@@ -44,6 +44,8 @@ class Transport(abc.ABC):
     allows_replicated_tables: ClassVar[bool] = True
     # Whether a bad id may raise where it is found. If not, the conditions travel with the ids.
     may_raise_alone: ClassVar[bool] = True
+    # Whether `deliver` adds a regularizer's gradient. If not, that must come from the tape.
+    regularizes_at_owner: ClassVar[bool] = True
 
     def __init__(self, strategy: tf.distribute.Strategy | None, devices: DeviceMap) -> None:
         self.strategy = strategy
@@ -100,18 +102,16 @@ class Transport(abc.ABC):
         if back_end is BackEnd.EXPORT:
             stack.shards[0].check_exportable()
             return [self._gather_here(stack, request, back_end)]
+        if stack.has_stand_ins:
+            if stack.array.devices.spans_processes:
+                raise ValueError(
+                    f"'{stack.array.path}' is sharded across workers, so `stateless_call` cannot "
+                    "replace its values. Call the layer itself."
+                )
+            return [self._gather_here(stack, request, back_end)]
         if back_end is BackEnd.MAPPED:
             return [self._look_up_mapped(stack, request)]
         return [self._look_up_rows(stack, request, back_end)]
-
-    def penalty_in_loss(self, penalty: tf.Tensor) -> tf.Tensor:
-        """Returns what a layer adds to the loss for the penalty on one replica's rows.
-
-        Only a row's owner can count it once, so `deliver` adds the gradient there. This value is
-        for the logs, where Keras divides it by the number of replicas.
-        """
-        context = tf.distribute.get_replica_context()
-        return tf.stop_gradient(penalty) * (context.num_replicas_in_sync if context else 1)
 
     @abc.abstractmethod
     def deliver(
@@ -128,7 +128,7 @@ class Transport(abc.ABC):
         """Returns a whole table. Every process calls this, but not all need to want the rows."""
         return table.read()
 
-    def read_rows(self, stack: Stack, ids: np.ndarray) -> np.ndarray:
+    def get_rows(self, stack: Stack, ids: np.ndarray) -> np.ndarray:
         """Returns the rows of valid stack ids. Every process calls this, each with its own ids."""
         request = Request(tf.constant(ids, tf.int64), [])
         return self._fetch_distinct(stack, request, Wire(), BackEnd.PORTABLE).values().numpy()
@@ -214,11 +214,11 @@ class Transport(abc.ABC):
         handle, rows = handle_for_reading(shard.variable), stack.index.rows_of(request.ids, 0)
         sums = library.kernels.tf_sparse_pool_variable(handle, rows, **common)
 
-        def read_rows() -> tf.Tensor:
+        def rows_found() -> tf.Tensor:
             found = tf.raw_ops.ResourceGather(resource=handle, indices=rows, dtype=shard.dtype)
             return tf.cast(found, tf.float32)
 
-        return with_gradient(stack, self._receiver(stack), request, sums, read_rows)
+        return with_gradient(stack, self._receiver(stack), request, sums, rows_found)
 
 
 def _valid_ids(request: Request) -> tf.Tensor:

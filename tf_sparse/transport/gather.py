@@ -13,9 +13,9 @@ from tf_sparse.transport.stack import Stack, StackShard
 
 def read_rows(shard: StackShard, rows: tf.Tensor, back_end: BackEnd) -> tf.Tensor:
     """Outside loops and branches, TensorFlow can differentiate this."""
-    if back_end is BackEnd.EXPORT or not in_control_flow():
+    if back_end is BackEnd.EXPORT or shard.stack.has_stand_ins or not in_control_flow():
         # Gathering from the `tf.Variable` reads only these rows; a Keras op would read them all.
-        return tf.gather(shard.variable, rows)
+        return tf.gather(shard.value, rows)
     found = tf.raw_ops.ResourceGather(
         resource=handle_for_reading(shard.variable), indices=rows, dtype=shard.variable.dtype
     )

@@ -17,6 +17,8 @@ from tf_sparse.transport.update import D, Delivery, DeliveryOptions, WeightGradi
 class LocalTransport(Transport):
     """For no strategy at all, and for one with a single replica."""
 
+    regularizes_at_owner = False  # this replica sees every row
+
     def __init__(self, strategy: tf.distribute.Strategy | None = None) -> None:
         devices = DeviceMap()
         if strategy is not None:
@@ -31,10 +33,6 @@ class LocalTransport(Transport):
 
     def ignores_compression(self) -> bool:
         return False
-
-    def penalty_in_loss(self, penalty: tf.Tensor) -> tf.Tensor:
-        """This replica sees every row, so the penalty's gradient can come from the tape."""
-        return penalty
 
     def deliver(
         self,
@@ -68,7 +66,7 @@ class LocalTransport(Transport):
 
     def _look_up_mapped(self, stack: Stack, request: Request) -> tf.Tensor:
         array = stack.array
-        is_plain = array.is_one_variable and array.dtype == stack.compute_dtype
-        if is_plain and request.present is None and not in_control_flow():
+        is_one_gather = array.is_one_variable and array.dtype == stack.compute_dtype
+        if is_one_gather and request.present is None and not in_control_flow():
             return self._gather_here(stack, request, BackEnd.EXPORT)  # one stock gather
         return super()._look_up_mapped(stack, request)

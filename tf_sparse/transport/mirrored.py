@@ -115,7 +115,7 @@ class MirroredTransport(Transport):
         ):
             slices, counts = update_for_shard(shard, arrived.take(own), replicated)
             update = Update(
-                destination, slices, counts if options.counts_occurrences else None, True
+                destination, slices, counts if options.counts_occurrences else None, checked=True
             )
             updates.append(update.regularized(options.loss_scale))
         return updates

@@ -54,7 +54,7 @@ class MultiWorkerTransport(MirroredTransport):
         result = np.empty(shape, stack.array.dtype.as_numpy_dtype)
         for piece in pieces(*table.shape):
             ids = np.arange(piece.start, piece.stop if wanted else piece.start)
-            result[piece.start : piece.stop] = self.read_rows(stack, table.first + ids)
+            result[piece.start : piece.stop] = self.get_rows(stack, table.first + ids)
         return result
 
     def _look_up_mapped(self, stack: Stack, request: Request) -> tf.Tensor:
@@ -113,6 +113,7 @@ class MultiWorkerTransport(MirroredTransport):
         def send(collectives: Collectives) -> Arrived:
             route = self._route(collectives, stack, ids, conditions, _GRADIENT)
             labels = route.send(tf.stack([ids, counts] if with_counts else [ids], 1)).values()
-            return Arrived(labels[:, 0], route.send(stack.wire.encode(sums)), labels[:, -1])
+            occurrences = labels[:, 1] if with_counts else tf.ones_like(labels[:, 0])
+            return Arrived(labels[:, 0], route.send(stack.wire.encode(sums)), occurrences)
 
         return self._workers.exchange(send)

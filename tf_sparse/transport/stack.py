@@ -52,6 +52,11 @@ class Stack:
     def compute_dtype(self) -> tf.DType:
         return compute_dtype(self.array.dtype)
 
+    @property
+    def has_stand_ins(self) -> bool:
+        """Whether tensors stand in for the shards, as during Keras's `stateless_call`."""
+        return any(shard.value is not shard.variable for shard in self.shards)
+
     def nearest_shard(self) -> "StackShard":
         """Returns the first shard on the calling replica's device, if that has any."""
         context = tf.distribute.get_replica_context()

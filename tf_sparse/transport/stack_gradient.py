@@ -10,7 +10,9 @@ from tf_sparse.cluster.processes import Processes
 from tf_sparse.ops import checks
 from tf_sparse.ops.merge import Merged, merge
 from tf_sparse.ops.picked import Picked
+from tf_sparse.ops.rows import Gradient
 from tf_sparse.storage.devices import placed
+from tf_sparse.storage.row_span import as_tensor
 from tf_sparse.transport.stack import Stack, StackShard
 
 
@@ -22,12 +24,15 @@ class StackGradient:
     conditions: list[checks.Check]
 
     @classmethod
-    def of(cls, stack: Stack, gradients: Sequence[object]) -> "StackGradient":
-        """Runs in a replica, on what the tape gave for each shard."""
+    def of(cls, stack: Stack, gradients: Sequence[Gradient | None]) -> "StackGradient":
+        """Runs in a replica, on each shard's gradient. A dense one may have the shard's shape."""
         array = stack.array
         count, path = array.shape[0], array.path
         parts = []
-        for given in gradients:
+        for shard, given in zip(stack.shards, gradients, strict=True):
+            if isinstance(given, tf.Tensor) and given.shape == shard.shape != array.shape:
+                runs = sorted(array.layout.runs(shard.index), key=lambda run: run.start)
+                given = tf.IndexedSlices(given, tf.concat([as_tensor(run.rows) for run in runs], 0))
             if given is not None:
                 gradient = checks.standardize(given, tf.TensorShape(array.shape), path)
                 is_dense = not isinstance(gradient, tf.IndexedSlices)

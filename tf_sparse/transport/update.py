@@ -26,7 +26,7 @@ class Destination:
     device: str | None  # of its update; None leaves that to TensorFlow
     remainder: tf.Variable | None  # of this replica's gradients, what compression has not sent
 
-    def standardize(self, gradient: object) -> Gradient:
+    def standardize(self, gradient: Gradient) -> Gradient:
         """Refuses a gradient that cannot fit, and casts any other to the dtype of the update."""
         tensors = checks.standardize(gradient, self.variable.shape, self.name)
         dtype = rows.compute_dtype(self.variable.dtype)
@@ -40,7 +40,9 @@ class WeightGradient(NamedTuple, Generic[D]):
     """What one replica's tape gave for one weight. A stack with all its shards is one weight."""
 
     weight: Weight  # for a stack, its first shard
-    gradients: Sequence[object]  # one, or for a stack one for each shard, of which some may be None
+    gradients: Sequence[
+        Gradient | None
+    ]  # one, or for a stack one for each shard, of which some may be None
     destinations: Sequence[D]  # all of this process's
 
 

@@ -23,7 +23,7 @@ def request_for(features: Sequence[Feature], raises: bool) -> Request:
         layouts += layout_of(feature.ids)
         if feature.weights is not None:
             layouts += layout_of(feature.weights)
-            weights.append(tf.cast(values_of(feature.weights), tf.float32))
+            weights.append(tf.cast(tf.convert_to_tensor(values_of(feature.weights)), tf.float32))
     with tf.control_dependencies(checks.enforce(conditions) if raises else []):
         stack_ids, bags, scales, shapes, complaint = library.kernels.tf_sparse_pack_bags(
             ids,
