@@ -103,8 +103,8 @@ class Matching:
         saved = f"{source.dtype} of shape {tuple(source.shape)}"
         self.reasons[array.key] = f"the checkpoint has {saved}"
         self._problems.append(
-            f"'{array.full_name}' is {array.dtype} of shape {tuple(array.shape)}, but the checkpoint "
-            f"has '{source.full_name}' in its place, which is {saved}."
+            f"'{array.full_name}' is {array.dtype} of shape {tuple(array.shape)}, but the "
+            f"checkpoint has '{source.full_name}' in its place, which is {saved}."
         )
 
     def _missing(self, array: Array) -> None:
