@@ -92,7 +92,8 @@ failing = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: 1 / 0)
 backup = tf_sparse.callbacks.BackupAndRestore(sys.argv[1])
 with contextlib.suppress(ZeroDivisionError):
     helpers.fit(helpers.small_model(tf_sparse.SparseSGD()), callbacks=[backup, failing])
-signal.raise_signal(signal.SIGTERM)
+striking = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: signal.raise_signal(15))
+helpers.fit(helpers.small_model(tf_sparse.SparseSGD()), callbacks=[striking])
 """
 
 
@@ -105,3 +106,15 @@ def test_an_ordinary_checkpoint_is_not_replaced_silently(tmp_path):
     save_checkpoint(model, tmp_path)
     with pytest.warns(UserWarning, match="is not a backup"):
         fit(model, 1, callbacks=[BackupAndRestore(tmp_path)])
+
+
+def test_a_forked_child_does_not_inherit_the_wait(tmp_path):
+    def fork(*_):
+        if not (child := os.fork()):
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+        statuses.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    statuses, forking = [], keras.callbacks.LambdaCallback(on_epoch_end=fork)
+    fit(small_model(SparseAdam()), 1, callbacks=[BackupAndRestore(tmp_path), forking])
+    assert statuses == [-signal.SIGTERM]

@@ -225,3 +225,10 @@ def test_second_derivative_when_two_features_share_a_gradient():
             loss = tf.add_n(list(layer({"a": IDS, "b": IDS}).values())) * scale
         total = tf.reduce_sum(inner.gradient(loss, layer.weights)[0].values)
     assert outer.gradient(total, scale) == total == 2 * 4 * IDS.size
+
+
+def test_a_penalty_from_before_the_tape_is_a_constant():
+    lookup = KINDS["regularized"]()
+    lookup(np.array([1, 1]))
+    with tf.GradientTape():
+        assert lookup.losses == [compositions.L2 * np.sum(START[1] ** 2)]

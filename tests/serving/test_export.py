@@ -193,3 +193,18 @@ def test_a_new_folder_appears_whole(tmp_path, monkeypatch):
     assert [name[0] for name in seen] == ["."]
     assert [path.name for path in tmp_path.iterdir()] == ["7"]
     assert_serves_alone(tmp_path / "7")
+
+
+def test_a_table_that_the_export_builds_stays_built(tmp_path):
+    class Lazy(keras.Model):
+        def build(self, shape):
+            self.table = tf_sparse.DistEmbedding(10, 4)
+
+        def call(self, ids):
+            return self.table(ids)
+
+    model = Lazy()
+    model.build(SPEC.shape)
+    tf_sparse.export(model, tmp_path, input_signature=[SPEC])
+    loaded = tf.saved_model.load(str(tmp_path))
+    np.testing.assert_array_equal(loaded.serve(IDS), model(IDS))

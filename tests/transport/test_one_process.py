@@ -268,3 +268,23 @@ def test_how_a_shards_gradient_is_numbered(combiner, replicas):
     assert numbered == (
         [[[2], [4, 3]]] if replicas == 1 else [[[9, 4, 7], None], [None, [9, 4, 7]]]
     )
+
+
+def test_a_loop_may_leave_out_the_shards_that_have_no_gradient():
+    strategy = mirrored(2)
+    with strategy.scope():
+        layer, optimizer = (
+            tf_sparse.DistEmbedding(4, 1, "zeros", num_shards=4),
+            tf_sparse.SparseSGD(1.0),
+        )
+        layer.build()
+        optimizer.build(layer.weights)
+
+    def step():
+        with tf.GradientTape() as tape:
+            found = layer([3, 0, 3])
+        pairs = zip(tape.gradient(found, layer.weights), layer.weights, strict=True)
+        optimizer.apply_gradients([pair for pair in pairs if pair[0] is not None])
+
+    strategy.run(step)
+    assert layer.get_table().ravel().tolist() == [-2, 0, 0, -4]

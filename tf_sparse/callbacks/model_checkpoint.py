@@ -94,6 +94,7 @@ class ModelCheckpoint(SavingCallback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         processes = self._processes
+        processes.wait_for_all()
         with processes.together():
             if processes.is_chief:
                 tf.io.gfile.makedirs(self.directory)  # so that a bad path fails now
@@ -130,6 +131,7 @@ class ModelCheckpoint(SavingCallback):
     def _consider(self, score: Score | None, always: bool) -> None:
         """The chief decides, because the workers' logs might differ in their last bits."""
         processes, name = self._processes, ""
+        processes.wait_for_all()
         with processes.together():
             if processes.is_chief and (always or self._best_of({**self._scores, "": score}) == ""):
                 for path in self._folders().values():

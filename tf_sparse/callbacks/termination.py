@@ -1,5 +1,6 @@
 """Turns a SIGTERM to any worker into a decision that all make after the same step."""
 
+import os
 import signal
 import threading
 import time
@@ -21,6 +22,8 @@ class TerminationWatch:
         self._previous: Any = None  # the handler before ours, while ours is installed
         self._steps = self._steps_between_polls = 0
         self._last_poll = 0.0
+        self._pid = 0
+        self._fit: object = None
 
     def begin(self, processes: Processes) -> None:
         self.end()  # of a `fit` that failed
@@ -28,16 +31,17 @@ class TerminationWatch:
         self._steps, self._steps_between_polls, self._last_poll = 0, 1, time.monotonic()
         if threading.current_thread() is threading.main_thread():  # Python allows it only there
             self._previous = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
+            self._pid, self._fit = os.getpid(), next(iter(call_stack.running_fits()), None)
 
     def end(self) -> None:
         if self._previous is not None and signal.getsignal(signal.SIGTERM) == self._handle:
             signal.signal(signal.SIGTERM, self._previous)
-        self._previous = None
+        self._previous = self._fit = None
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if call_stack.is_inside_fit():
+        if os.getpid() == self._pid and self._fit in call_stack.running_fits():
             self._received = True
-        else:  # it has raised, and so never called `end`
+        else:  # this is a forked child, or that `fit` has raised and so never called `end`
             signal.signal(number, self._previous or signal.SIG_DFL)
             signal.raise_signal(number)
 

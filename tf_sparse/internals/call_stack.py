@@ -135,9 +135,10 @@ def variable_of_fit(name: str) -> Any:
     return next((frame.f_locals.get(name) for frame in fits), None)
 
 
-def is_inside_fit() -> bool:
-    """No callback is told when `fit` raises, so a signal's handler may outlive it."""
-    return any(
-        frame.f_code.co_name == "fit" and _module(frame).startswith(("keras.", "tf_sparse."))
-        for frame in _frames()
-    )
+def running_fits() -> list[object]:
+    """Returns something that stands for each call of `fit`, Keras's or ours, innermost first.
+
+    No callback is told when `fit` raises, so a signal's handler may outlive the call that set it.
+    """
+    fits = (frame for frame in _frames() if frame.f_code.co_name == "fit")
+    return [frame for frame in fits if _module(frame).startswith(("keras.", "tf_sparse."))]

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils
@@ -73,6 +74,11 @@ def declare_read_only(op: str) -> None:
 
 def tape_is_recording() -> bool:
     return record.could_possibly_record()
+
+
+def tapes_are_paused() -> bool:
+    """They are while the forward pass of something that will be recomputed runs."""
+    return pywrap_tfe.TFE_Py_TapeSetIsStopped()
 
 
 def is_at_most_first_order(source: tf.Tensor) -> bool:

@@ -40,6 +40,7 @@ ATTRIBUTES = {
     "keras.src.export:export_utils": ["get_input_signature"],
     "keras.src.export:saved_model_export_archive": [],
     "tensorflow:Graph": ["_c_graph"],
+    f"{_PYTHON}:pywrap_tfe": ["TFE_Py_TapeSetIsStopped"],
     f"{_PYTHON}.client:pywrap_tf_session": ["SetHandleShapeAndType"],
     f"{_PYTHON}.data.ops:interleave_op": ["_ParallelInterleaveDataset"],
     f"{_PYTHON}.data.ops:map_op": ["_ParallelMapDataset"],

@@ -82,7 +82,7 @@ class RowPenalty:
         if back_end is BackEnd.MAPPED:
             self._obstacle = "tf.vectorized_map"
         elif graph is self._layer.graph:
-            self._off_the_tape |= not graphs.tape_is_recording()
+            self._off_the_tape |= graphs.tapes_are_paused()
             self._count(ids, found)
         elif not any(outer is self._layer.graph for outer in graphs.enclosing_graphs()):
             self._obstacle = "a nested tf.function"
@@ -100,7 +100,7 @@ class RowPenalty:
             raise _refusal(stack.array.path, self._obstacle)
         needs_tape = graphs.tape_is_recording() and not self._transport.regularizes_at_owner
         if self._off_the_tape and needs_tape:
-            raise _refusal(stack.array.path, "`keras.remat`, or other code that no tape records")
+            raise _refusal(stack.array.path, "`keras.remat` or `tf.recompute_grad`")
         if self._noted is None:
             return
         with tf.device("CPU:0"):

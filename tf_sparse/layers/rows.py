@@ -2,6 +2,7 @@
 
 import hashlib
 import warnings
+from contextlib import AbstractContextManager
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,8 +12,7 @@ from tf_sparse.layers.table_set import TableSet
 
 def get_rows(tables: TableSet, table: str, ids: ArrayLike) -> np.ndarray:
     stack, span = tables.find(table)
-    tables.transport.finish_steps()
-    with stack.processes.together():
+    with _between_steps(tables):
         given = _checked_ids(ids, span.shape[0], span.path)
     rows = tables.transport.get_rows(stack, span.first + given.ravel())
     return rows.reshape(*given.shape, *span.shape[1:])
@@ -20,8 +20,7 @@ def get_rows(tables: TableSet, table: str, ids: ArrayLike) -> np.ndarray:
 
 def set_rows(tables: TableSet, table: str, ids: ArrayLike, rows: ArrayLike) -> None:
     stack, span = tables.find(table)
-    tables.transport.finish_steps()
-    with stack.processes.together():
+    with _between_steps(tables):
         given, values = _checked_ids(ids, span.shape[0], span.path), np.asarray(rows)
         expected = (*given.shape, *span.shape[1:])
         if values.shape != expected or values.dtype.kind in "OSUcMm":
@@ -46,8 +45,7 @@ def set_rows(tables: TableSet, table: str, ids: ArrayLike, rows: ArrayLike) -> N
 
 def reset_rows(tables: TableSet, table: str, ids: ArrayLike) -> None:
     stack, span = tables.find(table)
-    tables.transport.finish_steps()
-    with stack.processes.together():
+    with _between_steps(tables):
         distinct = np.unique(_checked_ids(ids, span.shape[0], span.path))
     _check_same_everywhere(tables, span.path, distinct)
     for optimizer in span.array.stock_optimizers:
@@ -59,6 +57,13 @@ def reset_rows(tables: TableSet, table: str, ids: ArrayLike) -> None:
     tables.initializers[table].reset(distinct)
     for state in stack.optimizer_states:
         state.reset_rows(span.table_index, distinct)
+
+
+def _between_steps(tables: TableSet) -> AbstractContextManager[None]:
+    """An error in the block is raised on every worker."""
+    tables.transport.finish_steps()
+    tables.transport.processes.wait_for_all()
+    return tables.transport.processes.together()
 
 
 def _checked_ids(ids: ArrayLike, count: int, table: str) -> np.ndarray:

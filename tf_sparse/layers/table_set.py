@@ -118,11 +118,13 @@ class TableSet:
 
         Every process must enter it. Stacks that span processes give way to unsharded copies.
         """
+        if not (self.stacks and self._transport.devices.spans_processes):
+            yield
+            return
         original = self.stacks, self._transport
-        if self._transport.devices.spans_processes:
-            copies = [self._local_copy(stack, wanted) for stack in self.stacks]
-            if wanted:
-                self.stacks, self._transport = list(filter(None, copies)), transport_for(None)
+        copies = [self._local_copy(stack, wanted) for stack in self.stacks]
+        if wanted:
+            self.stacks, self._transport = list(filter(None, copies)), transport_for(None)
         try:
             yield
         finally:

@@ -165,12 +165,9 @@ def gradients_by_weight(
     result = []
     for weight in present:
         shards, own = shards_of(weight), gradients[key(weight)]
-        passed = [key(shard) in given for shard in shards]
-        if state.transport.replica_count > 1 and not all(passed):
-            raise ValueError("Among several replicas, pass all the shards of a table to `apply`.")
         if optimizer.gradient_accumulation_steps:
-            pairs = zip(own, shards, passed, strict=True)
-            own = [no_slices(s) if g is None and is_passed else g for g, s, is_passed in pairs]
+            pairs = zip(own, shards, strict=True)
+            own = [no_slices(s) if g is None and key(s) in given else g for g, s in pairs]
         if stack_of(weight) and any(isinstance(gradient, tf.Tensor) for gradient in own):
             warn_once(optimizer, _DENSE_GRADIENT.format(name_of(weight)))
         targets = [target for shard in shards for target in optimizer._targets(shard)]
