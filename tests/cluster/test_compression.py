@@ -106,7 +106,7 @@ def test_remainders_resume_exactly_and_their_sum_survives_anywhere(tmp_path):
 
     # A run may take compression up, but dropping it would lose gradients.
     plain = fresh(None, None)
-    with pytest.raises(ValueError, match="optimizer has 2 arrays, but the checkpoint has 5"):
+    with pytest.raises(ValueError, match="_remainder' is not among the model's arrays"):
         tf_sparse.load_checkpoint(plain.model, tmp_path / "checkpoint")
     plain.step(lambda replica: gradients(replica, 4))
     tf_sparse.save_checkpoint(plain.model, tmp_path / "plain")
