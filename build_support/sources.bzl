@@ -8,9 +8,15 @@ CORE_SOURCES = [
     "cc/cpu/gradient_reader.cc",
     "cc/cpu/half_rows.cc",
     "cc/cpu/huge_pages.cc",
+    "cc/cpu/initial_rows.cc",
     "cc/cpu/isa.cc",
+    "cc/cpu/key_index.cc",
+    "cc/cpu/key_set.cc",
+    "cc/cpu/key_table.cc",
+    "cc/cpu/keys.cc",
     "cc/cpu/merge_plan.cc",
     "cc/cpu/pack_bags.cc",
+    "cc/cpu/pages.cc",
     "cc/cpu/pool.cc",
     "cc/cpu/sort_ids.cc",
     "cc/cpu/team.cc",
@@ -19,8 +25,10 @@ CORE_SOURCES = [
 # TensorFlow's headers cost each of these some 15 s, so keep them few.
 OP_SOURCES = [
     "cc/kernels/deduplicate_kernel.cc",
+    "cc/kernels/key_kernels.cc",
     "cc/kernels/lookup_kernels.cc",
     "cc/kernels/variable_kernels.cc",
+    "cc/ops/key_ops.cc",
     "cc/ops/ops.cc",
 ]
 

@@ -2,6 +2,8 @@
 
 from tf_sparse import callbacks, distribute
 from tf_sparse.layers.collection import DistEmbeddingCollection
+from tf_sparse.layers.dynamic import DynamicEmbedding
+from tf_sparse.layers.dynamic_table import DynamicTable
 from tf_sparse.layers.embedding import DistEmbedding
 from tf_sparse.layers.table import Table
 from tf_sparse.ops.merge import deduplicate
@@ -16,6 +18,8 @@ from tf_sparse.serving.export import export
 __all__ = [
     "DistEmbedding",
     "DistEmbeddingCollection",
+    "DynamicEmbedding",
+    "DynamicTable",
     "LossScaleOptimizer",
     "SparseAdagrad",
     "SparseAdam",

@@ -29,9 +29,11 @@ def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def positive_integer(name: str, value: Any) -> int:
+def positive_integer(name: str, value: Any, at_most: float = math.inf) -> int:
     if not is_integer(value) or value < 1:
         raise ValueError(f"`{name}` must be a positive integer. Received: {name}={value!r}")
+    if value > at_most:
+        raise ValueError(f"`{name}` may be at most {at_most:,}. Received: {name}={value!r}")
     return int(value)
 
 

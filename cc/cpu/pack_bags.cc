@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kTaskIds = 1 << 14;
 
 bool Inside(const Feature& feature, int64_t id) {
-  return static_cast<uint64_t>(id) < static_cast<uint64_t>(feature.rows);
+  return feature.keyed || static_cast<uint64_t>(id) < static_cast<uint64_t>(feature.rows);
 }
 
 bool Drops(const Feature& feature) { return feature.drops_zero || feature.drops_outside; }
@@ -133,6 +133,16 @@ BagPacker::BagPacker(const std::vector<Feature>& features, Team& team) : feature
     task.first_output = std::visit(count, feature.ids);
   });
   for (Task& task : tasks_) kept_ += std::exchange(task.first_output, kept_);
+}
+
+void BagPacker::AddTables(const std::vector<int64_t>& tables, int64_t* rows) const {
+  int64_t i = kept_ - 1;
+  for (auto task = tasks_.rbegin(); task != tasks_.rend(); ++task) {
+    for (; i >= task->first_output; --i) {
+      rows[2 * i] = rows[i];
+      rows[2 * i + 1] = tables[task->feature];
+    }
+  }
 }
 
 std::optional<BadId> BagPacker::Write(int64_t* rows, int32_t* bags, float* scales,

@@ -26,6 +26,7 @@ struct Feature {
   int64_t rows = 0;       // of its table
   int64_t first_row = 0;  // of that among the stacked tables
   Combiner combiner = Combiner::kSum;
+  bool keyed = false;          // whether any id is valid, as a key of a dynamic table is
   bool drops_zero = false;     // as padding
   bool drops_outside = false;  // instead of refusing
 
@@ -48,6 +49,10 @@ class BagPacker {
 
   int64_t kept() const { return kept_; }
   bool scaled() const { return scaled_; }  // whether any multiplier can differ from 1
+
+  // Given the `rows` that Write wrote, with room for as many again, follows each by its feature's
+  // entry of `tables`.
+  void AddTables(const std::vector<int64_t>& tables, int64_t* rows) const;
 
   // Writes kept() of each, but `scales` only if scaled(). Returns the first id that is refused.
   std::optional<BadId> Write(int64_t* rows, int32_t* bags, float* scales, Team& team) const;

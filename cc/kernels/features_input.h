@@ -10,6 +10,7 @@
 
 #include "cc/cpu/pack_bags.h"
 #include "cc/kernels/launch.h"
+#include "external/farmhash_archive/src/farmhash.h"
 #include "tensorflow/core/util/overflow.h"
 
 namespace tf_sparse {
@@ -60,7 +61,13 @@ class FeaturesInput {
 
   absl::Status Add(const FeatureSpec& spec, const tensorflow::Tensor& ids) {
     Feature& feature = features.emplace_back(spec.feature);
-    WithIndices(ids, [&](const auto* data) { feature.ids = data; });
+    if (ids.dtype() != tensorflow::DT_STRING) {
+      WithIndices(ids, [&](const auto* data) { feature.ids = data; });
+    } else if (feature.keyed) {
+      feature.ids = KeysOfStrings(ids, feature.drops_zero);
+    } else {
+      return Refuse("", "only a dynamic table takes strings.");
+    }
     const int layout = next_layout_, tensors = LayoutTensors(spec.form);
     next_layout_ += tensors * (1 + spec.weighted);
     if (spec.weighted) {
@@ -101,6 +108,16 @@ class FeaturesInput {
     }
     if (spec.pooled) feature.splits = first;
     return AddShape(&bags, 1, &feature);
+  }
+
+  const int64_t* KeysOfStrings(const tensorflow::Tensor& strings, bool empty_is_zero) {
+    std::vector<int64_t>& keys = fingerprints_.emplace_back(strings.NumElements());
+    for (size_t i = 0; i < keys.size(); ++i) {
+      const tensorflow::tstring& text = Data<tensorflow::tstring>(strings)[i];
+      if (text.empty() && empty_is_zero) continue;
+      keys[i] = util::Fingerprint64(text.data(), text.size()) % INT64_MAX;
+    }
+    return keys.data();
   }
 
   absl::Status AddShape(const int64_t* dims, int rank, Feature* feature) {
@@ -151,6 +168,7 @@ class FeaturesInput {
 
   tensorflow::OpKernelContext* context_;
   int next_layout_, next_weights_;
+  std::list<std::vector<int64_t>> fingerprints_;
   std::list<std::pair<std::vector<int64_t>, std::vector<int32_t>>> listed_bags_;  // of sparse ids
 };
 

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cc/ops/shapes.h"
@@ -17,20 +18,42 @@
 
 namespace tf_sparse {
 
+inline absl::Status Uninitialised(const std::string& table, int input, absl::string_view detail) {
+  const std::string name = input == 0 ? "the variable" : absl::StrCat("state variable ", input - 1);
+  return absl::FailedPreconditionError(
+      Refuse(table, name, " is uninitialised or was deleted. Assign it a value first. ", detail)
+          .message());
+}
+
+inline absl::Status FindVariable(tensorflow::OpKernelContext* context, int input,
+                                 const std::string& table,
+                                 tensorflow::core::RefCountPtr<tensorflow::Var>* variable) {
+  const tensorflow::Tensor& handles = context->input(input);
+  if (handles.NumElements() != 1) return Refuse(table, "input ", input, " is not one variable.");
+  const absl::Status found =
+      tensorflow::LookupResource(context, handles.flat<tensorflow::ResourceHandle>()(0), variable);
+  return found.ok() ? found : Uninitialised(table, input, found.message());
+}
+
 class LockedVariables {
  public:
   // Locks the variables behind inputs [0, count) for as long as this object lives.
   absl::Status Lock(tensorflow::OpKernelContext* context, int count, const std::string& table) {
-    std::vector<decltype(variables_[0]->mu())> mutexes;
-    variables_.resize(count);
     for (int i = 0; i < count; ++i) {
-      const tensorflow::Tensor& input = context->input(i);
-      if (input.NumElements() != 1) return Refuse(table, "input ", i, " is not one variable.");
-      const auto& handle = input.flat<tensorflow::ResourceHandle>()(0);
-      const absl::Status found = tensorflow::LookupResource(context, handle, &variables_[i]);
-      if (!found.ok()) return Uninitialised(table, i, found.message());
-      mutexes.push_back(variables_[i]->mu());
+      TF_RETURN_IF_ERROR(FindVariable(context, i, table, &variables_.emplace_back()));
     }
+    return LockAdded(table);
+  }
+
+  // The same in two steps, for variables that are no inputs.
+  void Add(tensorflow::core::RefCountPtr<tensorflow::Var> variable) {
+    variables_.push_back(std::move(variable));
+  }
+
+  absl::Status LockAdded(const std::string& table) {
+    const int count = variables_.size();
+    std::vector<decltype(variables_[0]->mu())> mutexes;
+    for (auto& variable : variables_) mutexes.push_back(variable->mu());
     // TensorFlow's order, so that its ops and ours cannot deadlock.
     std::sort(mutexes.begin(), mutexes.end(), std::less<>());
     if (std::adjacent_find(mutexes.begin(), mutexes.end()) != mutexes.end()) {
@@ -78,14 +101,6 @@ class LockedVariables {
   }
 
  private:
-  static absl::Status Uninitialised(const std::string& table, int input, absl::string_view detail) {
-    const std::string name =
-        input == 0 ? "the variable" : absl::StrCat("state variable ", input - 1);
-    return absl::FailedPreconditionError(
-        Refuse(table, name, " is uninitialised or was deleted. Assign it a value first. ", detail)
-            .message());
-  }
-
   std::vector<tensorflow::core::RefCountPtr<tensorflow::Var>> variables_;
   std::vector<tensorflow::mutex_lock> locks_;  // after variables_, so released before them
 };

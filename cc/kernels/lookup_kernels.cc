@@ -23,6 +23,8 @@ class PackBagsKernel : public GuardedKernel {
   explicit PackBagsKernel(OpKernelConstruction* context) : GuardedKernel(context) {
     OP_REQUIRES_OK(context, context->GetAttr("raises", &raises_));
     OP_REQUIRES_OK(context, context->GetAttr("num_layouts", &layouts_));
+    OP_REQUIRES_OK(context, context->GetAttr("key_words", &key_words_));
+    OP_REQUIRES(context, 0 <= key_words_ && key_words_ <= 2, Refuse("", "key_words is 0, 1 or 2."));
     OP_REQUIRES_OK(context, ReadSpecs(context));
   }
 
@@ -62,6 +64,7 @@ class PackBagsKernel : public GuardedKernel {
     read("drops_outside", &drops_outside);
     TF_RETURN_IF_ERROR(status);
 
+    tables_ = first_rows;
     int layouts = 0, weights = 0;
     for (size_t i = 0; i < ids.size(); ++i) {
       if (std::min(rows[i], first_rows[i]) < 0 || rows[i] > INT64_MAX - first_rows[i]) {
@@ -75,7 +78,8 @@ class PackBagsKernel : public GuardedKernel {
       spec.pooled = combiners[i] != "none";
       spec.weighted = weighted[i];
       spec.feature.rows = rows[i];
-      spec.feature.first_row = first_rows[i];
+      spec.feature.keyed = key_words_ > 0;
+      spec.feature.first_row = key_words_ > 0 ? 0 : first_rows[i];
       spec.feature.combiner = combiners[i] == "mean"    ? Combiner::kMean
                               : combiners[i] == "sqrtn" ? Combiner::kSqrtn
                                                         : Combiner::kSum;
@@ -96,7 +100,8 @@ class PackBagsKernel : public GuardedKernel {
     TF_RETURN_IF_ERROR(input.Read(context, specs_, layouts_));
     IntraOpTeam team(context);
     const BagPacker packer(input.features, team);
-    const int64_t sizes[] = {packer.kept(), packer.kept(), packer.scaled() ? packer.kept() : 0,
+    const int64_t sizes[] = {packer.kept() * std::max(key_words_, 1), packer.kept(),
+                             packer.scaled() ? packer.kept() : 0,
                              static_cast<int64_t>(input.shapes.size())};
     Tensor outputs[kComplaint];
     for (int i = 0; i < kComplaint; ++i) {
@@ -108,13 +113,15 @@ class PackBagsKernel : public GuardedKernel {
       return Refuse("", spec.label, BadIdText(bad->id, bad->position, spec.feature.rows),
                     " To read zeros, set out_of_range=\"zeros\".");
     }
+    if (key_words_ == 2) packer.AddTables(tables_, Data<int64_t>(outputs[0]));
     std::copy(input.shapes.begin(), input.shapes.end(), Data<int64_t>(outputs[3]));
     for (int i = 0; i < kComplaint; ++i) context->set_output(i, outputs[i]);
     return absl::OkStatus();
   }
 
   std::vector<FeatureSpec> specs_;
-  int layouts_;
+  std::vector<int64_t> tables_;  // of each feature, if they are dynamic
+  int layouts_, key_words_;
   bool raises_;
 };
 

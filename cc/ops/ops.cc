@@ -172,7 +172,7 @@ REGISTER_OP("TfSparseSpread")
     .Input("scales: float")
     .Output("values: float")
     .Attr("N: int >= 1")
-    .Attr("Tindices: {int32, int64}")
+    .Attr("Tindices: {int32, int64, complex128}")
     .Attr("table_rows: int = -1")
     .SetShapeFn(SpreadShape);
 
@@ -182,6 +182,10 @@ REGISTER_OP("TfSparseSpread")
 //
 // A ragged feature takes its row splits from `layouts`, and a sparse one its indices and dense
 // shape. A weighted one then takes its weights' own, and its weights from `weights`.
+//
+// With `key_words`, ids are the keys of dynamic tables and have no range. A string's key is that of
+// StringToHashBucketFast with 2^63 - 1 buckets. `rows` then holds the keys, and if `key_words` is 2
+// each is followed by its feature's entry of `first_rows`, which is its table's number.
 //
 // Without `raises`, bad input gives empty outputs and the message as `complaint`.
 REGISTER_OP("TfSparsePackBags")
@@ -193,7 +197,7 @@ REGISTER_OP("TfSparsePackBags")
     .Output("scales: float")
     .Output("shapes: int64")
     .Output("complaint: string")
-    .Attr("Tids: list({int32, int64}) >= 1")
+    .Attr("Tids: list({int32, int64, string}) >= 1")
     .Attr("num_layouts: int >= 0")
     .Attr("num_weights: int >= 0")
     .Attr("labels: list(string)")
@@ -205,6 +209,7 @@ REGISTER_OP("TfSparsePackBags")
     .Attr("drops_zero: list(bool)")
     .Attr("drops_outside: list(bool)")
     .Attr("raises: bool = true")
+    .Attr("key_words: int = 0")
     .SetShapeFn(PackBagsShape);
 
 // The inputs after the rows' source, and all else, that both pooling ops have.

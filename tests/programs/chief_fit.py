@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import collection_twins
+import dynamic_twins
 import helpers
 import keras
 import numpy as np
@@ -72,6 +73,52 @@ def test_synchronous_fit_matches_its_twin(cluster, tmp_path, monkeypatch, build,
     tf_sparse.export(model, "export")
     assert b"/job:" not in Path("export/saved_model.pb").read_bytes()
     twins.assert_plain_export(tmp_path / "export", data[0], expected)
+
+
+@pytest.mark.parametrize("grads_to_wait", [1, 2])
+def test_dynamic_tables_match_their_twin(cluster, tmp_path, grads_to_wait):
+    """Each worker has the same batch, and a push from another version is rejected."""
+
+    def optimizer():
+        return tf_sparse.SparseAdam(0.02, clipnorm=0.5, duplicates="mean")
+
+    model = dynamic_twins.build(optimizer, cluster.strategy, loss="mse")
+    rules = {"grads_to_wait": 2} if grads_to_wait == 2 else {"max_staleness": 0}
+    trainer, batch = ParameterServerTrainer(model, cluster.strategy, **rules), dynamic_twins.data()
+    trainer.fit(lambda _: tf.data.Dataset.from_tensors(batch).repeat(), 1, 6, verbose=0)
+    twin = dynamic_twins.twin(optimizer, loss="mse")
+    ids, labels = (np.tile(own, (grads_to_wait, 1)) for own in dynamic_twins.data(dynamic=False))
+    twin.fit(ids, labels, len(ids), 6 // grads_to_wait, verbose=0)
+    twins.assert_alike(dynamic_twins.outcome(model), dynamic_twins.outcome(twin, False), 1e-6)
+
+    tf_sparse.save_checkpoint(model, tmp_path / "checkpoint")
+    for strategy in (None, cluster.strategy):
+        moved = dynamic_twins.build(optimizer, strategy, num_shards=3)
+        tf_sparse.load_checkpoint(moved, tmp_path / "checkpoint")
+        np.testing.assert_equal(dynamic_twins.contents(moved), dynamic_twins.contents(model))
+    tf_sparse.export(model, tmp_path / "export")
+    keys = dynamic_twins.data()[0]
+    twins.assert_plain_export(tmp_path / "export", keys, model(keys))
+
+
+def test_a_push_counts_keys_only_if_it_is_applied(cluster):
+    with cluster.strategy.scope():
+        layer = tf_sparse.DynamicEmbedding(8, 1, "zeros", min_count=2)
+        model = keras.Sequential([keras.Input((), dtype="int64"), layer])
+        model.compile(tf_sparse.SparseSGD(1.0))
+    trainer = ParameterServerTrainer(model, cluster.strategy, max_staleness=0)
+
+    def push(keys, version):
+        return trainer.push([None, helpers.slices(keys, np.ones((len(keys), 1)))], version)[0]
+
+    assert push([-1, 5, 5, 7], 0) and not push([7, 9, 9], 0) and push([-1], 1)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="capacity"):
+        push(list(range(20)), 2)
+    assert (layer.keys().tolist(), layer.stats()["waiting"]) == ([-1, 5], 1)
+    assert layer.get_rows([-1, 5, 7])[:, 0].tolist() == [-1, -2, 0]
+    for version in range(2, 12):
+        assert push([version * 100] * 2, version)
+    assert layer.stats()["evicted"] >= 4
 
 
 class Examples(keras.metrics.Sum):

@@ -4,6 +4,7 @@ An op must return or raise, within a cap on memory. One that raises must have wr
 """
 
 import collections
+import contextlib
 import json
 import random
 import resource
@@ -71,8 +72,11 @@ def bags():
 
 def features():
     splits, indices = np.array([0, 1, 1, 4]), np.array([[0, 0], [0, 1], [2, 0], [2, 1]])
+    key_words = random.choice([0, 0, 1, 2])
+    last = np.array([b"a", b"", b"bc", b"a"], object) if key_words else some_ids()
     return {
-        "ids": [some_ids().reshape(2, 2), some_ids(), some_ids()],
+        "key_words": key_words,
+        "ids": [some_ids().reshape(2, 2), some_ids(), last],
         "layouts": [splits, splits, indices, np.array([3, 2])],
         "weights": [ones(4)],
         "labels": [""] * 3,
@@ -87,7 +91,60 @@ def features():
     }
 
 
+def keys():
+    """For the first table, or for both."""
+    pairs = np.array([[3, 0], [-1, 1], [3, 0], [2**63 - 1, 1]])
+    return random.choice([pairs[:, 0].copy(), pairs.view("complex128")[:, 0]])
+
+
+def index_arguments():
+    rules = np.array([[0, 4, 1, 0, 0, 1], [4, 3, 2, 3, 1, 3]])
+    return {"variable": table(), "rules": rules, "parameters": ones(2, 2)}
+
+
+def indexed(**arguments):
+    """Both tables hold a key, and all the rows are still ones."""
+    variable, rules, parameters = index_arguments().values()
+    kernels.tf_sparse_create_index(variable.handle, rules, parameters)
+    for number in (0, 1):
+        kernels.tf_sparse_clear_keys(variable.handle, [3, 0, 5, 0, 0, 0], number)
+        kernels.tf_sparse_include_keys(variable.handle, [8], number, False)
+    variable.assign(tf.ones_like(variable))
+    return {"variable": variable, **arguments}
+
+
+def one_table(**arguments):
+    return indexed(table=random.choice([0, 1]), **arguments)
+
+
+def flag():
+    return random.choice([False, True])
+
+
+def read_keys():
+    arguments = indexed(ids=keys(), training=np.array(flag()))
+    return {**arguments, "dtype": arguments["variable"].dtype}
+
+
+KEY_CALLS = {
+    "reserve": lambda: {"shape": np.array([ROWS, WIDTH]), "dtype": tf.float32},
+    "unique_keys": lambda: {"ids": keys()},
+    "key_owners": lambda: {"ids": keys(), "first_shards": [0, 1], "shard_counts": [3, 1]},
+    "create_index": index_arguments,
+    "attach_state": lambda: indexed(state=table("float32"), value=np.array(0.5)),
+    "read_keys": read_keys,
+    "find_keys": lambda: indexed(ids=keys()),
+    "excess_keys": lambda: indexed(ids=keys()),
+    "admit_keys": lambda: indexed(ids=keys(), occurrences=np.arange(4), ends=np.array(flag())),
+    "clear_keys": lambda: one_table(ledger=np.array([2, 1, 9, 3, 2, 1])),
+    "key_ledger": one_table,
+    "list_keys": lambda: one_table(first_place=np.array(0), count=np.array(2), waiting=flag()),
+    "restore_keys": lambda: one_table(records=np.arange(16).reshape(4, 4) % 5, waiting=flag()),
+    "include_keys": lambda: one_table(keys=np.array([4, 8, 4, -1]), only_check=flag()),
+    "drop_keys": lambda: one_table(keys=np.array([8, 9])),
+}
 VALID_CALLS = {
+    **KEY_CALLS,
     "apply_rows": lambda: {**step(), "gradient": ones(4, WIDTH), "ids": some_ids()},
     "apply_dense": lambda: {**step(), "gradient": ones(ROWS, WIDTH)},
     "apply_spread": lambda: {**step(), **picked("gradients")},
@@ -112,6 +169,12 @@ def damaged(value):
         return random.choice([value[1:], value + value[:1], value[::-1]])
     if isinstance(value, tf.Variable):
         shape = random.choice([(), (ROWS,), (ROWS, WIDTH), (2, WIDTH), (0, WIDTH), (ROWS, 0, 2)])
+        if random.random() < 0.3:  # any index stays with it
+            with contextlib.suppress(tf.errors.OpError):
+                tf.raw_ops.AssignVariableOp(
+                    resource=value.handle, value=tf.ones(shape, value.dtype)
+                )
+            return value
         return tf.Variable(tf.ones(shape, random.choice([value.dtype, "float16", "int64"])))
     if isinstance(value, np.ndarray):
         return damaged_array(value)
@@ -124,14 +187,18 @@ def damaged(value):
 
 def damaged_array(array):
     chance = random.random()
-    if chance < 0.55 and array.size:
+    if chance < 0.55 and array.size and array.dtype.kind == "c":
+        words = array.flatten().view("int64")
+        words.flat[random.randrange(words.size)] = random.choice(INTEGERS)
+        return words.view("complex128").reshape(array.shape)
+    if chance < 0.55 and array.size and array.dtype.kind != "O":
         array = array.copy()
         extreme = random.choice(FLOATS if array.dtype.kind == "f" else INTEGERS)
         array.flat[random.randrange(array.size)] = np.array(extreme).astype(array.dtype)
         return array
     if chance < 0.7:
         shape = tf.constant(random.choice(EMPTY_SHAPES), tf.int64)
-        return tf.reshape(tf.zeros([0], array.dtype), shape)
+        return tf.reshape(tf.zeros([0], tf.as_dtype(array.dtype)), shape)
     flat = array.ravel()
     shapes = [flat[1:], flat[::-1], np.tile(flat, 2), array[None], array[..., None], array.T]
     return random.choice([*shapes, np.zeros((), array.dtype)])
@@ -151,11 +218,18 @@ def call(name, arguments, traced):
     (tf.function(run, autograph=False) if traced else run)()
 
 
+def keys_of(variable):
+    with contextlib.suppress(tf.errors.OpError):
+        return [kernels.tf_sparse_key_ledger(variable.handle, t).numpy().tolist() for t in (0, 1)]
+
+
 def outcome(name, arguments, traced):
     variables = [value for value in tf.nest.flatten(arguments) if isinstance(value, tf.Variable)]
+    before = list(map(keys_of, variables)) if name in KEY_CALLS else []
     try:
         call(name, arguments, traced)
     except (tf.errors.OpError, ValueError, TypeError):
+        assert not before or before == list(map(keys_of, variables)), "changed keys, then raised"
         assert all(np.all(variable.numpy() == 1) for variable in variables), "wrote, then raised"
         return "refused"
     return "accepted"

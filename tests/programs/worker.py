@@ -12,8 +12,10 @@ from pathlib import Path
 import collection_twins
 import compositions
 import compressed
+import dynamic_twins
 import helpers
 import keras
+import key_reference
 import numpy as np
 import row_cases
 import tensorflow as tf
@@ -250,6 +252,28 @@ def rows(kind):
         model = row_cases.model_with(kind)
     found = row_cases.exercise(model)
     return found, failure(row_cases.call, model, "set_rows", [int(CHIEF)], np.ones((1, 4)))
+
+
+def dynamic(optimizer):
+    model = dynamic_twins.build(dynamic_twins.OPTIMIZERS[optimizer], STRATEGY)
+    return dynamic_twins.outcome(dynamic_twins.fit(model))
+
+
+def dynamic_files(_):
+    """Goes on from the test's checkpoint, refuses a batch, and leaves another and an export."""
+    model = dynamic_twins.churning(STRATEGY)
+    tf_sparse.load_checkpoint(model, FOLDER / "dynamic")
+    dynamic_twins.train_on(model, 1)
+    crowd = np.array([key for key in range(200) if key_reference.owner(key, 2)])
+    crowd, ones = np.stack([crowd, crowd, crowd, 0 * crowd], 1), np.ones((len(crowd), 4), "float32")
+    errors = [
+        failure(model.fit, crowd, ones[:, :1], len(crowd), verbose=0),
+        failure(model.get_layer("bags").set_rows, crowd[:, 0], ones),
+        failure(model.save_weights, FOLDER / f"{os.getpid()}.weights.h5"),
+    ]
+    tf_sparse.save_checkpoint(model, FOLDER / "dynamic")
+    tf_sparse.export(model, FOLDER / "dynamic_export")
+    return dynamic_twins.contents(model), errors
 
 
 def keeps_checkpoints(_):

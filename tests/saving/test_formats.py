@@ -1,8 +1,10 @@
 """What an earlier version stored still opens, whole. See fixtures/record_formats.py."""
 
+import json
 import pickle
 from pathlib import Path
 
+import dynamic_twins
 import keras
 import numpy as np
 import pytest
@@ -119,3 +121,15 @@ def test_checkpoints_of_version_2_open():
     assert tf_sparse.callbacks.ModelCheckpoint(folder / "run", "loss").best.endswith("000001")
     with pytest.warns(UserWarning, match="'words' has a vocabulary that does not begin"):
         tf_sparse.load_checkpoint(hashing_model_for_formats("ba"), folder / "run/checkpoint-000001")
+
+
+@pytest.mark.parametrize("name", ["model.keras", "checkpoint"])
+def test_dynamic_tables_resume(name):
+    folder = FORMATS / "2/dynamic"
+    model = load(folder, name, lambda: dynamic_twins.churning(num_shards=2))
+    arrays, stats = dynamic_twins.a_day_later(model)
+    expected, expected_stats = json.loads((folder / "a_day_later.json").read_text())
+    tables = len(stats)
+    assert (arrays[:tables], stats) == (expected[:tables], expected_stats)
+    for ours, theirs in zip(arrays[tables:], expected[tables:], strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)

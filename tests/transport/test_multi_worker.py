@@ -13,6 +13,7 @@ from pathlib import Path
 import collection_twins
 import compositions
 import compressed
+import dynamic_twins
 import local_cluster
 import numpy as np
 import pytest
@@ -284,3 +285,26 @@ def test_example(tmp_path):
     assert "2 replicas; this worker held 15 of 30 movies" in output
     assert float(re.search(r"Test RMSE: (\S+)", output)[1]) < 0.5
     assert (tmp_path / "serving/saved_model.pb").exists()
+
+
+def test_dynamic_tables(tmp_path):
+    lone = dynamic_twins.train_on(dynamic_twins.churning(num_shards=3), 0)
+    tf_sparse.save_checkpoint(lone, tmp_path / "dynamic")
+    scenarios = [f"dynamic:{optimizer}" for optimizer in dynamic_twins.OPTIMIZERS]
+    workers = results(tmp_path, 2, "plain", *scenarios, "dynamic_files:")
+    for optimizer, scenario in zip(dynamic_twins.OPTIMIZERS, scenarios, strict=True):
+        twins.assert_alike(workers[0][scenario], dynamic_twins.trained_twin(optimizer), 1e-6)
+        twins.assert_alike(workers[1][scenario], workers[0][scenario], 0)
+
+    twin, moved = dynamic_twins.churning(num_shards=2), dynamic_twins.churning()
+    dynamic_twins.train_on(dynamic_twins.train_on(twin, 0), 1)
+    tf_sparse.load_checkpoint(moved, tmp_path / "dynamic")
+    keys, rows, stats = dynamic_twins.contents(twin)
+    for found, errors in (worker["dynamic_files:"] for worker in workers):
+        np.testing.assert_equal(found, dynamic_twins.contents(moved))
+        assert found[2] == stats
+        twins.assert_alike(found[0] + found[1], keys + rows)
+        for error, remedy in zip(errors, ["capacity", "capacity", "save_checkpoint"], strict=True):
+            assert remedy in error
+    ids = dynamic_twins.stream(1)[0]
+    twins.assert_plain_export(tmp_path / "dynamic_export", ids, twin(ids))

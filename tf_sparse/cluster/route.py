@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tf_sparse.cluster.collectives import Collectives, padded_size
-from tf_sparse.ops import checks
+from tf_sparse.ops import checks, keys
 from tf_sparse.ops.picked import Picked
 
 _OUT_OF_STEP = (
@@ -90,10 +90,10 @@ class Route:
 
     def ask(self, ids: tf.Tensor, answer: Callable[[tf.Tensor], tf.Tensor], filler: int) -> Picked:
         """Returns a row for each id, from its owner's `answer`, which gets `filler` for padding."""
-        grid = tf.gather(tf.concat([ids, [0]], 0), self._item_of_slot)
-        real = tf.reshape(tf.range(self._block) < self._arrived_counts[:, None], [-1])
-        asked = tf.where(real, self._swap(grid[:, None])[:, 0], tf.constant(filler, tf.int64))
-        answers = self._swap(answer(asked))
+        grid = tf.gather(tf.pad(keys.words(ids), [[0, 1], [0, 0]]), self._item_of_slot)
+        real = tf.reshape(tf.range(self._block) < self._arrived_counts[:, None], [-1, 1])
+        asked = tf.where(real, self._swap(grid), tf.constant(filler, tf.int64))
+        answers = self._swap(answer(keys.from_words(asked)))
         return Picked([answers, answer(tf.gather(ids, self._overflow))], self._slot_of_item)
 
     def _swap(self, grid: tf.Tensor) -> tf.Tensor:

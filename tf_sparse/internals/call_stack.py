@@ -91,6 +91,14 @@ def vectorized_mapping() -> Mapping:
     return Mapping.OUTSIDE
 
 
+def recomputing() -> bool:
+    """`tf.recompute_grad`, on which `keras.remat` rests, makes every gradient dense.
+
+    That fails for a dynamic table, with a message that names neither.
+    """
+    return any(frame.f_code.co_name == "inner_recompute_grad" for frame in _frames())
+
+
 def in_parallel_dataset_function() -> bool:
     """tf.data traces a function alike whether or not it will run several calls at once."""
     parallel = map_op._ParallelMapDataset | interleave_op._ParallelInterleaveDataset

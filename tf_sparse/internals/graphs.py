@@ -72,6 +72,14 @@ def declare_read_only(op: str) -> None:
     auto_control_deps_utils.register_read_only_resource_op(op)
 
 
+def opaque(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns the tensor again, so that TensorFlow can infer neither its value nor its shape."""
+    wrapped = tf.raw_ops.OptionalFromValue(components=[tensor])
+    return tf.raw_ops.OptionalGetValue(
+        optional=wrapped, output_types=[tensor.dtype], output_shapes=[None]
+    )[0]
+
+
 def tape_is_recording() -> bool:
     return record.could_possibly_record()
 

@@ -87,6 +87,7 @@ USES = {
         "_distributed_dataset",
         "experimental_distribute_dataset",
     ],
+    f"{_PYTHON}.ops.custom_gradient:recompute_grad": ["inner_recompute_grad"],
     f"{_PYTHON}.distribute.input_lib:DistributedDataset.cardinality": ["_cardinality"],
     f"{_PYTHON}.distribute.input_lib:DistributedDatasetsFromFunction.cardinality": ["_cardinality"],
     f"{_PYTHON}.distribute.parameter_server_strategy_v2:ParameterServerStrategyV2.__init__": [

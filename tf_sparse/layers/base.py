@@ -13,7 +13,9 @@ from tf_sparse.arguments import DTypeLike
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.internals.hooks import LayerHooks
 from tf_sparse.layers import lookup
+from tf_sparse.layers.dynamic_table import DynamicTable
 from tf_sparse.layers.inputs.features import AnyTensor, Feature
+from tf_sparse.layers.inputs.masks import makes_mask
 from tf_sparse.layers.penalty import Penalties
 from tf_sparse.layers.table import Table, checked_values
 from tf_sparse.layers.table_set import Stacking, TableSet
@@ -59,10 +61,19 @@ class TableLayer(LayerHooks):
     def _span(self, table: str) -> TableSpan:
         return self._built_tables().find(table)[1]
 
+    def _require_fixed(self, table: str) -> None:
+        if isinstance(self._tables.options[table], DynamicTable):
+            raise ValueError(
+                f"Table '{table}' is dynamic, so its rows have keys and no order. Use `keys`, "
+                "`get_rows` and `set_rows`."
+            )
+
     def _read(self, table: str) -> np.ndarray:
+        self._require_fixed(table)
         return self._built_tables().read(table)
 
     def _write(self, table: str, array: ArrayLike, subject: str) -> None:
+        self._require_fixed(table)
         values = checked_values(self._tables.options[table], array, subject)
         if self._tables.stacks:
             self._span(table).write(values)
@@ -73,26 +84,26 @@ class TableLayer(LayerHooks):
     @property
     def variables(self) -> list[keras.Variable]:
         """An export stores these, so they are the ones that lookups read."""
-        return [shard for stack in self._tables.stacks for shard in stack.shards]
+        return [shard for stack in self._tables.stacks for shard in stack.variables]
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "wire_dtype": self.wire_dtype}
 
     def _look_up(
-        self, inputs: Sequence[tuple[str, str, AnyTensor, AnyTensor | None]]
+        self,
+        inputs: Sequence[tuple[str, str, AnyTensor, AnyTensor | None]],
+        training: bool | tf.Tensor | None = None,
     ) -> dict[str, AnyTensor]:
         """Takes each feature's name, table, ids and weights, and returns the outputs by name."""
         tables = self._built_tables()
         by_stack: dict[Stack, list[Feature]] = defaultdict(list)
         for name, table, ids, weights in inputs:
             stack, span = tables.find(table)
-            by_stack[stack].append(
-                Feature.of(name, tables.options[table], span.first, ids, weights)
-            )
+            by_stack[stack].append(Feature.of(name, tables.options[table], span, ids, weights))
         outputs = {}
         for stack, features in by_stack.items():
             penalty = self._penalties.of(stack, tables.transport) if self.trainable else None
-            sums = lookup.look_up(tables.transport, stack, features, penalty)
+            sums = lookup.look_up(tables.transport, stack, features, penalty, training)
             for feature, own in zip(features, sums, strict=True):
                 outputs[feature.name] = feature.output(own, self.compute_dtype)
         self._add_losses(self._penalties.take_new())
@@ -113,7 +124,3 @@ class TableLayer(LayerHooks):
 def tables_of(layer: TableLayer) -> TableSet:
     """This is no method, because users are handed the layer."""
     return layer._tables
-
-
-def makes_mask(table: Table) -> bool:
-    return table.mask_zero and table.combiner is None

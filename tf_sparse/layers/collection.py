@@ -12,17 +12,18 @@ from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike
 from tf_sparse.layers import rows as rows_of
-from tf_sparse.layers.base import TableLayer, makes_mask
+from tf_sparse.layers.base import TableLayer
+from tf_sparse.layers.dynamic_table import DynamicTable, partition_of
 from tf_sparse.layers.inputs import features as forms
 from tf_sparse.layers.inputs import ids as id_rules
 from tf_sparse.layers.inputs.features import AnyTensor
+from tf_sparse.layers.inputs.masks import mask_of
 from tf_sparse.layers.table import Table
 from tf_sparse.layers.table_set import Stacking
 from tf_sparse.ops.checks import FeatureName
 from tf_sparse.optimizers.options.constraints import acts_on_each_row
-from tf_sparse.storage.keras_store import Store
+from tf_sparse.storage import keras_store
 from tf_sparse.storage.layout import Section
-from tf_sparse.storage.partition import Partition
 from tf_sparse.storage.planner import MAX_REPLICATED_ROWS, Demand, Plan, section_of
 
 # Their penalty on several tables' rows is the sum of those on each table's.
@@ -52,7 +53,7 @@ class DistEmbeddingCollection(TableLayer):
     planner decides which rows go where: print `plan` to see it.
 
     Args:
-        tables: A dict from names to `Table`s.
+        tables: A dict from names to `Table`s and `DynamicTable`s.
         features: A dict from the name of each feature to that of its table. By default each table
             has one feature of its own name.
         wire_dtype: As in `DistEmbedding`, for all the tables.
@@ -88,11 +89,10 @@ class DistEmbeddingCollection(TableLayer):
         holders = {place: tables.devices_for(place).holder_count for place in ("auto", "host")}
         demands = {}
         for name, table in self._tables.options.items():
-            rows = Partition.create(
-                table.input_dim, table.num_shards, table.partition, holders[table.placement]
-            )
+            rows = partition_of(table, holders[table.placement])
             sizes = table.output_dim, tables.dtype_of(table).size
-            demands[name] = Demand(table.sharding, rows, *sizes, table.placement == "host")
+            on_host, fixed = table.placement == "host", not isinstance(table, DynamicTable)
+            demands[name] = Demand(table.sharding, rows, *sizes, on_host, may_be_copied=fixed)
         copies = tables.transport.allows_replicated_tables
         return Plan(demands, holders["auto"], holders["host"], copies)
 
@@ -104,8 +104,10 @@ class DistEmbeddingCollection(TableLayer):
             table = self._tables.options[name]
             regularizer, constraint = table.embeddings_regularizer, table.embeddings_constraint
             alone = type(regularizer) not in _ADDITIVE or not acts_on_each_row(constraint)
-            config = table.get_config()
-            options = repr([config[option] for option in _SHARED_OPTIONS])
+            dynamic = isinstance(table, DynamicTable)
+            alone |= dynamic and regularizer is not None  # whose penalty takes plain keys
+            config = Table.get_config(table)
+            options = repr([dynamic, *(config[option] for option in _SHARED_OPTIONS)])
             key = name if alone else (table.output_dim, self._tables.dtype_of(table), options)
             stacks[key][name] = section_of(plan, name)
             _warn_if_large_and_replicated(name, table, plan)
@@ -139,6 +141,14 @@ class DistEmbeddingCollection(TableLayer):
         """`DistEmbedding.reset_rows`, for the table of this name."""
         rows_of.reset_rows(self._built_tables(), self._known(name), ids)
 
+    def keys(self, name: str) -> np.ndarray:
+        """`DynamicEmbedding.keys`, for the table of this name."""
+        return rows_of.keys(self._built_tables(), self._known(name))
+
+    def stats(self, name: str) -> dict[str, int]:
+        """`DynamicEmbedding.stats`, for the table of this name."""
+        return rows_of.stats(self._built_tables(), self._known(name))
+
     def _table_of(self, feature: str) -> Table:
         return self._tables.options[self._features[feature]]
 
@@ -164,7 +174,10 @@ class DistEmbeddingCollection(TableLayer):
     @tf.autograph.experimental.do_not_convert
     def __call__(self, features: Any, weights: Any = None, **kwargs: Any) -> Any:
         self._check_names(features, weights)
-        ids = {name: id_rules.as_tensor(own, FeatureName(name)) for name, own in features.items()}
+        ids = {
+            name: id_rules.as_tensor(own, FeatureName(name), self._table_of(name))
+            for name, own in features.items()
+        }
         if weights:
             kwargs["weights"] = {
                 name: forms.weights_as_tensor(own, FeatureName(name))
@@ -174,31 +187,33 @@ class DistEmbeddingCollection(TableLayer):
 
     @tf.autograph.experimental.do_not_convert
     def call(
-        self, features: Mapping[str, AnyTensor], weights: Mapping[str, AnyTensor] | None = None
+        self,
+        features: Mapping[str, AnyTensor],
+        weights: Mapping[str, AnyTensor] | None = None,
+        training: bool | None = None,
     ) -> dict[str, AnyTensor]:
         # In the order of the stacked rows, so that the update can sort each table's ids apart.
         in_order = sorted(self._features.items(), key=lambda pair: pair[::-1])
         outputs = self._look_up(
-            [(FeatureName(n), table, features[n], (weights or {}).get(n)) for n, table in in_order]
+            [(FeatureName(n), table, features[n], (weights or {}).get(n)) for n, table in in_order],
+            training,
         )
         return {name: outputs[name] for name in self._features}
 
     def compute_mask(
         self, features: Mapping[str, AnyTensor], previous_mask: object = None
     ) -> dict[str, AnyTensor | None]:
-        return {
-            name: keras.ops.not_equal(features[name], 0)
-            if makes_mask(self._table_of(name))
-            else None
-            for name in self._features
-        }
+        return {name: mask_of(features[name], self._table_of(name)) for name in self._features}
 
     def compute_output_shape(self, input_shape: Mapping[str, Any]) -> dict[str, Any]:
         names = self._features
         return {name: forms.output_shape(self._table_of(name), input_shape[name]) for name in names}
 
     def compute_output_spec(
-        self, features: Mapping[str, AnyTensor], weights: Mapping[str, AnyTensor] | None = None
+        self,
+        features: Mapping[str, AnyTensor],
+        weights: Mapping[str, AnyTensor] | None = None,
+        training: bool | None = None,
     ) -> dict[str, keras.KerasTensor]:
         return {
             name: forms.output_spec(
@@ -211,24 +226,22 @@ class DistEmbeddingCollection(TableLayer):
             for name in self._features
         }
 
-    def save_own_variables(self, store: Store) -> None:
-        for name in self._tables.options if self._tables.stacks else []:
-            store[_store_key(name)] = self._span(name).read()
+    def _stored(self) -> keras_store.Holders:
+        return {_store_key(name): self._span(name) for name in self._tables.options}
 
-    def load_own_variables(self, store: Store) -> None:
+    def save_own_variables(self, store: keras_store.Store) -> None:
+        if self._tables.stacks:
+            keras_store.save(self._stored(), store)
+
+    def load_own_variables(self, store: keras_store.Store) -> None:
         if not len(store.keys()) and not self.built:
             return
-        spans = {_store_key(name): self._span(name) for name in self._tables.options}
-        if set(store.keys()) != set(spans):
+        if set(store.keys()) != (expected := keras_store.entry_names(self._stored())):
             raise ValueError(
-                f"Layer '{self.name}' has {sorted(spans)}, but the file has "
+                f"Layer '{self.name}' has {sorted(expected)}, but the file has "
                 f"{sorted(store.keys())} for it."
             )
-        sources = {key: store[key] for key in spans}
-        for key, span in spans.items():
-            span.check_shape(sources[key].shape)
-        for key, span in spans.items():
-            span.write(sources[key])
+        keras_store.load(self._stored(), store)
 
     def get_config(self) -> dict[str, Any]:
         # Lists of pairs, because Keras reads a meaning into some keys of a dict.
@@ -240,7 +253,10 @@ class DistEmbeddingCollection(TableLayer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "DistEmbeddingCollection":
-        tables = {name: Table.from_config(own) for name, own in config["tables"]}
+        tables = {
+            name: (DynamicTable if "capacity" in own else Table).from_config(own)
+            for name, own in config["tables"]
+        }
         return cls(**{**config, "tables": tables, "features": dict(config["features"])})
 
 

@@ -9,24 +9,15 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike, Identifier
-from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers import stock
-from tf_sparse.layers.base import TableLayer, makes_mask
-from tf_sparse.layers.inputs import features as forms
-from tf_sparse.layers.inputs import ids as id_rules
 from tf_sparse.layers.inputs.features import AnyTensor
+from tf_sparse.layers.single import TABLE, SingleTableLayer
 from tf_sparse.layers.table import Table
-from tf_sparse.layers.table_set import Stacking
 from tf_sparse.storage import keras_store
-from tf_sparse.storage.layout import Section
-from tf_sparse.storage.partition import Partition
-
-# The name of the one table, and of its variables.
-_TABLE = "embeddings"
 
 
 @keras.saving.register_keras_serializable("tf_sparse")
-class DistEmbedding(TableLayer):
+class DistEmbedding(SingleTableLayer):
     """`keras.layers.Embedding` whose cost follows the batch, and whose table can be sharded.
 
     >>> layer = DistEmbedding(1000, 4, num_shards=3)
@@ -109,26 +100,9 @@ class DistEmbedding(TableLayer):
             embeddings_regularizer=embeddings_regularizer,
             embeddings_constraint=embeddings_constraint,
         )
-        super().__init__({_TABLE: table}, wire_dtype, **kwargs)
-        for option in self._table_config():
-            setattr(self, option, getattr(table, option))
+        super().__init__(table, wire_dtype, **kwargs)
         if weights is not None:
             self._built_tables()
-
-    @property
-    def _table(self) -> Table:
-        return self._tables.options[_TABLE]
-
-    def _table_config(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in self._table.get_config().items() if name != "sharding"
-        }
-
-    def _stacking(self) -> Stacking:
-        table = self._table
-        devices = self._tables.devices_for(table.placement).holder_count
-        partition = Partition.create(table.input_dim, table.num_shards, table.partition, devices)
-        return {_TABLE: {_TABLE: Section(partition)}}
 
     @property
     def embeddings(self) -> keras.Variable:
@@ -144,61 +118,18 @@ class DistEmbedding(TableLayer):
 
     def get_table(self) -> np.ndarray:
         """Returns a copy of the whole table, in id order. Every worker must call this."""
-        return self._read(_TABLE)
+        return self._read(TABLE)
 
     def set_table(self, array: ArrayLike) -> None:
         """Overwrites the whole table with an `(input_dim, output_dim)` array in id order."""
-        self._write(_TABLE, array, f"Layer '{self.name}'")
-
-    def get_rows(self, ids: ArrayLike) -> np.ndarray:
-        """Returns a copy of the row of each id. Every worker must call this, with any ids."""
-        return rows_of.get_rows(self._built_tables(), _TABLE, ids)
-
-    def set_rows(self, ids: ArrayLike, rows: ArrayLike) -> None:
-        """Overwrites the row of each id, and leaves the optimizer's state as it is.
-
-        A repeated id gets its last row. Every worker must call this, with the same arguments.
-        """
-        rows_of.set_rows(self._built_tables(), _TABLE, ids, rows)
-
-    def reset_rows(self, ids: ArrayLike) -> None:
-        """Gives the ids their rows from the initializer again, and fresh optimizer state.
-
-        Every worker must call this, with the same ids.
-        """
-        rows_of.reset_rows(self._built_tables(), _TABLE, ids)
-
-    @tf.autograph.experimental.do_not_convert
-    def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:
-        if weights is not None:
-            kwargs["weights"] = forms.weights_as_tensor(weights, self.name)
-        return super().__call__(id_rules.as_tensor(inputs, self.name), **kwargs)
+        self._write(TABLE, array, f"Layer '{self.name}'")
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: AnyTensor, weights: AnyTensor | None = None) -> AnyTensor:
-        return self._look_up([(self.name, _TABLE, inputs, weights)])[self.name]
-
-    def compute_mask(self, inputs: AnyTensor, previous_mask: object = None) -> AnyTensor | None:
-        return keras.ops.not_equal(inputs, 0) if makes_mask(self._table) else None
-
-    def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, ...]:
-        return forms.output_shape(self._table, input_shape)
-
-    def compute_output_spec(
-        self, inputs: AnyTensor, weights: AnyTensor | None = None
-    ) -> keras.KerasTensor:
-        return forms.output_spec(self.name, self._table, inputs, weights, self.compute_dtype)
-
-    def save_own_variables(self, store: keras_store.Store) -> None:
-        keras_store.save_variables(self.weights, store)
+        return self._look_up([(self.name, TABLE, inputs, weights)])[self.name]
 
     def load_own_variables(self, store: keras_store.Store) -> None:
-        store = stock.own_or_stock_entry(store, self)
-        if len(store.keys()) > 0 or self.built:
-            keras_store.load_variables(self._built_tables().stacks[0].shards, store, self.name)
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **self._table_config()}
+        super().load_own_variables(stock.own_or_stock_entry(store, self))
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "DistEmbedding":

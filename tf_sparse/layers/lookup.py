@@ -15,20 +15,25 @@ from tf_sparse.transport.stack import Stack
 
 
 def look_up(
-    transport: Transport, stack: Stack, features: Sequence[Feature], penalty: RowPenalty | None
+    transport: Transport,
+    stack: Stack,
+    features: Sequence[Feature],
+    penalty: RowPenalty | None,
+    training: bool | tf.Tensor | None,
 ) -> list[tf.Tensor]:
     """Returns a row for each bag of each feature. Without a combiner, each id is its own bag."""
     back_end = BackEnd.of_lookup(stack.compute_dtype, stack.shards[0].variable.device)
+    training = training if tf.is_tensor(training) else bool(training)
     on_stacks_device = placed(None if back_end is BackEnd.EXPORT else stack.lookup_device)
     needs_rows = stack.regularizer is not None or stack.has_stand_ins
     if back_end is BackEnd.KERNEL and not needs_rows and _gains_by_fusing(features):
         with on_stacks_device:
             request = kernel_bags.request_for(features, transport.may_raise_alone)
-            return transport.look_up(stack, request, back_end)
+            return transport.look_up(stack, request._replace(training=training), back_end)
 
     flat = portable_bags.FlatFeatures(features, back_end)
     with on_stacks_device:
-        (found,) = transport.look_up(stack, flat.request, back_end)
+        (found,) = transport.look_up(stack, flat.request._replace(training=training), back_end)
     if penalty:
         penalty.add(flat.request, found, back_end)
     if flat.refused is not None:

@@ -77,7 +77,10 @@ class RowPenalty:
     def add(self, request: Request, found: tf.Tensor, back_end: BackEnd) -> None:
         """Takes a request without bags, and the rows that it found."""
         ids, graph = request.ids, graphs.current_graph()
-        if request.present is not None:
+        has_keys = self._stack.array.keys is not None
+        if request.present is not None and has_keys:  # of which none is free to mean "absent"
+            ids, found = (tf.boolean_mask(own, request.present) for own in (ids, found))
+        elif request.present is not None:
             ids = tf.where(request.present, ids, _ABSENT)
         if back_end is BackEnd.MAPPED:
             self._obstacle = "tf.vectorized_map"
@@ -91,6 +94,8 @@ class RowPenalty:
             self._count(ids, found)  # for a caller that reads the losses in there
         elif back_end in (BackEnd.XLA, BackEnd.EXPORT):
             self._obstacle = "a loop or a branch that is compiled with XLA or exported"
+        elif has_keys:  # looking them up again would count them again
+            self._obstacle = "a loop or a branch"
         else:
             self._note(ids)
 
@@ -126,7 +131,8 @@ class RowPenalty:
 
     def _count(self, ids: tf.Tensor, found: tf.Tensor) -> None:
         graph = graphs.current_graph()
-        earlier = self._counted.get(graph, tf.constant([_ABSENT], tf.int64))
+        ignored = [] if self._stack.array.keys else [_ABSENT]
+        earlier = self._counted.get(graph, tf.constant(ignored, tf.int64))
         self._counted[graph] = every_id = tf.concat([earlier, ids], 0)
         positions = tf.range(tf.size(every_id))
         _, group = tf.unique(every_id)

@@ -7,21 +7,24 @@ from contextlib import AbstractContextManager
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tf_sparse.layers.inputs import ids as id_rules
 from tf_sparse.layers.table_set import TableSet
+from tf_sparse.storage.keyed_span import KeyedSpan
+from tf_sparse.storage.row_span import TableSpan
 
 
 def get_rows(tables: TableSet, table: str, ids: ArrayLike) -> np.ndarray:
     stack, span = tables.find(table)
     with _between_steps(tables):
-        given = _checked_ids(ids, span.shape[0], span.path)
-    rows = tables.transport.get_rows(stack, span.first + given.ravel())
+        given = _checked_ids(tables, table, ids)
+    rows = tables.transport.get_rows(stack, span.ids_of(given.ravel()))
     return rows.reshape(*given.shape, *span.shape[1:])
 
 
 def set_rows(tables: TableSet, table: str, ids: ArrayLike, rows: ArrayLike) -> None:
     stack, span = tables.find(table)
     with _between_steps(tables):
-        given, values = _checked_ids(ids, span.shape[0], span.path), np.asarray(rows)
+        given, values = _checked_ids(tables, table, ids), np.asarray(rows)
         expected = (*given.shape, *span.shape[1:])
         if values.shape != expected or values.dtype.kind in "OSUcMm":
             raise ValueError(
@@ -38,6 +41,10 @@ def set_rows(tables: TableSet, table: str, ids: ArrayLike, rows: ArrayLike) -> N
         values = values.reshape(-1, *span.shape[1:])
     _check_same_everywhere(tables, span.path, given, values)
     distinct, from_end = np.unique(given.ravel()[::-1], return_index=True)
+    if isinstance(span, KeyedSpan):
+        with tables.transport.processes.together():
+            _check_storable(span, distinct, tables.options[table].mask_zero)
+        span.include(distinct)
     for state in stack.optimizer_states:
         state.before_rows_change(span.table_index, distinct)
     span.write_ids(distinct, values[::-1][from_end])
@@ -46,7 +53,7 @@ def set_rows(tables: TableSet, table: str, ids: ArrayLike, rows: ArrayLike) -> N
 def reset_rows(tables: TableSet, table: str, ids: ArrayLike) -> None:
     stack, span = tables.find(table)
     with _between_steps(tables):
-        distinct = np.unique(_checked_ids(ids, span.shape[0], span.path))
+        distinct = np.unique(_checked_ids(tables, table, ids))
     _check_same_everywhere(tables, span.path, distinct)
     for optimizer in span.array.stock_optimizers:
         warnings.warn(
@@ -54,9 +61,44 @@ def reset_rows(tables: TableSet, table: str, ids: ArrayLike) -> None:
             f"'{span.path}', which stays as it is. That of tf_sparse's optimizers is reset.",
             stacklevel=4,
         )
-    tables.initializers[table].reset(distinct)
     for state in stack.optimizer_states:
         state.reset_rows(span.table_index, distinct)
+    if isinstance(span, KeyedSpan):
+        span.drop(distinct)
+    else:
+        tables.initializers[table].reset(distinct)
+
+
+def keys(tables: TableSet, table: str) -> np.ndarray:
+    stack, span = tables.find(table)
+    with _between_steps(tables):
+        return _dynamic(span).keys(stack.processes.add_up)
+
+
+def stats(tables: TableSet, table: str) -> dict[str, int]:
+    stack, span = tables.find(table)
+    with _between_steps(tables):
+        census = _dynamic(span).census(stack.processes.add_up)
+    tallies = {name: getattr(census, name) for name in ("admitted", "expired", "evicted")}
+    return {"held": sum(census.held), "waiting": sum(census.waiting), **tallies}
+
+
+def _dynamic(span: TableSpan) -> KeyedSpan:
+    if not isinstance(span, KeyedSpan):
+        raise ValueError(f"'{span.path}' has no keys, because it is not a tf_sparse.DynamicTable.")
+    return span
+
+
+def _check_storable(span: KeyedSpan, distinct: np.ndarray, mask_zero: bool) -> None:
+    if mask_zero and 0 in distinct:
+        raise ValueError(
+            f"'{span.path}' has mask_zero=True, so 0 and \"\" are padding, with no row."
+        )
+    if not span.has_room_for(distinct):
+        raise ValueError(
+            f"'{span.path}' has capacity={span.shape[0]}, and one of its shards cannot hold its "
+            f"part of these {len(distinct)} keys. Raise the capacity."
+        )
 
 
 def _between_steps(tables: TableSet) -> AbstractContextManager[None]:
@@ -66,12 +108,20 @@ def _between_steps(tables: TableSet) -> AbstractContextManager[None]:
     return tables.transport.processes.together()
 
 
-def _checked_ids(ids: ArrayLike, count: int, table: str) -> np.ndarray:
-    given = np.asarray(ids)
+def _checked_ids(tables: TableSet, table: str, ids: ArrayLike) -> np.ndarray:
+    """Returns int64 ids or keys, in the given shape."""
+    given, span, options = np.asarray(ids), tables.find(table)[1], tables.options[table]
+    if isinstance(span, KeyedSpan) and given.dtype.kind in "OSUT":
+        strings = id_rules.as_tensor(ids if isinstance(ids, list) else given, span.path, options)
+        hashed, present, *_ = id_rules.flatten_keys(strings, options.mask_zero, span.path)
+        return np.reshape(hashed if present is None else np.where(present, hashed, 0), given.shape)
     if given.size and given.dtype.kind not in "iu":
-        raise TypeError(f"The ids of '{table}' must be integers. Received: {given.dtype}")
-    if (outside := given[(given < 0) | (given >= count)]).size:
-        raise ValueError(f"'{table}' has no id {outside[0]}: its ids run from 0 to {count - 1}.")
+        raise TypeError(f"The ids of '{span.path}' must be integers. Received: {given.dtype}")
+    count = span.shape[0]
+    if not isinstance(span, KeyedSpan) and (outside := given[(given < 0) | (given >= count)]).size:
+        raise ValueError(
+            f"'{span.path}' has no id {outside[0]}: its ids run from 0 to {count - 1}."
+        )
     return given.astype(np.int64)
 
 

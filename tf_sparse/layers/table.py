@@ -12,6 +12,9 @@ from tf_sparse.arguments import Identifier
 from tf_sparse.optimizers.options.constraints import acts_on_each_row
 from tf_sparse.storage.partition import Partition
 from tf_sparse.storage.planner import SHARDINGS
+from tf_sparse.storage.sharded_array import FOR_RAW_IDS
+
+_BEYOND_ANY_MEMORY = 2**48
 
 
 @keras.saving.register_keras_serializable("tf_sparse")
@@ -48,6 +51,8 @@ class Table:
         embeddings_constraint: Identifier | None = None,
     ) -> None:
         self.input_dim = arguments.positive_integer("input_dim", input_dim)
+        if self.input_dim >= _BEYOND_ANY_MEMORY:
+            raise ValueError(f"No memory holds input_dim={input_dim} rows. {FOR_RAW_IDS}")
         self.output_dim = arguments.positive_integer("output_dim", output_dim)
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
         self.mask_zero = bool(mask_zero)

@@ -9,9 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.cluster.wire import Wire
+from tf_sparse.layers import served
+from tf_sparse.layers.dynamic_table import DynamicTable, rules_of
 from tf_sparse.layers.table import Table, check_constraint
+from tf_sparse.storage import key_spread
 from tf_sparse.storage.devices import DeviceMap
-from tf_sparse.storage.initial_values import TableInitializer, method_of
+from tf_sparse.storage.initial_values import TableInitializer, agreed_seed, method_of
+from tf_sparse.storage.keyed_span import Census, KeyedSpan
 from tf_sparse.storage.layout import Layout, Section
 from tf_sparse.storage.row_span import TableSpan
 from tf_sparse.storage.sharded_array import ShardedArray
@@ -62,12 +66,18 @@ class TableSet:
         for name, sections in stacking.items():
             for table in sections:
                 check_constraint(self.options[table], layouts[name].shards)
+                self._check_dtype(table)
         self.stacks = [
             self._create_stack(name, list(sections), layouts[name])
             for name, sections in stacking.items()
         ]
         for stack_index, sections in enumerate(stacking.values()):
             self._positions |= {table: (stack_index, i) for i, table in enumerate(sections)}
+
+    def _check_dtype(self, name: str) -> None:
+        table = self.options[name]
+        if isinstance(table, DynamicTable) and self.dtype_of(table) == tf.float64:
+            raise ValueError('A dynamic table cannot be float64. Pass table_dtype="float32".')
 
     def _describe(self, stacking: Stacking) -> Iterator[str]:
         """Says all that decides where a row lies, and what the workers send each other."""
@@ -77,6 +87,8 @@ class TableSet:
                 start = "given weights"
                 if table.weights is None:
                     start = method_of(table.embeddings_initializer)
+                if isinstance(table, DynamicTable):
+                    start += f", by key with {rules_of(table)}"
                 yield (
                     f"'{name}' of {table.input_dim} x {table.output_dim} "
                     f"{self.dtype_of(table).name} (stack={stack}, shards={partition.shards}, "
@@ -89,7 +101,10 @@ class TableSet:
         """The tables of a stack agree in every option that is read from the first."""
         first, transport = self.options[tables[0]], self._transport
         devices = self.devices_for(first.placement)
-        array = ShardedArray(name, layout, [first.output_dim], self.dtype_of(first), devices, True)
+        options = [self.options[table] for table in tables]
+        rules = [rules_of(own) for own in options if isinstance(own, DynamicTable)] or None
+        shape, dtype = [first.output_dim], self.dtype_of(first)
+        array = ShardedArray(name, layout, shape, dtype, devices, True, rules)
         stack = Stack(
             array,
             transport.processes,
@@ -100,46 +115,53 @@ class TableSet:
         )
         with tf.init_scope():
             for table_name, span in zip(tables, stack.tables, strict=True):
-                table = self.options[table_name]
-                initializer = TableInitializer(span, table.embeddings_initializer, stack.processes)
-                self.initializers[table_name] = initializer
-                if table.weights is None:
-                    initializer.fill()
-                else:
-                    span.write(table.weights)
-                    table.weights = None
+                self._start(table_name, span, stack)
         for shard in stack.shards:
             shard.constraint = first.embeddings_constraint
         return stack
 
+    def _start(self, name: str, span: TableSpan, stack: Stack) -> None:
+        table = self.options[name]
+        if isinstance(span, KeyedSpan):
+            none = [0] * len(span.owners)
+            seed = agreed_seed(table.embeddings_initializer, stack.processes)
+            span.clear(
+                Census(seed, 0, 0, 0, 0, key_spread.limits_for(span.shape[0], none), none, none)
+            )
+            return
+        initializer = TableInitializer(span, table.embeddings_initializer, stack.processes)
+        self.initializers[name] = initializer
+        if table.weights is None:
+            initializer.fill()
+        else:
+            span.write(table.weights)
+            table.weights = None
+
     @contextlib.contextmanager
     def within_reach(self, wanted: bool) -> Iterator[None]:
-        """While this lasts, a process that has `wanted` it can read every row by itself.
+        """While this lasts, a process that has `wanted` it can read every row in stock ops.
 
-        Every process must enter it. Stacks that span processes give way to unsharded copies.
+        Every process must enter it. Stacks that span processes give way to unsharded copies, and
+        each dynamic table to a sorted one.
         """
-        if not (self.stacks and self._transport.devices.spans_processes):
-            yield
-            return
-        original = self.stacks, self._transport
-        copies = [self._local_copy(stack, wanted) for stack in self.stacks]
+        original = stacks, positions, transport = self.stacks, self._positions, self._transport
+        spans_processes = transport.devices.spans_processes
+        reachable: list[Stack | None] = []
+        moved = {}
+        for index, stack in enumerate(stacks):
+            for span in stack.tables:
+                if isinstance(span, KeyedSpan):
+                    reachable.append(served.sorted_copy(transport, stack, span, wanted))
+                elif span.table_index == 0:
+                    copied = spans_processes and served.unsharded_copy(transport, stack, wanted)
+                    reachable.append(copied or stack)
+                place = 0 if isinstance(span, KeyedSpan) else span.table_index
+                moved[index, span.table_index] = len(reachable) - 1, place
         if wanted:
-            self.stacks, self._transport = list(filter(None, copies)), transport_for(None)
+            self.stacks = list(filter(None, reachable))
+            self._positions = {name: moved[position] for name, position in positions.items()}
+            self._transport = transport_for(None) if spans_processes else transport
         try:
             yield
         finally:
-            self.stacks, self._transport = original
-
-    def _local_copy(self, stack: Stack, wanted: bool) -> Stack | None:
-        array, local = stack.array, None
-        if wanted:
-            layout = array.layout.unsharded()
-            local = Stack(
-                ShardedArray("embeddings", layout, array.row_shape, array.dtype, DeviceMap())
-            )
-        for table in stack.tables:
-            values = self._transport.read_table(stack, table, wanted)
-            if local:
-                local.tables[table.table_index].write(values)
-            del values
-        return local
+            self.stacks, self._positions, self._transport = original

@@ -15,6 +15,8 @@ from functools import partial
 import tensorflow as tf
 
 from tf_sparse.internals import graphs
+from tf_sparse.ops.keys import ANY_KEY
+from tf_sparse.ops.picked import dense_shape
 from tf_sparse.ops.rows import Gradient, compute_dtype
 
 # From the gradients of the outputs to those of the sources.
@@ -66,8 +68,12 @@ def attach_slices(
     backward: Backward,
     table: str,
     trainable: bool,
+    key_dtype: tf.DType | None,
 ) -> list[tf.Tensor]:
-    """`attach_gradient` where `backward` gives slices for each variable, and then the others'."""
+    """`attach_gradient` where `backward` gives slices for each variable, and then the others'.
+
+    With a `key_dtype`, their ids are keys.
+    """
     handles, count = [variable.handle for variable in variables], len(variables)
     for variable in variables:
         _watch(variable)
@@ -77,7 +83,7 @@ def attach_slices(
     sources: list[tf.Tensor] = []
     exits: list[Callable[[tf.IndexedSlices], tf.Tensor]] = []
     if trainable and _can_bypass(variables[0]):
-        mailboxes = [_Mailbox(variable) for variable in variables]
+        mailboxes = [_Mailbox(variable, key_dtype) for variable in variables]
         sources, exits = [box.token for box in mailboxes], [box.post for box in mailboxes]
     elif trainable:
         sources, exits = handles, [partial(_as_dense, variable, table) for variable in variables]
@@ -107,8 +113,8 @@ def _can_bypass(variable: tf.Variable) -> bool:
 
 def _as_dense(variable: tf.Variable, table: str, slices: tf.IndexedSlices) -> tf.Tensor:
     """This is what stock Keras gives. Our optimizers warn of it."""
-    shape = tf.get_static_value(slices.dense_shape)
-    if slices.dtype != variable.dtype or variable.shape != shape:
+    shape = None if slices.dense_shape is None else tf.get_static_value(slices.dense_shape)
+    if shape is None or slices.dtype != variable.dtype or variable.shape != shape:
         raise ValueError(
             "Under XLA, a persistent tape or nested tapes, a loop or a branch cannot pass on the "
             f"gradient of '{table}'. Look the rows up outside it, or use jit_compile=False and one "
@@ -130,9 +136,10 @@ class _Mailbox:
     iteration's slices to lists outside, which are complete once the token's gradient has come out.
     """
 
-    def __init__(self, variable: tf.Variable) -> None:
-        self._shape = variable.shape.as_list()
-        self._fields = [(compute_dtype(variable.dtype), [-1, *self._shape[1:]]), (tf.int64, [-1])]
+    def __init__(self, variable: tf.Variable, key_dtype: tf.DType | None) -> None:
+        self._shape = [ANY_KEY if key_dtype else variable.shape[0], *variable.shape[1:]]
+        values = compute_dtype(variable.dtype), [-1, *self._shape[1:]]
+        self._fields = [values, (key_dtype or tf.int64, [-1])]
         self._lists: list[tf.Tensor] = []  # the handles, in the backward pass being traced
         with graphs.outside_control_flow():
             (self.token,) = attach_gradient([tf.zeros([])], [variable.handle], self._collect)
@@ -181,4 +188,4 @@ class _Mailbox:
         with tf.control_dependencies(emptied):
             ids = tf.identity(ids)
         values.set_shape([None, *self._shape[1:]])
-        return [tf.IndexedSlices(values, ids, tf.constant(self._shape, tf.int64))]
+        return [tf.IndexedSlices(values, ids, dense_shape(self._shape))]

@@ -8,7 +8,8 @@ from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from tf_sparse.internals.graphs import compiling_with_xla
+from tf_sparse.internals.graphs import compiling_with_xla, opaque
+from tf_sparse.ops.keys import are_keys
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import Gradient
 
@@ -18,7 +19,9 @@ _ONE_ROW_EACH = "the gradient must have one row for each id, but has shape "
 
 
 def _misfit(gradient_shape: Part, shape: tf.TensorShape) -> list[Part]:
-    return ["a gradient of shape ", gradient_shape, f" does not fit a variable of shape {shape}."]
+    keyed = shape.rank and are_keys(shape[0])
+    variable = f"rows of shape {shape[1:]}" if keyed else f"a variable of shape {shape}"
+    return ["a gradient of shape ", gradient_shape, f" does not fit {variable}."]
 
 
 class FeatureName(str):
@@ -119,7 +122,8 @@ def standardize(gradient: Gradient, shape: tf.TensorShape, table: str) -> Gradie
         return values
 
     ids = tf.convert_to_tensor(gradient.indices)
-    if not ids.dtype.is_integer:
+    paired = ids.dtype == tf.complex128 and shape.rank and are_keys(shape[0])
+    if not ids.dtype.is_integer and not paired:
         raise refuse(f"ids must have an integer dtype, but have {ids.dtype.name}.")
     if ids.shape.rank not in (None, 1):
         raise refuse(f"ids must be a vector, but have shape {ids.shape}.")
@@ -129,7 +133,7 @@ def standardize(gradient: Gradient, shape: tf.TensorShape, table: str) -> Gradie
         raise refuse(f"{_ONE_ROW_EACH}{values.shape} for ids of shape {ids.shape}.")
     if not values.shape[1:].is_compatible_with(shape[1:]):
         raise refuse(misfit)
-    if ids.dtype not in (tf.int32, tf.int64):
+    if ids.dtype not in (tf.int32, tf.int64) and not paired:
         ids = tf.cast(ids, tf.int64)
     return tf.IndexedSlices(values, ids, gradient.dense_shape)
 
@@ -139,7 +143,7 @@ def check_slices(slices: tf.IndexedSlices, rows: int | tf.Tensor, table: str) ->
         return []
     ids, values = slices.indices, slices.values
     flat = tf.reshape(ids, [-1])
-    checks = [check_ids(in_range(flat, rows), flat, table, outside(rows))]
+    checks = [] if are_keys(rows) else [check_ids(in_range(flat, rows), flat, table, outside(rows))]
     if not (ids.shape.is_fully_defined() and values.shape[:1].is_fully_defined()):
         fits = tf.equal(tf.reduce_sum(tf.shape(values)[:1]), tf.size(ids))
         fits &= tf.equal(tf.rank(ids), 1) & (tf.rank(values) > 0)
@@ -150,21 +154,14 @@ def check_slices(slices: tf.IndexedSlices, rows: int | tf.Tensor, table: str) ->
     return checks
 
 
-def _with_shape_hidden(values: tf.Tensor) -> tf.Tensor:
-    """TensorFlow would infer the shape from the ops that later use it, and fold its check away."""
-    wrapped = tf.raw_ops.OptionalFromValue(components=[values])
-    return tf.raw_ops.OptionalGetValue(
-        optional=wrapped, output_types=[values.dtype], output_shapes=[None]
-    )[0]
-
-
 def check_gradient(gradient: Gradient, shape: tf.TensorShape, table: str) -> list[Check]:
     """Checks at run time what `standardize` could not know."""
     sparse = isinstance(gradient, tf.IndexedSlices)
     values, first = (gradient.values, 1) if sparse else (gradient, 0)
     checks = check_slices(gradient, shape[0], table) if sparse else []
     if not values.shape[first:].is_fully_defined() and not compiling_with_xla():
-        values = _with_shape_hidden(values)
+        # TensorFlow would infer the shape from the ops that later use it, and fold its check away.
+        values = opaque(values)
         expected = shape[first:].as_list()
         padded = tf.pad(tf.shape(values, tf.int64)[first:], [[0, len(expected)]])
         fits = tf.reduce_all(tf.equal(padded[: len(expected)], tf.constant(expected, tf.int64)))

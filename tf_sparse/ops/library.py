@@ -72,7 +72,10 @@ BUILD, kernels = load(_FOLDER)
 # transport/backward.py gives lookups their gradients.
 for _op in ("Deduplicate", "DeduplicateSpread", "PackBags", "Pool", "PoolVariable", "Unique"):
     tf.no_gradient(f"TfSparse{_op}")
-declare_read_only("TfSparsePoolVariable")
+for _op in ("FindKeys", "KeyOwners", "ReadKeys", "UniqueKeys"):
+    tf.no_gradient(f"TfSparse{_op}")
+for _op in ("ExcessKeys", "FindKeys", "KeyLedger", "ListKeys", "PoolVariable", "ReadKeys"):
+    declare_read_only(f"TfSparse{_op}")
 
 
 def sees_gpu() -> bool:

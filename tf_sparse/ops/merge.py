@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_sparse.internals.graphs import compiling_with_xla
-from tf_sparse.ops import checks, library
+from tf_sparse.ops import checks, keys, library
 from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import along_rows, compute_dtype
@@ -16,6 +16,8 @@ class Merged(NamedTuple):
 
     Under XLA, where sizes are fixed, it is padded at the end with an id past the table's last row,
     a zero sum and a zero count. Bad ids become such padding.
+
+    The keys of a dynamic table are instead in the order that they first occurred.
     """
 
     ids: tf.Tensor
@@ -39,6 +41,14 @@ def merge(
 
     `occurrences` says how many rows each of the given ones already stands for.
     """
+    if keys.are_keys(rows):
+        distinct, places = keys.unique(slices.indices)
+        picked = Picked.behind(slices, rows)
+        bound = tf.int32.max
+        by_place = (
+            picked.slices(places, [bound]) if picked else tf.IndexedSlices(slices.values, places)
+        )
+        return merge(by_place, bound, table, occurrences)._replace(ids=distinct)
     if occurrences is not None:
         counts = merge(
             tf.IndexedSlices(tf.cast(occurrences, tf.float32), slices.indices), rows

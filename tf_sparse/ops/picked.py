@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_sparse.ops import library
 from tf_sparse.ops.back_end import BackEnd
+from tf_sparse.ops.keys import are_keys
 
 
 class Picked(NamedTuple):
@@ -43,7 +44,7 @@ class Picked(NamedTuple):
 
     def slices(self, ids: tf.Tensor, shape: Sequence[int]) -> tf.IndexedSlices:
         """The caller vouches that the ids are rows of a table of this shape."""
-        return tf.IndexedSlices(self.values(ids, shape[0]), ids, tf.constant(list(shape), tf.int64))
+        return tf.IndexedSlices(self.values(ids, shape[0]), ids, dense_shape(shape))
 
     @classmethod
     def behind(cls, slices: object, table_rows: int | tf.Tensor) -> "Picked | None":
@@ -55,7 +56,7 @@ class Picked(NamedTuple):
             return None
         *matrices, ids, picks, scales = op.inputs
         fits = ids is slices.indices and op.get_attr("table_rows") == table_rows >= 0
-        return cls(matrices, picks, scales) if fits else None
+        return cls(matrices, picks, None if scales.shape == [0] else scales) if fits else None
 
 
 @tf.RegisterGradient("TfSparseSpread")
@@ -69,6 +70,11 @@ def _spread_gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | 
         values = Picked(matrices, picks, tf.concat([scales, ones], 0)).values_portably()
     *of_matrices, of_scales = tape.gradient(values, [*matrices, scales], upstream)
     return [*of_matrices, None, None, of_scales]
+
+
+def dense_shape(shape: Sequence[int]) -> tf.Tensor | None:
+    """Slices by key have none, so that nothing can take their keys for rows and make them dense."""
+    return None if are_keys(shape[0]) else tf.constant(list(shape), tf.int64)
 
 
 def scales_input(scales: tf.Tensor | None) -> tf.Tensor:

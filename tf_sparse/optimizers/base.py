@@ -111,6 +111,8 @@ class SparseOptimizer(StatefulOptimizer):
             )
             if self._state.transport.replica_count > 1:
                 raise ValueError(f"{start} cannot make all replicas skip a step together. {remedy}")
+            if any(stack and stack.array.keys for stack in map(stack_of, tables)):
+                raise ValueError(f"{start} cannot check a dynamic table's gradient. {remedy}")
             if tables:
                 warn_once(self, f"{start} allocates a whole table at every step. {remedy}")
         super().build(var_list)
@@ -168,7 +170,8 @@ def gradients_by_weight(
         if optimizer.gradient_accumulation_steps:
             pairs = zip(own, shards, strict=True)
             own = [no_slices(s) if g is None and key(s) in given else g for g, s in pairs]
-        if stack_of(weight) and any(isinstance(gradient, tf.Tensor) for gradient in own):
+        stack = stack_of(weight)
+        if stack and not stack.array.keys and any(isinstance(g, tf.Tensor) for g in own):
             warn_once(optimizer, _DENSE_GRADIENT.format(name_of(weight)))
         targets = [target for shard in shards for target in optimizer._targets(shard)]
         result.append(WeightGradient(weight, own, targets))

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_sparse.optimizers.options.averaging import MovingAverage
 from tf_sparse.storage.devices import placed
-from tf_sparse.storage.row_span import TableSpan
+from tf_sparse.storage.keyed_span import spans_of
 from tf_sparse.storage.sharded_array import ShardedArray
 
 
@@ -21,7 +21,7 @@ class StackState:
 
     def before_rows_change(self, table_index: int, ids: np.ndarray) -> None:
         """An average counts on its row having stayed as it is since the average's date."""
-        for variable, rows, _ in TableSpan(self.weights, table_index).local_rows(ids):
+        for variable, rows, _ in spans_of(self.weights)[table_index].local_rows(ids):
             for average in self.averages:
                 if average.weights is variable:
                     with placed(variable.device):
@@ -29,6 +29,6 @@ class StackState:
 
     def reset_rows(self, table_index: int, ids: np.ndarray) -> None:
         for array, value in self.arrays:
-            TableSpan(array, table_index).write_ids(
+            spans_of(array)[table_index].write_ids(
                 ids, np.full((len(ids), *array.row_shape), value)
             )

@@ -195,7 +195,8 @@ class StatefulOptimizer(OptimizerHooks):
         shape = tuple(weight.shape[:1] if slot.by_row else weight.shape)
         wrapped, device = transport.devices.beside_distributed_variables, backing(weight).device
         if isinstance(weight, Shard):
-            array = ShardedArray(name, weight.array.layout, shape[1:], dtype, weight.array.devices)
+            like = weight.array
+            array = ShardedArray(name, like.layout, shape[1:], dtype, like.devices, keys=like.keys)
             variable = self._add_array(array, slot)
             if stack := stack_of(weight):
                 self._state.of_stack(stack).arrays.append((array, slot.initial_value))
@@ -212,7 +213,10 @@ class StatefulOptimizer(OptimizerHooks):
         return variable
 
     def _add_array(self, array: ShardedArray, slot: Slot) -> Shard:
-        RowSpan(array).fill(slot.initial_value)
+        if array.keys:
+            array.keys.attach(array.variables, slot.initial_value)
+        else:
+            RowSpan(array).fill(slot.initial_value)
         first = Shard.create_all(array)[0]
         self.track(first)
         return first

@@ -1,6 +1,7 @@
 """Takes gradients that have arrived at their variables through the options and the rule.
 
-The order is: check, accumulate, unscale, clip, average, apply the rule, constrain, count the step.
+The order is: check, admit keys, accumulate, unscale, clip, average, apply the rule, constrain, and
+count the step.
 """
 
 import warnings
@@ -12,6 +13,7 @@ from tf_sparse.internals.graphs import compiling_with_xla
 from tf_sparse.ops import checks, rows
 from tf_sparse.ops.apply import Rule, Step, apply
 from tf_sparse.ops.rounding import is_half
+from tf_sparse.optimizers import admission
 from tf_sparse.optimizers.options import clipping
 from tf_sparse.optimizers.options.constraints import acts_on_each_row, constrain
 from tf_sparse.optimizers.state import StatefulOptimizer, state_of
@@ -27,6 +29,7 @@ class Writer:
         """`rule` gives the arithmetic for tables, or with False for other weights."""
         self._optimizer = optimizer
         self._rule = rule
+        self._transport = state_of(optimizer).transport
 
     def check_and_write(self, delivery: Delivery[Target]) -> None:
         updates = delivery.updates
@@ -36,21 +39,29 @@ class Writer:
         for update in updates:
             if update.checked:
                 arrived.append(rows.ids_of(update.gradient))
-            elif checks_first:
+            elif checks_first and not update.by_key:
                 conditions += update.conditions()
+        conditions += self.room_conditions(updates)
         with tf.control_dependencies([*arrived, *checks.enforce(conditions)]):
             for variable, values in delivery.remainders:
                 with placed(variable.device):
                     rows.write(variable, None, values)
             self.write(updates)
 
+    def room_conditions(self, updates: Updates) -> list[checks.Check]:
+        return admission.room_conditions(updates, self._transport)
+
     def write(self, updates: Updates, slowdown: tf.Tensor | None = None) -> None:
         """Applies checked updates, with the learning rate divided by `slowdown`, as one step."""
         optimizer = self._optimizer
         _warn_of_whole_table_costs(optimizer, updates)
         scale = 1.0 / (optimizer.loss_scale_factor or 1.0)
-        if optimizer.gradient_accumulation_steps:
-            done = self._accumulate(updates, scale)
+        steps = optimizer.gradient_accumulation_steps
+        due = tf.equal((optimizer.step_counter() + 1) % steps, 0) if steps else True
+        means = optimizer.duplicates == "mean"
+        updates = [admission.admit(update, due, means, self._transport) for update in updates]
+        if steps:
+            done = self._accumulate(updates, scale, due)
         else:
             if self._merges_first(updates):
                 updates = [update.distinct(optimizer.duplicates) for update in updates]
@@ -65,7 +76,7 @@ class Writer:
             return True
         return any(u.target.constraint or u.occurrences is not None for u in updates)
 
-    def _accumulate(self, updates: Updates, scale: float) -> tf.Tensor:
+    def _accumulate(self, updates: Updates, scale: float, due: tf.Tensor) -> tf.Tensor:
         optimizer = self._optimizer
         steps = optimizer.gradient_accumulation_steps
         pending = [(u, u.target.accumulator) for u in updates if u.target.accumulator]
@@ -82,7 +93,6 @@ class Writer:
             with tf.control_dependencies([self._clip_and_apply(sums, scale / steps, None)]):
                 return tf.constant(True)
 
-        due = tf.equal((optimizer.step_counter() + 1) % steps, 0)
         return tf.cond(due, apply_sums, lambda: tf.constant(False))
 
     def _clip_and_apply(
@@ -93,7 +103,7 @@ class Writer:
         if updates and clipping.clips(optimizer):
             if scale != 1:
                 updates, scale = [update.scaled(scale) for update in updates], 1.0
-            updates = clipping.clip(optimizer, updates, state_of(optimizer).transport.processes)
+            updates = clipping.clip(optimizer, updates, self._transport.processes)
 
         learning_rate = self._learning_rate()
         if slowdown is not None:
@@ -114,9 +124,12 @@ class Writer:
                 rounding=self._rounding_key(target),
             )
             with placed(target.device):
-                if target.average:
-                    target.average.catch_up(rows.ids_of(gradient))
-                written.append(apply(step, target.variable, target.states, gradient))
+                # The next update may give these rows to other keys, and waits only for the rule.
+                averaged = (
+                    [target.average.catch_up(rows.ids_of(gradient))] if target.average else []
+                )
+                with tf.control_dependencies(averaged):
+                    written.append(apply(step, target.variable, target.states, gradient))
                 if target.constraint:
                     constrain(target.variable, target.constraint, rows.ids_of(gradient))
         return tf.group(written)

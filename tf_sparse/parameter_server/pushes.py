@@ -58,7 +58,7 @@ class Pushes:
             arrived = [self._send(update) for update in updates]
         with tf.device(self._device):
             version = tf.identity(version)
-        parts = [(rows.ids_of(g), rows.values_of(g), counts) for _, g, counts, _ in arrived]
+        parts = [(rows.ids_of(g), rows.values_of(g), counts) for _, g, counts, *_ in arrived]
         tensors = [tensor for part in parts for tensor in part if tensor is not None]
         with tf.control_dependencies([version, *tensors]):
             return self._locked(lambda: self._judge(arrived, version))
@@ -68,8 +68,8 @@ class Pushes:
         counts = None
         if update.is_sparse or target.shard is not None:
             ids, values, occurrences = update.merged(here=True)
-            gradient = tf.IndexedSlices(values, tf.cast(ids, tf.int64))
-            counts = occurrences if self._optimizer.duplicates == "mean" else None
+            gradient = tf.IndexedSlices(values, ids if update.by_key else tf.cast(ids, tf.int64))
+            counts = occurrences if update.by_key or self._optimizer.duplicates == "mean" else None
         summed = self.rules.sparse_reduction == "sum" and isinstance(gradient, tf.IndexedSlices)
         if self.rules.synchronous and not summed:
             share = rows.values_of(gradient) / self.rules.grads_to_wait
@@ -79,7 +79,8 @@ class Pushes:
         with tf.device(target.device):
             gradient = rows.with_values(gradient, wire.decode(encoded, gradient.dtype))
             gradient = tf.nest.map_structure(tf.identity, gradient, expand_composites=True)
-            return Update(target, gradient, None if counts is None else tf.identity(counts))
+            counts = None if counts is None else tf.identity(counts)
+            return Update(target, gradient, counts, by_key=update.by_key)
 
     def _locked(self, section: Callable[[], Answer]) -> Answer:
         """If the step fails or its worker is lost, TensorFlow frees the lock with its tensors."""
@@ -128,4 +129,6 @@ class Pushes:
 
     def _write(self, updates: list[Update[Target]], slowdown: tf.Tensor | None = None) -> None:
         loss_scale = self._optimizer.loss_scale_factor or 1.0
-        writer_of(self._optimizer).write([u.regularized(loss_scale) for u in updates], slowdown)
+        writer = writer_of(self._optimizer)
+        with tf.control_dependencies(checks.enforce(writer.room_conditions(updates))):
+            writer.write([update.regularized(loss_scale) for update in updates], slowdown)

@@ -22,7 +22,8 @@ from tf_sparse.parameter_server.push_rules import PushRules
 from tf_sparse.parameter_server.pushes import Pushes
 from tf_sparse.parameter_server.tally import Tally
 from tf_sparse.transport.servers import ServerTransport
-from tf_sparse.transport.update import Update, unmoved_updates
+from tf_sparse.transport.stack_gradient import unmoved_updates
+from tf_sparse.transport.update import Update
 
 Events: TypeAlias = keras.callbacks.CallbackList
 

@@ -15,8 +15,10 @@ class Slices:
     def __init__(self, target: Target, pushes: int, duplicates: str) -> None:
         self._target = target
         dtype = rows.compute_dtype(target.variable.dtype)
-        self._fields = [(tf.int64, ()), (dtype, tuple(target.variable.shape[1:]))]
-        if duplicates == "mean":
+        self._keys = None if target.shard is None else target.shard.array.keys
+        id_dtype = self._keys.id_dtype if self._keys else tf.int64
+        self._fields = [(id_dtype, ()), (dtype, tuple(target.variable.shape[1:]))]
+        if duplicates == "mean" or self._keys:
             self._fields.append((tf.int64, ()))
         self._lists = [
             tf.Variable(
@@ -50,7 +52,9 @@ class Slices:
             ).tensor
             for held, (dtype, shape) in zip(self._lists, self._fields, strict=True)
         )
-        return Update(self._target, tf.IndexedSlices(values, ids), *counts)
+        values.set_shape([None, *self._target.variable.shape[1:]])
+        slices, occurrences = tf.IndexedSlices(values, ids), counts[0] if counts else None
+        return Update(self._target, slices, occurrences, by_key=self._keys is not None)
 
 
 class Sum:

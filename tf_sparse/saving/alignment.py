@@ -25,7 +25,8 @@ def _kind(array: Array) -> Hashable:
 
 
 def _shape(array: Array) -> Hashable:
-    return _kind(array), *array.shape
+    """The rows of a dynamic table differ from day to day."""
+    return _kind(array), array.keyed, *array.shape[array.keyed :]
 
 
 def _named_shape(array: Array) -> Hashable:

@@ -12,6 +12,7 @@ from tf_sparse.layers.base import TableLayer, tables_of
 from tf_sparse.saving import slots
 from tf_sparse.saving.manifest import Array
 from tf_sparse.saving.names import given_names
+from tf_sparse.storage.keyed_span import RECORD_FIELDS, KeyedSpan, spans_of
 from tf_sparse.storage.row_span import TableSpan
 from tf_sparse.storage.shard import Shard, without_later_shards
 from tf_sparse.transport.base import Transport
@@ -52,9 +53,7 @@ def _describe(
     pairs = [
         (holder, variable)
         for variable in without_later_shards(variables)
-        for holder in (
-            TableSpan.all_of(variable.array) if isinstance(variable, Shard) else [variable]
-        )
+        for holder in (spans_of(variable.array) if isinstance(variable, Shard) else [variable])
     ]
     for index, (holder, variable) in enumerate(pairs):
         fields = _layout(holder)
@@ -70,6 +69,9 @@ def _layout(holder: Holder) -> dict[str, Any]:
         return {"parts": holder.part_count} if isinstance(holder, Remainder) else {}
     partition, table, _ = holder.section
     row_bytes = max(math.prod(holder.shape[1:]), 1) * holder.array.dtype.size
+    if isinstance(holder, KeyedSpan):  # whose layout is known only when it is saved
+        piece_rows = max(PIECE_BYTES // (row_bytes + 8 * RECORD_FIELDS), 1)
+        return {"piece_rows": piece_rows, "table": table, "keyed": True}
     return {
         "piece_rows": max(PIECE_BYTES // row_bytes, 1),
         "shards": partition.shards,

@@ -60,6 +60,9 @@ def load_checkpoint(
         reader = Reader(manifest, data, pairs, verbose and processes.is_chief)
         # Reading twice is the price of leaving the model as it was, with no second copy of it.
         reader.check()
+        for key, source in reader.keyed.items():
+            if remark := source.check_capacity(skip_mismatch):
+                matching.remarks[key] = remark
         _warn(manifest, model, matching)
 
     with processes.together():

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_sparse.saving import files, schema
+from tf_sparse.storage.keyed_span import Census
 from tf_sparse.storage.partition import Partition
 
 FORMAT, VERSION, FILE_NAME = "tf_sparse checkpoint", 2, "manifest.json"
@@ -41,6 +42,8 @@ class Array:
     layers: list[str] = field(default_factory=list)
     weight: str | None = None
     slot: str | None = None
+    keyed: bool = False
+    census: Census | None = None
 
     @property
     def path(self) -> str:
@@ -70,6 +73,7 @@ class Array:
     def bundles(self) -> Iterator[str]:
         """Yields those that hold this array alone."""
         yield from (piece.bundle for piece in self.pieces())
+        yield from (piece.bundle for piece in self.waiting_pieces())
         if self.parts and self.parts > 1:
             yield from map(self.part_bundle, range(self.parts))
 
@@ -83,6 +87,14 @@ class Array:
             for number, start in enumerate(range(0, len(rows), self.piece_rows)):
                 bundle = f"{self.key}-{shard}-{number}"
                 yield Piece(bundle, shard, start, rows[start : start + self.piece_rows])
+
+    def waiting_pieces(self) -> Iterator[Piece]:
+        """Yields those that list a dynamic table's waiting keys, numbered within each shard."""
+        length = self.piece_rows or 1
+        for shard, count in enumerate(self.census.waiting if self.census else []):
+            for number, start in enumerate(range(0, count, length)):
+                bundle = f"{self.key}-waiting-{shard}-{number}"
+                yield Piece(bundle, shard, start, range(count)[start : start + length])
 
 
 @dataclass(frozen=True)
@@ -147,6 +159,8 @@ class Manifest:
         if problem:
             raise ValueError(f"{path(directory)} is damaged: {problem}.")
         del content["format"]
+        for fields in content["model"]:
+            fields["census"] = Census(**fields["census"]) if fields.get("census") else None
         for part, kind in (("model", Array), ("optimizer", Array), ("encoders", Encoder)):
             content[part] = [kind(**fields) for fields in content.get(part, [])]
         content["score"] = Score(**content["score"]) if content.get("score") else None

@@ -22,6 +22,7 @@ class Matching:
         self.skip_mismatch = skip_mismatch
         self.sources: dict[str, Array] = {}  # the saved array, by the key of the model's
         self.reasons: dict[str, str] = {}  # why one of the model's is not loaded, by its key
+        self.remarks: dict[str, str] = {}  # what was left out of a saved array, by its key
         self.renamed: list[str] = []
         self._problems: list[str] = []
 
@@ -100,10 +101,10 @@ class Matching:
         if _fits(source, array):
             self.sources[array.key] = source
             return
-        saved = f"{source.dtype} of shape {tuple(source.shape)}"
+        saved = _described(source)
         self.reasons[array.key] = f"the checkpoint has {saved}"
         self._problems.append(
-            f"'{array.full_name}' is {array.dtype} of shape {tuple(array.shape)}, but the "
+            f"'{array.full_name}' is {_described(array)}, but the "
             f"checkpoint has '{source.full_name}' in its place, which is {saved}."
         )
 
@@ -153,6 +154,12 @@ def _names_differ(source: Array, array: Array) -> bool:
     return both and source.layers != array.layers
 
 
+def _described(array: Array) -> str:
+    if array.keyed:
+        return f"{array.dtype} rows by key, of shape {tuple(array.shape[1:])}"
+    return f"{array.dtype} of shape {tuple(array.shape)}"
+
+
 def _fits(source: Array, array: Array) -> bool:
     """One of our tables, or its state, may have more rows than were saved. It may change dtype."""
     grew = (
@@ -162,6 +169,9 @@ def _fits(source: Array, array: Array) -> bool:
     )
     floats = all(tf.as_dtype(own.dtype).is_floating for own in (source, array))
     casts = floats and (source.piece_rows or array.piece_rows)
+    if source.keyed or array.keyed:  # whether the capacity is enough depends on the keys
+        same_rows = source.keyed == array.keyed and source.shape[1:] == array.shape[1:]
+        return same_rows and (source.dtype == array.dtype or floats)
     return bool((source.shape == array.shape or grew) and (source.dtype == array.dtype or casts))
 
 

@@ -1,5 +1,6 @@
 """Reads the arrays that a model takes from a checkpoint, a piece at a time."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -8,8 +9,10 @@ import tensorflow as tf
 from tf_sparse.cluster.remainder import Remainder
 from tf_sparse.saving import files
 from tf_sparse.saving.contents import Holder
+from tf_sparse.saving.keyed_pieces import KeyedSource
 from tf_sparse.saving.manifest import COMMON_BUNDLE, FILE_NAME, Array, Manifest, Piece
 from tf_sparse.saving.progress import with_progress
+from tf_sparse.storage.keyed_span import KeyedSpan
 from tf_sparse.storage.row_span import TableSpan
 
 
@@ -18,13 +21,19 @@ class Reader:
         self, manifest: Manifest, folder: str, pairs: Sequence[tuple[Array, Holder]], verbose: bool
     ) -> None:
         self._manifest, self._folder, self._pairs, self._verbose = manifest, folder, pairs, verbose
+        self.keyed: dict[str, KeyedSource] = {}  # by the saved array's key, once it is checked
 
     def check(self) -> None:
         """Raises unless all that this process will load can be read, and is whole."""
         self._check_files()
+        for array, holder in self._pairs:
+            if isinstance(holder, KeyedSpan):
+                self.keyed[array.key] = KeyedSource(array, holder, self._folder)
         for array, holder, piece in with_progress(self._work(), "piece checked", self._verbose):
             self._read(array, holder, piece)
-        for _ in self._own_parts():
+            if piece and array.keyed:
+                self.keyed[array.key].records(piece)
+        for _ in itertools.chain(self._own_parts(), *(s.waiting() for s in self.keyed.values())):
             pass
 
     def write(self) -> None:
@@ -36,9 +45,14 @@ class Reader:
 
     def _write(self) -> None:
         whole = None
+        for source in self.keyed.values():
+            source.begin()
+        # The weights come first, so a key is held before its state arrives.
         for array, holder, piece in with_progress(self._work(), "piece loaded", self._verbose):
             values = self._read(array, holder, piece)
-            if isinstance(holder, TableSpan):
+            if piece and array.keyed:
+                self.keyed[array.key].write(piece, values)
+            elif isinstance(holder, TableSpan):
                 holder.write_rows(piece.rows if piece else range(array.shape[0]), values)
                 holder.array.notify_written()
             elif piece is None:
@@ -87,11 +101,17 @@ class Reader:
 
     def _work(self) -> list[tuple[Array, Holder, Piece | None]]:
         return [
-            (array, holder, piece)
-            for array, holder in self._pairs
-            for piece in (array.pieces() if array.piece_rows else [None])
-            if not (piece and isinstance(holder, TableSpan)) or holder.holds_any(piece.rows)
+            (a, holder, piece) for a, holder in self._pairs for piece in self._pieces(a, holder)
         ]
+
+    def _pieces(self, array: Array, holder: Holder) -> Sequence[Piece | None]:
+        """Returns those that this process needs. None stands for an array without pieces."""
+        if array.keyed:
+            return self.keyed[array.key].pieces()
+        if not array.piece_rows:
+            return [None]
+        is_table = isinstance(holder, TableSpan)
+        return [piece for piece in array.pieces() if not is_table or holder.holds_any(piece.rows)]
 
     def _read(self, array: Array, holder: Holder, piece: Piece | None) -> tf.Tensor:
         """Returns the values in the holder's dtype."""

@@ -18,7 +18,11 @@ class LoadReport:
     def __init__(self, matching: Matching, saved: Sequence[Array], own: Sequence[Array]) -> None:
         sources, used = matching.sources, {source.key for source in matching.sources.values()}
         self._lines = [
-            *((a.full_name, "loaded", _change(sources[a.key], a)) for a in own if a.key in sources),
+            *(
+                (a.full_name, "loaded", _change(sources[a.key], a, matching))
+                for a in own
+                if a.key in sources
+            ),
             *(
                 (a.full_name, "skipped", matching.reasons[a.key])
                 for a in own
@@ -37,9 +41,13 @@ class LoadReport:
         return "\n".join(f"{a:{width}}  {b:7}  {c}".rstrip() for a, b, c in lines)
 
 
-def _change(source: Array, array: Array) -> str:
+def _change(source: Array, array: Array, matching: Matching) -> str:
     notes = [f"from '{source.full_name}'"] if source.name != array.name else []
-    if source.shape != array.shape:
+    if source.keyed:
+        notes += [matching.remarks.get(source.key, f"{source.shape[0]:,} keys")] * bool(
+            source.census
+        )
+    elif source.shape != array.shape:
         notes.append(f"the first {source.shape[0]:,} of {array.shape[0]:,} rows")
     if source.dtype != array.dtype:
         notes.append(f"cast from {source.dtype}")

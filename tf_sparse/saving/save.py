@@ -2,16 +2,19 @@
 
 import contextlib
 import os
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import keras
 import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.cluster.remainder import Remainder
-from tf_sparse.saving import contents, encoders, files, folder
+from tf_sparse.saving import contents, encoders, files, folder, keyed_pieces
 from tf_sparse.saving.contents import Holder
-from tf_sparse.saving.manifest import COMMON_BUNDLE, Manifest, Score
+from tf_sparse.saving.manifest import COMMON_BUNDLE, Array, Manifest, Piece, Score
 from tf_sparse.saving.progress import with_progress
+from tf_sparse.storage.keyed_span import KeyedSpan
 from tf_sparse.storage.row_span import TableSpan
 
 
@@ -44,6 +47,9 @@ def save(
     processes, optimizer = transport.processes, getattr(model, "optimizer", None)
     optimizer = optimizer if optimizer and optimizer.built else None
     weights, state, holders, _ = contents.contents_of(model, optimizer)
+    weights, state = (
+        [_as_saved(a, holders[a.key], processes) for a in part] for part in (weights, state)
+    )
     generation = processes.from_chief(folder.new_generation())
     with processes.together():
         kind = contents.optimizer_kind(optimizer) if optimizer else None
@@ -62,6 +68,23 @@ def save(
         raise
 
 
+def _as_saved(array: Array, holder: Holder, processes: Processes) -> Array:
+    if not isinstance(holder, KeyedSpan):
+        return array
+    sharing = processes if holder.array.devices.spans_processes else Processes()
+    return keyed_pieces.as_saved(array, holder, sharing.add_up)
+
+
+def _piece_writes(array: Array, span: TableSpan, data: str) -> Iterator[Callable[[], None]]:
+    def write(piece: Piece) -> None:
+        rows = span.read_from_shard(piece.shard, piece.start, len(piece.rows))
+        files.write(data, piece.bundle, {array.key: rows}, piece.rows)
+
+    if isinstance(span, KeyedSpan):
+        return keyed_pieces.writes(array, span, data)
+    return (partial(write, own) for own in array.pieces() if own.shard in span.array.variables)
+
+
 def _write(
     manifest: Manifest,
     holders: dict[str, Holder],
@@ -76,21 +99,18 @@ def _write(
     # Reading a variable that is summed across workers on reading needs them all.
     common = {a.key: tf.convert_to_tensor(holders[a.key]) for a in arrays if a.piece_rows is None}
     own_pieces = [
-        (array.key, span, piece)
+        write
         for array in arrays
         if isinstance(span := holders[array.key], TableSpan)
         and (processes.is_chief or span.array.devices.spans_processes)
-        for piece in array.pieces()
-        if piece.shard in span.array.variables
+        for write in _piece_writes(array, span, data)
     ]
     with processes.together():
         tf.io.gfile.makedirs(data)
         if processes.is_chief:
             files.write(data, COMMON_BUNDLE, common)
-        for key, span, piece in with_progress(own_pieces, "piece saved", verbose):
-            rows = span.read_from_shard(piece.shard, piece.start, len(piece.rows))
-            files.write(data, piece.bundle, {key: rows}, piece.rows)
-            del rows
+        for write in with_progress(own_pieces, "piece saved", verbose):
+            write()
         for array in arrays:
             if isinstance(remainder := holders[array.key], Remainder) and remainder.part_count > 1:
                 for number, part in remainder.parts().items():

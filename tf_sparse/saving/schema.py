@@ -68,6 +68,11 @@ _ENCODER: dict[str, Rule] = {
     "vocabulary_size": _integer(0),
     "vocabulary_hash": _text,
 }
+_CENSUS: dict[str, Rule] = {
+    "seed": _integer(tf.int64.min),
+    **dict.fromkeys(["clock", "admitted", "expired", "evicted"], _integer(0)),
+    **dict.fromkeys(["limits", "held", "waiting"], _list(_integer(0))),
+}
 _SCORE: dict[str, Rule] = {
     "monitor": _text,
     "value": lambda value: isinstance(value, float),
@@ -79,8 +84,16 @@ _MANIFESTS = {
 }
 _ARRAYS = {
     1: _ARRAY,
-    2: {**_ARRAY, "layers": _list(_text), "weight": _optional(_text), "slot": _optional(_text)},
+    2: {
+        **_ARRAY,
+        "layers": _list(_text),
+        "weight": _optional(_text),
+        "slot": _optional(_text),
+        "keyed": lambda value: isinstance(value, bool),
+        "census": _optional(_record),
+    },
 }
+_DEFAULTS = {1: {"table": None, "parts": None}, 2: {"keyed": False, "census": None}}
 
 
 def problems(content: dict[str, Any]) -> Iterator[str]:
@@ -97,9 +110,10 @@ def problems(content: dict[str, Any]) -> Iterator[str]:
     for part in ("model", "optimizer"):
         for index, array in enumerate(content[part]):
             place = f"{part}[{index}]."
-            optional = {"table": None, "parts": None} if version == 1 else {}
-            yield from _fields(optional | array, _ARRAYS[version], place)
+            array = _DEFAULTS[version] | array
+            yield from _fields(array, _ARRAYS[version], place)
             yield from _contradictions(array, f"{part}{index}", place)
+            yield from _census_problems(array, part, place)
     for index, encoder in enumerate(content.get("encoders", [])):
         yield from _fields(encoder, _ENCODER, f"encoders[{index}].")
     if content.get("score") is not None:
@@ -113,6 +127,17 @@ def _fields(record: dict[str, Any], rules: Mapping[str, Rule], place: str) -> It
             yield f"`{place}{name}` is missing"
         elif not rule(record[name]):
             yield f"`{place}{name}` cannot be {reprlib.repr(record[name])}"
+
+
+def _census_problems(array: dict[str, Any], part: str, place: str) -> Iterator[str]:
+    census, keyed = array.get("census"), array.get("keyed", False)
+    if (census is not None) != (keyed and part == "model") or (keyed and not array["boundaries"]):
+        yield f"`{place}keyed` contradicts its `census` or its `boundaries`"
+    if census is not None:
+        yield from _fields(census, _CENSUS, f"{place}census.")
+        held = [stop - start for start, stop in itertools.pairwise(array["boundaries"])]
+        if census["held"] != held or {len(census["limits"]), len(census["waiting"])} != {len(held)}:
+            yield f"`{place}census` does not describe its shards"
 
 
 def _contradictions(array: dict[str, Any], key: str, place: str) -> Iterator[str]:

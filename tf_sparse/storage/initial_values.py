@@ -31,6 +31,11 @@ _VARIANCE_SCALING = (
     initializers.LecunUniform,
 )
 
+_SAMPLERS = (
+    tf.random.stateless_uniform,
+    tf.random.stateless_normal,
+    tf.random.stateless_truncated_normal,
+)
 # A stateless sampler, and its two parameters.
 _Distribution = tuple[Callable[..., tf.Tensor], float, float]
 
@@ -85,6 +90,35 @@ def method_of(initializer: initializers.Initializer) -> str:
     return "random blocks" if _distribution(initializer, 1, 1) else "one call of its initializer"
 
 
+def key_distribution(
+    initializer: initializers.Initializer, rows: int, width: int
+) -> tuple[int, float, float]:
+    """Describes the initializer as cc/cpu/initial_rows.h does, which draws a row for each key."""
+    if (constant := _constant(initializer)) is not None:
+        return 0, constant, 0.0
+    if (distribution := _distribution(initializer, rows, width)) is None:
+        raise ValueError(
+            "A dynamic table draws each key's row by itself, so its `embeddings_initializer` must "
+            "be a constant or one of Keras's own element-wise random ones, such as RandomNormal. "
+            f"Received: {type(initializer).__name__}"
+        )
+    sample, first, second = distribution
+    return 1 + _SAMPLERS.index(sample), float(first), float(second)
+
+
+def fixed_seed(initializer: initializers.Initializer) -> int | None:
+    """Returns the seed if it is a number that the user gave."""
+    seed = initializer.get_config().get("seed")
+    return seed if isinstance(seed, int) else None
+
+
+def agreed_seed(initializer: initializers.Initializer, processes: Agreement) -> int:
+    seed = getattr(initializer, "seed", 0)
+    if isinstance(seed, keras.random.SeedGenerator):
+        seed = keras.random.randint((), 0, tf.int32.max, seed=seed)
+    return int(processes.from_chief(str(int(seed))))
+
+
 class TableInitializer:
     """Gives one table its initial values, and later gives some of its rows the same ones again."""
 
@@ -114,10 +148,7 @@ class TableInitializer:
 
     @functools.cached_property
     def _seed(self) -> int:
-        seed = self._initializer.seed
-        if isinstance(seed, keras.random.SeedGenerator):
-            seed = keras.random.randint((), 0, tf.int32.max, seed=seed)
-        return int(self._processes.from_chief(str(int(seed))))
+        return agreed_seed(self._initializer, self._processes)
 
     def _draw(self, blocks: Sequence[int]) -> Iterator[tuple[range, tf.Tensor]]:
         """Yields the ids and values of at least those of the blocks that this process needs."""

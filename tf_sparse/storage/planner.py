@@ -23,6 +23,7 @@ class Demand(NamedTuple):
     width: int
     element_bytes: int
     on_host: bool = False
+    may_be_copied: bool = True
 
     @property
     def row_bytes(self) -> int:
@@ -134,7 +135,7 @@ def _choose(demand: Demand, devices: int, share: float) -> str:
         return demand.sharding
     if devices == 1:
         return "whole"
-    if demand.partition.rows <= MAX_REPLICATED_ROWS:
+    if demand.may_be_copied and demand.partition.rows <= MAX_REPLICATED_ROWS:
         return "replicated"
     return "whole" if demand.size <= MAX_WHOLE_SHARE * share else "rows"
 

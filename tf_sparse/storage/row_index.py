@@ -4,12 +4,15 @@ from typing import Protocol
 
 import tensorflow as tf
 
+from tf_sparse.ops import library
+from tf_sparse.storage import key_spread
 from tf_sparse.storage.layout import Layout
 from tf_sparse.storage.partition import last_at_most
+from tf_sparse.storage.shard import Shard
 
 
 class RowIndex(Protocol):
-    """Ids are an int64 vector."""
+    """Ids are a vector: int64, or for dynamic tables as ops/keys.py describes."""
 
     def shard_of(self, ids: tf.Tensor, reader: int) -> tf.Tensor:
         """Returns each id's shard as int32. That of a replicated table's id is `reader`."""
@@ -42,3 +45,40 @@ class FixedIndex:
             tf.gather(tf.constant(field, tf.int64), run) for field in zip(*fields, strict=True)
         )
         return start + (ids - first) // step
+
+
+class HashedIndex:
+    """For dynamic tables. A row may change hands at any update, so keys stay keys here.
+
+    Only an op that holds the shard's lock turns them into rows: see transport/gather.py for reading
+    and optimizers/admission.py for writing.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self._owners = [key_spread.owners(section.partition) for section in layout.sections]
+
+    def shard_of(self, ids: tf.Tensor, reader: int) -> tf.Tensor:
+        firsts, counts = [own.start for own in self._owners], list(map(len, self._owners))
+        return library.kernels.tf_sparse_key_owners(ids, firsts, counts)
+
+    def rows_of(self, ids: tf.Tensor, shard: int) -> tf.Tensor:
+        return ids
+
+
+class SortedIndex:
+    """For the copy of a dynamic table that an export serves, in stock ops.
+
+    `keys` ascend, and end with one more entry: the largest int64, whose row is zeros.
+    """
+
+    def __init__(self, keys: Shard) -> None:
+        self.keys = keys
+
+    def shard_of(self, ids: tf.Tensor, reader: int) -> tf.Tensor:
+        return tf.zeros_like(ids, tf.int32)
+
+    def rows_of(self, ids: tf.Tensor, shard: int) -> tf.Tensor:
+        # Once anything has gathered from the variable itself, each read of it would be a copy.
+        keys = self.keys.variable.read_value()
+        places = tf.searchsorted(keys, ids, out_type=tf.int64)
+        return tf.where(tf.equal(tf.gather(keys, places), ids), places, self.keys.shape[0] - 1)

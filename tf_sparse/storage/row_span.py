@@ -15,9 +15,13 @@ from tf_sparse.storage.sharded_array import ShardedArray
 PIECE_ELEMENTS = 1 << 20
 
 
+def piece_length(*row_shape: int) -> int:
+    return max(PIECE_ELEMENTS // max(math.prod(row_shape), 1), 1)
+
+
 def pieces(count: int, *row_shape: int) -> Iterator[range]:
     """Cuts `range(count)` into ranges whose rows together have a bounded size."""
-    length = max(PIECE_ELEMENTS // max(math.prod(row_shape), 1), 1)
+    length = piece_length(*row_shape)
     return (range(start, min(start + length, count)) for start in range(0, count, length))
 
 
@@ -95,9 +99,14 @@ class TableSpan(RowSpan):
         self.section: Section = array.layout.sections[table_index]
         super().__init__(array, array.layout.starts[table_index], self.section.partition.rows)
 
-    @classmethod
-    def all_of(cls, array: ShardedArray) -> list["TableSpan"]:
-        return [cls(array, index) for index in range(len(array.layout.sections))]
+    @property
+    def number_in_ids(self) -> int | None:
+        """What the ids of a dynamic table carry beside their keys. See ops/keys.py."""
+        return self.table_index if len(self.array.layout.sections) > 1 else None
+
+    def ids_of(self, ids: np.ndarray) -> tf.Tensor:
+        """Returns the stack ids of a vector of the table's own."""
+        return tf.constant(self.first + ids, tf.int64)
 
     @property
     def path(self) -> str:

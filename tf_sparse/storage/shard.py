@@ -24,6 +24,12 @@ HeldIds: TypeAlias = range | dict[str | None, range]
 
 S = TypeVar("S", bound="Shard")
 
+_WHOLE_MODEL = "tf_sparse.save_checkpoint and load_checkpoint"
+_BY_KEY = (
+    f"the layer's `keys`, `get_rows` and `set_rows`, or {_WHOLE_MODEL}, or to keep the best epoch "
+    "tf_sparse.callbacks.ModelCheckpoint"
+)
+
 
 class ShardValues(np.ndarray):
     """One shard's values, which remember their ids: other rows may have the same shape."""
@@ -82,24 +88,37 @@ class Shard(VariableHooks):
         wrapper = hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "optimizers")
         if optimizer is None or wrapper or getattr(optimizer, "trains_shards", False):
             return False
-        if not array.is_one_variable or array.devices.beside_distributed_variables:
+        if array.keys or not array.is_one_variable or array.devices.beside_distributed_variables:
+            kind = "a dynamic table" if array.keys else "sharded"
             raise ValueError(
-                f"{type(optimizer).__name__} cannot train '{array.path}', which is sharded. "
+                f"{type(optimizer).__name__} cannot train '{array.path}', which is {kind}. "
                 "Use tf_sparse.SparseAdam, SparseAdagrad or SparseSGD, for the whole model or "
                 "through keras.optimizers.MultiOptimizer."
             )
         array.stock_optimizers.add(optimizer)
         return False
 
+    def __repr__(self) -> str:
+        if not self.array.keys:
+            return super().__repr__()
+        return f"<Variable path={self.path}, shape={self.shape}, dtype={self.dtype}, rows by key>"
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        self.array.require_fixed("reading its variable", _BY_KEY)
+        return super().__array__(*args, **kwargs)
+
     def numpy(self) -> np.ndarray:
+        self.array.require_fixed("`get_weights` or `numpy`", _BY_KEY)
         values = super().numpy()
         ordinary = self.array.is_one_variable and isinstance(self.held_ids, range)
         return values if ordinary else shard_values(values, self.held_ids)
 
     def check_exportable(self) -> None:
+        self.array.require_fixed("this SavedModel", "tf_sparse.export")
         self.array.require_local("this SavedModel", "export")
 
     def assign(self, value: Any) -> Any:
+        self.array.require_fixed("`set_weights` or `assign`", _BY_KEY)
         given = getattr(value, "held", self.held_ids if self.array.is_one_variable else None)
         if isinstance(value, np.ndarray) and given != self.held_ids:
             source = (
@@ -121,9 +140,9 @@ class Shard(VariableHooks):
         self.array.notify_written()
 
     def checkpoint_value(self) -> tf.Tensor:
-        if (
-            call_stack.exporting()
-        ):  # a SavedModel is loaded into plain variables, one for each shard
+        self.array.require_fixed("a tf.train.Checkpoint", _WHOLE_MODEL)
+        # A SavedModel is loaded into plain variables, one for each shard.
+        if call_stack.exporting():
             return self.variable.read_value_no_copy()
         if self is self.group[0]:
             return _stitched(self.array)
@@ -136,6 +155,7 @@ class Shard(VariableHooks):
         return json.dumps({section.name: section.partition.rows for section in sections})
 
     def restore_checkpoint_value(self, value: tf.Tensor, label: tf.Tensor | None) -> None:
+        self.array.require_fixed("a tf.train.Checkpoint", _WHOLE_MODEL)
         if call_stack.exporting():
             self.variable.assign(value)
             return

@@ -1,6 +1,7 @@
 """Turns the gradient of a lookup's outputs into `tf.IndexedSlices` for the stack's shards.
 
 Where a transport names a `receiver`, that one shard gets the whole gradient, numbered by stack id.
+A dynamic table always has one, and its gradient carries keys.
 Otherwise each shard gets its own part, numbered by its own rows. Users' loops rely on both.
 """
 
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 from tf_sparse.internals.graphs import compiling_with_xla
 from tf_sparse.ops.autodiff import Backward, attach_slices
-from tf_sparse.ops.picked import Picked
+from tf_sparse.ops.picked import Picked, dense_shape
 from tf_sparse.ops.rows import Gradient
 from tf_sparse.transport.stack import Request, Stack, StackShard
 
@@ -74,8 +75,9 @@ def _attach(
 ) -> list[tf.Tensor]:
     shards = stack.shards if receiver is None else [receiver]
     variables = [shard.variable for shard in shards]
+    key_dtype = stack.array.keys.id_dtype if stack.array.keys else None
     return attach_slices(
-        outputs, variables, others, backward, stack.array.path, shards[0].trainable
+        outputs, variables, others, backward, stack.array.path, shards[0].trainable, key_dtype
     )
 
 
@@ -83,7 +85,7 @@ def _slices(
     stack: Stack, receiver: StackShard | None, request: Request, upstream: list[tf.Tensor]
 ) -> list[tf.IndexedSlices]:
     ids = tf.identity(request.ids)  # this may be another graph than the lookup's
-    bags, present, shape = request.bags, request.present, stack.array.shape
+    bags, present, shape = request.bags, request.present, stack.array.gradient_shape()
     if bags is not None:
         picked = Picked(upstream, bags.numbers, bags.scales)
     else:
@@ -94,7 +96,7 @@ def _slices(
         kept = tf.where(present)[:, 0]
         return [picked.take(kept).slices(tf.gather(ids, kept), shape)]
     if bags is None:
-        return [tf.IndexedSlices(upstream[0], ids, tf.constant(shape, tf.int64))]
+        return [tf.IndexedSlices(upstream[0], ids, dense_shape(shape))]
     return [picked.slices(ids, shape)]
 
 

@@ -13,7 +13,7 @@ from tf_sparse.cluster.processes import Processes
 from tf_sparse.cluster.remainder import Remainder
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.internals import call_stack, graphs
-from tf_sparse.ops import checks, library
+from tf_sparse.ops import checks, keys, library
 from tf_sparse.ops.autodiff import handle_for_reading
 from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.merge import unique
@@ -46,6 +46,8 @@ class Transport(abc.ABC):
     may_raise_alone: ClassVar[bool] = True
     # Whether `deliver` adds a regularizer's gradient. If not, that must come from the tape.
     regularizes_at_owner: ClassVar[bool] = True
+    # Whether a step runs in the user's own process, and so can call its Python functions.
+    steps_run_here: ClassVar[bool] = True
 
     def __init__(self, strategy: tf.distribute.Strategy | None, devices: DeviceMap) -> None:
         self.strategy = strategy
@@ -97,6 +99,8 @@ class Transport(abc.ABC):
 
         The results have the stack's `compute_dtype`, and a gradient.
         """
+        if stack.array.keys:
+            _check_dynamic_lookup(stack, back_end)
         if request.bags is not None:
             return self._pool(stack, request, request.bags)
         if back_end is BackEnd.EXPORT:
@@ -128,9 +132,9 @@ class Transport(abc.ABC):
         """Returns a whole table. Every process calls this, but not all need to want the rows."""
         return table.read()
 
-    def get_rows(self, stack: Stack, ids: np.ndarray) -> np.ndarray:
+    def get_rows(self, stack: Stack, ids: tf.Tensor) -> np.ndarray:
         """Returns the rows of valid stack ids. Every process calls this, each with its own ids."""
-        request = Request(tf.constant(ids, tf.int64), [])
+        request = Request(ids, [])
         return self._fetch_distinct(stack, request, Wire(), BackEnd.PORTABLE).values().numpy()
 
     def finish_steps(self) -> None:  # noqa: B027
@@ -143,11 +147,11 @@ class Transport(abc.ABC):
 
     def _receiver(self, stack: Stack) -> StackShard | None:
         """Returns the shard that takes a lookup's whole gradient, if one does: see backward.py."""
-        return None
+        return stack.shards[0] if stack.array.keys else None
 
     def _pools_in_place(self, stack: Stack) -> bool:
         """Whether the pooling op should read the variable itself, and not fetched rows."""
-        return stack.array.is_one_variable
+        return stack.array.is_one_variable and not stack.array.keys
 
     def _wire(self, stack: Stack) -> Wire:
         return Wire() if is_half(stack.array.dtype) else stack.wire
@@ -156,14 +160,15 @@ class Transport(abc.ABC):
         self, stack: Stack, request: Request, wire: Wire, back_end: BackEnd
     ) -> Picked:
         """Returns the encoded rows of distinct ids."""
-        return gather.gather_at_owners(stack, _valid_ids(request), wire, back_end)
+        return gather.gather_at_owners(stack, _checked(request), wire, back_end)
 
     def _look_up_rows(self, stack: Stack, request: Request, back_end: BackEnd) -> tf.Tensor:
         ids, present = request.ids, request.present
         positions = None if present is None else tf.where(present)
         ids = ids if positions is None else tf.gather_nd(ids, positions)
-        # A bad id may be reported only later, by all workers at once.
-        wanted = Request(tf.maximum(ids, 0), request.conditions)
+        if not stack.array.keys:  # a bad id may be reported only later, by all workers at once
+            ids = tf.maximum(ids, 0)
+        wanted = request._replace(ids=ids, present=None)
         found = self._fetch(stack, wanted, back_end).values()
         (found,) = with_gradient(stack, self._receiver(stack), wanted, [found])
         if positions is None:
@@ -176,23 +181,26 @@ class Transport(abc.ABC):
                 f"Inside tf.vectorized_map, '{stack.array.path}' cannot be looked up in a loop, a "
                 "branch or a tf.function. Call the layer directly, or on the whole batch."
             )
-        request = request._replace(ids=_valid_ids(request), conditions=[])
+        request = _checked(request)
         found = self._gather_here(stack, request, BackEnd.MAPPED)
         return with_mapped_gradient(stack, self._receiver(stack), request, found)
 
     # The parts of a lookup.
 
     def _gather_here(self, stack: Stack, request: Request, back_end: BackEnd) -> tf.Tensor:
-        found = gather.gather(stack, _valid_ids(request), request.present, back_end)
+        found = gather.gather(stack, _checked(request), back_end)
         return tf.cast(found, stack.compute_dtype)
 
     def _fetch(self, stack: Stack, request: Request, back_end: BackEnd) -> Picked:
         """Returns a row for each id, without a gradient. Each distinct one is fetched once."""
         if back_end is BackEnd.KERNEL:
             _refuse_saving_for_serving(stack)
-        distinct, copies = unique(request.ids, back_end)
+        ids = request.ids
+        distinct, copies = keys.unique(ids) if stack.array.keys else unique(ids, back_end)
         wire = self._wire(stack)
-        found = self._fetch_distinct(stack, Request(distinct, request.conditions), wire, back_end)
+        found = self._fetch_distinct(
+            stack, request._replace(ids=distinct, bags=None), wire, back_end
+        )
         decoded = [wire.decode(tf.stop_gradient(m), stack.compute_dtype) for m in found.matrices]
         return found.take(copies)._replace(matrices=decoded)
 
@@ -221,12 +229,33 @@ class Transport(abc.ABC):
         return with_gradient(stack, self._receiver(stack), request, sums, rows_found)
 
 
-def _valid_ids(request: Request) -> tf.Tensor:
-    """Returns the ids once the conditions have held."""
+def _checked(request: Request) -> Request:
+    """Returns the request with ids that exist only once its conditions have held."""
     if not request.conditions:
-        return request.ids
+        return request
     with tf.control_dependencies(checks.enforce(request.conditions)):
-        return tf.identity(request.ids)
+        return request._replace(ids=tf.identity(request.ids), conditions=[])
+
+
+def _check_dynamic_lookup(stack: Stack, back_end: BackEnd) -> None:
+    stack.array.require_no_xla()
+    if back_end is BackEnd.EXPORT:
+        stack.shards[0].check_exportable()
+    if stack.has_stand_ins:
+        stack.array.require_fixed("`stateless_call`", "the layer's ordinary call")
+    if back_end is BackEnd.MAPPED:
+        raise ValueError(
+            f"'{stack.array.path}' is a dynamic table, so it cannot be looked up inside "
+            "tf.vectorized_map. Call the layer on the whole batch: it takes ids of any rank."
+        )
+    if stack.shards[0].trainable and graphs.tape_is_recording() and call_stack.recomputing():
+        raise ValueError(
+            f"'{stack.array.path}' is a dynamic table, whose gradient cannot pass through "
+            "`keras.remat` or `tf.recompute_grad`. Look the rows up outside."
+        )
+    graphs.refuse_saving(
+        f"It looks up the dynamic table '{stack.array.path}'. Use tf_sparse.export."
+    )
 
 
 def _refuse_saving_for_serving(stack: Stack) -> None:

@@ -1,18 +1,26 @@
-"""Reads rows from the shards of this process, in stock ops."""
+"""Reads rows from the shards of this process, in stock ops unless the table is dynamic."""
 
 import tensorflow as tf
 
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.internals.graphs import in_control_flow
+from tf_sparse.ops import library
 from tf_sparse.ops.autodiff import handle_for_reading
 from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.picked import Picked
 from tf_sparse.storage.devices import placed
-from tf_sparse.transport.stack import Stack, StackShard
+from tf_sparse.transport.stack import Request, Stack, StackShard
 
 
-def read_rows(shard: StackShard, rows: tf.Tensor, back_end: BackEnd) -> tf.Tensor:
-    """Outside loops and branches, TensorFlow can differentiate this."""
+def read_rows(
+    shard: StackShard, rows: tf.Tensor, back_end: BackEnd, training: bool | tf.Tensor = False
+) -> tf.Tensor:
+    """Outside loops and branches, TensorFlow can differentiate this for a table of fixed size."""
+    if shard.array.keys:
+        handle = handle_for_reading(shard.variable)
+        found = library.kernels.tf_sparse_read_keys(handle, rows, training, shard.array.dtype)
+        found.set_shape(rows.shape.concatenate(shard.array.row_shape))
+        return found
     if back_end is BackEnd.EXPORT or shard.stack.has_stand_ins or not in_control_flow():
         # Gathering from the `tf.Variable` reads only these rows; a Keras op would read them all.
         return tf.gather(shard.value, rows)
@@ -23,32 +31,36 @@ def read_rows(shard: StackShard, rows: tf.Tensor, back_end: BackEnd) -> tf.Tenso
     return found
 
 
-def gather(stack: Stack, ids: tf.Tensor, present: tf.Tensor | None, back_end: BackEnd) -> tf.Tensor:
+def gather(stack: Stack, request: Request, back_end: BackEnd) -> tf.Tensor:
     """Returns a row in the table's dtype for each of the ids, which must be valid where present."""
+    ids, present = request.ids, request.present
+
+    def read(shard: StackShard, own: tf.Tensor) -> tf.Tensor:
+        return read_rows(shard, stack.index.rows_of(own, shard.index), back_end, request.training)
+
     if len(stack.shards) == 1 and present is None:
-        (shard,) = stack.shards
-        return read_rows(shard, stack.index.rows_of(ids, shard.index), back_end)
+        return read(stack.shards[0], ids)
     if back_end in (BackEnd.XLA, BackEnd.MAPPED):
         return _gather_with_fixed_shapes(stack, ids, present, back_end)
     positions = stack.split_by_shard(ids, present)
     row_shape = stack.array.row_shape
     found = [
-        read_rows(shard, stack.index.rows_of(tf.gather(ids, own), shard.index), back_end)
+        read(shard, tf.gather(ids, own))
         for shard, own in zip(stack.shards, positions, strict=False)
     ]
     found.append(tf.zeros([tf.size(positions[-1]), *row_shape], stack.array.dtype))
     return tf.ensure_shape(tf.dynamic_stitch(positions, found), [None, *row_shape])
 
 
-def gather_at_owners(stack: Stack, ids: tf.Tensor, wire: Wire, back_end: BackEnd) -> Picked:
+def gather_at_owners(stack: Stack, request: Request, wire: Wire, back_end: BackEnd) -> Picked:
     """Sends each id to its shard's device, which finds and encodes the row. They stay apart."""
-    positions = stack.split_by_shard(ids)[:-1]
+    positions = stack.split_by_shard(request.ids)[:-1]
     found = []
     for shard, own in zip(stack.shards, positions, strict=True):
-        asked = tf.gather(ids, own)
+        asked = tf.gather(request.ids, own)
         with placed(shard.variable.device):
             rows = stack.index.rows_of(asked, shard.index)
-            found.append(wire.encode(read_rows(shard, rows, back_end)))
+            found.append(wire.encode(read_rows(shard, rows, back_end, request.training)))
     return Picked(found, tf.math.invert_permutation(tf.concat(positions, 0)))
 
 

@@ -11,7 +11,8 @@ from tf_sparse.storage.devices import DeviceMap
 from tf_sparse.transport.backward import with_gradient
 from tf_sparse.transport.base import Transport
 from tf_sparse.transport.stack import Request, Stack, stack_of
-from tf_sparse.transport.update import D, Delivery, DeliveryOptions, WeightGradient, unmoved_updates
+from tf_sparse.transport.stack_gradient import unmoved_updates
+from tf_sparse.transport.update import D, Delivery, DeliveryOptions, WeightGradient
 
 
 class LocalTransport(Transport):
@@ -60,9 +61,10 @@ class LocalTransport(Transport):
     def _look_up_rows(self, stack: Stack, request: Request, back_end: BackEnd) -> tf.Tensor:
         found = self._gather_here(stack, request, back_end)
         # TensorFlow's own gradient would be rounded to a half-precision table's dtype.
-        if stack.array.dtype == stack.compute_dtype and not in_control_flow():
+        is_stock = stack.array.dtype == stack.compute_dtype and not stack.array.keys
+        if is_stock and not in_control_flow():
             return found
-        return with_gradient(stack, None, request, [found])[0]
+        return with_gradient(stack, self._receiver(stack), request, [found])[0]
 
     def _look_up_mapped(self, stack: Stack, request: Request) -> tf.Tensor:
         array = stack.array

@@ -107,16 +107,16 @@ class MirroredTransport(Transport):
         conditions = [condition for gradient in gradients for condition in gradient.conditions]
         parts = [gradient.merged for gradient in gradients]
         replicated, parts = split_off_replicated(stack, parts, self.processes)
-        arrived = self._send_to_owners(stack, parts, conditions, options.counts_occurrences)
+        by_key = stack.array.keys is not None
+        counted = options.counts_occurrences or by_key
+        arrived = self._send_to_owners(stack, parts, conditions, counted)
         positions = stack.split_by_shard(arrived.ids) if len(stack.shards) > 1 else [None]
         updates = []
         for shard, destination, own in zip(
             stack.shards, weight.destinations, positions, strict=False
         ):
             slices, counts = update_for_shard(shard, arrived.take(own), replicated)
-            update = Update(
-                destination, slices, counts if options.counts_occurrences else None, checked=True
-            )
+            update = Update(destination, slices, counts if counted else None, True, by_key)
             updates.append(update.regularized(options.loss_scale))
         return updates
 

@@ -11,6 +11,7 @@ from tf_sparse.cluster.route import Route
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.cluster.workers import Workers
 from tf_sparse.internals import call_stack
+from tf_sparse.ops import keys
 from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.checks import Check
 from tf_sparse.ops.merge import Merged, merge
@@ -54,7 +55,7 @@ class MultiWorkerTransport(MirroredTransport):
         result = np.empty(shape, stack.array.dtype.as_numpy_dtype)
         for piece in pieces(*table.shape):
             ids = np.arange(piece.start, piece.stop if wanted else piece.start)
-            result[piece.start : piece.stop] = self.get_rows(stack, table.first + ids)
+            result[piece.start : piece.stop] = self.get_rows(stack, table.ids_of(ids))
         return result
 
     def _look_up_mapped(self, stack: Stack, request: Request) -> tf.Tensor:
@@ -91,18 +92,20 @@ class MultiWorkerTransport(MirroredTransport):
         def answer(ids: tf.Tensor) -> tf.Tensor:
             if any_local_id is None:
                 return wire.encode(tf.zeros([tf.size(ids), *array.row_shape], array.dtype))
-            return wire.encode(gather.gather(stack, ids, None, back_end))
+            return wire.encode(
+                gather.gather(stack, Request(ids, [], training=request.training), back_end)
+            )
 
         def ask(collectives: Collectives) -> Picked:
             route = self._route(collectives, stack, request.ids, request.conditions, _LOOKUP)
-            return route.ask(request.ids, answer, filler=any_local_id or 0)
+            return route.ask(request.ids, answer, filler=0 if array.keys else any_local_id or 0)
 
         return self._workers.exchange(ask)
 
     def _send_to_owners(
         self, stack: Stack, parts: list[Merged], conditions: list[Check], with_counts: bool
     ) -> Arrived:
-        shape = stack.array.shape
+        shape = stack.array.gradient_shape()
         ids, sums, counts = parts[0]
         if len(parts) > 1:  # so that the worker sends each id once
             joined = Arrived.join(parts)
@@ -112,8 +115,12 @@ class MultiWorkerTransport(MirroredTransport):
 
         def send(collectives: Collectives) -> Arrived:
             route = self._route(collectives, stack, ids, conditions, _GRADIENT)
-            labels = route.send(tf.stack([ids, counts] if with_counts else [ids], 1)).values()
-            occurrences = labels[:, 1] if with_counts else tf.ones_like(labels[:, 0])
-            return Arrived(labels[:, 0], route.send(stack.wire.encode(sums)), occurrences)
+            words = keys.words(ids)
+            labels = route.send(
+                tf.concat([words, counts[:, None]], 1) if with_counts else words
+            ).values()
+            occurrences = labels[:, -1] if with_counts else tf.ones_like(labels[:, 0])
+            arrived = keys.from_words(labels[:, : words.shape[1]])
+            return Arrived(arrived, route.send(stack.wire.encode(sums)), occurrences)
 
         return self._workers.exchange(send)

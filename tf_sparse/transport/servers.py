@@ -17,13 +17,13 @@ from tf_sparse.ops import library
 from tf_sparse.storage.devices import DeviceMap
 from tf_sparse.transport.base import Transport
 from tf_sparse.transport.stack import Stack
+from tf_sparse.transport.stack_gradient import unmoved_updates
 from tf_sparse.transport.update import (
     D,
     Delivery,
     DeliveryOptions,
     Update,
     WeightGradient,
-    unmoved_updates,
 )
 
 _USE_THE_TRAINER = (
@@ -41,6 +41,7 @@ _checked: weakref.WeakSet[tf.distribute.Strategy] = weakref.WeakSet()
 
 class ServerTransport(Transport):
     allows_replicated_tables = False  # a copy on another server would be no nearer to a worker
+    steps_run_here = False
 
     def __init__(self, strategy: tf.distribute.ParameterServerStrategy) -> None:
         if strategy not in _checked:

@@ -12,8 +12,8 @@ from tf_sparse.cluster.processes import Processes
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.ops.checks import Check
 from tf_sparse.ops.rows import compute_dtype
-from tf_sparse.storage.row_index import FixedIndex, RowIndex
-from tf_sparse.storage.row_span import TableSpan
+from tf_sparse.storage.keyed_span import spans_of
+from tf_sparse.storage.row_index import FixedIndex, HashedIndex, RowIndex, SortedIndex
 from tf_sparse.storage.shard import Shard, Weight
 from tf_sparse.storage.sharded_array import ShardedArray
 
@@ -40,10 +40,10 @@ class Stack:
     has_extra_occurrences: bool = False
 
     def __post_init__(self) -> None:
-        self.index: RowIndex = FixedIndex(self.array.layout)
+        self.index: RowIndex = (HashedIndex if self.array.keys else FixedIndex)(self.array.layout)
         self.number = self.processes.number_for_stack()
         self.shards = StackShard.create_all(self.array)  # those of this process
-        self.tables = TableSpan.all_of(self.array)
+        self.tables = spans_of(self.array)
         self.optimizer_states: weakref.WeakSet[OptimizerState] = weakref.WeakSet()
         for shard in self.shards:
             shard.stack = self
@@ -51,6 +51,11 @@ class Stack:
     @property
     def compute_dtype(self) -> tf.DType:
         return compute_dtype(self.array.dtype)
+
+    @property
+    def variables(self) -> list[Shard]:
+        """Returns all that a lookup reads."""
+        return [*self.shards, *([self.index.keys] if isinstance(self.index, SortedIndex) else [])]
 
     @property
     def has_stand_ins(self) -> bool:
@@ -102,7 +107,8 @@ class Bags(NamedTuple):
 class Request(NamedTuple):
     """All that one call of a layer looks up in one stack."""
 
-    ids: tf.Tensor  # an int64 vector of stack ids, in range where present if the conditions hold
+    ids: tf.Tensor  # a vector of stack ids, in range where present if the conditions hold
     conditions: Sequence[Check]  # the transport enforces them before it reads
     present: tf.Tensor | None = None  # an absent id reads zeros and has no gradient; None: all are
     bags: Bags | None = None  # None asks for a row for each id
+    training: bool | tf.Tensor = False  # whether a dynamic table may show a new key's initial row

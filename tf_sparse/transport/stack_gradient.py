@@ -1,4 +1,4 @@
-"""A stack's gradient on its way from several replicas to the shards."""
+"""A stack's gradient on its way from one replica or several to the shards."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,9 @@ from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import Gradient
 from tf_sparse.storage.devices import placed
 from tf_sparse.storage.row_span import as_tensor
-from tf_sparse.transport.stack import Stack, StackShard
+from tf_sparse.transport import keyed_gradients
+from tf_sparse.transport.stack import Stack, StackShard, stack_of
+from tf_sparse.transport.update import D, Update, WeightGradient
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +29,9 @@ class StackGradient:
     def of(cls, stack: Stack, gradients: Sequence[Gradient | None]) -> "StackGradient":
         """Runs in a replica, on each shard's gradient. A dense one may have the shard's shape."""
         array = stack.array
+        if array.keys:
+            slices, conditions = keyed_gradients.joined(stack, gradients)
+            return cls(_merged(stack, slices), conditions)
         count, path = array.shape[0], array.path
         parts = []
         for shard, given in zip(stack.shards, gradients, strict=True):
@@ -38,7 +43,7 @@ class StackGradient:
                 is_dense = not isinstance(gradient, tf.IndexedSlices)
                 parts.append(tf.IndexedSlices(gradient, tf.range(count)) if is_dense else gradient)
         parts = [part for part in parts if part.indices.shape.num_elements() != 0] or parts[:1]
-        conditions: list[checks.Check] = []
+        conditions = []
         slices = parts[0]
         if len(parts) > 1 or not Picked.behind(slices, count):
             ids = tf.concat([tf.cast(part.indices, tf.int64) for part in parts], 0)
@@ -46,9 +51,26 @@ class StackGradient:
             conditions = checks.check_slices(tf.IndexedSlices(values, ids), count, path)
             # A bad id is reported later, by all workers at once.
             slices = tf.IndexedSlices(values, tf.where(checks.in_range(ids, count), ids, 0))
-        merged = merge(slices, count, path)
-        sums = tf.ensure_shape(merged.sums, [None, *array.row_shape])
-        return cls(merged._replace(sums=sums), conditions)
+        return cls(_merged(stack, slices), conditions)
+
+
+def _merged(stack: Stack, slices: tf.IndexedSlices) -> Merged:
+    count, *row_shape = stack.array.gradient_shape()
+    merged = merge(slices, count, stack.array.path)
+    return merged._replace(sums=tf.ensure_shape(merged.sums, [None, *row_shape]))
+
+
+def unmoved_updates(weights: Sequence[WeightGradient[D]]) -> list[Update[D]]:
+    """For a lone replica, whose gradients already number each shard's own rows, or carry keys."""
+    updates: list[Update[D]] = []
+    for weight, gradients, destinations in weights:
+        if (stack := stack_of(weight)) and stack.array.keys:
+            pairs = zip(destinations, keyed_gradients.by_shard(stack, gradients), strict=True)
+            updates += [Update(destination, own, by_key=True) for destination, own in pairs]
+        else:
+            pairs = zip(destinations, gradients, strict=True)
+            updates += [Update(d, d.standardize(own)) for d, own in pairs if own is not None]
+    return updates
 
 
 class Arrived(NamedTuple):
@@ -118,4 +140,4 @@ def update_for_shard(
         first = tf.size(replicated.ids)
         picks = tf.concat([tf.range(first), first + values.picks], 0)
         values = Picked([replicated.sums, *values.matrices], picks)
-    return values.slices(rows, shard.shape), counts
+    return values.slices(rows, stack.array.gradient_shape(shard.index)), counts

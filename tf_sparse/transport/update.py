@@ -7,7 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 import tensorflow as tf
 
 from tf_sparse.cluster.compression import Compression
-from tf_sparse.ops import checks, rows
+from tf_sparse.ops import checks, library, rows
+from tf_sparse.ops.keys import ANY_KEY
 from tf_sparse.ops.merge import Merged, merge
 from tf_sparse.ops.rows import Gradient
 from tf_sparse.storage.devices import placed
@@ -40,9 +41,7 @@ class WeightGradient(NamedTuple, Generic[D]):
     """What one replica's tape gave for one weight. A stack with all its shards is one weight."""
 
     weight: Weight  # for a stack, its first shard
-    gradients: Sequence[
-        Gradient | None
-    ]  # one, or for a stack one for each shard, of which some may be None
+    gradients: Sequence[Gradient | None]  # one, or one for each shard, of which some may be None
     destinations: Sequence[D]  # all of this process's
 
 
@@ -61,17 +60,23 @@ class Update(NamedTuple, Generic[D]):
     gradient: Gradient
     occurrences: tf.Tensor | None = None  # for rows that were merged before they were sent
     checked: bool = False  # whether its ids exist only once all its checks have passed
+    by_key: bool = False  # whether its ids are instead keys, which that variable owns
 
     @property
     def is_sparse(self) -> bool:
         return isinstance(self.gradient, tf.IndexedSlices)
 
+    @property
+    def _shape(self) -> tf.TensorShape:
+        shape = self.target.variable.shape
+        return tf.TensorShape([ANY_KEY, *shape[1:]]) if self.by_key else shape
+
     def conditions(self) -> list[checks.Check]:
-        return checks.check_gradient(self.gradient, self.target.variable.shape, self.target.name)
+        return checks.check_gradient(self.gradient, self._shape, self.target.name)
 
     def merged(self, here: bool = False) -> Merged:
         """Merges repeated ids on the variable's device, or `here` on the caller's."""
-        count, gradient = self.target.variable.shape[0], self.gradient
+        count, gradient = self._shape[0], self.gradient
         with placed(None if here else self.target.device):
             if not self.is_sparse:
                 gradient = tf.IndexedSlices(gradient, tf.range(count))
@@ -96,7 +101,14 @@ class Update(NamedTuple, Generic[D]):
             return self
         ids, sums, counts = self.merged()
         with placed(self.target.device):
-            weights = tf.cast(rows.read(self.target.variable, ids), sums.dtype)
+            variable = self.target.variable
+            if self.by_key:
+                found = library.kernels.tf_sparse_read_keys(
+                    variable.handle, ids, True, variable.dtype
+                )
+            else:
+                found = rows.read(variable, ids)
+            weights = tf.cast(tf.ensure_shape(found, [None, *variable.shape[1:]]), sums.dtype)
             with tf.GradientTape() as tape:
                 tape.watch(weights)
                 penalty = loss_scale * tf.convert_to_tensor(stack.regularizer(weights))
@@ -110,13 +122,3 @@ class Delivery(NamedTuple, Generic[D]):
     updates: list[Update[D]]
     # What compression's remainders must hold, once the updates have passed their checks.
     remainders: Sequence[tuple[tf.Variable, tf.Tensor]] = ()
-
-
-def unmoved_updates(weights: Sequence[WeightGradient[D]]) -> list[Update[D]]:
-    """For a lone replica, whose gradients already number each shard's own rows."""
-    return [
-        Update(destination, destination.standardize(gradient))
-        for _, gradients, destinations in weights
-        for gradient, destination in zip(gradients, destinations, strict=True)
-        if gradient is not None
-    ]

@@ -7,9 +7,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.layers.dynamic_table import DynamicTable
 from tf_sparse.layers.inputs import ids as id_rules
 from tf_sparse.layers.table import Table
 from tf_sparse.ops import checks
+from tf_sparse.storage.row_span import TableSpan
 
 AnyTensor: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor | keras.KerasTensor
 
@@ -50,7 +52,7 @@ def check_inputs(name: str, table: Table, ids: AnyTensor, weights: AnyTensor | N
     start = checks.prefix(name)
     if not hasattr(ids, "dtype"):
         raise TypeError(f"{start}ids must be a tensor. Received: {type(ids).__name__}")
-    id_rules.check_dtype(ids.dtype, name)
+    id_rules.check_dtype(ids.dtype, name, table)
     if form_of(ids) == "sparse" and table.combiner is None:
         raise TypeError(
             f"{start}without a `combiner`, ids cannot be a tf.SparseTensor. Convert them with "
@@ -115,7 +117,7 @@ class Feature(NamedTuple):
 
     name: str  # for messages
     table: Table
-    first_id: int  # the stack id of the table's id 0
+    span: TableSpan
     ids: AnyTensor
     weights: AnyTensor | None  # of the same form
     outer: list[tf.RaggedTensor]  # ragged levels around the bags, the outermost first
@@ -123,7 +125,7 @@ class Feature(NamedTuple):
 
     @classmethod
     def of(
-        cls, name: str, table: Table, first_id: int, ids: AnyTensor, weights: AnyTensor | None
+        cls, name: str, table: Table, span: TableSpan, ids: AnyTensor, weights: AnyTensor | None
     ) -> "Feature":
         check_inputs(name, table, ids, weights)
         if ids.shape.rank is None and table.combiner is not None:
@@ -136,11 +138,15 @@ class Feature(NamedTuple):
                 conditions.append(check_same_layout(name, layout_of(ids), layout_of(weights)))
                 check_inputs(name, table, ids.values, weights := weights.values)
             ids = ids.values
-        return cls(name, table, first_id, ids, weights, outer, conditions)
+        return cls(name, table, span, ids, weights, outer, conditions)
+
+    @property
+    def has_keys(self) -> bool:
+        return isinstance(self.table, DynamicTable)
 
     @property
     def drops_zero(self) -> bool:
-        return self.table.mask_zero and self.table.combiner is not None
+        return self.table.mask_zero and (self.table.combiner is not None or self.has_keys)
 
     @property
     def combiner(self) -> str | None:

@@ -5,23 +5,28 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.ops import checks
+from tf_sparse.layers.dynamic_table import DynamicTable
+from tf_sparse.layers.table import Table
+from tf_sparse.ops import checks, keys
 from tf_sparse.ops.back_end import BackEnd
 
 # From 2 ** bits on, a neighbouring id may already have been rounded onto the value.
 _EXACT_BITS = {tf.float64: 53, tf.float32: 24, tf.float16: 11, tf.bfloat16: 8}
+_FOR_STRINGS = "For strings, use tf_sparse.DynamicEmbedding, or put a StringLookup layer first."
 
 
 class FlatIds(NamedTuple):
-    ids: tf.Tensor  # an int64 vector
+    ids: tf.Tensor  # a vector
     present: tf.Tensor | None  # which of them are to be read; None for all
     refused: tf.Tensor | None  # under XLA, which would have raised
     conditions: list[checks.Check]  # to be enforced before the rows are read
 
 
-def as_tensor(ids: Any, table: str) -> Any:
+def as_tensor(ids: Any, table: str, options: Table) -> Any:
     """Converts lists and arrays without Keras's narrowing to 32 bits."""
-    if not isinstance(ids, list | tuple | range | int | float | np.ndarray | np.generic):
+    if not isinstance(
+        ids, list | tuple | range | int | float | str | bytes | np.ndarray | np.generic
+    ):
         return ids
     try:
         array = np.asarray(ids)
@@ -30,21 +35,33 @@ def as_tensor(ids: Any, table: str) -> Any:
             f"{checks.prefix(table)}the lists of ids differ in length. Pad them, or pass a "
             "tf.RaggedTensor."
         ) from None
-    if array.dtype.kind in "OSU":
+    if array.dtype.kind not in "OSUT":
+        return tf.convert_to_tensor(array)
+    if isinstance(options, DynamicTable):
+        return _strings(ids if array.dtype.kind != "T" else array.tolist(), table)
+    raise TypeError(
+        f"{checks.prefix(table)}ids must be integers that fit in 64 bits, but NumPy reads them as "
+        f"{array.dtype}. {_FOR_STRINGS}"
+    )
+
+
+def _strings(ids: Any, table: str) -> tf.Tensor:
+    try:
+        return tf.convert_to_tensor(ids, tf.string)
+    except (TypeError, ValueError):
         raise TypeError(
-            f"{checks.prefix(table)}ids must be integers that fit in 64 bits, but NumPy reads "
-            f"them as {array.dtype}. For strings, put a StringLookup or Hashing layer first."
-        )
-    return tf.convert_to_tensor(array)
+            f"{checks.prefix(table)}keys must be all strings, or all integers that fit in 64 bits. "
+            'A missing value must be filled in, for example with "" or 0.'
+        ) from None
 
 
-def check_dtype(dtype: tf.DType | str, table: str) -> None:
+def check_dtype(dtype: tf.DType | str, table: str, options: Table) -> None:
     dtype = tf.as_dtype(dtype)
-    if not dtype.is_integer and dtype not in _EXACT_BITS:
-        raise TypeError(
-            f"{checks.prefix(table)}ids must be integers, but have dtype {dtype.name}. For "
-            "strings, put a StringLookup or Hashing layer first."
-        )
+    dynamic = isinstance(options, DynamicTable)
+    if not (dtype.is_integer or dtype in _EXACT_BITS or (dynamic and dtype == tf.string)):
+        expected, remedy = ("integers or strings", "") if dynamic else ("integers", _FOR_STRINGS)
+        cause = f"ids must be {expected}, but have dtype {dtype.name}. {remedy}"
+        raise TypeError(checks.prefix(table) + cause.rstrip())
 
 
 def check_exact(ids: tf.Tensor, table: str) -> tuple[tf.Tensor | None, list[checks.Check]]:
@@ -59,6 +76,14 @@ def check_exact(ids: tf.Tensor, table: str) -> tuple[tf.Tensor | None, list[chec
         'Pass integers, and give keras.Input the argument dtype="int64".'
     )
     return exact, [checks.check_ids(exact, ids, table, [complaint])]
+
+
+def flatten_keys(ids: tf.Tensor, drops_zero: bool, table: str) -> FlatIds:
+    """`flatten` for a dynamic table, where every value is a key but padding."""
+    conditions, ids = check_exact(ids, table)[1], tf.reshape(ids, [-1])
+    present = tf.not_equal(ids, tf.zeros([], ids.dtype)) if drops_zero else None
+    numbers = keys.of_strings(ids) if ids.dtype == tf.string else tf.cast(ids, tf.int64)
+    return FlatIds(numbers, present, None, conditions)
 
 
 def flatten(ids: tf.Tensor, rows: int, out_of_range: str, table: str, back_end: BackEnd) -> FlatIds:

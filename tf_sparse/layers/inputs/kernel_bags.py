@@ -7,7 +7,7 @@ import tensorflow as tf
 from tf_sparse.layers.inputs import portable_bags
 from tf_sparse.layers.inputs.features import Feature, form_of, layout_of, values_of
 from tf_sparse.layers.inputs.ids import check_exact
-from tf_sparse.ops import checks, library
+from tf_sparse.ops import checks, keys, library
 from tf_sparse.ops.autodiff import attach_gradient
 from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.transport.stack import Bags, Request
@@ -19,11 +19,13 @@ def request_for(features: Sequence[Feature], raises: bool) -> Request:
     for feature in features:
         values = values_of(feature.ids)
         conditions += [*feature.conditions, *check_exact(values, feature.name)[1]]
-        ids.append(values if values.dtype == tf.int32 else tf.cast(values, tf.int64))
+        ids.append(values if values.dtype in (tf.int32, tf.string) else tf.cast(values, tf.int64))
         layouts += layout_of(feature.ids)
         if feature.weights is not None:
             layouts += layout_of(feature.weights)
             weights.append(tf.cast(tf.convert_to_tensor(values_of(feature.weights)), tf.float32))
+    spans = [feature.span for feature in features]
+    key_words = 0 if not features[0].has_keys else 1 if spans[0].number_in_ids is None else 2
     with tf.control_dependencies(checks.enforce(conditions) if raises else []):
         stack_ids, bags, scales, shapes, complaint = library.kernels.tf_sparse_pack_bags(
             ids,
@@ -33,12 +35,15 @@ def request_for(features: Sequence[Feature], raises: bool) -> Request:
             forms=[form_of(feature.ids) for feature in features],
             combiners=[feature.combiner or "none" for feature in features],
             table_rows=[feature.table.input_dim for feature in features],
-            first_rows=[feature.first_id for feature in features],
+            first_rows=[span.table_index if key_words else span.first for span in spans],
             weighted=[feature.weights is not None for feature in features],
             drops_zero=[feature.drops_zero for feature in features],
             drops_outside=[feature.table.out_of_range == "zeros" for feature in features],
             raises=raises,
+            key_words=key_words,
         )
+    if key_words == 2:
+        stack_ids = keys.from_words(tf.reshape(stack_ids, [-1, 2]))
     if weights:
         scales = _with_gradient(features, weights, scales)
     elif all(feature.combiner in (None, "sum") for feature in features):

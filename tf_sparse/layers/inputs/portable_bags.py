@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from tf_sparse.layers.inputs import features as forms
 from tf_sparse.layers.inputs.features import Feature, form_of, layout_of, values_of
-from tf_sparse.layers.inputs.ids import FlatIds, flatten
-from tf_sparse.ops import checks
+from tf_sparse.layers.inputs.ids import FlatIds, flatten, flatten_keys
+from tf_sparse.ops import checks, keys
 from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.transport.stack import Request
 
@@ -27,7 +27,7 @@ class FlatFeatures:
             present = _joined([_presence(part) for part in parts])
         conditions = [condition for part in parts for condition in part.conditions]
         self.request = Request(_joined([part.ids for part in parts]), conditions, present)
-        self.refused = _joined([p.refused for p in parts]) if back_end is BackEnd.XLA else None
+        self.refused = None if parts[0].refused is None else _joined([p.refused for p in parts])
 
     def pool(self, found: tf.Tensor) -> list[tf.Tensor]:
         with tf.control_dependencies([found]):  # and so for the conditions
@@ -80,15 +80,16 @@ def _sums_of_blocks(
 
 
 def stack_ids_of(feature: Feature, back_end: BackEnd) -> FlatIds:
-    table = feature.table
-    flat = flatten(
-        values_of(feature.ids), table.input_dim, table.out_of_range, feature.name, back_end
-    )
-    present = flat.present
-    if feature.drops_zero:
-        present = (flat.ids != 0) & (True if present is None else present)
+    table, span, values = feature.table, feature.span, values_of(feature.ids)
+    if feature.has_keys:
+        flat = flatten_keys(values, feature.drops_zero, feature.name)
+        ids, present = keys.in_table(flat.ids, span.number_in_ids), flat.present
+    else:
+        flat = flatten(values, table.input_dim, table.out_of_range, feature.name, back_end)
+        ids, present = flat.ids + span.first if span.first else flat.ids, flat.present
+        if feature.drops_zero:
+            present = (flat.ids != 0) & (True if present is None else present)
     conditions = [*feature.conditions, *_conditions(feature), *flat.conditions]
-    ids = flat.ids + feature.first_id if feature.first_id else flat.ids
     return FlatIds(ids, present, flat.refused, conditions)
 
 

@@ -35,9 +35,12 @@ class MovingAverage:
         kept = rows.along_rows(tf.cast(kept, stored.dtype), stored)
         dated = rows.along_rows(dates >= self.first_date, stored)
         average = tf.where(dated, kept * stored + (1 - kept) * weights, weights)
-        rows.write(self.average, ids, average)
-        rows.write(self.dates, ids, tf.fill(tf.shape(dates), self.now))
-        return average
+        written = [
+            rows.write(self.average, ids, average),
+            rows.write(self.dates, ids, tf.fill(tf.shape(dates), self.now)),
+        ]
+        with tf.control_dependencies([op for op in written if op is not None]):
+            return tf.identity(average)
 
     def overwrite_weights(self) -> None:
         """Outside XLA this scans the dates, and reads only rows changed since the last time."""
@@ -68,6 +71,8 @@ class CurrentAverages:
 
     def __getitem__(self, index: int) -> keras.Variable | None:
         variable, copies = self._entries[index]
+        if isinstance(variable, Shard):
+            variable.array.require_fixed("SwapEMAWeights", "the averages that `fit` ends with")
         if isinstance(variable, Shard) and variable.array.devices.beside_distributed_variables:
             raise ValueError(
                 "SwapEMAWeights cannot swap a table that a strategy shards. Leave it out: `fit` "

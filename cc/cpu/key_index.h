@@ -1,0 +1,70 @@
+// Turns batches of keys into the rows of one shard, for all the dynamic tables stacked in it.
+//
+// Any number of threads may use the const methods at once. The others need the index to themselves.
+// Every key's table number must be that of one of the tables.
+#ifndef TF_SPARSE_CC_CPU_KEY_INDEX_H_
+#define TF_SPARSE_CC_CPU_KEY_INDEX_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "cc/cpu/key_table.h"
+#include "cc/cpu/keys.h"
+#include "cc/cpu/team.h"
+
+namespace tf_sparse {
+
+// The shard's rows, or an array of optimizer state for them.
+struct RowArray {
+  char* Row(int64_t row) const { return static_cast<char*>(data) + row * row_bytes; }
+
+  void* data;
+  int64_t row_bytes;
+};
+
+struct StateArray {
+  RowArray rows;
+  std::vector<char> fresh_row;
+};
+
+// All that a key's row has a part of.
+struct ShardArrays {
+  RowArray weights;
+  Storage storage;
+  std::vector<StateArray> states;
+};
+
+class KeyIndex {
+ public:
+  // Writes each key's row, or -1.
+  void Find(Keys keys, int64_t* rows, Team& team) const;
+
+  // Copies out each key's row. A key that is not held reads zeros, or if `training` and its table's
+  // min_count is 1, its initial row.
+  void Read(Keys keys, const ShardArrays& arrays, bool training, void* found, Team& team) const;
+
+  // For each table, the number of distinct keys that the update would have with these, if that is
+  // above its limit, and otherwise 0.
+  std::vector<int64_t> Excess(Keys keys) const;
+
+  // Takes the keys of an update that has no excess, each standing for some occurrences or with null
+  // for one. Writes each key's row, or -1 if it waits. Admitted keys get their rows started.
+  void Update(Keys keys, const int64_t* occurrences, bool ends, const ShardArrays& arrays,
+              int64_t* rows, Team& team);
+
+  // Gives the keys at these places of a table their initial rows and fresh state.
+  void Start(int64_t table, const std::vector<int64_t>& places, const ShardArrays& arrays,
+             Team& team) const;
+
+  std::vector<KeyTable> tables;
+
+ private:
+  using Set = KeySet KeyTable::*;
+
+  void FindPlaces(Set set, Keys keys, int64_t begin, int64_t end, int64_t* places) const;
+  void FindPlaces(Set set, Keys keys, int64_t* places, Team& team) const;
+};
+
+}  // namespace tf_sparse
+
+#endif  // TF_SPARSE_CC_CPU_KEY_INDEX_H_

@@ -1,0 +1,69 @@
+// One dynamic table's part of one shard: which keys it holds, and which wait to be admitted.
+#ifndef TF_SPARSE_CC_CPU_KEY_TABLE_H_
+#define TF_SPARSE_CC_CPU_KEY_TABLE_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "cc/cpu/initial_rows.h"
+#include "cc/cpu/key_set.h"
+
+namespace tf_sparse {
+
+struct KeyRules {
+  int64_t first_row = 0;  // in the shard; a key's row is this plus its place
+  int64_t room = 0;       // its rows there, below 2^31
+  int64_t min_count = 1;
+  int64_t ttl = 0;  // 0: for ever
+  bool evicts_by_count = false;
+  Initializer initializer;
+};
+
+// What must be saved beside the keys.
+struct Ledger {
+  int64_t limit = 0;  // the most keys that it may hold, up to the room
+  int64_t seed = 0;
+  int64_t clock = 0;  // the updates so far
+  int64_t admitted = 0, expired = 0, evicted = 0;
+};
+
+// A distinct key of an update that is not held yet.
+struct Newcomer {
+  int64_t key, occurrences;
+  int64_t waiting_place;  // or -1
+  int64_t place = -1;     // once it is admitted
+};
+
+class KeyTable {
+ public:
+  static constexpr int64_t kWaitingPerRow = 2;
+
+  // It starts without keys.
+  KeyTable(const KeyRules& rules, const Ledger& ledger);
+
+  // The rest of an update whose held keys have been touched, and that has at most ledger.limit
+  // open keys with the newcomers. Unless it `ends`, the next call belongs to the same update.
+  void Admit(std::vector<Newcomer>& newcomers, bool ends);
+
+  // Makes distinct keys held without an update, and lists the places that were added. Returns
+  // whether they fit. If they do not, or without a list, it changes nothing.
+  bool Include(const std::vector<int64_t>& keys, std::vector<int64_t>* added);
+
+  // Whether it is held or waits, the key is forgotten.
+  void Drop(int64_t key);
+
+  // Adds a saved key, unless it is here or has expired. In a full table the oldest key gives way,
+  // which may be this one. Returns its place, or -1.
+  int64_t Restore(Record record, int64_t wanted_place, bool waits);
+
+  KeyRules rules;
+  Ledger ledger;
+  KeySet held, waiting;
+
+ private:
+  void MakeRoom(int64_t count);
+};
+
+}  // namespace tf_sparse
+
+#endif  // TF_SPARSE_CC_CPU_KEY_TABLE_H_

@@ -1,0 +1,162 @@
+// A variable together with its key index, and the locks under which both may be used.
+//
+// The variable's own lock guards its index too. So a lookup that holds it finds a key's row and
+// copies that with no admission in between, and never sees the row of another key.
+#ifndef TF_SPARSE_CC_KERNELS_INDEXED_VARIABLE_H_
+#define TF_SPARSE_CC_KERNELS_INDEXED_VARIABLE_H_
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "cc/cpu/key_index.h"
+#include "cc/kernels/locked_variables.h"
+#include "cc/kernels/tensors.h"
+#include "tensorflow/core/platform/refcount.h"
+
+namespace tf_sparse {
+
+struct IndexOfVariable {
+  struct State {
+    tensorflow::core::WeakPtr<tensorflow::Var> variable;
+    double value;
+  };
+
+  KeyIndex index;
+  int64_t rows = 0;               // that the tables cover
+  std::vector<bool> has_evicted;  // by table
+  std::mutex writer;              // guards `states`, and is taken before any variable's lock
+  std::vector<State> states;
+  tensorflow::core::WeakPtr<tensorflow::Var> owner;  // whose end removes this from the registry
+};
+
+// An index is no resource of its own, so that one handle orders all the ops on a table, reaches it
+// on a parameter server, and frees it.
+class IndexRegistry {
+ public:
+  static IndexRegistry& Get() {
+    static auto* const registry = new IndexRegistry;
+    return *registry;
+  }
+
+  // Returns false if the variable has one already.
+  bool Add(tensorflow::Var* variable, std::shared_ptr<IndexOfVariable> index) {
+    index->owner = decltype(index->owner)(variable, [this, variable] { Remove(variable); });
+    const std::lock_guard lock(mutex_);
+    return indexes_.emplace(variable, index).second;
+  }
+
+  std::shared_ptr<IndexOfVariable> Find(const tensorflow::Var* variable) {
+    const std::lock_guard lock(mutex_);
+    const auto found = indexes_.find(variable);
+    return found == indexes_.end() ? nullptr : found->second;
+  }
+
+ private:
+  void Remove(const tensorflow::Var* variable) {
+    decltype(indexes_)::node_type removed;  // which is freed after the lock
+    const std::lock_guard lock(mutex_);
+    removed = indexes_.extract(variable);
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<const tensorflow::Var*, std::shared_ptr<IndexOfVariable>> indexes_;
+};
+
+// Holds its locks for as long as it lives. The variable is the op's input 0.
+class IndexedVariable {
+ public:
+  absl::Status LockToRead(tensorflow::OpKernelContext* context) {
+    TF_RETURN_IF_ERROR(Find(context));
+    reading_.emplace(*variable_->mu());
+    return ViewWeights();
+  }
+
+  // Locks the attached state too, after attaching `added` if there is one.
+  absl::Status LockToWrite(tensorflow::OpKernelContext* context,
+                           std::optional<IndexOfVariable::State> added = std::nullopt) {
+    TF_RETURN_IF_ERROR(Find(context));
+    writing_ = std::unique_lock(entry->writer);
+    auto& states = entry->states;
+    variables_.Add(variable_.GetNewRef());
+    std::vector<double> values;
+    const auto add = [&](const IndexOfVariable::State& state) {
+      auto variable = state.variable.GetNewRef();
+      if (!variable) return false;
+      variables_.Add(std::move(variable));
+      values.push_back(state.value);
+      return true;
+    };
+    states.erase(std::remove_if(states.begin(), states.end(), std::not_fn(add)), states.end());
+    if (added) add(*added);
+    TF_RETURN_IF_ERROR(variables_.LockAdded(""));
+    for (bool prepared : {false, true}) {  // the dtypes must be known before any copy
+      if (prepared) TF_RETURN_IF_ERROR(variables_.PrepareToWrite(context, true, Copy));
+      TF_RETURN_IF_ERROR(ViewWeights());
+      for (size_t i = 0; i < values.size(); ++i) {
+        TF_RETURN_IF_ERROR(ViewState(variables_.tensor(1 + i), values[i]));
+      }
+    }
+    if (added) states.push_back(std::move(*added));
+    return absl::OkStatus();
+  }
+
+  KeyIndex& index() { return entry->index; }
+  const tensorflow::Tensor& weights() { return *variable_->tensor(); }
+
+  std::shared_ptr<IndexOfVariable> entry;
+  ShardArrays arrays;
+
+ private:
+  static absl::Status Copy(void* to, const void* from, size_t bytes) {
+    std::memcpy(to, from, bytes);
+    return absl::OkStatus();
+  }
+
+  absl::Status Find(tensorflow::OpKernelContext* context) {
+    TF_RETURN_IF_ERROR(FindVariable(context, 0, "", &variable_));
+    entry = IndexRegistry::Get().Find(variable_.get());
+    return entry ? absl::OkStatus() : Refuse("", "the variable is not that of a dynamic table.");
+  }
+
+  absl::Status ViewWeights() {
+    const tensorflow::Tensor& tensor = weights();
+    const std::optional<Storage> storage = StorageOf(tensor.dtype());
+    if (!tensor.IsInitialized() || !storage || tensor.dims() != 2 ||
+        tensor.dim_size(0) < entry->rows) {
+      return Refuse("", "a dynamic table's variable must be a matrix of at least ", entry->rows,
+                    " rows of float32, float16 or bfloat16.");
+    }
+    arrays = {{tensor.data(), tensor.dim_size(1) * ElementBytes(*storage)}, *storage, {}};
+    return absl::OkStatus();
+  }
+
+  absl::Status ViewState(const tensorflow::Tensor& tensor, double value) {
+    const bool counts = tensor.dtype() == tensorflow::DT_INT64;
+    if ((counts ? value != 0 : tensor.dtype() != tensorflow::DT_FLOAT) || tensor.dims() == 0 ||
+        tensor.dim_size(0) < entry->rows) {
+      return Refuse("", "a dynamic table's state must have at least ", entry->rows,
+                    " rows of float32, or of int64 that start at 0.");
+    }
+    const std::vector<float> fresh(RowWidth(tensor) * (counts ? 2 : 1), value);
+    const char* const bytes = reinterpret_cast<const char*>(fresh.data());
+    const int64_t row_bytes = fresh.size() * sizeof(float);
+    arrays.states.push_back({{tensor.data(), row_bytes}, {bytes, bytes + row_bytes}});
+    return absl::OkStatus();
+  }
+
+  tensorflow::core::RefCountPtr<tensorflow::Var> variable_;
+  std::optional<tensorflow::tf_shared_lock> reading_;
+  std::unique_lock<std::mutex> writing_;
+  LockedVariables variables_;
+};
+
+}  // namespace tf_sparse
+
+#endif  // TF_SPARSE_CC_KERNELS_INDEXED_VARIABLE_H_

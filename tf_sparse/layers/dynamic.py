@@ -1,0 +1,112 @@
+"""The embedding layer over raw ids."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse.arguments import DTypeLike, Identifier
+from tf_sparse.layers import rows as rows_of
+from tf_sparse.layers.dynamic_table import DynamicTable
+from tf_sparse.layers.inputs.features import AnyTensor
+from tf_sparse.layers.single import TABLE, SingleTableLayer
+
+# Options of `DistEmbedding`, and why they have no place here.
+_REFUSED = {
+    "input_dim": "keys have no range, and `capacity` bounds how many are held",
+    "out_of_range": "no key is out of range",
+    "partition": "a key's hash decides its shard",
+    "placement": "the table is always in host memory",
+    "weights": "rows need keys, so give both to `set_rows`",
+}
+
+
+@keras.saving.register_keras_serializable("tf_sparse")
+class DynamicEmbedding(SingleTableLayer):
+    """An embedding for any int64 or string, with no vocabulary and no shared rows.
+
+    >>> import tf_sparse
+    >>> layer = DynamicEmbedding(1_000_000, 4, min_count=2)
+    >>> with tf.GradientTape() as tape:
+    ...     loss = tf.reduce_sum(layer([-7, 2**62, -7], training=True))
+    >>> tf_sparse.SparseAdam().apply(tape.gradient(loss, layer.weights), layer.weights)
+    >>> layer.keys().tolist(), layer.stats()
+    ([-7], {'held': 1, 'waiting': 1, 'admitted': 1, 'expired': 0, 'evicted': 0})
+
+    A lookup never changes the table: only an update that one of tf_sparse's optimizers applies
+    counts, admits, refreshes or evicts keys. A key that is not held reads zeros, except that with
+    `training=True` and `min_count=1` it reads the row that it will start with.
+
+    Ids may be dense, ragged or, with a `combiner`, sparse, as for `DistEmbedding`. A string's key
+    is `tf.strings.to_hash_bucket_fast(string, 2**63 - 1)`.
+
+    Args:
+        capacity: The most keys that are held. Memory follows the keys, and not this number.
+        output_dim: The width of a row.
+        embeddings_initializer: A constant, or one of Keras's element-wise random initializers. A
+            key's initial row depends on the key and the initializer's seed alone.
+        min_count: How often a key must occur in updates before it gets a row.
+        ttl: Forgets a key that none of this many updates in a row has touched.
+        eviction: Which key gives way to a new one in a full shard: `"lru"`, the one that was
+            updated longest ago, or `"lfu"`, the one that has occurred least often.
+        mask_zero: Whether 0 and `""` are padding, which reads zeros and is never held.
+        num_shards: The default is one for each worker of a multi-worker strategy, or for each
+            parameter server, and otherwise one.
+        combiner, table_dtype, wire_dtype, embeddings_regularizer: As in `DistEmbedding`.
+        embeddings_constraint: Must treat each row by itself, as `MaxNorm(axis=1)` does.
+        **kwargs: The arguments of `keras.Layer`.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        output_dim: int,
+        embeddings_initializer: Identifier = "uniform",
+        *,
+        min_count: int = 1,
+        ttl: int | None = None,
+        eviction: str = "lru",
+        mask_zero: bool = False,
+        num_shards: int | None = None,
+        combiner: str | None = None,
+        table_dtype: DTypeLike = None,
+        wire_dtype: DTypeLike = None,
+        embeddings_regularizer: Identifier | None = None,
+        embeddings_constraint: Identifier | None = None,
+        **kwargs: Any,
+    ) -> None:
+        for option in sorted(_REFUSED.keys() & kwargs):
+            raise ValueError(f"DynamicEmbedding takes no `{option}`: {_REFUSED[option]}.")
+        table = DynamicTable(
+            capacity,
+            output_dim,
+            embeddings_initializer,
+            min_count=min_count,
+            ttl=ttl,
+            eviction=eviction,
+            mask_zero=mask_zero,
+            num_shards=num_shards,
+            combiner=combiner,
+            table_dtype=table_dtype,
+            embeddings_regularizer=embeddings_regularizer,
+            embeddings_constraint=embeddings_constraint,
+        )
+        super().__init__(table, wire_dtype, **kwargs)
+
+    def keys(self) -> np.ndarray:
+        """Returns the held keys as int64, in ascending order. Every worker must call this."""
+        return rows_of.keys(self._built_tables(), TABLE)
+
+    def stats(self) -> dict[str, int]:
+        """Returns how many keys are `held` and `waiting`. Every worker must call this.
+
+        It also has how many were ever `admitted`, `expired` and `evicted`.
+        """
+        return rows_of.stats(self._built_tables(), TABLE)
+
+    @tf.autograph.experimental.do_not_convert
+    def call(
+        self, inputs: AnyTensor, weights: AnyTensor | None = None, training: bool | None = None
+    ) -> AnyTensor:
+        return self._look_up([(self.name, TABLE, inputs, weights)], training)[self.name]
