@@ -8,6 +8,7 @@ BUILD_INPUTS := $(filter-out cc/tests/% benchmarks/%,$(CC_FILES)) setup.py pypro
 BAZEL_HOME := $(CURDIR)/.tools/bazel
 BAZEL := JAVA_HOME=$(BAZEL_HOME)/lib/jvm PYTHON=$(abspath $(BIN))/python $(BAZEL_HOME)/bin/bazel --batch
 PEERS := .venv-peers
+TFRA := .venv-tfra
 
 .PHONY: demo test lint format bazel-test benchmark
 
@@ -35,9 +36,10 @@ bazel-test: $(VENV)/installed $(BAZEL_HOME)/bin/bazel
 	$(BAZEL) test --config=asan //:core_test
 	$(BAZEL) test --config=tsan //:core_test
 
-benchmark: $(VENV)/installed $(PEERS)/installed
+benchmark: $(VENV)/installed $(PEERS)/installed $(TFRA)/installed
 	$(BIN)/python -m benchmarks.updates --peers-python $(abspath $(PEERS))/bin/python
 	$(BIN)/python -m benchmarks.tables --peers-python $(abspath $(PEERS))/bin/python
+	$(BIN)/python -m benchmarks.dynamic --tfra-python $(abspath $(TFRA))/bin/python
 
 $(BAZEL_HOME)/bin/bazel:
 	micromamba create --yes --quiet --prefix $(BAZEL_HOME) --channel conda-forge bazel=$$(cat .bazelversion)
@@ -45,6 +47,11 @@ $(BAZEL_HOME)/bin/bazel:
 $(PEERS)/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv $(PEERS)
 	DS_BUILD_OPS=0 $(PEERS)/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+$(TFRA)/installed: benchmarks/dynamic/tfra.txt
+	$(PYTHON) -m venv $(TFRA)
+	$(TFRA)/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
 # TensorFlow comes first, or pip would fetch a second copy just to build against.

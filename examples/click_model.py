@@ -1,4 +1,4 @@
-"""Trains a DLRM click model on a file in Criteo's layout, or on generated clicks."""
+"""Trains a DLRM click model on the raw categories of a Criteo file, or on generated clicks."""
 
 import argparse
 import statistics
@@ -21,17 +21,20 @@ BOTTOM, TOP = (512, 256), (512, 256)
 LEARNING_RATE = 0.02
 GENERATED_EXAMPLES = 200_000
 MIN_EXAMPLES = 20
-# A category seen less often in training shares row 0 with the empty and the unseen ones.
+NAMES = [f"C{index + 1}" for index in range(CATEGORIES)]
+CAPACITY = 10_000_000  # of each table; only the categories that it holds take memory
+# Until training has met a category this often, it has no row and reads zeros.
 MIN_OCCURRENCES = 3
 
 Lookup = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 
-def tables_of(
-    rows: Mapping[str, int], width: int, wire_dtype: str | None = None
-) -> tf_sparse.DistEmbeddingCollection:
-    tables = {name: tf_sparse.Table(own, width, combiner="sum") for name, own in rows.items()}
-    return tf_sparse.DistEmbeddingCollection(tables, wire_dtype=wire_dtype, name="tables")
+def tables_of(width: int) -> tf_sparse.DistEmbeddingCollection:
+    """They take the categories as the file has them. An empty one reads zeros."""
+    table = tf_sparse.DynamicTable(
+        CAPACITY, width, min_count=MIN_OCCURRENCES, combiner="sum", mask_zero=True
+    )
+    return tf_sparse.DistEmbeddingCollection(dict.fromkeys(NAMES, table), name="tables")
 
 
 class PairProducts(keras.Layer):
@@ -76,17 +79,9 @@ def build_model(look_up: Lookup, ids: Mapping[str, keras.KerasTensor]) -> keras.
     return keras.Model({"counts": counts, **ids}, keras.layers.Dense(1)(top))
 
 
-def features(data: Clicks, training: int) -> tuple[dict[str, np.ndarray], dict[str, int]]:
-    """The model's inputs, and each table's rows. Only the first `training` examples name rows."""
-    inputs = {"counts": np.arcsinh(np.nan_to_num(data.counts))}
-    rows = {}
-    for index in range(CATEGORIES):
-        name, column = f"C{index + 1}", data.categories[:, index]
-        known, occurrences = np.unique(column[:training], return_counts=True)
-        known = known[(occurrences >= MIN_OCCURRENCES) & (known != 0)]
-        inputs[name] = np.where(np.isin(column, known), np.searchsorted(known, column) + 1, 0)
-        rows[name] = len(known) + 1
-    return inputs, rows
+def features(data: Clicks, examples: slice) -> dict[str, np.ndarray]:
+    categories = dict(zip(NAMES, data.categories[examples].T, strict=True))
+    return {"counts": np.arcsinh(np.nan_to_num(data.counts[examples])), **categories}
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float:
@@ -129,15 +124,13 @@ def main() -> None:
             f"There are {total} impressions. At least {MIN_EXAMPLES} are needed, and the last "
             "fifth must have some with a click and some without."
         )
-    inputs, rows = features(data, training)
-    print(
-        f"{total:,} impressions, {data.labels.mean():.1%} clicked; "
-        f"{len(rows)} tables of {min(rows.values()):,} to {max(rows.values()):,} rows"
-    )
+    print(f"{total:,} impressions, {data.labels.mean():.1%} clicked")
 
     keras.utils.set_random_seed(0)
-    ids = {name: keras.Input((), dtype="int64", name=name) for name in rows}
-    model = build_model(tables_of(rows, arguments.width), ids)
+    tables = tables_of(arguments.width)
+    model = build_model(
+        tables, {name: keras.Input((), dtype="string", name=name) for name in NAMES}
+    )
     model.compile(
         tf_sparse.SparseAdagrad(LEARNING_RATE, initial_accumulator_value=1e-4, row_wise=True),
         keras.losses.BinaryCrossentropy(from_logits=True),
@@ -146,12 +139,12 @@ def main() -> None:
     clock = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
     )
-    train = {name: column[:training] for name, column in inputs.items()}
+    train = features(data, slice(training))
     model.fit(train, data.labels[:training], batch, arguments.epochs, callbacks=[clock])
+    held = [tables.stats(name)["held"] for name in NAMES]
+    print(f"The {len(held)} tables hold {min(held):,} to {max(held):,} categories each.")
 
-    scores = model.predict(
-        {name: column[training:] for name, column in inputs.items()}, 4096, verbose=0
-    )
+    scores = model.predict(features(data, slice(training, None)), 4096, verbose=0)
     area = auc(data.labels[training:], scores[:, 0])
     print(f"\nTest AUC: {area:.4f} on the last {total - training:,}")
     speed = min(batch, training) / statistics.median(np.diff(ends))

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-import zlib
+import sys
 from array import array
 from pathlib import Path
 from typing import NamedTuple
@@ -27,7 +27,7 @@ NUMBER = re.compile(r"[-+]?\d+([.,]0{1,2}|(\.\d+)?[eE]\+?\d{1,2})?")
 class Clicks(NamedTuple):
     labels: np.ndarray
     counts: np.ndarray  # NaN where empty
-    categories: np.ndarray  # 32-bit hashes, and 0 where empty
+    categories: np.ndarray  # strings, as objects: `fit` takes no other array of them
 
 
 def generate(examples: int, seed: int = 0) -> Clicks:
@@ -42,7 +42,8 @@ def generate(examples: int, seed: int = 0) -> Clicks:
     )
     labels = random.logistic(size=examples) < logits - np.mean(logits) - 1.5
     counts[random.random(counts.shape) < 0.1] = np.nan
-    return Clicks(labels.astype("float32"), counts.astype("float32"), categories.astype("uint32"))
+    words = np.array([f"{number:08x}" for number in range(sizes.max())], object)[categories]
+    return Clicks(labels.astype("float32"), counts.astype("float32"), words)
 
 
 def _header_columns(cells: list[str]) -> list[int] | None:
@@ -78,7 +79,8 @@ def _read(path: Path, limit: int) -> Clicks:
     lines = lines_of(path)
     preamble = list(itertools.islice(lines, PREAMBLE_LINES))
     separator, columns, width, first = _layout(preamble)
-    labels, counts, categories = array("f"), array("f"), array("I")
+    labels, counts = array("f"), array("f")
+    categories: list[str] = []
     for number, cells in rows_of(itertools.chain(preamble, lines), separator):
         if number < first or not any(cells) or (cells[0][:1] == "#" and not any(cells[COUNTS:])):
             continue
@@ -97,14 +99,13 @@ def _read(path: Path, limit: int) -> Clicks:
                     "Write it in digits alone, or leave it empty."
                 )
             counts.append(value)
-        categories.extend(zlib.crc32(cell.encode()) for cell in own[COUNTS:])
+        categories.extend(map(sys.intern, own[COUNTS:]))
         if len(labels) == limit:
             break
     if not labels:
         raise TextError("there is a header but no impressions.")
-    return Clicks(
-        np.array(labels), np.reshape(counts, (-1, COUNTS)), np.reshape(categories, (-1, CATEGORIES))
-    )
+    words = np.array(categories, object).reshape(-1, CATEGORIES)
+    return Clicks(np.array(labels), np.reshape(counts, (-1, COUNTS)), words)
 
 
 def load(path: Path, limit: int) -> Clicks:

@@ -100,13 +100,19 @@ def step_milliseconds(models: list[keras.Model], train: Ratings) -> list[float]:
     return [1000 * statistics.median(own) for own in times]
 
 
-def plot(history: dict[str, list[float]], baseline: float, path: Path) -> None:
+def new_figure(width: float, height: float) -> Any:
+    """Returns None without matplotlib."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
         print('For a plot, install matplotlib: pip install ".[examples]"')
+        return None
+    return Figure(figsize=(width, height), layout="tight")
+
+
+def plot(history: dict[str, list[float]], baseline: float, path: Path) -> None:
+    if (figure := new_figure(6, 4)) is None:
         return
-    figure = Figure(figsize=(6, 4), layout="tight")
     axes = figure.subplots()
     epochs = range(1, len(history["rmse"]) + 1)
     axes.plot(epochs, history["rmse"], marker=".", label="training")
@@ -133,11 +139,11 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def load(arguments: argparse.Namespace) -> Ratings:
+def load(arguments: argparse.Namespace, by_time: bool = False) -> Ratings:
     if arguments.epochs < 1:
         sys.exit("--epochs must be at least 1.")
     try:
-        data = ratings.load(arguments.ratings)
+        data = ratings.load(arguments.ratings, by_time)
     except TextError as error:
         sys.exit(str(error))
     if len(data.stars) < MIN_RATINGS:

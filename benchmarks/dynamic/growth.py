@@ -16,27 +16,24 @@ from benchmarks.dynamic.steps import random_keys
 
 MIB = 2**20
 WORKLOAD = WORKLOADS["zipf"]
+_KEPT: list[object] = []  # freeing these would hide as much of the table's memory
 
 
 def _start(capacity: int, rule: str, workload: Workload, **options: Any) -> tuple[Any, Any, int]:
-    """Returns a layer, its step, and the memory without them.
+    """Returns a layer, its step, and the process's memory without them.
 
-    Another table of one batch has warmed the process up, so that a step's own memory is left out.
+    Steps on a table of one batch come first, so that a step's own memory is not counted.
     """
     assert workload.ids
-    for size in (workload.ids, capacity):
-        layer = tf_sparse.DynamicEmbedding(size, workload.width, **options)
-        update = tf.function(update_of(layer, rule, workload))
-        if size == capacity:
-            update.get_concrete_function(tf.TensorSpec([workload.ids], tf.int64))
-        else:
-            warm = layer, update
-            for _ in range(5):
-                update(tf.constant(random_keys(workload.ids)))
-            before = memory.resident()
-    layer.warm = warm[1]  # freed memory would be used again, and hide some of the table's
+    small = tf_sparse.DynamicEmbedding(workload.ids, workload.width, **options)
+    warm_up = tf.function(update_of(small, rule, workload))
+    _KEPT.append(warm_up)
+    for number in range(20):
+        warm_up(tf.constant(random_keys(workload.ids, number)))
+    before = memory.resident()
     memory.reset_peak()
-    return layer, update, before
+    layer = tf_sparse.DynamicEmbedding(capacity, workload.width, **options)
+    return layer, tf.function(update_of(layer, rule, workload)), before
 
 
 def _new_keys(count: int, workload: Workload) -> Iterator[tuple[int, tf.Tensor]]:
@@ -81,7 +78,7 @@ def nearly_empty() -> None:
 
 def stream() -> None:
     layer, update, before = _start(1_000_000, "adam", WORKLOAD, min_count=2)
-    sizes = {}
+    sizes: dict[int, float] = {}
     for seen, keys in _new_keys(50_000_000, WORKLOAD):
         update(keys)
         sizes.setdefault(seen // 5_000_000 * 5, (memory.resident() - before) / MIB)

@@ -1,5 +1,6 @@
 """A step of lookup, backward pass and update, for any layer and either TensorFlow."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,11 +16,17 @@ def random_keys(count: int, seed: int = 0) -> np.ndarray:
     return np.random.default_rng(seed).integers(0, 2**63, count)
 
 
+@functools.cache
+def _upstream(workload: Workload) -> tf.Tensor:
+    """A copy, so that the memory is TensorFlow's own, as a backward pass's would be."""
+    return tf.constant(workload.gradients()[0]) * 1
+
+
 def updater(
     layer: Callable[..., tf.Tensor], weights: Any, optimizer: Any, workload: Workload
 ) -> Any:
     """Returns the step, untraced. `weights()` are the layer's, once it has been called."""
-    upstream = tf.constant(workload.gradients()[0]) * 1
+    upstream = _upstream(workload)
 
     def update(keys: tf.Tensor) -> None:
         with tf.GradientTape() as tape:

@@ -13,6 +13,7 @@ import tensorflow as tf
 from clicks import COUNTS
 
 import tf_sparse
+from benchmarks.common.fixed_tables import tables_of
 from benchmarks.common.workloads import BATCHES, LEARNING_RATE, Tables
 
 INDEX, INTERFACE, WIDTH, BATCH = int(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:5])
@@ -37,7 +38,7 @@ def optimizer_with(compression: str) -> keras.Optimizer:
 def model_with(compression: str, wire_dtype: str | None) -> keras.Model:
     with STRATEGY.scope():
         ids = {name: keras.Input((), dtype="int64", name=name) for name in ROWS}
-        model = click_model.build_model(click_model.tables_of(ROWS, WIDTH, wire_dtype), ids)
+        model = click_model.build_model(tables_of(ROWS, WIDTH, wire_dtype), ids)
         model.compile(
             optimizer_with(compression), keras.losses.BinaryCrossentropy(from_logits=True)
         )

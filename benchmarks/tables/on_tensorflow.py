@@ -11,6 +11,7 @@ import tensorflow as tf
 from clicks import COUNTS
 
 import tf_sparse
+from benchmarks.common.fixed_tables import tables_of
 from benchmarks.common.workloads import BATCHES, LEARNING_RATE, Tables
 
 
@@ -32,7 +33,7 @@ def _batches(workload: Tables, padded: bool = False) -> list[dict[str, Any]]:
 
 
 def ours(task: str, workload: Tables) -> Callable[[int], None]:
-    layer = click_model.tables_of(_rows(workload), workload.width)
+    layer = tables_of(_rows(workload), workload.width)
     optimizer = tf_sparse.SparseAdagrad(LEARNING_RATE, row_wise=task == "row_wise")
     if task.startswith("dlrm"):
         return _fit(layer, optimizer, workload, padded=False)

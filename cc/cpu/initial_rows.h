@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cc/core/storage.h"
+#include "cc/cpu/isa.h"
 
 namespace tf_sparse {
 
@@ -12,7 +13,7 @@ enum class Distribution { kConstant, kUniform, kNormal, kTruncatedNormal };
 
 struct Initializer {
   // Writes `width` elements. Half precision is rounded to the nearest.
-  void Write(uint64_t seed, int64_t key, Storage storage, int64_t width, void* row) const;
+  void Write(uint64_t seed, int64_t key, Storage storage, int64_t width, Isa isa, void* row) const;
 
   Distribution distribution = Distribution::kConstant;
   float first = 0, second = 0;  // the value, the two limits, or the mean and the deviation

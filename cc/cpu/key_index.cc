@@ -31,9 +31,10 @@ struct KeyList {
   std::vector<int64_t> words;
 };
 
-void WriteInitialRow(const KeyTable& table, int64_t key, const ShardArrays& arrays, void* row) {
+void WriteInitialRow(const KeyTable& table, int64_t key, const ShardArrays& arrays, Isa isa,
+                     void* row) {
   const int64_t width = arrays.weights.row_bytes / ElementBytes(arrays.storage);
-  table.rules.initializer.Write(table.ledger.seed, key, arrays.storage, width, row);
+  table.rules.initializer.Write(table.ledger.seed, key, arrays.storage, width, isa, row);
 }
 
 }  // namespace
@@ -92,7 +93,7 @@ void KeyIndex::Read(Keys keys, const ShardArrays& arrays, bool training, void* f
       if (places[i - begin] >= 0) {
         std::memcpy(to.Row(i), source(i), to.row_bytes);
       } else if (training && table.rules.min_count == 1) {
-        WriteInitialRow(table, keys.Key(i), arrays, to.Row(i));
+        WriteInitialRow(table, keys.Key(i), arrays, team.isa(), to.Row(i));
       } else {
         std::memset(to.Row(i), 0, to.row_bytes);
       }
@@ -197,7 +198,8 @@ void KeyIndex::Start(int64_t number, const std::vector<int64_t>& places, const S
       const int64_t row = table.rules.first_row + places[i];
       const int64_t later = table.rules.first_row + places[std::min(i + 2, end - 1)];
       PrefetchBytes(arrays.weights.Row(later), arrays.weights.row_bytes);
-      WriteInitialRow(table, table.held[places[i]].key, arrays, arrays.weights.Row(row));
+      WriteInitialRow(table, table.held[places[i]].key, arrays, team.isa(),
+                      arrays.weights.Row(row));
       for (const StateArray& state : arrays.states) {
         PrefetchBytes(state.rows.Row(later), state.rows.row_bytes);
         std::copy(state.fresh_row.begin(), state.fresh_row.end(), state.rows.Row(row));

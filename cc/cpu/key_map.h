@@ -1,6 +1,6 @@
 // A hash map of a fixed size, from a key's hash to its place in an array that holds the key.
 //
-// Abseil's maps store the key too, which with a row's number takes 19 to 39 bytes against 9 to 13
+// Abseil's maps store the key too, which with a row's number takes 19 to 39 bytes against 9 to 14
 // here, and they grow in one pause. A probe here reads one cache line, rarely two.
 #ifndef TF_SPARSE_CC_CPU_KEY_MAP_H_
 #define TF_SPARSE_CC_CPU_KEY_MAP_H_

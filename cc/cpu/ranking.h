@@ -7,10 +7,11 @@
 #define TF_SPARSE_CC_CPU_RANKING_H_
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
-#include <deque>
+#include <queue>
 #include <vector>
+
+#include "cc/cpu/pages.h"
 
 namespace tf_sparse {
 
@@ -19,22 +20,22 @@ inline constexpr Rank kUnranked = ~Rank{0};
 
 class Ranking {
  public:
+  static constexpr int64_t kBlock = 16;
+
   explicit Ranking(int64_t places) {
-    int64_t covered = kBlock;
+    int64_t nodes = std::max<int64_t>((places + kBlock - 1) / kBlock, 1);
     do {
-      levels_.emplace_back();
-      covered *= kWays;
-    } while (covered < places);
+      nodes = (nodes + kWays - 1) / kWays;
+      levels_.push_back(MakePages<Bound>(nodes * kWays));
+    } while (nodes > 1);
   }
 
   // Must be told of each rank that falls, as that of a new key does from kUnranked.
   void Lower(int64_t place, Rank rank) {
-    size_t at = place / kBlock;
-    for (std::deque<Node>& level : levels_) {
-      while (level.size() <= at / kWays) level.emplace_back().fill(kUnranked);
-      Rank& bound = level[at / kWays][at % kWays];
-      if (bound <= rank) return;
-      bound = rank;
+    int64_t at = place / kBlock;
+    for (Pages<Bound>& level : levels_) {
+      if (level[at].rank() <= rank) return;
+      level[at] = Bound::Of(rank);
       at /= kWays;
     }
   }
@@ -43,15 +44,13 @@ class Ranking {
   // Places from `end` on are unranked.
   template <class RankOf>
   int64_t Least(Rank below, int64_t end, const RankOf& rank_of) {
-    while (!levels_.back().empty()) {
-      size_t block = 0;
-      Rank bound = 0;
+    for (;;) {
+      int64_t block = 0;
       for (auto level = levels_.rbegin(); level != levels_.rend(); ++level) {
-        const Node& node = (*level)[block];
-        const auto least = std::min_element(node.begin(), node.end());
-        if ((bound = *least) >= below) return -1;
-        block = block * kWays + (least - node.begin());
+        block = LeastChild(*level, block);
+        if ((*level)[block].rank() >= below) return -1;
       }
+      const Rank bound = levels_[0][block].rank();
       Rank least = kUnranked;
       const int64_t first = block * kBlock;
       for (int64_t place = first; place < std::min(first + kBlock, end); ++place) {
@@ -61,24 +60,33 @@ class Ranking {
       }
       Raise(block, least);
     }
-    return -1;
   }
 
  private:
-  static constexpr int64_t kBlock = 16, kWays = 8;
-  using Node = std::array<Rank, kWays>;
+  static constexpr int64_t kWays = 8;
 
-  void Raise(size_t at, Rank bound) {
-    for (std::deque<Node>& level : levels_) {
-      Node& node = level[at / kWays];
-      node[at % kWays] = bound;
-      bound = *std::min_element(node.begin(), node.end());
-      at /= kWays;
+  // It is stored inverted, so that untouched pages say "unranked".
+  struct Bound {
+    static Bound Of(Rank rank) { return {~rank}; }
+    Rank rank() const { return ~inverse; }
+    Rank inverse;
+  };
+
+  static int64_t LeastChild(const Pages<Bound>& level, int64_t node) {
+    const auto is_less = [](Bound a, Bound b) { return a.inverse > b.inverse; };
+    return std::min_element(&level[node * kWays], &level[node * kWays] + kWays, is_less) -
+           &level[0];
+  }
+
+  void Raise(int64_t at, Rank rank) {
+    Bound bound = Bound::Of(rank);
+    for (Pages<Bound>& level : levels_) {
+      level[at] = bound;
+      bound = level[LeastChild(level, at /= kWays)];
     }
   }
 
-  // From the blocks up to one root. A deque grows without a copy.
-  std::vector<std::deque<Node>> levels_;
+  std::vector<Pages<Bound>> levels_;  // from the blocks up to one root
 };
 
 }  // namespace tf_sparse

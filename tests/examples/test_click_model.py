@@ -33,8 +33,7 @@ def test_reads_each_layout(tmp_path, rows, separator):
     labels, counts, categories = load(tmp_path, rows, separator)
     assert labels.tolist() == [1, 0]
     np.testing.assert_array_equal(counts, [[np.nan, -2, *[7] * 11], [3] * 13])
-    assert categories[0, 0] > 0
-    np.testing.assert_array_equal(categories / categories[0, 0], [[1] + [0] * 25, [1] * 26])
+    assert categories.tolist() == [row[14:] for row in ROWS]
 
 
 @pytest.mark.parametrize(

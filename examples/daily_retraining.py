@@ -1,0 +1,133 @@
+"""Goes through MovieLens in order of time, with raw ids, from each period's checkpoint to the next.
+
+Each period's ratings are first predicted, and then trained on. A dynamic table is compared with a
+hashed one of the same memory.
+"""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import keras
+import movielens
+import numpy as np
+from ratings import Ratings
+
+import tf_sparse
+
+WIDTH = 16
+BATCH = 64
+# A row has a vector and a bias, and as much of Adagrad's state. A key adds at most 48 bytes.
+ROW_BYTES, KEY_BYTES = 2 * 4 * (WIDTH + 1), 48
+
+Table = Callable[[keras.KerasTensor, str, int], keras.KerasTensor]
+
+
+class Outcome(NamedTuple):
+    errors: list[float]  # on each period but the first, before training on it
+    held: list[int]  # keys after each period, in a dynamic model
+
+
+def dynamic(ids: keras.KerasTensor, name: str, capacity: int) -> keras.KerasTensor:
+    return tf_sparse.DynamicEmbedding(capacity, WIDTH + 1, name=name)(ids)
+
+
+def hashed(ids: keras.KerasTensor, name: str, capacity: int) -> keras.KerasTensor:
+    """It needs no memory for keys, and so gets more rows."""
+    rows = capacity * (ROW_BYTES + KEY_BYTES) // ROW_BYTES
+    return tf_sparse.DistEmbedding(rows, WIDTH + 1, name=name)(keras.layers.Hashing(rows)(ids))
+
+
+def build_model(table: Table, capacities: dict[str, int], mean: float) -> keras.Model:
+    """rating = mean + both biases + user's vector . movie's vector. A row's bias comes first."""
+    ids = {name: keras.Input((), dtype="int64", name=name) for name in capacities}
+    user, movie = (table(ids[name], f"{name}s", size) for name, size in capacities.items())
+    shrink = keras.layers.ActivityRegularization(l2=movielens.SHRINKAGE)
+    product = keras.layers.Dot(axes=1)([shrink(user[:, 1:]), shrink(movie[:, 1:])])
+    model = keras.Model(ids, product + user[:, :1] + movie[:, :1] + mean)
+    model.compile(tf_sparse.SparseAdagrad(0.1), "mse")
+    return model
+
+
+def retrain(
+    make: Callable[[], keras.Model], periods: list[Ratings], epochs: int, folder: Path
+) -> Outcome:
+    """Each period has a model of its own, as a daily job would, and only the checkpoint is kept."""
+    outcome = Outcome([], [])
+    for number, period in enumerate(periods):
+        keras.utils.set_random_seed(number)
+        model, inputs = make(), movielens.features(period)
+        if number:
+            tf_sparse.load_checkpoint(model, folder)
+            outcome.errors.append(movielens.rmse(model(inputs).numpy(), period))
+        model.fit(inputs, period.stars, BATCH, epochs, verbose=0)
+        tf_sparse.save_checkpoint(model, folder)
+        tables = (own for own in model.layers if isinstance(own, tf_sparse.DynamicEmbedding))
+        outcome.held.append(sum(table.stats()["held"] for table in tables))
+    return outcome
+
+
+def plot(outcomes: dict[str, Outcome], seen: list[int], path: Path) -> None:
+    if (figure := movielens.new_figure(10, 4)) is None:
+        return
+    errors, keys = figure.subplots(1, 2)
+    periods = range(1, len(seen) + 1)
+    for name, outcome in outcomes.items():
+        errors.plot(periods[1:], outcome.errors, marker=".", label=name)
+    errors.set(xlabel="period", ylabel="RMSE (stars)", title="Error on the next period")
+    keys.plot(periods, outcomes["dynamic"].held, marker=".", label="held by the dynamic tables")
+    keys.plot(periods, seen, color="grey", linestyle="--", label="seen so far")
+    keys.set(xlabel="period", ylabel="users and movies", title="Keys")
+    errors.legend()
+    keys.legend()
+    figure.savefig(path, dpi=120)
+    print(f"Plot: {path}")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = movielens.parser(__doc__)
+    parser.set_defaults(epochs=2, output=Path("retraining_output"))
+    parser.add_argument("--periods", type=int, default=12, help="of equally many ratings")
+    parser.add_argument("--users", type=int, default=500, help="the capacity of their table")
+    parser.add_argument("--movies", type=int, default=5000, help="the capacity of their table")
+    arguments = parser.parse_args()
+    if arguments.periods < 2 or min(arguments.users, arguments.movies) < BATCH:
+        parser.error(f"--periods must be at least 2, and --users and --movies at least {BATCH}")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    data = movielens.load(arguments, by_time=True)
+    if len(data.stars) < arguments.periods:
+        sys.exit(f"There are only {len(data.stars)} ratings for {arguments.periods} periods.")
+    cuts = np.array_split(np.arange(len(data.stars)), arguments.periods)
+    periods = [data.take(cut) for cut in cuts]
+    seen = [sum(len(np.unique(ids[: cut[-1] + 1])) for ids in data[:2]) for cut in cuts]
+    capacities = {"user": arguments.users, "movie": arguments.movies}
+    mean = float(periods[0].stars.mean())
+    warnings.filterwarnings("ignore", ".* is full")  # as these tables are meant to be
+
+    outcomes = {}
+    for table in (dynamic, hashed):
+        make, folder = (
+            partial(build_model, table, capacities, mean),
+            arguments.output / table.__name__,
+        )
+        outcomes[table.__name__] = retrain(make, periods, arguments.epochs, folder)
+    print("period  RMSE, dynamic  RMSE, hashed  keys held  keys seen")
+    columns = *(own.errors for own in outcomes.values()), outcomes["dynamic"].held[1:], seen[1:]
+    for number, (ours, theirs, held, known) in enumerate(zip(*columns, strict=True), 2):
+        print(f"{number:6}  {ours:13.4f}  {theirs:12.4f}  {held:9,}  {known:9,}")
+    for name, outcome in outcomes.items():
+        error = np.sqrt(np.mean(np.square(outcome.errors)))
+        print(f"RMSE over all later periods, {name}: {error:.4f}")
+    plot(outcomes, seen, arguments.output / "retraining.png")
+
+
+if __name__ == "__main__":
+    main()
