@@ -49,7 +49,7 @@ void KeyIndex::FindPlaces(Set set, Keys keys, int64_t begin, int64_t end, int64_
     const int64_t count = std::min(kBatch, end - begin);
     for (int64_t i = 0; i < count; ++i) {
       sets[i] = &(tables[keys.Table(begin + i)].*set);
-      hashes[i] = Scramble(keys.Key(begin + i));
+      hashes[i] = HashOf(keys.Key(begin + i));
       __builtin_prefetch(sets[i]->map().Home(hashes[i]));
     }
     for (int64_t i = 0; i < count; ++i) {
@@ -126,7 +126,7 @@ std::vector<int64_t> KeyIndex::Excess(Keys keys) const {
   const std::vector<int64_t> before = counts;
   for (int32_t i : GroupKeys(keys, MakeBuffer<int32_t>(keys.count).get())) {
     const auto is_open_in = [key = keys.Key(i)](const KeySet& set) {
-      const int64_t place = set.Find(key, Scramble(key));
+      const int64_t place = set.Find(key, HashOf(key));
       return place >= 0 && set.IsOpen(place);
     };
     const int64_t t = keys.Table(i);

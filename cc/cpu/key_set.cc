@@ -49,8 +49,8 @@ int64_t KeySet::Insert(Record record, int64_t wanted) {
   records_[place] = record;
   ++size_;
   open_ += IsOpen(place);
-  map_.Insert(Scramble(record.key), place);
-  if (place < copied_) larger_->Insert(Scramble(record.key), place);
+  map_.Insert(HashOf(record.key), place);
+  if (place < copied_) larger_->Insert(HashOf(record.key), place);
   Rerank(place);
   return place;
 }
@@ -65,9 +65,9 @@ void KeySet::Grow() {
       std::min(copied_ + kCopiesPerInsertion * ((end_ + size_) / (size_ + 1)), end_);
   for (; copied_ < stop; ++copied_) {
     if (copied_ + kCopiesAhead < end_) {
-      __builtin_prefetch(larger_->Home(Scramble(records_[copied_ + kCopiesAhead].key)));
+      __builtin_prefetch(larger_->Home(HashOf(records_[copied_ + kCopiesAhead].key)));
     }
-    if (!records_[copied_].is_free()) larger_->Insert(Scramble(records_[copied_].key), copied_);
+    if (!records_[copied_].is_free()) larger_->Insert(HashOf(records_[copied_].key), copied_);
   }
   if (copied_ == end_) {
     map_ = *std::exchange(larger_, std::nullopt);
@@ -88,7 +88,7 @@ void KeySet::Unmap(uint64_t hash, int64_t place) {
 }
 
 void KeySet::Erase(int64_t place) {
-  Unmap(Scramble(records_[place].key), place);
+  Unmap(HashOf(records_[place].key), place);
   Free(place);
 }
 
@@ -98,7 +98,7 @@ template <class Next>
 int64_t KeySet::EraseEach(const Next& next) {
   int64_t count = 0;
   for (int64_t place = next(count); place >= 0;) {
-    const uint64_t hash = Scramble(records_[place].key);
+    const uint64_t hash = HashOf(records_[place].key);
     __builtin_prefetch(map_.Home(hash));
     Free(place);
     Unmap(hash, std::exchange(place, next(++count)));

@@ -63,7 +63,7 @@ class KeySet {
   const Record& operator[](int64_t place) const { return records_[place]; }
   const KeyMap& map() const { return map_; }
 
-  // The key's place, or -1. `hash` is Scramble(key).
+  // The key's place, or -1. `hash` is HashOf(key).
   int64_t Find(int64_t key, uint64_t hash) const {
     return map_.Find(hash, [&](int64_t place) { return records_[place].key == key; });
   }

@@ -6,7 +6,7 @@
 namespace tf_sparse {
 namespace {
 
-int64_t PlaceOf(const KeySet& set, int64_t key) { return set.Find(key, Scramble(key)); }
+int64_t PlaceOf(const KeySet& set, int64_t key) { return set.Find(key, HashOf(key)); }
 
 }  // namespace
 
@@ -47,7 +47,7 @@ void KeyTable::Admit(std::vector<Newcomer>& newcomers, bool ends) {
     if (i + kAhead < newcomers.size()) {
       const Newcomer& later = newcomers[i + kAhead];
       const KeySet& set = later.occurrences >= rules.min_count ? held : waiting;
-      __builtin_prefetch(set.map().Home(Scramble(later.key)));
+      __builtin_prefetch(set.map().Home(HashOf(later.key)));
     }
     Newcomer& newcomer = newcomers[i];
     const Record record{newcomer.key, Stamp::Of(date, newcomer.occurrences)};

@@ -1,10 +1,13 @@
 #include "cc/cpu/keys.h"
 
 #include <algorithm>
+#include <random>
 
 #include "cc/cpu/buffers.h"
 
 namespace tf_sparse {
+
+const uint64_t kHashSalt = uint64_t{std::random_device()()} << 32 | std::random_device()();
 
 std::vector<int32_t> GroupKeys(Keys keys, int32_t* groups) {
   constexpr int64_t kBatch = 32;
@@ -17,7 +20,7 @@ std::vector<int32_t> GroupKeys(Keys keys, int32_t* groups) {
     const int64_t end = std::min(begin + kBatch, keys.count);
     uint64_t homes[kBatch];
     for (int64_t i = begin; i < end; ++i) {
-      homes[i - begin] = Reduce(Scramble(keys.Key(i) + keys.Table(i) * kGolden), size);
+      homes[i - begin] = Reduce(HashOf(keys.Key(i) + keys.Table(i) * kGolden), size);
       __builtin_prefetch(&slots[homes[i - begin]]);
     }
     for (int64_t i = begin; i < end; ++i) {

@@ -27,6 +27,11 @@ inline uint64_t Scramble(uint64_t x) {
 
 inline constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
 
+// For maps in memory. It differs from process to process, so that nobody can choose keys that crowd
+// into one bucket. No result depends on it.
+extern const uint64_t kHashSalt;
+inline uint64_t HashOf(uint64_t key) { return Scramble(key ^ kHashSalt); }
+
 // Maps a hash's high bits evenly onto [0, count).
 inline uint64_t Reduce(uint64_t hash, uint64_t count) {
   return static_cast<unsigned __int128>(hash) * count >> 64;

@@ -119,6 +119,14 @@ absl::Status CreateIndex(OpKernelContext* context) {
   return Refuse("", "the variable has an index already.");
 }
 
+// Starts the state afresh in every row that the table has used.
+void Refresh(const KeyTable& table, const StateArray& state) {
+  for (int64_t place = 0; place < table.held.end(); ++place) {
+    char* const row = state.rows.Row(table.rules.first_row + place);
+    std::copy(state.fresh_row.begin(), state.fresh_row.end(), row);
+  }
+}
+
 absl::Status AttachState(OpKernelContext* context) {
   double value;
   TF_RETURN_IF_ERROR(ReadScalar(context, 2, &value));
@@ -127,12 +135,7 @@ absl::Status AttachState(OpKernelContext* context) {
   IndexedVariable shard;
   TF_RETURN_IF_ERROR(shard.LockToWrite(
       context, {{tensorflow::core::WeakPtr<tensorflow::Var>(state.get()), value}}));
-  const auto& [rows, fresh] = shard.arrays.states.back();
-  for (const KeyTable& table : shard.index().tables) {
-    for (int64_t place = 0; place < table.held.end(); ++place) {
-      std::copy(fresh.begin(), fresh.end(), rows.Row(table.rules.first_row + place));
-    }
-  }
+  for (const KeyTable& table : shard.index().tables) Refresh(table, shard.arrays.states.back());
   return absl::OkStatus();
 }
 
@@ -247,7 +250,9 @@ absl::Status ClearKeys(TableCall& call) {
       !std::all_of(fields + 3, fields + kLedgerFields, is_tally)) {
     return Refuse("", "the ledger is out of range.");
   }
-  call.table() = KeyTable(rules, ledger);
+  KeyTable empty(rules, ledger);
+  for (const StateArray& state : call.shard.arrays.states) Refresh(call.table(), state);
+  call.table() = std::move(empty);
   return absl::OkStatus();
 }
 

@@ -97,7 +97,7 @@ REGISTER_OP("TfSparseAdmitKeys")
 // The ops below act on one table, between steps.
 #define TF_SPARSE_TABLE Input("variable: resource").Attr("table: int")
 
-// Forgets all keys. `ledger` has the fields of a Ledger, in order.
+// Forgets all keys and their state. `ledger` has the fields of a Ledger, in order.
 REGISTER_OP("TfSparseClearKeys").TF_SPARSE_TABLE.Input("ledger: int64").SetShapeFn(NoOutputs);
 
 // The fields of the Ledger, and then how many keys are held and how many wait.

@@ -110,7 +110,7 @@ void CheckHistory(int64_t room, int64_t min_count, int64_t ttl, bool by_count, i
       CHECK(table.held.size() == static_cast<int64_t>(references[t].held.size()));
       CHECK(table.waiting.size() == static_cast<int64_t>(references[t].waiting.size()));
       for (const auto& [key, known] : references[t].held) {
-        const int64_t place = table.held.Find(key, Scramble(key));
+        const int64_t place = table.held.Find(key, HashOf(key));
         CHECK(place >= 0 &&
               table.held[place].stamp.bits == Stamp::Of(known.date, known.count).bits);
         CHECK(shard.state[t * room + place] == known.since_admission);

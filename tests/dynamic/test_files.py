@@ -173,3 +173,58 @@ def test_an_export_takes_ragged_strings(tmp_path):
     tf_sparse.export(model, tmp_path)
     bags = tf.ragged.constant([["a", "", "b"], [], ["b", "new"]])
     twins.assert_plain_export(tmp_path, bags, [[5], [0], [4]])
+
+
+class Early(keras.Model):
+    """Keras goes through attributes in alphabetical order, and so loads this optimizer first."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.a_optimizer = (
+            tf_sparse.DynamicEmbedding(9, 1),
+            tf_sparse.SparseAdagrad(1.0),
+        )
+        self.built = True
+        cases.step(self.table, self.a_optimizer, [5])
+
+
+def test_state_that_is_loaded_before_its_table_is_kept(tmp_path):
+    model, other = Early(), Early()
+    cases.step(model.table, model.a_optimizer, [5, 5, 6])
+    model.save_weights(tmp_path / "model.weights.h5")
+    other.load_weights(tmp_path / "model.weights.h5")
+    for own in (model, other):
+        cases.step(own.table, own.a_optimizer, [5, 6])
+    np.testing.assert_array_equal(other.table([5, 6]), model.table([5, 6]))
+
+
+def test_loading_drops_the_accumulated_gradients_of_other_keys(tmp_path):
+    model, layer = lone(9, "zeros", width=1)
+    model.compile(
+        optimizer := tf_sparse.SparseSGD(1.0, clipnorm=1.0, gradient_accumulation_steps=2)
+    )
+    optimizer.build(layer.weights)
+    tf_sparse.save_checkpoint(model, tmp_path)
+    cases.step(layer, optimizer, [1, 2, 3] * 5)
+    tf_sparse.load_checkpoint(model, tmp_path)
+    for _ in range(2):
+        cases.step(layer, optimizer, [4])
+    assert (layer.keys().tolist(), layer([4]).numpy().item()) == ([4], -1)
+
+
+@pytest.mark.parametrize("through", [through_weights, through_keras])
+def test_state_inside_a_multi_optimizer_is_saved(tmp_path, through):
+    def make():
+        keys, rules = keras.Input((), dtype="int64"), {"table/.*": tf_sparse.SparseAdagrad(1.0)}
+        by_name = keras.optimizers.OptimizerMap(keras.optimizers.SGD(), rules)
+        rows = tf_sparse.DynamicEmbedding(9, 2, name="table")(keys)
+        model = keras.Model(keys, keras.layers.Dense(1)(rows))
+        model.compile(keras.optimizers.MultiOptimizer(by_name), "mse")
+        return model
+
+    keys, model = np.arange(4), make()
+    model.fit(keys, keys * 1.0, verbose=0)
+    other = through(model, make, tmp_path)
+    for own in (model, other):
+        own.fit(keys, keys * 1.0, verbose=0, shuffle=False)
+    np.testing.assert_array_equal(other(keys), model(keys))

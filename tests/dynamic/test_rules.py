@@ -1,5 +1,6 @@
 """What a dynamic table does with each kind of key, and what it refuses."""
 
+import resource
 import warnings
 
 import keras
@@ -169,6 +170,8 @@ def test_other_integers_and_exact_floats_are_the_same_keys():
     assert layer(np.int8([-3])) == layer([-3.0]) == 1 and layer(np.uint64([2**64 - 1])) == 2
     with pytest.raises(tf.errors.InvalidArgumentError, match="may have been rounded"):
         layer(np.float32([2**24]))
+    for keys in ([2**64 - 1, 5], np.array([-1, 5], object), [-1.0, 5.0]):
+        assert layer.get_rows(keys).tolist() == layer(keys).numpy().tolist() == [[2], [0]]
     with pytest.raises(TypeError, match="all strings, or all integers"):
         layer(["a", None])
 
@@ -187,9 +190,23 @@ def test_row_functions(shards):
     np.testing.assert_array_equal(layer.keys(), np.sort(KEYS))
 
 
+def test_a_key_that_is_set_starts_its_average_from_that_row():
+    layer, optimizer = DynamicEmbedding(9, 1), SparseSGD(use_ema=True)
+    step(layer, optimizer, [1])
+    layer.set_rows([2], [[5]])
+    step(layer, optimizer, [1])
+    optimizer.finalize_variable_values(layer.weights)
+    assert layer([2]) == 5
+
+
 def test_a_capacity_beyond_memory_costs_nothing():
-    layer = DynamicEmbedding(2**30, 256)  # a tebibyte, and twice that of state
-    step(layer, SparseAdam(), KEYS)
+    layer = DynamicEmbedding(2**31 - 1, 128)  # a tebibyte, and four times that of state
+    optimizer = SparseAdam(use_ema=True, gradient_accumulation_steps=2)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    for _ in range(2):
+        step(layer, optimizer, KEYS)
+    optimizer.finalize_variable_values(layer.weights)
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 2**20  # KiB
     assert layer.stats()["held"] == len(KEYS) and "by key" in repr(layer.weights)
 
 

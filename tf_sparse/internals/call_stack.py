@@ -47,6 +47,15 @@ def calling_optimizers() -> Iterator[keras.Optimizer]:
     return _callers(keras.Optimizer)
 
 
+def stock_optimizer_is_storing() -> bool:
+    """`MultiOptimizer` stores its optimizers' variables, though those also store themselves.
+
+    It would fail on a dynamic table's state, whose variable means nothing without the keys.
+    """
+    own = keras.Optimizer.save_own_variables.__code__, keras.Optimizer.load_own_variables.__code__
+    return any(frame.f_code in own for frame in _frames())
+
+
 def calling_models() -> Iterator[keras.Model]:
     """A strategy is not told whose `fit` runs. This serves only to refuse one that cannot work.
 

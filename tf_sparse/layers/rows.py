@@ -5,10 +5,12 @@ import warnings
 from contextlib import AbstractContextManager
 
 import numpy as np
+import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.layers.inputs import ids as id_rules
 from tf_sparse.layers.table_set import TableSet
+from tf_sparse.ops import checks
 from tf_sparse.storage.keyed_span import KeyedSpan
 from tf_sparse.storage.row_span import TableSpan
 
@@ -44,9 +46,10 @@ def set_rows(tables: TableSet, table: str, ids: ArrayLike, rows: ArrayLike) -> N
     if isinstance(span, KeyedSpan):
         with tables.transport.processes.together():
             _check_storable(span, distinct, tables.options[table].mask_zero)
-        span.include(distinct)
     for state in stack.optimizer_states:
         state.before_rows_change(span.table_index, distinct)
+    if isinstance(span, KeyedSpan):  # only now, because a new key's average begins with its row
+        span.include(distinct)
     span.write_ids(distinct, values[::-1][from_end])
 
 
@@ -110,15 +113,22 @@ def _between_steps(tables: TableSet) -> AbstractContextManager[None]:
 
 def _checked_ids(tables: TableSet, table: str, ids: ArrayLike) -> np.ndarray:
     """Returns int64 ids or keys, in the given shape."""
-    given, span, options = np.asarray(ids), tables.find(table)[1], tables.options[table]
-    if isinstance(span, KeyedSpan) and given.dtype.kind in "OSUT":
-        strings = id_rules.as_tensor(ids if isinstance(ids, list) else given, span.path, options)
-        hashed, present, *_ = id_rules.flatten_keys(strings, options.mask_zero, span.path)
-        return np.reshape(hashed if present is None else np.where(present, hashed, 0), given.shape)
+    span, options = tables.find(table)[1], tables.options[table]
+    if isinstance(span, KeyedSpan):
+        tensor = id_rules.as_tensor(
+            ids if tf.is_tensor(ids) or isinstance(ids, list) else np.asarray(ids),
+            span.path,
+            options,
+        )
+        id_rules.check_dtype(tensor.dtype, span.path, options)
+        found, present, _, conditions = id_rules.flatten_keys(tensor, options.mask_zero, span.path)
+        checks.enforce(conditions)
+        return np.reshape(found if present is None else np.where(present, found, 0), tensor.shape)
+    given = np.asarray(ids)
     if given.size and given.dtype.kind not in "iu":
         raise TypeError(f"The ids of '{span.path}' must be integers. Received: {given.dtype}")
     count = span.shape[0]
-    if not isinstance(span, KeyedSpan) and (outside := given[(given < 0) | (given >= count)]).size:
+    if (outside := given[(given < 0) | (given >= count)]).size:
         raise ValueError(
             f"'{span.path}' has no id {outside[0]}: its ids run from 0 to {count - 1}."
         )

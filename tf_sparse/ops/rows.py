@@ -3,11 +3,14 @@
 Under XLA a write to a row past the end is dropped, which is how fixed-size id lists are padded.
 """
 
+from collections.abc import Callable
 from typing import TypeAlias
 
 import tensorflow as tf
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
+# Lists the rows that are in use, where looking at all of them would cost too much.
+Candidates: TypeAlias = Callable[[], tf.Tensor]
 
 
 def compute_dtype(dtype: tf.DType | str) -> tf.DType:
@@ -40,6 +43,14 @@ def write(variable: tf.Variable, ids: tf.Tensor | None, values: tf.Tensor) -> tf
         return variable.assign(values, read_value=False)
     # `Variable.scatter_update` would add a read of the whole variable to the graph.
     return tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=ids, updates=values)
+
+
+def at_least(variable: tf.Variable, least: int, candidates: Candidates | None) -> tf.Tensor:
+    """Returns the rows of a vector that reach this value, in ascending order."""
+    if candidates is None:
+        return tf.where(read(variable, None) >= least)[:, 0]
+    ids = candidates()
+    return tf.boolean_mask(ids, read(variable, ids) >= least)
 
 
 def along_rows(per_row: tf.Tensor, like: tf.Tensor) -> tf.Tensor:

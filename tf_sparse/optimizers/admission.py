@@ -45,7 +45,7 @@ def room_conditions(updates: Sequence[Update[Target]], transport: Transport) -> 
 
     def complaint() -> list[checks.Part]:
         path = tf.gather([checks.prefix(path) for path in paths], tf.argmax(excess))
-        remedy = "Raise its `capacity`, or use smaller batches."
+        remedy = "Raise its `capacity`, or put fewer examples into an update."
         cause = " distinct keys for shards that cannot hold so many at once. "
         return [path, "one update has ", tf.reduce_max(excess), cause, remedy]
 

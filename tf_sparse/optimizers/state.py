@@ -14,7 +14,7 @@ from tf_sparse.cluster.compression import Compression, keeps_remainders
 from tf_sparse.cluster.remainder import Remainder
 from tf_sparse.internals.hooks import OptimizerHooks
 from tf_sparse.ops import library
-from tf_sparse.ops.rows import compute_dtype
+from tf_sparse.ops.rows import Candidates, compute_dtype
 from tf_sparse.optimizers.options.accumulation import Accumulator
 from tf_sparse.optimizers.options.averaging import CurrentAverages, MovingAverage
 from tf_sparse.optimizers.row_state import StackState
@@ -160,10 +160,10 @@ class StatefulOptimizer(OptimizerHooks):
         counts = self._add_slot(weight, Slot.of_counts("gradient_count"))
         # A list of touched rows is safe only if loading the counts can say that it is out of date.
         listed = isinstance(counts, Shard)
-        pairs = zip(*map(_plain_variables, (self.gradient_sums()[index], counts)), strict=True)
+        arrays = map(_plain_variables, (self.gradient_sums()[index], counts))
         accumulators = [
-            create_plainly(partial(Accumulator, sums, count, listed), sums.device)
-            for sums, count in pairs
+            create_plainly(partial(Accumulator, sums, count, listed, used), sums.device)
+            for sums, count, used in zip(*arrays, _rows_in_use(weight), strict=True)
         ]
         if listed:
             counts.array.on_write += [a.forget_touched_rows for a in accumulators]
@@ -175,7 +175,10 @@ class StatefulOptimizer(OptimizerHooks):
         dates = self._add_slot(weight, Slot.of_counts("average_date"))
         arrays = map(_plain_variables, (weight, self.moving_averages()[index], dates))
         clock = (self.step_counter(), self.ema_momentum, self.gradient_accumulation_steps or 1)
-        return [MovingAverage(w, average, d, *clock) for w, average, d in zip(*arrays, strict=True)]
+        return [
+            MovingAverage(w, average, d, *clock, used)
+            for w, average, d, used in zip(*arrays, _rows_in_use(weight), strict=True)
+        ]
 
     def _remainders(self, weight: Weight) -> list[tf.Variable]:
         """They exist without a strategy too, so that a checkpoint's can pass through."""
@@ -273,6 +276,13 @@ def _plain_variables(weight: Weight) -> list[tf.Variable]:
     if isinstance(value, tf.distribute.DistributedValues):
         return list(value.values)
     return [value.get() if hasattr(value, "get") else value]  # a central variable's wrapper
+
+
+def _rows_in_use(weight: Weight) -> Sequence[Candidates | None]:
+    """Returns an entry for each plain variable. None stands for all the rows."""
+    if isinstance(weight, Shard) and (keys := weight.array.keys):
+        return [partial(keys.held_rows, shard) for shard in keys.variables]
+    return [None] * len(_plain_variables(weight))
 
 
 def _state_name(weight: Weight, kind: str) -> str:

@@ -120,12 +120,16 @@ class Pushes:
             for target, room in self._rooms.items():
                 with tf.device(target.device):
                     merged.append(room.take(given.get(target)))
-            self._write(merged)
+            # If a dynamic table refuses them, all these pushes are dropped, and none is half kept.
+            taken = tf.compat.v1.get_default_graph().get_operations()
+            with tf.control_dependencies([op for op in taken if op.op_def.is_stateful]):
+                self._write(merged)
 
         with tf.control_dependencies(kept):
             following = (place + 1) % self.rules.grads_to_wait
+            counted = self.waiting.assign(following, read_value=False)
+        with tf.control_dependencies([counted]):
             tf.cond(tf.equal(following, 0), apply_all, lambda: None)
-            self.waiting.assign(following, read_value=False)
 
     def _write(self, updates: list[Update[Target]], slowdown: tf.Tensor | None = None) -> None:
         loss_scale = self._optimizer.loss_scale_factor or 1.0

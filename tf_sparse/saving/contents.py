@@ -12,7 +12,8 @@ from tf_sparse.layers.base import TableLayer, tables_of
 from tf_sparse.saving import slots
 from tf_sparse.saving.manifest import Array
 from tf_sparse.saving.names import given_names
-from tf_sparse.storage.keyed_span import RECORD_FIELDS, KeyedSpan, spans_of
+from tf_sparse.storage.key_index import RECORD_FIELDS
+from tf_sparse.storage.keyed_span import KeyedSpan, spans_of
 from tf_sparse.storage.row_span import TableSpan
 from tf_sparse.storage.shard import Shard, without_later_shards
 from tf_sparse.transport.base import Transport

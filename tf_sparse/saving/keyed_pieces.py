@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from tf_sparse.saving import files
 from tf_sparse.saving.manifest import Array, Piece
-from tf_sparse.storage.keyed_span import KEY, RECORD_FIELDS, AddUp, KeyedSpan
+from tf_sparse.storage.key_index import KEY, RECORD_FIELDS
+from tf_sparse.storage.keyed_span import AddUp, KeyedSpan
 from tf_sparse.storage.restoration import Restoration
 
 # A table's own bundles hold whole records under this name, and those of its state only the keys.

@@ -65,7 +65,7 @@ def load(holders: Holders, store: Store) -> None:
 
 def _checked(holder: keras.Variable | RowSpan, store: Store, name: str) -> Callable[[], object]:
     if isinstance(holder, KeyedSpan):
-        return keyed_entries.checked(holder, [store[n] for n in keyed_entries.names(holder, name)])
+        return keyed_entries.checked(holder, store, name)
     source = store[name]
     if isinstance(holder, RowSpan):
         holder.check_shape(source.shape)

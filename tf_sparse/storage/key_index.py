@@ -8,6 +8,9 @@ import tensorflow as tf
 from tf_sparse.ops import library
 from tf_sparse.storage.layout import Layout
 
+# The columns of a key's record.
+KEY, COUNT, DATE, PLACE = range(RECORD_FIELDS := 4)
+
 
 class KeyRules(NamedTuple):
     """How one dynamic table admits, keeps and starts its keys."""
@@ -26,7 +29,7 @@ class KeyIndex:
     def __init__(
         self, variables: Mapping[int, tf.Variable], layout: Layout, rules: Sequence[KeyRules]
     ) -> None:
-        self.variables, self.rules = variables, rules
+        self.variables, self.rules, self._layout = variables, rules, layout
         self.id_dtype = tf.int64 if len(rules) == 1 else tf.complex128
         self.has_evicted: set[int] = set()  # the tables that have said so
         parameters = [own.distribution[1:] for own in rules]
@@ -40,6 +43,18 @@ class KeyIndex:
             ]
             with tf.init_scope(), tf.device(variable.device):
                 library.kernels.tf_sparse_create_index(variable.handle, fields, parameters)
+
+    def held_rows(self, shard: int) -> tf.Tensor:
+        """Returns a shard's rows that have a key, in ascending order."""
+        handle, every = self.variables[shard].handle, tf.int64.max
+        return tf.concat(
+            [
+                run.start
+                + library.kernels.tf_sparse_list_keys(handle, 0, every, table, False)[:, PLACE]
+                for table, run in enumerate(self._layout.runs(shard))
+            ],
+            0,
+        )
 
     def attach(self, state: Mapping[int, tf.Variable], value: float) -> None:
         """From now on, a key that takes a row finds `value` in that row of the state."""

@@ -10,11 +10,9 @@ import tensorflow as tf
 from tf_sparse.ops import keys as key_ids
 from tf_sparse.ops import library, rows
 from tf_sparse.storage import key_spread
+from tf_sparse.storage.key_index import KEY, PLACE, RECORD_FIELDS
 from tf_sparse.storage.row_span import TableSpan, pieces
 from tf_sparse.storage.sharded_array import ShardedArray
-
-# The columns of a key's record.
-KEY, COUNT, DATE, PLACE = range(RECORD_FIELDS := 4)
 
 # Sums a tensor over the processes that share a table.
 AddUp: TypeAlias = Callable[[tf.Tensor], tf.Tensor]

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from tf_sparse.storage import key_spread
-from tf_sparse.storage.keyed_span import KEY, PLACE, Census, KeyedSpan
+from tf_sparse.storage.key_index import KEY, PLACE
+from tf_sparse.storage.keyed_span import Census, KeyedSpan
 
 
 class Restoration:

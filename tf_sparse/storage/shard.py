@@ -108,6 +108,8 @@ class Shard(VariableHooks):
         return super().__array__(*args, **kwargs)
 
     def numpy(self) -> np.ndarray:
+        if self.array.keys and call_stack.stock_optimizer_is_storing():
+            return np.zeros(self._PLACEHOLDER_SHAPE, "float32")
         self.array.require_fixed("`get_weights` or `numpy`", _BY_KEY)
         values = super().numpy()
         ordinary = self.array.is_one_variable and isinstance(self.held_ids, range)
@@ -118,6 +120,8 @@ class Shard(VariableHooks):
         self.array.require_local("this SavedModel", "export")
 
     def assign(self, value: Any) -> Any:
+        if self.array.keys and call_stack.stock_optimizer_is_storing():
+            return None
         self.array.require_fixed("`set_weights` or `assign`", _BY_KEY)
         given = getattr(value, "held", self.held_ids if self.array.is_one_variable else None)
         if isinstance(value, np.ndarray) and given != self.held_ids:

@@ -62,7 +62,8 @@ class ShardedArray:
         if max(shape) > tf.int32.max:
             raise ValueError(
                 f"A shard of '{self.name}' would have shape {shape}, but a dimension may be at "
-                f"most {tf.int32.max}. Use more shards." + ("" if lazily else f" {FOR_RAW_IDS}")
+                f"most {tf.int32.max}. Use more shards. "
+                + ("Or lower the `capacity`." if lazily else FOR_RAW_IDS)
             )
 
         def make() -> tf.Variable:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.arguments import is_integer, is_real
 from tf_sparse.layers.dynamic_table import DynamicTable
 from tf_sparse.layers.table import Table
 from tf_sparse.ops import checks, keys
@@ -35,24 +36,31 @@ def as_tensor(ids: Any, table: str, options: Table) -> Any:
             f"{checks.prefix(table)}the lists of ids differ in length. Pad them, or pass a "
             "tf.RaggedTensor."
         ) from None
+    # NumPy makes floats of a list that has integers on both sides of 2^63.
+    doubtful = "OSUT" if isinstance(ids, np.ndarray | np.generic) else "OSUTf"
+    if isinstance(options, DynamicTable) and array.dtype.kind in doubtful:
+        return _keys_of_objects(np.array(ids, object), table)
     if array.dtype.kind not in "OSUT":
         return tf.convert_to_tensor(array)
-    if isinstance(options, DynamicTable):
-        return _strings(ids if array.dtype.kind != "T" else array.tolist(), table)
     raise TypeError(
         f"{checks.prefix(table)}ids must be integers that fit in 64 bits, but NumPy reads them as "
         f"{array.dtype}. {_FOR_STRINGS}"
     )
 
 
-def _strings(ids: Any, table: str) -> tf.Tensor:
-    try:
-        return tf.convert_to_tensor(ids, tf.string)
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"{checks.prefix(table)}keys must be all strings, or all integers that fit in 64 bits. "
-            'A missing value must be filled in, for example with "" or 0.'
-        ) from None
+def _keys_of_objects(objects: np.ndarray, table: str) -> tf.Tensor:
+    values = objects.ravel().tolist()
+    if all(is_integer(value) and -(2**63) <= value < 2**64 for value in values):
+        bits = np.array([int(value) % 2**64 for value in values], np.uint64)
+        return tf.convert_to_tensor(bits.view(np.int64).reshape(objects.shape))
+    if all(isinstance(value, str | bytes) for value in values):
+        return tf.reshape(tf.constant(values, tf.string), objects.shape)
+    if all(is_real(value) for value in values):
+        return tf.convert_to_tensor(objects.astype(np.float64))
+    raise TypeError(
+        f"{checks.prefix(table)}keys must be all strings, or all integers that fit in 64 bits. "
+        'A missing value must be filled in, for example with "" or 0.'
+    )
 
 
 def check_dtype(dtype: tf.DType | str, table: str, options: Table) -> None:

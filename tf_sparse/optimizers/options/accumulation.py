@@ -16,9 +16,16 @@ class Accumulator:
     a parameter server could not hold: a variable of unknown size aborts the workers that use it.
     """
 
-    def __init__(self, sums: tf.Variable, counts: tf.Variable, listed: bool) -> None:
+    def __init__(
+        self,
+        sums: tf.Variable,
+        counts: tf.Variable,
+        listed: bool,
+        candidates: rows.Candidates | None = None,
+    ) -> None:
         self._sums = sums
         self._counts = counts
+        self._candidates = candidates
         empty = tf.zeros([0], tf.int64)
         self._touched = tf.Variable(empty, trainable=False, shape=[None]) if listed else None
         self._incomplete = tf.Variable(True, trainable=False)
@@ -65,7 +72,7 @@ class Accumulator:
         return merged.slices(duplicates)
 
     def _scan(self) -> tf.Tensor:
-        return tf.where(self._counts.read_value() > 0)[:, 0]
+        return rows.at_least(self._counts, 1, self._candidates)
 
     def _take_list(self, touched: tf.Variable) -> tf.Tensor:
         # Sorted like the scan, so that a norm adds up in the same order after resuming.

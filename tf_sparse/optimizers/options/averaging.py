@@ -26,6 +26,7 @@ class MovingAverage:
     # Keras copies the weights until the first update is done. An earlier date, such as 0, says
     # that a row's average equals the row, whatever is stored.
     first_date: int
+    candidates: rows.Candidates | None = None
 
     def catch_up(self, ids: tf.Tensor | None) -> tf.Tensor:
         """Brings distinct rows up to date and returns their average."""
@@ -47,7 +48,7 @@ class MovingAverage:
         if self.weights.shape.rank == 0 or compiling_with_xla():
             batches = [None]
         else:
-            changed = tf.where(self.dates.read_value() >= self.first_date)[:, 0]
+            changed = rows.at_least(self.dates, self.first_date, self.candidates)
             batches = [changed]
             if tf.executing_eagerly():
                 batches = [
