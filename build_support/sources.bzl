@@ -37,6 +37,7 @@ GPU_SOURCES = [
     "cc/gpu/apply.cu",
     "cc/gpu/merge.cu",
     "cc/gpu/pool.cu",
+    "cc/gpu/write.cu",
 ]
 
 CUDA_SOURCES = ["cc/gpu/runtime.cu"]

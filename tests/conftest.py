@@ -2,18 +2,21 @@ import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-import ctypes
 import gc
 from pathlib import Path
 
 import hypothesis
 import keras
 import pytest
+import stand_in
 import tensorflow as tf
 
 # For the programs that tests start.
 SUPPORT = [Path(__file__).parent / "support", Path(__file__).parents[1] / "examples"]
 os.environ["PYTHONPATH"] = os.pathsep.join(map(str, SUPPORT))
+
+if path := os.environ.get("STAND_IN_GPU"):  # for gpu/test_stand_in.py
+    stand_in.load(path)
 
 (CPU,) = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(CPU, [tf.config.LogicalDeviceConfiguration()] * 3)
@@ -25,15 +28,6 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
 )
 hypothesis.settings.load_profile("seeded")
-
-
-@pytest.fixture(autouse=True, scope="session")
-def gpu_kernels_on_the_host():
-    """For gpu/test_on_host.py."""
-    if path := os.environ.get("GPU_KERNELS_ON_HOST"):
-        tf.load_op_library(path)
-    yield
-    assert not path or ctypes.c_int.in_dll(ctypes.CDLL(path), "tf_sparse_host_calls").value > 0
 
 
 @pytest.fixture(autouse=True)

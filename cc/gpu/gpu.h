@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "cc/core/matrices.h"
+#include "cc/core/row_write.h"
 #include "cc/core/rules.h"
 #include "cc/core/step.h"
 #include "cc/gpu/queue.h"
@@ -55,6 +56,8 @@ void ApplyRows(Queue& queue, const AnyRule& rule, const Prologue& prologue, cons
 
 void ApplyDense(Queue& queue, const AnyRule& rule, const Prologue& prologue, const TableView& table,
                 const float* gradient);
+
+void WriteRows(Queue& queue, const RowWrite& write);
 
 // Fills in the ordinals, and the report's number of distinct ids.
 void CountDistinct(Queue& queue, SortedIds* ids);

@@ -47,7 +47,7 @@ class Queue {
   void Activate();
 
   void Fill(void* to, uint8_t byte, size_t bytes);
-  // Between any two kinds of memory. Pageable host memory has been read when this returns.
+  // Within the device, or to pinned host memory. A copy from pageable memory could block.
   void Copy(void* to, const void* from, size_t bytes);
 
   // Returns a function, to be called once on any thread, that waits for the work enqueued so far.

@@ -71,6 +71,27 @@ void LaunchOnRows(Queue& queue, int64_t rows, int64_t width, bool in_fours, cons
   }
 }
 
+struct Part {
+  char* data;
+  int64_t first_row;
+};
+
+// The parts travel as a kernel's arguments. A copy from pageable memory may wait for the stream,
+// and the caller holds variables' locks.
+struct StoreParts {
+  static constexpr int kMost = 32;
+
+  TF_SPARSE_DEVICE void operator()(const Group&) const {
+    for (int i = 0; i < kMost; ++i) {
+      if (i < count) to[i] = parts[i];
+    }
+  }
+
+  Part* to;
+  Part parts[kMost];
+  int count;
+};
+
 // Matrices, as a kernel sees them.
 class DeviceRows {
  public:
@@ -85,9 +106,12 @@ class DeviceRows {
     }
     count_ = parts.size();
     if (count_ > 0) only_ = parts[0].data;
-    if (count_ > 1) {
-      parts_ = queue.Allocate<Part>(count_);
-      queue.Copy(parts_, parts.data(), count_ * sizeof(Part));
+    if (count_ <= 1) return;
+    parts_ = queue.Allocate<Part>(count_);
+    for (int first = 0; queue.ok() && first < count_; first += StoreParts::kMost) {
+      StoreParts kernel{parts_ + first, {}, std::min(count_ - first, int{StoreParts::kMost})};
+      std::copy_n(&parts[first], kernel.count, kernel.parts);
+      Launch(queue, {1}, kernel);
     }
   }
 
@@ -106,11 +130,6 @@ class DeviceRows {
   }
 
  private:
-  struct Part {
-    char* data;
-    int64_t first_row;
-  };
-
   int64_t row_bytes_;
   int count_;
   char* only_ = nullptr;

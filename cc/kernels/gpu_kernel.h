@@ -42,6 +42,14 @@ class GpuCall {
     return allocations_.ok() ? tensor.data() : nullptr;
   }
 
+  // For LockedVariables::PrepareToWrite.
+  auto Copier() {
+    return [this](void* to, const void* from, size_t bytes) {
+      queue.Copy(to, from, bytes);
+      return status();
+    };
+  }
+
   tensorflow::OpKernelContext* const context;
   gpu::Queue queue;
   // If set, `then` is called with the report once the work is done, and may enqueue more.
@@ -49,7 +57,7 @@ class GpuCall {
   std::function<absl::Status(const gpu::Report&)> then;
 
  private:
-  // There is no stream when the kernels are tested on the host.
+  // There is no stream on the stand-in GPU of the tests.
   GpuCall(tensorflow::OpKernelContext* context, stream_executor::Stream* stream)
       : context(context),
         queue(stream ? stream->parent()->device_ordinal() : 0,
@@ -65,7 +73,10 @@ class GpuCall {
 // Asynchronous, so that no thread of the executor and no variable's lock waits for the GPU.
 class GpuKernel : public tensorflow::AsyncOpKernel {
  public:
-  using AsyncOpKernel::AsyncOpKernel;
+  explicit GpuKernel(tensorflow::OpKernelConstruction* context) : AsyncOpKernel(context) {
+    if (context->HasAttr("checked"))
+      OP_REQUIRES_OK(context, context->GetAttr("checked", &checked_));
+  }
 
   void ComputeAsync(tensorflow::OpKernelContext* context, DoneCallback done) final {
     std::shared_ptr<GpuCall> call;
@@ -73,7 +84,7 @@ class GpuKernel : public tensorflow::AsyncOpKernel {
     const absl::Status status = Guarded([&] {
       call = std::make_shared<GpuCall>(context);
       TF_RETURN_IF_ERROR(Enqueue(*call));
-      if (call->report != nullptr) {
+      if (call->report != nullptr && !checked_) {
         FinishAfterReport(context, std::move(call), done);
         handed_over = true;
       }
@@ -118,6 +129,8 @@ class GpuKernel : public tensorflow::AsyncOpKernel {
     return waiters->try_emplace(device, tensorflow::Env::Default(), "tf_sparse_gpu", 1)
         .first->second;
   }
+
+  bool checked_ = false;
 };
 
 }  // namespace tf_sparse

@@ -7,6 +7,7 @@
 #include "cc/kernels/apply_call.h"
 #include "cc/kernels/gpu_kernel.h"
 #include "cc/kernels/pool_call.h"
+#include "cc/kernels/write_call.h"
 
 namespace tf_sparse {
 namespace {
@@ -74,11 +75,7 @@ class ApplyKernel : public GpuKernel {
       call.then = [own = *slices](const gpu::Report& report) { return own.Check(report); };
     }
     if (apply.writes_nothing()) return absl::OkStatus();
-    TF_RETURN_IF_ERROR(apply.variables.PrepareToWrite(
-        context, inputs_.sparse, [&](void* to, const void* from, size_t bytes) {
-          call.queue.Copy(to, from, bytes);
-          return call.status();
-        }));
+    TF_RETURN_IF_ERROR(apply.variables.PrepareToWrite(context, inputs_.sparse, call.Copier()));
     if (slices) {
       gpu::ApplyRows(call.queue, apply.rule(), apply.prologue(), apply.table(), slices->sorted,
                      slices->gradient, inputs_.duplicates);
@@ -180,6 +177,17 @@ class PoolKernel : public GpuKernel {
   std::vector<int> ranks_;
 };
 
+class WriteRowsKernel : public GpuKernel {
+ public:
+  using GpuKernel::GpuKernel;
+
+ private:
+  absl::Status Enqueue(GpuCall& call) const override {
+    return WithRowWrite(call.context, call.Copier(),
+                        [&](const RowWrite& write) { gpu::WriteRows(call.queue, write); });
+  }
+};
+
 class CudaProblemKernel : public GuardedKernel {
  public:
   using GuardedKernel::GuardedKernel;
@@ -191,11 +199,11 @@ class CudaProblemKernel : public GuardedKernel {
   }
 };
 
-// Tests define this as "CPU", and the priority then puts these kernels before the CPU's own.
-#ifndef TF_SPARSE_GPU_DEVICE
-#define TF_SPARSE_GPU_DEVICE "GPU"
+// The stand-in GPU's copies of these kernels have a higher one.
+#ifndef TF_SPARSE_GPU_PRIORITY
+#define TF_SPARSE_GPU_PRIORITY 0
 #endif
-#define TF_SPARSE_ON_GPU Device(TF_SPARSE_GPU_DEVICE).Priority(1)
+#define TF_SPARSE_ON_GPU Device("GPU").Priority(TF_SPARSE_GPU_PRIORITY)
 #define TF_SPARSE_APPLY_ON_GPU            \
   TF_SPARSE_ON_GPU.HostMemory("variable") \
       .HostMemory("states")               \
@@ -223,6 +231,8 @@ REGISTER_KERNEL_BUILDER(
 REGISTER_KERNEL_BUILDER(Name("TfSparsePool").TF_SPARSE_ON_GPU.HostMemory("shapes"),
                         PoolKernel<PoolForm::kMatrices>);
 REGISTER_KERNEL_BUILDER(Name("TfSparseSpread").TF_SPARSE_ON_GPU, PoolKernel<PoolForm::kSpread>);
+REGISTER_KERNEL_BUILDER(Name("TfSparseWriteRows").TF_SPARSE_ON_GPU.HostMemory("variable"),
+                        WriteRowsKernel);
 REGISTER_KERNEL_BUILDER(Name("TfSparseCudaProblem").TF_SPARSE_ON_GPU.HostMemory("problem"),
                         CudaProblemKernel);
 

@@ -10,6 +10,7 @@
 #include "cc/kernels/guarded.h"
 #include "cc/kernels/launch.h"
 #include "cc/kernels/locked_variables.h"
+#include "cc/kernels/write_call.h"
 #include "cc/ops/shapes.h"
 #include "tensorflow/core/framework/op_kernel.h"
 
@@ -19,6 +20,13 @@ namespace {
 using tensorflow::OpKernelConstruction;
 using tensorflow::OpKernelContext;
 using tensorflow::Tensor;
+
+template <bool kSparse>
+absl::Status Copy(void* to, const void* from, size_t bytes) {
+  if (kSparse) UseHugePages(to, bytes);
+  std::memcpy(to, from, bytes);
+  return absl::OkStatus();
+}
 
 template <GradientForm kForm>
 class ApplyKernel : public GuardedKernel {
@@ -39,7 +47,7 @@ class ApplyKernel : public GuardedKernel {
           slices.Read(context, inputs_.table, inputs_.slices, call.table().rows, team));
     }
     if (call.writes_nothing()) return absl::OkStatus();
-    TF_RETURN_IF_ERROR(call.variables.PrepareToWrite(context, kSparse, Copy));
+    TF_RETURN_IF_ERROR(call.variables.PrepareToWrite(context, kSparse, Copy<kSparse>));
     if (kSparse) {
       ApplyRows(call.rule(), call.prologue(), call.table(), slices.ids, *slices.gradient,
                 inputs_.duplicates, team);
@@ -51,13 +59,27 @@ class ApplyKernel : public GuardedKernel {
   }
 
  private:
-  static absl::Status Copy(void* to, const void* from, size_t bytes) {
-    if (kSparse) UseHugePages(to, bytes);
-    std::memcpy(to, from, bytes);
-    return absl::OkStatus();
-  }
-
   ApplyInputs inputs_;
+};
+
+// For a graph that was traced for a GPU. On a CPU the stock op serves.
+class WriteRowsKernel : public GuardedKernel {
+ public:
+  using GuardedKernel::GuardedKernel;
+
+  absl::Status Run(OpKernelContext* context) const override {
+    return WithRowWrite(context, Copy<true>, [](const RowWrite& write) {
+      const int64_t row_bytes = write.width * write.element_bytes;
+      const int64_t run = write.repeats ? write.element_bytes : row_bytes;
+      for (int64_t i = 0; i < write.count; ++i) {
+        if (write.ids[i] < 0 || write.ids[i] >= write.rows) continue;
+        char* const row = static_cast<char*>(write.array) + write.ids[i] * row_bytes;
+        const char* const from =
+            static_cast<const char*>(write.values) + (write.repeats ? 0 : i * run);
+        for (int64_t at = 0; at < row_bytes; at += run) std::memcpy(row + at, from, run);
+      }
+    });
+  }
 };
 
 class UseHugePagesKernel : public GuardedKernel {
@@ -81,6 +103,7 @@ REGISTER_KERNEL_BUILDER(Name("TfSparseApplySpread").Device("CPU").TypeConstraint
                         ApplyKernel<GradientForm::kPicked>);
 REGISTER_KERNEL_BUILDER(Name("TfSparseApplyDense").Device("CPU").TypeConstraint<float>("T"),
                         ApplyKernel<GradientForm::kDense>);
+REGISTER_KERNEL_BUILDER(Name("TfSparseWriteRows").Device("CPU"), WriteRowsKernel);
 REGISTER_KERNEL_BUILDER(Name("TfSparseUseHugePages").Device("CPU"), UseHugePagesKernel);
 
 }  // namespace

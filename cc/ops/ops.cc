@@ -73,6 +73,10 @@ absl::Status PackBagsShape(InferenceContext* context) {
   return absl::OkStatus();
 }
 
+// The caller vouches for the ids, picks and bags. A GPU still writes nothing if one is bad, but
+// does not wait for the kernel to say so.
+#define TF_SPARSE_CHECKED Attr("checked: bool = false")
+
 // The inputs after the gradient, and the attributes, that all apply ops have.
 #define TF_SPARSE_RULE_SIGNATURE                              \
   Input("learning_rate: double")                              \
@@ -98,7 +102,7 @@ REGISTER_OP("TfSparseApplyRows")
     .Input("gradient: T")
     .Input("ids: Tindices")
     .TF_SPARSE_RULE_SIGNATURE.Attr("Tindices: {int32, int64}")
-    .Attr("duplicates: {'sum', 'mean'} = 'sum'")
+    .TF_SPARSE_CHECKED.Attr("duplicates: {'sum', 'mean'} = 'sum'")
     .SetShapeFn(ApplyShape<GradientForm::kRows>);
 
 // The same for a gradient of the variable's own shape.
@@ -118,7 +122,7 @@ REGISTER_OP("TfSparseApplySpread")
     .Input("picks: int32")
     .Input("scales: float")
     .TF_SPARSE_RULE_SIGNATURE.Attr("N: int >= 1")
-    .Attr("Tindices: {int32, int64}")
+    .TF_SPARSE_CHECKED.Attr("Tindices: {int32, int64}")
     .Attr("duplicates: {'sum', 'mean'} = 'sum'")
     .SetShapeFn(ApplyShape<GradientForm::kPicked>);
 
@@ -174,7 +178,7 @@ REGISTER_OP("TfSparseSpread")
     .Attr("N: int >= 1")
     .Attr("Tindices: {int32, int64, complex128}")
     .Attr("table_rows: int = -1")
-    .SetShapeFn(SpreadShape);
+    .TF_SPARSE_CHECKED.SetShapeFn(SpreadShape);
 
 // Lists the ids of several features as rows of their stacked tables, each with the number of its
 // bag and its multiplier. `scales` is empty if all are unweighted sums. `shapes` holds the shape of
@@ -222,7 +226,7 @@ REGISTER_OP("TfSparsePackBags")
       .Attr("Tindices: {int32, int64}")    \
       .Attr("num_outputs: int >= 1")       \
       .Attr("ranks: list(int)")            \
-      .SetShapeFn(tensorflow::shape_inference::UnknownShape)
+      .TF_SPARSE_CHECKED.SetShapeFn(tensorflow::shape_inference::UnknownShape)
 
 // Sums each bag's rows of a float32, float16 or bfloat16 variable, given what TfSparsePackBags
 // returned. Output i has the next ranks[i] of `shapes`, and then the width.
@@ -243,6 +247,16 @@ REGISTER_OP("TfSparseCudaProblem")
 // See cpu/huge_pages.h.
 REGISTER_OP("TfSparseUseHugePages")
     .Input("variable: resource")
+    .SetShapeFn(tensorflow::shape_inference::NoOutputs);
+
+// ResourceScatterUpdate for distinct ids, of which any that is out of range is passed over. On a
+// GPU that op overflows past 2^31 elements, and takes the whole variable to the host and back if it
+// holds integers or if determinism is on.
+REGISTER_OP("TfSparseWriteRows")
+    .Input("variable: resource")
+    .Input("ids: int64")
+    .Input("values: T")
+    .Attr("T: {half, bfloat16, float, double, int64}")
     .SetShapeFn(tensorflow::shape_inference::NoOutputs);
 
 }  // namespace

@@ -8,6 +8,7 @@ from pathlib import Path
 import cuda
 import pytest
 import tensorflow as tf
+from gpu_core import ROOT
 from tensorflow.python.framework import kernels
 
 import tf_sparse
@@ -29,7 +30,9 @@ def test_every_op_of_a_step_has_a_gpu_kernel():
             devices.setdefault(kernel.op, set()).add(kernel.device_type)
     assert devices.pop("TfSparseUseHugePages") == {"CPU"}
     assert devices.pop("TfSparseCudaProblem") == {"GPU"}
-    assert len(devices) == 10 and all(own == {"CPU", "GPU"} for own in devices.values())
+    for op in re.findall(r'REGISTER_OP\("(\w+)', (ROOT / "cc/ops/key_ops.cc").read_text()):
+        assert devices.pop(op) == {"CPU"}  # a dynamic table lives on the host
+    assert len(devices) == 11 and all(own == {"CPU", "GPU"} for own in devices.values())
 
 
 @built_with_cuda
@@ -75,7 +78,8 @@ def test_without_them_a_gpu_gets_the_portable_form_and_one_warning(with_a_gpu):
         assert not library.has_kernel(tf.float32, "/GPU:0")
         assert tf_sparse.DistEmbedding(3, 2).supports_jit
     assert chosen == [False, True]
-    assert len([w for w in caught if "the driver is too old" in str(w.message)]) == 1
+    (message,) = (str(w.message) for w in caught if "the driver is too old" in str(w.message))
+    assert "reads NaN. Pass jit_compile=False" in message
     assert not tf_sparse.DistEmbedding(3, 2, placement="host").supports_jit
 
 

@@ -68,7 +68,7 @@ MISFITS = [
         lambda: {"variable": variable(dtype=tf.float64)},
         "variable must have dtype float, but has double",
     ),
-    (lambda: {"states": [variable(dtype=tf.int32)]}, "state variable 0 must have dtype float"),
+    (lambda: {"states": [variable(dtype=tf.int64)]}, "state variable 0 must have dtype float"),
     (lambda: {"states": [variable([3, 2])]}, r"state variable 0 must have shape \[4,2\]"),
     (lambda: {"states": [variable([8])]}, "state variable 0 must have shape"),
     (lambda: {"states": []}, "takes 1 state variables"),
@@ -183,8 +183,13 @@ def test_concurrent_updates_lose_nothing_and_do_not_deadlock():
         ),
         adagrad_inputs(variable=a, states=[still], **common),
     ]
+
+    def traced(job):
+        """On a GPU, TensorFlow mixes up the host inputs of eager ops that run at once."""
+        return tf.function(lambda: call(job) and None, autograph=False).get_concrete_function()
+
     with ThreadPoolExecutor(6) as pool:
-        list(pool.map(call, jobs * 300))
+        list(pool.map(lambda function: function(), list(map(traced, jobs)) * 300))
     np.testing.assert_array_equal(a, 301)
     np.testing.assert_array_equal(b, 1)
 

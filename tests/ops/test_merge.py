@@ -35,7 +35,7 @@ def test_matches_numpy(ids, repeats, row_shape, dtype):
     assert_merges(deduplicate, ids, values, dtype)
 
 
-@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
 @pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16, tf.float32, tf.float64])
 def test_inside_a_function(xla, dtype):
     function = tf.function(deduplicate, jit_compile=xla)

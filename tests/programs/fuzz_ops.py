@@ -155,6 +155,11 @@ VALID_CALLS = {
     "pack_bags": features,
     "pool_variable": lambda: {"variable": table(), **bags()},
     "pool": lambda: {"matrices": [ones(3, WIDTH), ones(ROWS - 3, WIDTH)], **bags()},
+    "write_rows": lambda: {
+        "variable": table("float32"),
+        "ids": np.array([3, 0, ROWS, 5]),
+        "values": random.choice([ones(4, WIDTH), ones()]),
+    },
     "use_huge_pages": lambda: {"variable": table()},
 }
 WITHOUT_INPUTS = {"cuda_problem"}

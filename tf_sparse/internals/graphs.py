@@ -8,12 +8,16 @@ import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context, record
-from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils
+from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils, config
 from tensorflow.python.ops import gradients_util, handle_data_util
 
 
 def compiling_with_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def determinism_is_on() -> bool:
+    return config.is_op_determinism_enabled()
 
 
 def current_graph() -> tf.Graph | None:

@@ -9,6 +9,7 @@ from tf_sparse.layers.inputs import kernel_bags, portable_bags
 from tf_sparse.layers.inputs.features import Feature
 from tf_sparse.layers.penalty import RowPenalty
 from tf_sparse.ops.back_end import BackEnd
+from tf_sparse.ops.host import on_host
 from tf_sparse.storage.devices import placed
 from tf_sparse.transport.base import Transport
 from tf_sparse.transport.stack import Stack
@@ -27,11 +28,13 @@ def look_up(
     on_stacks_device = placed(None if back_end is BackEnd.EXPORT else stack.lookup_device)
     needs_rows = stack.regularizer is not None or stack.has_stand_ins
     if back_end is BackEnd.KERNEL and not needs_rows and _gains_by_fusing(features):
-        with on_stacks_device:
+        with on_host():
             request = kernel_bags.request_for(features, transport.may_raise_alone)
+        with on_stacks_device:
             return transport.look_up(stack, request._replace(training=training), back_end)
 
-    flat = portable_bags.FlatFeatures(features, back_end)
+    with on_host(back_end.is_ordinary):
+        flat = portable_bags.FlatFeatures(features, back_end)
     with on_stacks_device:
         (found,) = transport.look_up(stack, flat.request._replace(training=training), back_end)
     if penalty:

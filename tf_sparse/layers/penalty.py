@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tf_sparse.internals import graphs
 from tf_sparse.ops.back_end import BackEnd
+from tf_sparse.ops.host import on_host
 from tf_sparse.storage.devices import placed
 from tf_sparse.transport.base import Transport
 from tf_sparse.transport.stack import Request, Stack
@@ -79,9 +80,11 @@ class RowPenalty:
         ids, graph = request.ids, graphs.current_graph()
         has_keys = self._stack.array.keys is not None
         if request.present is not None and has_keys:  # of which none is free to mean "absent"
-            ids, found = (tf.boolean_mask(own, request.present) for own in (ids, found))
+            with on_host():
+                ids, found = (tf.boolean_mask(own, request.present) for own in (ids, found))
         elif request.present is not None:
-            ids = tf.where(request.present, ids, _ABSENT)
+            with on_host(back_end.is_ordinary):
+                ids = tf.where(request.present, ids, _ABSENT)
         if back_end is BackEnd.MAPPED:
             self._obstacle = "tf.vectorized_map"
         elif graph is self._layer.graph:
@@ -132,14 +135,16 @@ class RowPenalty:
     def _count(self, ids: tf.Tensor, found: tf.Tensor) -> None:
         graph = graphs.current_graph()
         ignored = [] if self._stack.array.keys else [_ABSENT]
-        earlier = self._counted.get(graph, tf.constant(ignored, tf.int64))
-        self._counted[graph] = every_id = tf.concat([earlier, ids], 0)
-        positions = tf.range(tf.size(every_id))
-        _, group = tf.unique(every_id)
-        first = tf.math.unsorted_segment_min(positions, group, tf.size(group))
-        is_first = tf.equal(tf.gather(first, group), positions)[tf.size(earlier) :]
+        with on_host():
+            earlier = self._counted.get(graph, tf.constant(ignored, tf.int64))
+            self._counted[graph] = every_id = tf.concat([earlier, ids], 0)
+            positions = tf.range(tf.size(every_id))
+            _, group = tf.unique(every_id)
+            first = tf.math.unsorted_segment_min(positions, group, tf.size(group))
+            is_first = tf.equal(tf.gather(first, group), positions)[tf.size(earlier) :]
+            firsts = tf.where(is_first)[:, 0]
         assert self._stack.regularizer is not None
-        penalty = self._stack.regularizer(tf.boolean_mask(found, is_first))
+        penalty = self._stack.regularizer(tf.gather(found, firsts))
         if self._transport.regularizes_at_owner:
             # Only a row's owner can count it once. This value is for the logs, where Keras divides
             # it by the number of replicas.

@@ -3,6 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.ops.host import HOST
 from tf_sparse.storage.devices import DeviceMap
 from tf_sparse.storage.keyed_span import KeyedSpan
 from tf_sparse.storage.layout import Layout
@@ -14,6 +15,8 @@ from tf_sparse.storage.sharded_array import ShardedArray
 from tf_sparse.transport.base import Transport
 from tf_sparse.transport.stack import Stack
 
+_ON_HOST = DeviceMap((HOST,))
+
 # Every process must call these, but only one that has `wanted` the copy gets it.
 
 
@@ -21,7 +24,7 @@ def unsharded_copy(transport: Transport, stack: Stack, wanted: bool) -> Stack | 
     array, copy = stack.array, None
     if wanted:
         layout = array.layout.unsharded()
-        copy = Stack(ShardedArray("embeddings", layout, array.row_shape, array.dtype, DeviceMap()))
+        copy = Stack(ShardedArray("embeddings", layout, array.row_shape, array.dtype, _ON_HOST))
     for table in stack.tables:
         values = transport.read_table(stack, table, wanted)
         if copy:
@@ -35,9 +38,9 @@ def sorted_copy(transport: Transport, stack: Stack, table: KeyedSpan, wanted: bo
     keys, array, copy = table.keys(stack.processes.add_up), stack.array, None
     if wanted:
         layout = Layout.of(Partition(len(keys) + 1))
-        copy = Stack(ShardedArray("embeddings", layout, array.row_shape, array.dtype, DeviceMap()))
+        copy = Stack(ShardedArray("embeddings", layout, array.row_shape, array.dtype, _ON_HOST))
         copy.tables[0].write_ids(np.array([len(keys)]), np.zeros([1, *array.row_shape]))
-        listed = ShardedArray("keys", layout, (), tf.int64, DeviceMap())
+        listed = ShardedArray("keys", layout, (), tf.int64, _ON_HOST)
         RowSpan(listed).write(np.append(keys, tf.int64.max))
         copy.index = SortedIndex(Shard.create_all(listed)[0])
     for piece in pieces(len(keys), *array.row_shape):

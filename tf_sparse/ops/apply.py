@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_sparse.ops import checks, library, rows
 from tf_sparse.ops.back_end import BackEnd
+from tf_sparse.ops.host import on_host
 from tf_sparse.ops.merge import merge_portably
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rounding import round_stochastically
@@ -43,6 +44,7 @@ class Step:
     table: str = ""  # for messages
     # For a half-precision variable: the four int64 of RoundingNoise::Make in cc/core/storage.h.
     rounding: tf.Tensor | None = None
+    checked: bool = False  # whether the gradient has passed its checks, so that a GPU need not wait
 
 
 def apply(
@@ -59,14 +61,20 @@ def apply(
 def apply_kernel(
     step: Step, variable: tf.Variable, states: Sequence[tf.Variable], gradient: rows.Gradient
 ) -> tf.Operation | None:
+    fixed = step.learning_rate, step.gradient_scale, step.weight_decay, step.l2
+    with on_host():
+        learning_rate, gradient_scale, weight_decay, l2, *hyperparameters = (
+            tf.convert_to_tensor(value, tf.float64)
+            for value in (*fixed, *step.rule.hyperparameters)
+        )
     common = {
         "variable": variable.handle,
         "states": [state.handle for state in states],
-        "learning_rate": step.learning_rate,
-        "gradient_scale": step.gradient_scale,
-        "weight_decay": step.weight_decay,
-        "l2": step.l2,
-        "hyperparameters": list(step.rule.hyperparameters),
+        "learning_rate": learning_rate,
+        "gradient_scale": gradient_scale,
+        "weight_decay": weight_decay,
+        "l2": l2,
+        "hyperparameters": hyperparameters,
         "rounding": [] if step.rounding is None else [step.rounding],
         "rule": step.rule.name,
         "table": step.table,
@@ -74,7 +82,7 @@ def apply_kernel(
     }
     if not isinstance(gradient, tf.IndexedSlices):
         return library.kernels.tf_sparse_apply_dense(gradient=gradient, **common)
-    common.update(ids=gradient.indices, duplicates=step.duplicates)
+    common.update(ids=gradient.indices, duplicates=step.duplicates, checked=step.checked)
     if picked := Picked.behind(gradient, variable.shape[0]):
         return library.kernels.tf_sparse_apply_spread(
             gradients=picked.matrices, **picked.op_inputs(), **common

@@ -23,6 +23,11 @@ class BackEnd(enum.Enum):
     MAPPED = enum.auto()  # stock ops of fixed shapes, which `tf.vectorized_map` can rewrite
     EXPORT = enum.auto()  # stock ops on this process's own variables
 
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether the ops run as they were traced, and so may raise or be pinned to a device."""
+        return self in (BackEnd.KERNEL, BackEnd.PORTABLE)
+
     @classmethod
     def of(cls, dtype: tf.DType, device: str = "") -> "BackEnd":
         """For arithmetic in this dtype on this device, or else on the caller's."""

@@ -9,6 +9,8 @@ from typing import NamedTuple, TypeAlias
 import tensorflow as tf
 
 from tf_sparse.internals.graphs import compiling_with_xla, opaque
+from tf_sparse.ops import vouched
+from tf_sparse.ops.host import on_host
 from tf_sparse.ops.keys import are_keys
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import Gradient
@@ -80,6 +82,12 @@ def enforce(checks: Sequence[Check]) -> list[tf.Tensor]:
     return [tf.cond(holds, lambda: tf.constant(True), fail)]
 
 
+def once_held(checks: Sequence[Check], ids: tf.Tensor) -> tf.Tensor:
+    """Returns the ids again, on the host, once the checks have passed there."""
+    with on_host(), tf.control_dependencies(enforce(checks)):
+        return tf.identity(ids)
+
+
 def check_ids(good: tf.Tensor, ids: tf.Tensor, table: str, complaint: Sequence[Part]) -> Check:
     """Names the first of a vector of ids that is not `good`."""
 
@@ -142,15 +150,19 @@ def check_slices(slices: tf.IndexedSlices, rows: int | tf.Tensor, table: str) ->
     if Picked.behind(slices, rows):
         return []
     ids, values = slices.indices, slices.values
-    flat = tf.reshape(ids, [-1])
-    checks = [] if are_keys(rows) else [check_ids(in_range(flat, rows), flat, table, outside(rows))]
-    if not (ids.shape.is_fully_defined() and values.shape[:1].is_fully_defined()):
-        fits = tf.equal(tf.reduce_sum(tf.shape(values)[:1]), tf.size(ids))
-        fits &= tf.equal(tf.rank(ids), 1) & (tf.rank(values) > 0)
+    checks = []
+    if not are_keys(rows) and not vouched.are_in_range(ids, rows):
+        with on_host():
+            flat = tf.reshape(ids, [-1])
+            checks.append(check_ids(in_range(flat, rows), flat, table, outside(rows)))
+    known = ids.shape.is_fully_defined() and values.shape[:1].is_fully_defined()
+    if not known and not vouched.have_a_row_each(slices):
+        own, other = tf.shape(values), tf.shape(ids)  # so that only these go to the host
+        with on_host():
+            fits = tf.equal(tf.reduce_sum(own[:1]), tf.reduce_prod(other))
+            fits &= tf.equal(tf.size(other), 1) & (tf.size(own) > 0)
         start = prefix(table) + _ONE_ROW_EACH
-        checks.append(
-            Check(fits, lambda: [start, tf.shape(values), " for ids of shape ", tf.shape(ids)])
-        )
+        checks.append(Check(fits, lambda: [start, own, " for ids of shape ", other]))
     return checks
 
 
@@ -161,10 +173,10 @@ def check_gradient(gradient: Gradient, shape: tf.TensorShape, table: str) -> lis
     checks = check_slices(gradient, shape[0], table) if sparse else []
     if not values.shape[first:].is_fully_defined() and not compiling_with_xla():
         # TensorFlow would infer the shape from the ops that later use it, and fold its check away.
-        values = opaque(values)
-        expected = shape[first:].as_list()
-        padded = tf.pad(tf.shape(values, tf.int64)[first:], [[0, len(expected)]])
-        fits = tf.reduce_all(tf.equal(padded[: len(expected)], tf.constant(expected, tf.int64)))
-        fits &= tf.equal(tf.rank(values), shape.rank)
-        checks.append(Check(fits, lambda: [prefix(table), *_misfit(tf.shape(values), shape)]))
+        given, expected = tf.shape(opaque(values), tf.int64), shape[first:].as_list()
+        with on_host():
+            padded = tf.pad(given[first:], [[0, len(expected)]])
+            fits = tf.reduce_all(tf.equal(padded[: len(expected)], tf.constant(expected, tf.int64)))
+            fits &= tf.equal(tf.size(given), shape.rank)
+        checks.append(Check(fits, lambda: [prefix(table), *_misfit(given, shape)]))
     return checks

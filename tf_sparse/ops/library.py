@@ -98,8 +98,9 @@ def cuda_works() -> bool:
     """Ask only where there is a GPU."""
     if problem := _cuda_problem():
         warnings.warn(
-            "On GPUs tf_sparse takes its slower portable form, and not its CUDA kernels, because "
-            + problem,
+            'On GPUs tf_sparse takes its slower portable form. So `jit_compile="auto"` turns XLA '
+            "on, where a bad id cannot raise, and reads NaN. Pass jit_compile=False to keep the "
+            f"errors. The CUDA kernels are not used, because {problem}",
             stacklevel=2,
         )
     return not problem
@@ -110,6 +111,10 @@ def _device_type(device: str) -> str:
     if not device and sees_gpu():
         return tf.DeviceSpec.from_string(tf.identity(0.0).device).device_type or "GPU"
     return tf.DeviceSpec.from_string(device).device_type or "CPU"
+
+
+def is_on_gpu(variable: tf.Variable) -> bool:
+    return _device_type(variable.device) == "GPU"
 
 
 def has_kernel(dtype: tf.DType, device: str = "") -> bool:

@@ -7,6 +7,7 @@ import tensorflow as tf
 from tf_sparse.internals.graphs import compiling_with_xla
 from tf_sparse.ops import checks, keys, library
 from tf_sparse.ops.back_end import BackEnd
+from tf_sparse.ops.host import on_host
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import along_rows, compute_dtype
 
@@ -54,21 +55,24 @@ def merge(
             tf.IndexedSlices(tf.cast(occurrences, tf.float32), slices.indices), rows
         ).sums
         return merge(slices, rows, table)._replace(counts=tf.cast(counts, tf.int64))
+    with on_host():
+        limit = tf.convert_to_tensor(rows, tf.int64)
     if picked := Picked.behind(slices, rows):
         return Merged(
             *library.kernels.tf_sparse_deduplicate_spread(
-                picked.matrices, slices.indices, **picked.op_inputs(), rows=rows, table=table
+                picked.matrices, slices.indices, **picked.op_inputs(), rows=limit, table=table
             )
         )
     values = tf.cast(slices.values, compute_dtype(slices.dtype))
     if BackEnd.of(values.dtype) is BackEnd.KERNEL:
-        return Merged(*library.kernels.tf_sparse_deduplicate(slices.indices, values, rows, table))
+        return Merged(*library.kernels.tf_sparse_deduplicate(slices.indices, values, limit, table))
     return merge_portably(tf.IndexedSlices(values, slices.indices), rows, table)
 
 
 def unique(ids: tf.Tensor, back_end: BackEnd) -> tuple[tf.Tensor, tf.Tensor]:
     """The distinct values of int64 ids that are not negative, and each id's place among them."""
-    return (library.kernels.tf_sparse_unique if back_end is BackEnd.KERNEL else tf.unique)(ids)
+    with on_host():
+        return (library.kernels.tf_sparse_unique if back_end is BackEnd.KERNEL else tf.unique)(ids)
 
 
 def merge_portably(slices: tf.IndexedSlices, rows: int | tf.Tensor, table: str) -> Merged:

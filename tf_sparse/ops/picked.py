@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_sparse.ops import library
 from tf_sparse.ops.back_end import BackEnd
+from tf_sparse.ops.host import on_host
 from tf_sparse.ops.keys import are_keys
 
 
@@ -23,8 +24,27 @@ class Picked(NamedTuple):
     scales: tf.Tensor | None = None
 
     def take(self, places: tf.Tensor) -> "Picked":
-        scales = None if self.scales is None else tf.gather(self.scales, places)
-        return Picked(self.matrices, tf.gather(self.picks, places), scales)
+        with on_host():
+            scales = None if self.scales is None else tf.gather(self.scales, places)
+            return Picked(self.matrices, tf.gather(self.picks, places), scales)
+
+    def trimmed(self) -> "Picked":
+        """Cuts each matrix, which must have rank 2, down to the picked rows on its own device."""
+        sizes = []
+        for matrix in self.matrices:
+            with tf.device(matrix.device):
+                sizes.append(tf.shape(matrix)[0])
+        with on_host():
+            starts = tf.cumsum(sizes, exclusive=True)
+            sources = tf.searchsorted(starts, self.picks, side="right") - 1
+            places = tf.dynamic_partition(tf.range(tf.size(sources)), sources, len(sizes))
+            wanted = [tf.gather(self.picks, own) - starts[i] for i, own in enumerate(places)]
+            picks = tf.math.invert_permutation(tf.concat(places, 0))
+        matrices = []
+        for matrix, own in zip(self.matrices, wanted, strict=True):
+            with tf.device(matrix.device):
+                matrices.append(tf.gather(matrix, own))
+        return Picked(matrices, picks, self.scales)
 
     def op_inputs(self) -> dict[str, tf.Tensor]:
         return {"picks": self.picks, "scales": scales_input(self.scales)}
@@ -33,7 +53,7 @@ class Picked(NamedTuple):
         if BackEnd.of(self.matrices[0].dtype) is BackEnd.KERNEL:
             ids = self.picks if ids is None else ids
             return library.kernels.tf_sparse_spread(
-                self.matrices, ids, **self.op_inputs(), table_rows=table_rows
+                self.matrices, ids, **self.op_inputs(), table_rows=table_rows, checked=True
             )
         return self.values_portably()
 

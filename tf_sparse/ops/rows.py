@@ -3,14 +3,23 @@
 Under XLA a write to a row past the end is dropped, which is how fixed-size id lists are padded.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import TypeAlias
 
 import tensorflow as tf
 
+from tf_sparse.internals.graphs import compiling_with_xla, determinism_is_on
+from tf_sparse.ops import library
+
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 # Lists the rows that are in use, where looking at all of them would cost too much.
 Candidates: TypeAlias = Callable[[], tf.Tensor]
+
+_ROUND_TRIP = (
+    "Without tf_sparse's CUDA kernels, TensorFlow copies a whole array from the GPU to the host "
+    'and back to write some of its rows, {}. Build the kernels, or use placement="host".'
+)
 
 
 def compute_dtype(dtype: tf.DType | str) -> tf.DType:
@@ -33,7 +42,8 @@ def with_values(gradient: Gradient, values: tf.Tensor) -> Gradient:
 
 
 def read(variable: tf.Variable, ids: tf.Tensor | None) -> tf.Tensor:
-    return variable.read_value() if ids is None else variable.sparse_read(ids)
+    # With int32 ids, TensorFlow's GPU kernels overflow past 2^31 elements.
+    return variable.read_value() if ids is None else variable.sparse_read(tf.cast(ids, tf.int64))
 
 
 def write(variable: tf.Variable, ids: tf.Tensor | None, values: tf.Tensor) -> tf.Operation | None:
@@ -41,8 +51,31 @@ def write(variable: tf.Variable, ids: tf.Tensor | None, values: tf.Tensor) -> tf
     values = tf.cast(values, variable.dtype)
     if ids is None:
         return variable.assign(values, read_value=False)
+    ids = tf.cast(ids, tf.int64)
+    if library.is_on_gpu(variable) and not compiling_with_xla():
+        if library.cuda_works():
+            return library.kernels.tf_sparse_write_rows(variable.handle, ids, values)
+        _warn_of_round_trip(variable)
+        if values.shape.rank == 0:  # TensorFlow's kernel for that overflows with any ids
+            values = tf.fill(tf.concat([tf.shape(ids), variable.shape[1:]], 0), values)
     # `Variable.scatter_update` would add a read of the whole variable to the graph.
     return tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=ids, updates=values)
+
+
+def add(variable: tf.Variable, ids: tf.Tensor, values: tf.Tensor) -> tf.Operation | None:
+    """Returns the op. `ids` must be distinct."""
+    if library.is_on_gpu(variable) and not compiling_with_xla():
+        return write(variable, ids, read(variable, ids) + values)
+    return tf.raw_ops.ResourceScatterAdd(resource=variable.handle, indices=ids, updates=values)
+
+
+def _warn_of_round_trip(variable: tf.Variable) -> None:
+    """See DoScatterOnCpu in TensorFlow's resource_variable_ops.cc."""
+    if determinism_is_on():
+        warnings.warn(_ROUND_TRIP.format("once op determinism is enabled"), stacklevel=1)
+    elif variable.dtype.is_integer and not tf.executing_eagerly():
+        options = 'use_ema, gradient_accumulation_steps or bias_correction="per_row"'
+        warnings.warn(_ROUND_TRIP.format(f"at each step with {options}"), stacklevel=1)
 
 
 def at_least(variable: tf.Variable, least: int, candidates: Candidates | None) -> tf.Tensor:

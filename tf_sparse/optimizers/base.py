@@ -62,7 +62,8 @@ class SparseOptimizer(StatefulOptimizer):
                 "`compression` has an effect only under the mirrored and multi-worker strategies.",
             )
 
-    def _rule(self, is_table: bool) -> Rule:
+    def _rule(self, is_table: bool, step: tf.Tensor) -> Rule:
+        """`step` is a float64 scalar, and 1 at the first update."""
         raise NotImplementedError
 
     def get_config(self) -> dict[str, Any]:

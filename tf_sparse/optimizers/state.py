@@ -116,7 +116,9 @@ class StatefulOptimizer(OptimizerHooks):
             if targets:
                 position = [id(shard) for shard in shards_of(variable)].index(id(variable))
                 stored = shards_of(self.moving_averages()[targets[0].weight_index])[position]
-            entries.append((stored, [target.average for target in targets if target.average]))
+            entries.append(
+                (variable, stored, [target.average for target in targets if target.average])
+            )
         return CurrentAverages(entries)
 
     def _add_targets(self, index: int, weight: Weight) -> None:

@@ -10,10 +10,11 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tf_sparse.internals.graphs import compiling_with_xla
-from tf_sparse.ops import checks, rows
+from tf_sparse.ops import checks, host, rows
 from tf_sparse.ops.apply import Rule, Step, apply
 from tf_sparse.ops.rounding import is_half
 from tf_sparse.optimizers import admission
+from tf_sparse.optimizers.clock import Clock, divides
 from tf_sparse.optimizers.options import clipping
 from tf_sparse.optimizers.options.constraints import acts_on_each_row, constrain
 from tf_sparse.optimizers.state import StatefulOptimizer, state_of
@@ -25,8 +26,10 @@ Updates = Sequence[Update[Target]]
 
 
 class Writer:
-    def __init__(self, optimizer: StatefulOptimizer, rule: Callable[[bool], Rule]) -> None:
-        """`rule` gives the arithmetic for tables, or with False for other weights."""
+    def __init__(
+        self, optimizer: StatefulOptimizer, rule: Callable[[bool, tf.Tensor], Rule]
+    ) -> None:
+        """`rule` gives one step's arithmetic for tables, or with False for other weights."""
         self._optimizer = optimizer
         self._rule = rule
         self._transport = state_of(optimizer).transport
@@ -35,39 +38,43 @@ class Writer:
         updates = delivery.updates
         # A lone update is checked by its own op. Several must all pass before any is written.
         checks_first = len(updates) > 1 or self._merges_first(updates)
-        conditions, arrived = [], []
+        conditions = []
         for update in updates:
-            if update.checked:
-                arrived.append(rows.ids_of(update.gradient))
-            elif checks_first and not update.by_key:
+            if checks_first and not update.checked and not update.by_key:
                 conditions += update.conditions()
-        conditions += self.room_conditions(updates)
-        with tf.control_dependencies([*arrived, *checks.enforce(conditions)]):
+        # Ids that need no check here exist only once an earlier one has passed.
+        arrived = [rows.ids_of(update.gradient) for update in updates if update.is_sparse]
+        with host.on_host():
+            passed = checks.enforce([*conditions, *self.room_conditions(updates)])
+        with tf.control_dependencies([*arrived, *passed]):
             for variable, values in delivery.remainders:
                 with placed(variable.device):
                     rows.write(variable, None, values)
-            self.write(updates)
+            self.write(updates, checked=checks_first)
 
     def room_conditions(self, updates: Updates) -> list[checks.Check]:
         return admission.room_conditions(updates, self._transport)
 
-    def write(self, updates: Updates, slowdown: tf.Tensor | None = None) -> None:
-        """Applies checked updates, with the learning rate divided by `slowdown`, as one step."""
+    def write(
+        self, updates: Updates, slowdown: tf.Tensor | None = None, checked: bool = True
+    ) -> None:
+        """Applies the updates as one step, with the learning rate divided by `slowdown`."""
         optimizer = self._optimizer
         _warn_of_whole_table_costs(optimizer, updates)
         scale = 1.0 / (optimizer.loss_scale_factor or 1.0)
         steps = optimizer.gradient_accumulation_steps
-        due = tf.equal((optimizer.step_counter() + 1) % steps, 0) if steps else True
+        clock = Clock.read(optimizer, slowdown)
+        due = divides(steps, clock.calls) if steps else True
         means = optimizer.duplicates == "mean"
         updates = [admission.admit(update, due, means, self._transport) for update in updates]
         if steps:
-            done = self._accumulate(updates, scale, due)
+            done = self._accumulate(updates, scale, clock, due)
         else:
             if self._merges_first(updates):
                 updates = [update.distinct(optimizer.duplicates) for update in updates]
-            done = self._clip_and_apply(updates, scale, slowdown)
+            done = self._clip_and_apply(updates, scale, clock, checked)
         with tf.control_dependencies([done]):
-            self._count_step()
+            self._count_step(clock)
 
     def _merges_first(self, updates: Updates) -> bool:
         """Whether something needs distinct rows before the op, which would merge them itself."""
@@ -76,7 +83,9 @@ class Writer:
             return True
         return any(u.target.constraint or u.occurrences is not None for u in updates)
 
-    def _accumulate(self, updates: Updates, scale: float, due: tf.Tensor) -> tf.Tensor:
+    def _accumulate(
+        self, updates: Updates, scale: float, clock: Clock, due: tf.Tensor
+    ) -> tf.Tensor:
         optimizer = self._optimizer
         steps = optimizer.gradient_accumulation_steps
         pending = [(u, u.target.accumulator) for u in updates if u.target.accumulator]
@@ -90,13 +99,13 @@ class Writer:
                 with placed(update.target.device):
                     total = accumulator.take(not update.is_sparse, optimizer.duplicates)
                 sums.append(Update(update.target, total))
-            with tf.control_dependencies([self._clip_and_apply(sums, scale / steps, None)]):
+            with tf.control_dependencies([self._clip_and_apply(sums, scale / steps, clock)]):
                 return tf.constant(True)
 
         return tf.cond(due, apply_sums, lambda: tf.constant(False))
 
     def _clip_and_apply(
-        self, updates: Updates, scale: float, slowdown: tf.Tensor | None
+        self, updates: Updates, scale: float, clock: Clock, checked: bool = True
     ) -> tf.Operation | None:
         """The rows are distinct already if `_merges_first` says so."""
         optimizer = self._optimizer
@@ -105,23 +114,23 @@ class Writer:
                 updates, scale = [update.scaled(scale) for update in updates], 1.0
             updates = clipping.clip(optimizer, updates, self._transport.processes)
 
-        learning_rate = self._learning_rate()
-        if slowdown is not None:
-            learning_rate /= tf.cast(slowdown, tf.float64)
-        rules = {kind: self._rule(kind) for kind in sorted({u.target.is_table for u in updates})}
+        rules = {
+            kind: self._rule(kind, clock.step) for kind in {u.target.is_table for u in updates}
+        }
         written = []
         for target, gradient, *_ in updates:
             if target.variable.shape.num_elements() == 0 and compiling_with_xla():
                 continue
             step = Step(
                 rules[target.is_table],
-                learning_rate,
+                clock.learning_rate,
                 gradient_scale=scale,
                 weight_decay=optimizer.weight_decay if target.decays else 0.0,
                 l2=optimizer.l2,
                 duplicates=optimizer.duplicates,
                 table=target.name,
-                rounding=self._rounding_key(target),
+                rounding=self._rounding_key(target, clock),
+                checked=checked,
             )
             with placed(target.device):
                 # The next update may give these rows to other keys, and waits only for the rule.
@@ -134,29 +143,20 @@ class Writer:
                     constrain(target.variable, target.constraint, rows.ids_of(gradient))
         return tf.group(written)
 
-    def _rounding_key(self, target: Target) -> tf.Tensor | None:
+    def _rounding_key(self, target: Target, clock: Clock) -> tf.Tensor | None:
         """It needs no state of its own, so a resumed run rounds as an uninterrupted one does."""
         if not is_half(target.variable.dtype):
             return None
         # A collection goes by its shards' own rows, which are the same for all copies of a table.
         ids = None if target.shard is None else target.shard.held_ids
         first, stride = (ids.start, ids.step) if isinstance(ids, range) else (0, 1)
-        step = tf.cast(self._optimizer.iterations, tf.int64)
-        return tf.stack([target.weight_index, step, first, stride])
+        with host.on_host():
+            return tf.stack([target.weight_index, tf.cast(clock.step - 1, tf.int64), first, stride])
 
-    def _learning_rate(self) -> float | tf.Tensor:
-        rate = self._optimizer.learning_rate
-        if isinstance(rate, int | float):
-            return float(rate)
-        rate = tf.cast(rate, tf.float64)
-        if rate.shape.rank not in (None, 0):
-            raise ValueError(f"`learning_rate` must be a scalar, but has shape {rate.shape}.")
-        return rate
-
-    def _count_step(self) -> None:
+    def _count_step(self, clock: Clock) -> None:
         optimizer = self._optimizer
         overwrites = optimizer.use_ema and optimizer.ema_overwrite_frequency
-        due = tf.equal((optimizer.iterations + 1) % overwrites, 0) if overwrites else None
+        due = divides(overwrites, clock.step) if overwrites else None
         optimizer.step_counter().assign_add(1, read_value=False)
         if due is not None:
             tf.cond(due, lambda: optimizer.finalize_variable_values(None), lambda: None)

@@ -12,8 +12,10 @@ import numpy as np
 import tensorflow as tf
 from keras import initializers
 
+from tf_sparse.ops import library
+from tf_sparse.ops.host import on_host
 from tf_sparse.ops.rows import compute_dtype
-from tf_sparse.storage.row_span import TableSpan
+from tf_sparse.storage.row_span import TableSpan, part_of
 
 # Changing this changes the table that a seed gives.
 _BLOCK_ELEMENTS = 1 << 18
@@ -128,23 +130,27 @@ class TableInitializer:
         self._table, self._initializer, self._processes = table, initializer, processes
         self._dtype = compute_dtype(table.array.dtype)
         self._block_rows = max(_BLOCK_ELEMENTS // table.shape[1], 1)
+        self._is_on_host = not any(map(library.is_on_gpu, table.array.variables.values()))
 
     def fill(self) -> None:
         if (constant := _constant(self._initializer)) is not None:
             self._table.fill(constant)
             return
-        for ids, values in self._draw(range(math.ceil(self._table.shape[0] / self._block_rows))):
-            self._table.write_rows(ids, values)
+        blocks = range(math.ceil(self._table.shape[0] / self._block_rows))
+        with on_host(self._is_on_host):
+            for ids, values in self._draw(blocks):
+                self._table.write_rows(ids, values)
 
     def reset(self, ids: np.ndarray) -> None:
         """Takes distinct ids in ascending order."""
         if (constant := _constant(self._initializer)) is not None:
             self._table.write_ids(ids, np.full((len(ids), self._table.shape[1]), constant))
             return
-        for drawn, values in self._draw(np.unique(ids // self._block_rows).tolist()):
-            wanted = ids[slice(*np.searchsorted(ids, [drawn.start, drawn.stop]))]
-            rows = tf.cast(tf.gather(values, wanted - drawn.start), self._table.array.dtype)
-            self._table.write_ids(wanted, rows.numpy())
+        with on_host(self._is_on_host):
+            for drawn, values in self._draw(np.unique(ids // self._block_rows).tolist()):
+                wanted = ids[slice(*np.searchsorted(ids, [drawn.start, drawn.stop]))]
+                rows = tf.cast(tf.gather(values, wanted - drawn.start), self._table.array.dtype)
+                self._table.write_ids(wanted, rows.numpy())
 
     @functools.cached_property
     def _seed(self) -> int:
@@ -177,10 +183,11 @@ class TableInitializer:
         whole = None
         with processes.together():
             if processes.is_chief:
-                drawn = self._initializer(table.shape, dtype=dtype.name)
-                whole = tf.cast(tf.convert_to_tensor(drawn), dtype)
+                with on_host():
+                    drawn = self._initializer(table.shape, dtype=dtype.name)
+                    whole = tf.cast(tf.convert_to_tensor(drawn), dtype)
                 table.check_shape(whole.shape)
         for ids in ranges:
             shape = (len(ids), table.shape[1])
-            values = tf.zeros(shape, dtype) if whole is None else whole[ids.start : ids.stop]
+            values = tf.zeros(shape, dtype) if whole is None else part_of(whole, ids)
             yield ids, processes.tensor_from_chief(values)

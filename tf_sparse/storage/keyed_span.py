@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.ops import keys as key_ids
-from tf_sparse.ops import library, rows
+from tf_sparse.ops import library
 from tf_sparse.storage import key_spread
 from tf_sparse.storage.key_index import KEY, PLACE, RECORD_FIELDS
-from tf_sparse.storage.row_span import TableSpan, pieces
+from tf_sparse.storage.row_span import TableSpan, pieces, read_variable_rows
 from tf_sparse.storage.sharded_array import ShardedArray
 
 # Sums a tensor over the processes that share a table.
@@ -99,7 +99,7 @@ class KeyedSpan(TableSpan):
 
     def rows_at(self, shard: int, records: np.ndarray) -> tf.Tensor:
         first = self.array.layout.runs(shard)[self.table_index].start
-        return rows.read(self.array.variables[shard], tf.constant(first + records[:, PLACE]))
+        return read_variable_rows(self.array.variables[shard], first + records[:, PLACE])
 
     def keys(self, add_up: AddUp) -> np.ndarray:
         """Returns all the held keys in ascending order. Every process must call this."""

@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
-from tf_sparse.ops import rows
+from tf_sparse.ops import library, rows
+from tf_sparse.ops.host import on_host
+from tf_sparse.storage.devices import placed
 from tf_sparse.storage.layout import Section
 from tf_sparse.storage.sharded_array import ShardedArray
 
@@ -27,6 +31,33 @@ def pieces(count: int, *row_shape: int) -> Iterator[range]:
 
 def as_tensor(ids: range) -> tf.Tensor:
     return tf.range(ids.start, max(ids.start, ids.stop), ids.step, dtype=tf.int64)
+
+
+def _beside(variable: tf.Variable) -> AbstractContextManager[None]:
+    """Eager tensors are made on the default device, which a host table has no need to visit."""
+    return on_host(not library.is_on_gpu(variable))
+
+
+def _as_ids(ids: range | np.ndarray) -> tf.Tensor:
+    return as_tensor(ids) if isinstance(ids, range) else tf.constant(ids, tf.int64)
+
+
+def read_variable_rows(variable: tf.Variable, ids: range | np.ndarray) -> tf.Tensor:
+    with _beside(variable):
+        return rows.read(variable, _as_ids(ids))
+
+
+def write_variable_rows(
+    variable: tf.Variable, ids: range | np.ndarray, values: tf.Tensor | ArrayLike
+) -> None:
+    with _beside(variable):
+        rows.write(variable, _as_ids(ids), tf.convert_to_tensor(values))
+
+
+def part_of(source: Any, ids: range) -> Any:
+    """Slices a tensor where it lies: any other device would first be sent all of it."""
+    with placed(source.device if isinstance(source, tf.Tensor) else None):
+        return source[ids.start : ids.stop]
 
 
 class RowSpan:
@@ -55,16 +86,18 @@ class RowSpan:
         with tf.init_scope():
             for variable, shard_rows, _ in self._local_parts(range(self.shape[0])):
                 for piece in pieces(len(shard_rows), *self.shape[1:]):
-                    targets = as_tensor(shard_rows[piece.start : piece.stop])
-                    rows.write(variable, targets, tf.constant(value, tf.float64))
+                    write_variable_rows(
+                        variable, shard_rows[piece.start : piece.stop], np.float64(value)
+                    )
 
     def write_rows(self, ids: range, values: tf.Tensor | np.ndarray) -> None:
         """Overwrites those of the rows that this process holds, in place to keep huge pages."""
         if not tf.is_tensor(values):
             values = np.asarray(values, self.array.dtype.as_numpy_dtype)
         for variable, shard_rows, positions in self._local_parts(ids):
-            part = values if len(shard_rows) == len(ids) else values[positions]
-            rows.write(variable, as_tensor(shard_rows), tf.convert_to_tensor(part))
+            with _beside(variable):
+                part = values if len(shard_rows) == len(ids) else values[positions]
+            write_variable_rows(variable, shard_rows, part)
 
     def check_shape(self, shape: Sequence[int]) -> None:
         if tuple(shape) != self.shape:
@@ -78,7 +111,7 @@ class RowSpan:
         self.check_shape(source.shape)
         for piece in pieces(*self.shape):
             if self.holds_any(piece):
-                self.write_rows(piece, source[piece.start : piece.stop])
+                self.write_rows(piece, part_of(source, piece))
         self.array.notify_written()
 
     def read(self) -> np.ndarray:
@@ -87,7 +120,7 @@ class RowSpan:
         for variable, shard_rows, positions in self._local_parts(range(self.shape[0])):
             for piece in pieces(len(shard_rows), *self.shape[1:]):
                 part = slice(piece.start, piece.stop)
-                result[positions][part] = rows.read(variable, as_tensor(shard_rows[part]))
+                result[positions][part] = read_variable_rows(variable, shard_rows[part])
         return result
 
 
@@ -115,7 +148,7 @@ class TableSpan(RowSpan):
     def read_from_shard(self, shard: int, start: int, count: int) -> tf.Tensor:
         """Returns `count` of the table's rows in a local shard, from the `start`th of them on."""
         first = self.array.layout.runs(shard)[self.table_index].start + start
-        return rows.read(self.array.variables[shard], as_tensor(range(first, first + count)))
+        return read_variable_rows(self.array.variables[shard], range(first, first + count))
 
     def local_rows(self, ids: np.ndarray) -> Iterator[tuple[tf.Variable, np.ndarray, np.ndarray]]:
         """Yields each local variable with some of the ids, its rows, and a mask of those ids."""
@@ -130,4 +163,4 @@ class TableSpan(RowSpan):
         """Overwrites the rows of distinct ids, in every copy that this process holds."""
         values = np.asarray(values, self.array.dtype.as_numpy_dtype)
         for variable, shard_rows, held in self.local_rows(ids):
-            rows.write(variable, tf.constant(shard_rows), tf.constant(values[held]))
+            write_variable_rows(variable, shard_rows, values[held])

@@ -5,6 +5,7 @@ What they store is the whole array in order of stack id, so that it loads under 
 
 import json
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import keras
@@ -13,8 +14,9 @@ import tensorflow as tf
 
 from tf_sparse.internals import call_stack
 from tf_sparse.internals.hooks import VariableHooks
-from tf_sparse.ops import rows
-from tf_sparse.storage.row_span import RowSpan, as_tensor, pieces
+from tf_sparse.ops.host import on_host
+from tf_sparse.storage.devices import placed
+from tf_sparse.storage.row_span import RowSpan, as_tensor, part_of, pieces, write_variable_rows
 from tf_sparse.storage.sharded_array import ShardedArray
 
 # What an optimizer may be given to update.
@@ -98,20 +100,27 @@ class Shard(VariableHooks):
         array.stock_optimizers.add(optimizer)
         return False
 
+    def _beside(self) -> AbstractContextManager[None]:
+        """Reading ends in an op on the default device, which would take a host table to a GPU."""
+        return placed(self.variable.device)
+
     def __repr__(self) -> str:
         if not self.array.keys:
-            return super().__repr__()
+            with self._beside():
+                return super().__repr__()
         return f"<Variable path={self.path}, shape={self.shape}, dtype={self.dtype}, rows by key>"
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         self.array.require_fixed("reading its variable", _BY_KEY)
-        return super().__array__(*args, **kwargs)
+        with self._beside():
+            return super().__array__(*args, **kwargs)
 
     def numpy(self) -> np.ndarray:
         if self.array.keys and call_stack.stock_optimizer_is_storing():
             return np.zeros(self._PLACEHOLDER_SHAPE, "float32")
         self.array.require_fixed("`get_weights` or `numpy`", _BY_KEY)
-        values = super().numpy()
+        with self._beside():
+            values = super().numpy()
         ordinary = self.array.is_one_variable and isinstance(self.held_ids, range)
         return values if ordinary else shard_values(values, self.held_ids)
 
@@ -133,12 +142,13 @@ class Shard(VariableHooks):
                 f"{source}. `set_weights` takes what `get_weights` returned under the same "
                 "sharding; otherwise use the layer's `get_table` and `set_table`."
             )
-        return super().assign(value)
+        with on_host(tf.executing_eagerly()):  # `store` moves it in pieces
+            return super().assign(value)
 
     def store(self, value: tf.Tensor) -> None:
         if tf.executing_eagerly():
             for piece in pieces(*self.shape):
-                rows.write(self.variable, as_tensor(piece), value[piece.start : piece.stop])
+                write_variable_rows(self.variable, piece, part_of(value, piece))
         else:
             self.variable.assign(value)
         self.array.notify_written()

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tf_sparse.internals.graphs import compiling_with_xla
 from tf_sparse.ops.autodiff import Backward, attach_slices
+from tf_sparse.ops.host import on_host
 from tf_sparse.ops.picked import Picked, dense_shape
 from tf_sparse.ops.rows import Gradient
 from tf_sparse.transport.stack import Request, Stack, StackShard
@@ -84,17 +85,20 @@ def _attach(
 def _slices(
     stack: Stack, receiver: StackShard | None, request: Request, upstream: list[tf.Tensor]
 ) -> list[tf.IndexedSlices]:
-    ids = tf.identity(request.ids)  # this may be another graph than the lookup's
     bags, present, shape = request.bags, request.present, stack.array.gradient_shape()
-    if bags is not None:
-        picked = Picked(upstream, bags.numbers, bags.scales)
-    else:
-        picked = Picked(upstream, tf.range(tf.size(ids)))
+    with on_host():
+        ids = tf.identity(request.ids)  # this may be another graph than the lookup's
+        if bags is not None:
+            picked = Picked(upstream, bags.numbers, bags.scales)
+        else:
+            picked = Picked(upstream, tf.range(tf.size(ids)))
     if receiver is None and (len(stack.shards) > 1 or present is not None):
         return _slices_by_shard(stack, ids, present, picked)
     if present is not None:
-        kept = tf.where(present)[:, 0]
-        return [picked.take(kept).slices(tf.gather(ids, kept), shape)]
+        with on_host():
+            kept = tf.where(present)[:, 0]
+            ids = tf.gather(ids, kept)
+        return [picked.take(kept).slices(ids, shape)]
     if bags is None:
         return [tf.IndexedSlices(upstream[0], ids, dense_shape(shape))]
     return [picked.slices(ids, shape)]
@@ -111,7 +115,9 @@ def _slices_by_shard(
             rows = tf.where(tf.equal(positions, position), rows, shard.shape[0])
             slices.append(picked.slices(rows, shard.shape))
         return slices
-    for shard, own in zip(stack.shards, stack.split_by_shard(ids, present), strict=False):
+    with on_host():
+        positions = stack.split_by_shard(ids, present)
+    for shard, own in zip(stack.shards, positions, strict=False):
         rows = stack.index.rows_of(tf.gather(ids, own), shard.index)
         slices.append(picked.take(own).slices(rows, shard.shape))
     return slices

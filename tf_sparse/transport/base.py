@@ -16,6 +16,7 @@ from tf_sparse.internals import call_stack, graphs
 from tf_sparse.ops import checks, keys, library
 from tf_sparse.ops.autodiff import handle_for_reading
 from tf_sparse.ops.back_end import BackEnd
+from tf_sparse.ops.host import HOST, on_host
 from tf_sparse.ops.merge import unique
 from tf_sparse.ops.picked import Picked, scales_input
 from tf_sparse.ops.rounding import is_half
@@ -59,7 +60,7 @@ class Transport(abc.ABC):
 
     def host_devices(self) -> DeviceMap:
         """Returns the holders of a table that has `placement="host"`."""
-        return dataclasses.replace(self.devices, devices=("/device:CPU:0",))
+        return dataclasses.replace(self.devices, devices=(HOST,))
 
     def host_lookup_device(self) -> str | None:
         """Returns where the lookups of such a table run, or None for the caller's device."""
@@ -160,14 +161,15 @@ class Transport(abc.ABC):
         self, stack: Stack, request: Request, wire: Wire, back_end: BackEnd
     ) -> Picked:
         """Returns the encoded rows of distinct ids."""
-        return gather.gather_at_owners(stack, _checked(request), wire, back_end)
+        return gather.gather_at_owners(stack, _checked(request, back_end), wire, back_end)
 
     def _look_up_rows(self, stack: Stack, request: Request, back_end: BackEnd) -> tf.Tensor:
         ids, present = request.ids, request.present
-        positions = None if present is None else tf.where(present)
-        ids = ids if positions is None else tf.gather_nd(ids, positions)
-        if not stack.array.keys:  # a bad id may be reported only later, by all workers at once
-            ids = tf.maximum(ids, 0)
+        with on_host():
+            positions = None if present is None else tf.where(present)
+            ids = ids if positions is None else tf.gather_nd(ids, positions)
+            if not stack.array.keys:  # a bad id may be reported only later, by all workers at once
+                ids = tf.maximum(ids, 0)
         wanted = request._replace(ids=ids, present=None)
         found = self._fetch(stack, wanted, back_end).values()
         (found,) = with_gradient(stack, self._receiver(stack), wanted, [found])
@@ -181,14 +183,14 @@ class Transport(abc.ABC):
                 f"Inside tf.vectorized_map, '{stack.array.path}' cannot be looked up in a loop, a "
                 "branch or a tf.function. Call the layer directly, or on the whole batch."
             )
-        request = _checked(request)
+        request = _checked(request, BackEnd.MAPPED)
         found = self._gather_here(stack, request, BackEnd.MAPPED)
         return with_mapped_gradient(stack, self._receiver(stack), request, found)
 
     # The parts of a lookup.
 
     def _gather_here(self, stack: Stack, request: Request, back_end: BackEnd) -> tf.Tensor:
-        found = gather.gather(stack, _checked(request), back_end)
+        found = gather.gather(stack, _checked(request, back_end), back_end)
         return tf.cast(found, stack.compute_dtype)
 
     def _fetch(self, stack: Stack, request: Request, back_end: BackEnd) -> Picked:
@@ -211,6 +213,7 @@ class Transport(abc.ABC):
             "shapes": bags.shapes,
             "ranks": bags.ranks,
             "num_outputs": len(bags.ranks),
+            "checked": True,
         }
         if not self._pools_in_place(stack):
             found = self._fetch(stack, request, BackEnd.KERNEL)
@@ -229,11 +232,11 @@ class Transport(abc.ABC):
         return with_gradient(stack, self._receiver(stack), request, sums, rows_found)
 
 
-def _checked(request: Request) -> Request:
+def _checked(request: Request, back_end: BackEnd) -> Request:
     """Returns the request with ids that exist only once its conditions have held."""
     if not request.conditions:
         return request
-    with tf.control_dependencies(checks.enforce(request.conditions)):
+    with on_host(back_end.is_ordinary), tf.control_dependencies(checks.enforce(request.conditions)):
         return request._replace(ids=tf.identity(request.ids), conditions=[])
 
 

@@ -7,7 +7,9 @@ from tf_sparse.internals.graphs import in_control_flow
 from tf_sparse.ops import library
 from tf_sparse.ops.autodiff import handle_for_reading
 from tf_sparse.ops.back_end import BackEnd
+from tf_sparse.ops.host import on_host
 from tf_sparse.ops.picked import Picked
+from tf_sparse.ops.vouched import vouch
 from tf_sparse.storage.devices import placed
 from tf_sparse.transport.stack import Request, Stack, StackShard
 
@@ -21,6 +23,8 @@ def read_rows(
         found = library.kernels.tf_sparse_read_keys(handle, rows, training, shard.array.dtype)
         found.set_shape(rows.shape.concatenate(shard.array.row_shape))
         return found
+    if back_end.is_ordinary:
+        vouch(rows, shard.shape[0])
     if back_end is BackEnd.EXPORT or shard.stack.has_stand_ins or not in_control_flow():
         # Gathering from the `tf.Variable` reads only these rows; a Keras op would read them all.
         return tf.gather(shard.value, rows)
@@ -42,26 +46,27 @@ def gather(stack: Stack, request: Request, back_end: BackEnd) -> tf.Tensor:
         return read(stack.shards[0], ids)
     if back_end in (BackEnd.XLA, BackEnd.MAPPED):
         return _gather_with_fixed_shapes(stack, ids, present, back_end)
-    positions = stack.split_by_shard(ids, present)
+    with on_host(back_end.is_ordinary):
+        positions = stack.split_by_shard(ids, present)
+        asked = [tf.gather(ids, own) for own in positions[:-1]]
     row_shape = stack.array.row_shape
-    found = [
-        read(shard, tf.gather(ids, own))
-        for shard, own in zip(stack.shards, positions, strict=False)
-    ]
+    found = list(map(read, stack.shards, asked))
     found.append(tf.zeros([tf.size(positions[-1]), *row_shape], stack.array.dtype))
     return tf.ensure_shape(tf.dynamic_stitch(positions, found), [None, *row_shape])
 
 
 def gather_at_owners(stack: Stack, request: Request, wire: Wire, back_end: BackEnd) -> Picked:
     """Sends each id to its shard's device, which finds and encodes the row. They stay apart."""
-    positions = stack.split_by_shard(request.ids)[:-1]
+    with on_host():
+        positions = stack.split_by_shard(request.ids)[:-1]
+        asked = [tf.gather(request.ids, own) for own in positions]
+        picks = tf.math.invert_permutation(tf.concat(positions, 0))
     found = []
-    for shard, own in zip(stack.shards, positions, strict=True):
-        asked = tf.gather(request.ids, own)
+    for shard, own in zip(stack.shards, asked, strict=True):
         with placed(shard.variable.device):
-            rows = stack.index.rows_of(asked, shard.index)
+            rows = stack.index.rows_of(own, shard.index)
             found.append(wire.encode(read_rows(shard, rows, back_end, request.training)))
-    return Picked(found, tf.math.invert_permutation(tf.concat(positions, 0)))
+    return Picked(found, picks)
 
 
 def _gather_with_fixed_shapes(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_sparse.ops import checks
+from tf_sparse.ops.host import on_host
 from tf_sparse.ops.keys import ANY_KEY
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import Gradient
@@ -48,13 +49,13 @@ def by_shard(stack: Stack, gradients: Sequence[Gradient | None]) -> list[tf.Inde
     slices, conditions = joined(stack, gradients)
     ids = slices.indices
     if conditions:
-        with tf.control_dependencies(checks.enforce(conditions)):
-            slices = tf.IndexedSlices(slices.values, ids := tf.identity(ids))
+        slices = tf.IndexedSlices(slices.values, ids := checks.once_held(conditions, ids))
     if len(stack.shards) == 1:
         return [slices]
     picked = Picked.behind(slices, ANY_KEY) or Picked([slices.values], tf.range(tf.size(ids)))
     shape = stack.array.gradient_shape()
-    return [
-        picked.take(own).slices(tf.gather(ids, own), shape)
-        for own in stack.split_by_shard(ids)[:-1]
-    ]
+    with on_host():
+        return [
+            picked.take(own).slices(tf.gather(ids, own), shape)
+            for own in stack.split_by_shard(ids)[:-1]
+        ]

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.internals.graphs import in_control_flow
+from tf_sparse.ops import library
 from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.storage.devices import DeviceMap
 from tf_sparse.transport.backward import with_gradient
@@ -62,6 +63,9 @@ class LocalTransport(Transport):
         found = self._gather_here(stack, request, back_end)
         # TensorFlow's own gradient would be rounded to a half-precision table's dtype.
         is_stock = stack.array.dtype == stack.compute_dtype and not stack.array.keys
+        if len(stack.shards) > 1 or request.present is not None:
+            # That of a stitch would copy each part's positions from a GPU to the host.
+            is_stock &= not (back_end.is_ordinary and library.sees_gpu())
         if is_stock and not in_control_flow():
             return found
         return with_gradient(stack, self._receiver(stack), request, [found])[0]

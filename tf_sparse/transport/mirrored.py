@@ -15,6 +15,7 @@ from tf_sparse.cluster.processes import Processes
 from tf_sparse.cluster.remainder import Remainder
 from tf_sparse.cluster.replicas import Replicas
 from tf_sparse.ops import checks
+from tf_sparse.ops.host import on_host
 from tf_sparse.ops.merge import Merged
 from tf_sparse.ops.picked import Picked
 from tf_sparse.storage.devices import DeviceMap, placed
@@ -110,7 +111,8 @@ class MirroredTransport(Transport):
         by_key = stack.array.keys is not None
         counted = options.counts_occurrences or by_key
         arrived = self._send_to_owners(stack, parts, conditions, counted)
-        positions = stack.split_by_shard(arrived.ids) if len(stack.shards) > 1 else [None]
+        with on_host():
+            positions = stack.split_by_shard(arrived.ids) if len(stack.shards) > 1 else [None]
         updates = []
         for shard, destination, own in zip(
             stack.shards, weight.destinations, positions, strict=False
@@ -129,7 +131,5 @@ class MirroredTransport(Transport):
         for matrix in joined.rows.matrices:
             with placed(matrix.device):
                 encoded.append(stack.wire.encode(matrix))
-        with tf.control_dependencies(checks.enforce(conditions)):
-            return Arrived(
-                tf.identity(joined.ids), Picked(encoded, joined.rows.picks), joined.counts
-            )
+        ids = checks.once_held(conditions, joined.ids)
+        return Arrived(ids, Picked(encoded, joined.rows.picks), joined.counts)

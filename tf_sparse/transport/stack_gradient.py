@@ -7,8 +7,10 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
-from tf_sparse.ops import checks
-from tf_sparse.ops.merge import Merged, merge
+from tf_sparse.ops import checks, library
+from tf_sparse.ops.back_end import BackEnd
+from tf_sparse.ops.host import on_host
+from tf_sparse.ops.merge import Merged, merge, unique
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import Gradient
 from tf_sparse.storage.devices import placed
@@ -46,18 +48,26 @@ class StackGradient:
         conditions = []
         slices = parts[0]
         if len(parts) > 1 or not Picked.behind(slices, count):
-            ids = tf.concat([tf.cast(part.indices, tf.int64) for part in parts], 0)
             values = tf.concat([tf.cast(part.values, stack.compute_dtype) for part in parts], 0)
+            with on_host():
+                ids = tf.concat([tf.cast(part.indices, tf.int64) for part in parts], 0)
+                # A bad id is reported later, by all workers at once.
+                slices = tf.IndexedSlices(values, tf.where(checks.in_range(ids, count), ids, 0))
             conditions = checks.check_slices(tf.IndexedSlices(values, ids), count, path)
-            # A bad id is reported later, by all workers at once.
-            slices = tf.IndexedSlices(values, tf.where(checks.in_range(ids, count), ids, 0))
         return cls(_merged(stack, slices), conditions)
 
 
 def _merged(stack: Stack, slices: tf.IndexedSlices) -> Merged:
     count, *row_shape = stack.array.gradient_shape()
-    merged = merge(slices, count, stack.array.path)
-    return merged._replace(sums=tf.ensure_shape(merged.sums, [None, *row_shape]))
+    with placed(stack.lookup_device):
+        merged = merge(slices, count, stack.array.path)
+        sums = tf.ensure_shape(merged.sums, [None, *row_shape])
+    if library.is_on_gpu(stack.shards[0].variable) and library.has_kernel(sums.dtype):
+        # The host routes the rows, and need not wait for the GPU to learn which they are.
+        with on_host():
+            ids = unique(tf.cast(slices.indices, tf.int64), BackEnd.KERNEL)[0]
+        merged = merged._replace(ids=ids)
+    return merged._replace(sums=sums)
 
 
 def unmoved_updates(weights: Sequence[WeightGradient[D]]) -> list[Update[D]]:
@@ -82,15 +92,19 @@ class Arrived(NamedTuple):
 
     @classmethod
     def join(cls, parts: Sequence[Merged]) -> "Arrived":
-        ids, counts = tf.concat([p.ids for p in parts], 0), tf.concat([p.counts for p in parts], 0)
-        return cls(ids, Picked([part.sums for part in parts], tf.range(tf.size(ids))), counts)
+        with on_host():
+            ids = tf.concat([part.ids for part in parts], 0)
+            picks = tf.range(tf.size(ids))
+        counts = tf.concat([part.counts for part in parts], 0)
+        return cls(ids, Picked([part.sums for part in parts], picks), counts)
 
     def take(self, positions: tf.Tensor | None) -> "Arrived":
         """None takes all."""
         if positions is None:
             return self
-        ids, counts = tf.gather(self.ids, positions), tf.gather(self.counts, positions)
-        return Arrived(ids, self.rows.take(positions), counts)
+        with on_host():
+            ids = tf.gather(self.ids, positions)
+        return Arrived(ids, self.rows.take(positions), tf.gather(self.counts, positions))
 
 
 def split_off_replicated(
@@ -128,6 +142,8 @@ def update_for_shard(
 ) -> tuple[tf.IndexedSlices, tf.Tensor]:
     """Turns the ids that a shard is due into its rows. Returns their slices and their counts."""
     stack = shard.stack
+    if len(stack.shards) > 1 and library.is_on_gpu(shard.variable):  # CPUs share their memory
+        arrived = arrived._replace(rows=arrived.rows.trimmed())
     with placed(shard.variable.device):
         rows, counts = stack.index.rows_of(arrived.ids, shard.index), arrived.counts
         decoded = [stack.wire.decode(m, stack.compute_dtype) for m in arrived.rows.matrices]
@@ -140,4 +156,5 @@ def update_for_shard(
         first = tf.size(replicated.ids)
         picks = tf.concat([tf.range(first), first + values.picks], 0)
         values = Picked([replicated.sums, *values.matrices], picks)
-    return values.slices(rows, stack.array.gradient_shape(shard.index)), counts
+    with placed(shard.variable.device):
+        return values.slices(rows, stack.array.gradient_shape(shard.index)), counts

@@ -1,7 +1,8 @@
 // Stands in for cc/gpu/runtime.cu when the kernels run on the host. Work is done as it is enqueued.
 
+#include "cc/tests/gpu/host_runtime.h"
+
 #include <algorithm>
-#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <numeric>
@@ -30,19 +31,16 @@ void InclusiveSum(Queue& queue, int64_t* values, int64_t count) {
   if (queue.ok()) std::partial_sum(values, values + count, values);
 }
 
-// Lets a test see that TensorFlow chose these kernels.
-extern "C" {
-__attribute__((visibility("default"))) std::atomic<int> tf_sparse_host_calls{0};
-}
-
-void Queue::Activate() { ++tf_sparse_host_calls; }
+void Queue::Activate() {}
 
 void Queue::Fill(void* to, uint8_t byte, size_t bytes) {
   if (ok()) std::memset(to, byte, bytes);
 }
 
 void Queue::Copy(void* to, const void* from, size_t bytes) {
-  if (ok()) std::memcpy(to, from, bytes);
+  if (!ok()) return;
+  if (before_copy) before_copy(to, from, bytes);
+  std::memcpy(to, from, bytes);
 }
 
 std::function<void()> Queue::Mark() {

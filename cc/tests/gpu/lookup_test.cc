@@ -1,4 +1,4 @@
-// The GPU core's de-duplication and pooling, against plain loops.
+// The GPU core's de-duplication, pooling and writing of rows, against plain loops.
 
 #include <map>
 
@@ -116,6 +116,49 @@ TEST(PoolReportsWhatIsOutOfRangeOrOrder) {
                                 2, {{{sums.data(), 3}}, 1});
     queue.Finish();
     CHECK(report->bad_index == 1);
+  }
+}
+
+TEST(PoolFindsRowsAmongManyMatrices) {
+  constexpr int kParts = 70;
+  const Array<float> values(ExactFloats(kParts)), sums(kParts);
+  const Array<int32_t> picks(kParts);
+  Matrices table{{}, 1};
+  for (int i = 0; i < kParts; ++i) {
+    picks[i] = kParts - 1 - i;
+    table.parts.push_back({values.data() + picks[i], 1});
+  }
+  TestQueue queue;
+  Pool(queue, table, picks.data(), nullptr, nullptr, kParts, {{{sums.data(), kParts}}, 1});
+  queue.Finish();
+  CHECK(sums.values() == values.values());
+}
+
+template <class Word>
+void CheckWrite(int64_t width, int offset, bool repeats) {
+  constexpr int64_t kRows = 9;
+  const Array<int64_t> ids(std::vector<int64_t>{8, -1, 0, kRows, 3, INT64_MAX});
+  std::vector<Word> expected(kRows * width, 7), given(repeats ? 1 : ids.size() * width);
+  for (Word& word : given) word = generator();
+  const Array<Word> array(expected, offset), values(given);
+  for (int64_t i : {0, 2, 4}) {
+    for (int64_t k = 0; k < width; ++k)
+      expected[ids[i] * width + k] = given[repeats ? 0 : i * width + k];
+  }
+  TestQueue queue;
+  WriteRows(queue,
+            {array.data(), kRows, width, sizeof(Word), ids.data(), 6, values.data(), repeats});
+  queue.Finish();
+  CHECK(array.values() == expected);
+}
+
+TEST(WritesRowsOfEveryElementSize) {
+  for (int64_t width : {1, 6, 8, 385, 392}) {
+    for (int variant = 0; variant < 4; ++variant) {
+      CheckWrite<uint16_t>(width, variant / 2, variant % 2);
+      CheckWrite<uint32_t>(width, variant / 2, variant % 2);
+      CheckWrite<uint64_t>(width, variant / 2, variant % 2);
+    }
   }
 }
 

@@ -47,10 +47,10 @@ class Accumulator:
             listed = self.forget_touched_rows()
         else:
             listed = rows.write(self._touched, None, tf.concat([self._touched, ids], 0))
-        added = [
-            tf.raw_ops.ResourceScatterAdd(resource=total.handle, indices=ids, updates=values)
-            for total, values in ((self._sums, gradient.sums), (self._counts, gradient.counts))
-        ]
+        added = (
+            rows.add(self._sums, ids, gradient.sums),
+            rows.add(self._counts, ids, gradient.counts),
+        )
         return tf.group(added, listed)
 
     def take(self, dense: bool, duplicates: str) -> Gradient:
@@ -76,8 +76,10 @@ class Accumulator:
 
     def _take_list(self, touched: tf.Variable) -> tf.Tensor:
         # Sorted like the scan, so that a norm adds up in the same order after resuming.
-        ids = tf.cond(self._incomplete, self._scan, lambda: tf.sort(tf.unique(touched).y))
-        ids = tf.boolean_mask(ids, rows.read(self._counts, ids) > 0)  # less any that were reset
+        ids = tf.cond(self._incomplete, self._scan, lambda: tf.sort(touched))
+        is_first = tf.not_equal(ids, tf.concat([[-1], ids], 0)[:-1])
+        # A row that was reset since has no count.
+        ids = tf.boolean_mask(ids, is_first & (rows.read(self._counts, ids) > 0))
         rows.write(touched, None, tf.zeros([0], tf.int64))
         self._incomplete.assign(False)
         return ids

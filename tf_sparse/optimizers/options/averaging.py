@@ -4,6 +4,7 @@ While a row stays at w for k steps, its average moves from a to w + momentum^k (
 records the step that its average dates from, and catches up just before the row is next written.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,9 +12,15 @@ import keras
 import tensorflow as tf
 
 from tf_sparse.internals.graphs import compiling_with_xla
-from tf_sparse.ops import rows
+from tf_sparse.ops import library, rows
+from tf_sparse.storage.devices import placed
 from tf_sparse.storage.row_span import pieces
-from tf_sparse.storage.shard import Shard
+from tf_sparse.storage.shard import Shard, Weight, name_of
+
+_SWAPS_ON_THE_GPU = (
+    "SwapEMAWeights takes all of '{}' to the GPU, though the table is on the host. If it does not "
+    "fit, leave the callback out: `fit` still ends with the averaged weights."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +70,7 @@ class CurrentAverages:
     """Stands in for Keras's list of averages, and brings each up to date as it is read."""
 
     def __init__(
-        self, entries: Sequence[tuple[keras.Variable | None, list[MovingAverage]]]
+        self, entries: Sequence[tuple[Weight, keras.Variable | None, list[MovingAverage]]]
     ) -> None:
         self._entries = entries
 
@@ -71,7 +78,7 @@ class CurrentAverages:
         return len(self._entries)
 
     def __getitem__(self, index: int) -> keras.Variable | None:
-        variable, copies = self._entries[index]
+        weight, variable, copies = self._entries[index]
         if isinstance(variable, Shard):
             variable.array.require_fixed("SwapEMAWeights", "the averages that `fit` ends with")
         if isinstance(variable, Shard) and variable.array.devices.beside_distributed_variables:
@@ -79,8 +86,15 @@ class CurrentAverages:
                 "SwapEMAWeights cannot swap a table that a strategy shards. Leave it out: `fit` "
                 "still ends with the averaged weights."
             )
+        if (
+            isinstance(variable, Shard)
+            and library.sees_gpu()
+            and not library.is_on_gpu(variable.variable)
+        ):
+            warnings.warn(_SWAPS_ON_THE_GPU.format(name_of(weight)), stacklevel=2)
         for copy in copies:
-            copy.catch_up(None)
+            with placed(copy.weights.device):
+                copy.catch_up(None)
         return variable
 
     def __iter__(self) -> Iterator[keras.Variable | None]:

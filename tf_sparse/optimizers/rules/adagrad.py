@@ -88,7 +88,7 @@ class SparseAdagrad(SparseOptimizer):
     def _slots(self, is_table: bool) -> list[Slot]:
         return [Slot("accumulator", self.initial_accumulator_value, self.row_wise and is_table)]
 
-    def _rule(self, is_table: bool) -> AdagradRule:
+    def _rule(self, is_table: bool, step: tf.Tensor) -> AdagradRule:
         return AdagradRule(self.epsilon, self.epsilon_inside_sqrt, self.row_wise and is_table)
 
     def get_config(self) -> dict[str, Any]:

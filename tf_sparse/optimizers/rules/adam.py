@@ -115,8 +115,7 @@ class SparseAdam(SparseOptimizer):
             slots.append(Slot.of_counts("steps"))
         return slots
 
-    def _rule(self, is_table: bool) -> AdamRule:
-        step = tf.cast(self.iterations, tf.float64) + 1
+    def _rule(self, is_table: bool, step: tf.Tensor) -> AdamRule:
         return AdamRule(
             self.beta_1, self.beta_2, self.epsilon, step, self.amsgrad, self._per_row(is_table)
         )

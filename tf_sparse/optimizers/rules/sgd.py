@@ -81,7 +81,7 @@ class SparseSGD(SparseOptimizer):
     def _slots(self, is_table: bool) -> list[Slot]:
         return [Slot("momentum")] if self.momentum else []
 
-    def _rule(self, is_table: bool) -> SgdRule:
+    def _rule(self, is_table: bool, step: tf.Tensor) -> SgdRule:
         return SgdRule(self.momentum, self.nesterov)
 
     def get_config(self) -> dict[str, Any]:

@@ -1,0 +1,327 @@
+"""Whole models on the stand-in GPUs, beside the CPU. gpu/test_stand_in.py runs this with pytest."""
+
+import functools
+import warnings
+
+import gpu_models as models
+import keras
+import numpy as np
+import pytest
+import stand_in
+import tensorflow as tf
+from gpu_models import BATCH, FIXED_KINDS, KINDS, OPTIONS, ROWS, WIDTH
+from helpers import mirrored
+from tensorflow.python.framework.config import disable_op_determinism
+from twins import assert_alike
+
+import tf_sparse
+from tf_sparse.layers import served
+from tf_sparse.layers.base import tables_of
+from tf_sparse.ops import library
+
+MIB = 2**20
+
+
+@pytest.fixture(autouse=True)
+def no_faults():
+    """The counters name each input in the wrong memory, and each stock op that could overflow."""
+    with stand_in.counting():
+        yield
+
+
+@pytest.fixture(params=["kernels", "portable"])
+def form(request, monkeypatch):
+    monkeypatch.setattr(library, "cuda_works", lambda: request.param == "kernels")
+    return request.param
+
+
+class Steps(keras.callbacks.Callback):
+    """Has the counters of each step after the first two, which trace and start the state."""
+
+    def __init__(self):
+        self.counters = []
+
+    def on_train_batch_begin(self, batch, logs=None):
+        stand_in.take_counters()
+
+    def on_train_batch_end(self, batch, logs=None):
+        counters = stand_in.take_counters()
+        self.counters += [counters] * (batch > 1)
+
+    def most(self, name):
+        return max(counters[name] for counters in self.counters)
+
+
+def counted_fit(model):
+    models.fit(model, callbacks=[steps := Steps()])
+    return steps
+
+
+def outcome(model):
+    return [*models.contents(model), model.evaluate(*models.data(), BATCH, verbose=0)]
+
+
+@functools.cache
+def on_cpu(kinds, option):
+    with tf.device("CPU:0"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "sees_gpu", lambda: False)
+        model = models.build(kinds, OPTIONS[option]())
+        assert counted_fit(model).most("largest allocation") == 0
+        return outcome(model)
+
+
+@functools.cache
+def copies_of_keras(scales_loss=False, mirrored=False):
+    """It fetches the logs, and its own branches fetch their predicates."""
+    with (stand_in.mirrored() if mirrored else tf.distribute.get_strategy()).scope():
+        layers = [
+            keras.layers.Embedding(ROWS, WIDTH),
+            keras.layers.Flatten(),
+            keras.layers.Dense(1),
+        ]
+        model = keras.Sequential([keras.Input((3,), dtype="int64"), *layers])
+        optimizer = keras.optimizers.SGD()
+        wrapped = keras.optimizers.LossScaleOptimizer(optimizer) if scales_loss else optimizer
+        model.compile(wrapped, "mse", jit_compile=False)
+    return counted_fit(model).most("copies to host")
+
+
+def assert_nothing_follows_the_table(steps):
+    """The smallest array that does has more than a byte for each row."""
+    assert 0 < steps.most("largest allocation") < ROWS and steps.most("largest copy") < ROWS
+
+
+def assert_took(form, steps):
+    applied = [name for own in steps.counters for name in own if name.startswith("op TfSparseAppl")]
+    assert bool(applied) == (form == "kernels")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_each_kind_of_table(kind, form):
+    model = models.build([kind], OPTIONS["adam"]())
+    steps = counted_fit(model)
+    assert_took(form, steps)
+    # The portable form rounds with other random bits: by up to bfloat16's spacing, at each step.
+    rounds = kind == "half" and form == "portable"
+    assert_alike(outcome(model), on_cpu((kind,), "adam"), models.STEPS * 2**-8 if rounds else 1e-5)
+    assert_nothing_follows_the_table(steps)
+    if form == "kernels" and kind != "double":
+        assert steps.most("copies to host") <= copies_of_keras() + 2 + 2
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_training_with_each_option(option, form):
+    kinds = "plain", "host_bags", "dynamic"
+    model = models.build(kinds, OPTIONS[option]())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        steps = counted_fit(model)
+    assert_took(form, steps)
+    assert_alike(outcome(model), on_cpu(kinds, option))
+    warned = any("copies a whole array" in str(warning.message) for warning in caught)
+    assert warned == (form == "portable" and option in models.WITH_INTEGER_STATE)
+    if warned:
+        assert steps.most("largest copy") == 8 * ROWS
+    elif option != "ema_overwrite":  # which searches the table, and says so
+        assert_nothing_follows_the_table(steps)
+
+
+@pytest.mark.parametrize("option", [option for option in OPTIONS if option != "ema_overwrite"])
+def test_a_training_step_seldom_waits_for_the_gpu(option):
+    steps = counted_fit(models.build(["plain"], OPTIONS[option]()))
+    assert steps.most("copies to host") <= copies_of_keras(option == "loss_scale") + 2 + 2
+
+
+def test_more_layers_do_not_wait_more():
+    copies = [
+        counted_fit(models.build(kinds, OPTIONS["adam"]())).most("copies to host")
+        for kinds in (["plain"], ["plain", "sharded", "zeros", "bags", "half", "collection"])
+    ]
+    assert copies == [copies_of_keras() + 1] * 2
+
+
+def test_two_gpus(form):
+    kinds = "plain", "sharded_bags", "host", "collection", "dynamic"
+    with stand_in.mirrored().scope():
+        model = models.build(kinds, OPTIONS["global_clipnorm"]())
+    assert [w.value.device[-5:] for w in model.get_layer("plain").weights] == ["GPU:0", "GPU:1"]
+    assert_nothing_follows_the_table(counted_fit(model))
+    assert_alike(outcome(model), on_cpu(kinds, "global_clipnorm"))
+
+
+def test_two_gpus_that_send_less_and_copy_small_tables():
+    def trained(strategy):
+        with strategy.scope():
+            optimizer = tf_sparse.SparseSGD(0.1, compression=tf_sparse.distribute.TopK(0.5))
+            model = models.build(["plain", "replicated"], optimizer, wire_dtype="float16")
+        models.fit(model)
+        return models.contents(model)
+
+    assert_alike(trained(stand_in.mirrored()), trained(mirrored(2)))
+
+
+@pytest.mark.parametrize("kind", ["plain", "bags"])
+def test_two_gpus_wait_twice_each(kind):
+    with stand_in.mirrored().scope():
+        model = models.build([kind], OPTIONS["adam"]())
+    assert counted_fit(model).most("copies to host") <= copies_of_keras(mirrored=True) + 2 + 2
+
+
+@pytest.mark.parametrize("foreign", [0, 16, 64])
+def test_a_gpu_is_sent_only_its_own_rows(foreign):
+    """Each replica looks up 64 ids, and the other's GPU holds `foreign` of them."""
+    strategy, width = stand_in.mirrored(), 1024
+    with strategy.scope():
+        layer, optimizer = tf_sparse.DistEmbedding(128, width), tf_sparse.SparseSGD()
+        layer.build()
+        optimizer.build(layer.weights)
+
+    def step(ids):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(layer(ids) ** 2)
+        optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+
+    def ids_of(context):
+        places = np.arange(64)
+        return tf.constant(2 * places + (context.replica_id_in_sync_group + (places < foreign)) % 2)
+
+    ids = strategy.experimental_distribute_values_from_function(ids_of)
+    with stand_in.counting() as counters:
+        tf.function(strategy.run)(step, [ids])
+    # The rows go one way, and their gradients the other.
+    assert round(counters["bytes between devices"] / (4 * width)) == 2 * 2 * foreign
+
+
+def by_checkpoint(model, fresh, folder):
+    tf_sparse.save_checkpoint(model, folder / "checkpoint", verbose=False)
+    tf_sparse.load_checkpoint(copy := fresh(), folder / "checkpoint", verbose=False)
+    return copy
+
+
+def by_keras_file(model, fresh, folder):
+    model.save(folder / "model.keras")
+    return keras.saving.load_model(folder / "model.keras")
+
+
+def by_weights_file(model, fresh, folder):
+    model.save_weights(folder / "model.weights.h5")
+    (copy := fresh()).load_weights(folder / "model.weights.h5")
+    return copy
+
+
+def by_arrays(model, fresh, folder):
+    (copy := fresh()).set_weights(model.get_weights())
+    copy.optimizer.set_weights([variable.numpy() for variable in model.optimizer.variables])
+    return copy
+
+
+def by_tensorflow(model, fresh, folder):
+    path = tf.train.Checkpoint(model).write(folder / "tensorflow")
+    tf.train.Checkpoint(copy := fresh()).read(path).assert_existing_objects_matched()
+    return copy
+
+
+def built(kinds):
+    model = models.build(kinds, OPTIONS["adam"]())
+    model.optimizer.build(model.trainable_weights)
+    return model
+
+
+def everything(model):
+    state = [v for v in model.optimizer.variables if not v.name.startswith("dynamic")]
+    return [*models.contents(model), *(variable.numpy() for variable in state)]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "ways"),
+    [
+        (KINDS, [by_checkpoint, by_keras_file, by_weights_file]),
+        (FIXED_KINDS, [by_arrays, by_tensorflow]),
+    ],
+    ids=["all", "fixed"],
+)
+def test_saving_and_loading(kinds, ways, form, tmp_path):
+    model = built(kinds)
+    models.fit(model)
+    for way in ways:
+        assert_alike(everything(way(model, lambda: built(kinds), tmp_path)), everything(model), 0)
+    with tf.device("CPU:0"):
+        twin = by_checkpoint(model, lambda: built(kinds), tmp_path)
+        expected = twin(ids := models.data()[0])
+    assert_alike(everything(twin), everything(model), 0)
+    if kinds is KINDS:
+        tf_sparse.export(model, tmp_path / "export")
+        loaded = tf.saved_model.load(tmp_path / "export")
+        assert_alike([loaded.serve(ids)], [expected])
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_host_table_stays_off_the_gpu(shards, form, tmp_path):
+    def fresh():
+        start = keras.initializers.Orthogonal()  # which is called on the whole table
+        table = tf_sparse.DistEmbedding(ROWS, 64, start, num_shards=shards, placement="host")
+        model = keras.Sequential([keras.Input((3,), dtype="int64"), table, keras.layers.Flatten()])
+        model.add(keras.layers.Dense(1))
+        model.compile(tf_sparse.SparseAdam(use_ema=True), "mse")
+        model.optimizer.build(model.trainable_weights)
+        return model
+
+    with stand_in.memory_limit(MIB), stand_in.counting() as counters:  # a shard has 3.7 or more
+        model = fresh()
+        table, ids = model.layers[0], models.data()[0]
+        models.fit(
+            model, callbacks=[keras.callbacks.EarlyStopping("loss", restore_best_weights=True)]
+        )
+        table.set_table(table.get_table())
+        table.set_rows(ids, table.get_rows(ids))
+        table.reset_rows(ids)
+        assert repr(table.weights[0]) and np.asarray(table.weights[0]).any()
+        for way in (by_checkpoint, by_keras_file, by_weights_file, by_arrays, by_tensorflow):
+            assert_alike(way(model, fresh, tmp_path).get_weights(), model.get_weights(), 0)
+        tables = tables_of(table)
+        assert served.unsharded_copy(tables.transport, tables.stacks[0], True)  # as across workers
+        tf_sparse.export(model, tmp_path / "export")
+        with tf.device("CPU:0"):
+            loaded = tf.saved_model.load(tmp_path / "export")
+        assert_alike([loaded.serve(ids)], [model(ids)])
+        with pytest.raises(tf.errors.ResourceExhaustedError):
+            tf_sparse.DistEmbedding(ROWS, 64).build()
+    assert counters["largest allocation"] < MIB / 4
+
+
+def test_swapping_the_averages_of_a_host_table_warns():
+    model = models.build(["host"], OPTIONS["ema"]())
+    with pytest.warns(
+        UserWarning, match="SwapEMAWeights takes all of 'host/embeddings' to the GPU"
+    ):
+        models.fit(model, callbacks=[keras.callbacks.SwapEMAWeights(swap_on_epoch=True)])
+
+
+def test_determinism_moves_no_table():
+    tf.config.experimental.enable_op_determinism()
+    try:
+        with stand_in.counting() as counters:
+            layer = tf_sparse.DistEmbedding(8 * MIB // 64, 64)
+            layer.build()
+        assert counters["bytes to host"] < 10_000  # the seeds of a table of 32 MiB
+        assert_nothing_follows_the_table(counted_fit(models.build(["plain"], OPTIONS["ema"]())))
+    finally:
+        disable_op_determinism()
+
+
+@pytest.mark.parametrize("kind", ["plain", "sharded_bags", "host"])
+def test_a_bad_id_raises_and_writes_nothing(kind, form):
+    model = models.build([kind], OPTIONS["adam"]())
+    before, (ids, labels) = models.contents(model), models.data()
+    ids[3, 1] = ROWS
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"{kind}.*id {ROWS} .at position 10"):
+        model.train_on_batch(ids, labels)
+    assert_alike(models.contents(model), before, 0)
+
+
+def test_the_stand_in_notices_what_a_card_would_get_wrong():
+    variable = tf.Variable(tf.zeros([5, 2]))
+    for ids, values in (([1], [[1.0, 1.0]]), (np.array([1]), 1.0)):
+        tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=ids, updates=values)
+        with pytest.raises(AssertionError, match="would overflow"):
+            stand_in.take_counters()
