@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common.workloads import BATCHES, TABLE_SETS, WORKLOADS
+from benchmarks.fit.models import MODELS
 
 # A turn ends after this long, or after one step on each batch.
 TURN_SECONDS = 0.5
@@ -81,7 +82,7 @@ def serve(name: str) -> None:
         command, *arguments = json.loads(line)
         times = []
         if command == "prepare":
-            step = create(arguments[0], (WORKLOADS | TABLE_SETS)[arguments[1]])
+            step = create(arguments[0], (WORKLOADS | TABLE_SETS | MODELS)[arguments[1]])
             times = turn(step, 0, 1)  # the first call, which traces
             turn(step, 0)
         elif command == "turn":

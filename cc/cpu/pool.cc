@@ -115,12 +115,9 @@ bool PoolBetween(const StackedRows& table, const Index* rows, const int32_t* bag
   if (count == 0) return true;
 
   const Buffer<const void*> addresses = MakeBuffer<const void*>(count + ahead);
-  const StackedRows::View view = table.view();
-  RunOn(isa, [=, to = addresses.get()](auto) {
-    for (int64_t i = 0; i < count; ++i) to[i] = view.Row<char>(rows[i]);
-  });
+  RunOn(isa, [&](auto) { table.Find(rows, count, addresses.get()); });
   std::fill_n(&addresses[count], ahead, addresses[count - 1]);
-  for (int64_t i = 0; i < ahead; ++i) PrefetchBytes(addresses[i], view.row_bytes);
+  for (int64_t i = 0; i < ahead; ++i) PrefetchBytes(addresses[i], table.view().row_bytes);
 
   const Task task{addresses.get(), ahead,       scales ? scales + from.position : nullptr,
                   starts,          filled_bags, filled};

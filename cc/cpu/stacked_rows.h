@@ -1,4 +1,4 @@
-// Finds any row of several matrices in constant time.
+// Finds any row of several matrices.
 #ifndef TF_SPARSE_CC_CPU_STACKED_ROWS_H_
 #define TF_SPARSE_CC_CPU_STACKED_ROWS_H_
 
@@ -24,9 +24,11 @@ class StackedRows {
     int64_t row_bytes;
   };
 
-  StackedRows(const Matrices& all) : StackedRows(all.parts, all.width, all.storage) {}
+  // With `listed`, each row's address is stored. Matrices too large for that have no valid `view`.
+  StackedRows(const Matrices& all, bool listed = true)
+      : StackedRows(all.parts, all.width, all.storage, listed) {}
   StackedRows(const std::vector<Matrix>& matrices, int64_t width,
-              Storage storage = Storage::kFloat32)
+              Storage storage = Storage::kFloat32, bool listed = true)
       : width_(width), storage_(storage), view_{nullptr, nullptr, width * ElementBytes(storage)} {
     for (const Matrix& matrix : matrices) {
       first_rows_.push_back(rows_);
@@ -35,12 +37,34 @@ class StackedRows {
     const auto start = [](Matrix m) { return static_cast<char*>(const_cast<void*>(m.data)); };
     if (!matrices.empty()) view_.first = start(matrices[0]);
     if (width == 0 || matrices.empty() || matrices[0].rows == rows_) return;
+    if (!listed) {
+      for (const Matrix matrix : matrices) searched_.push_back(start(matrix));
+      return;
+    }
     starts_ = MakeBuffer<char*>(rows_);
     view_.starts = starts_.get();
     char** next = starts_.get();
     for (const Matrix matrix : matrices) {
       const int64_t row_bytes = view_.row_bytes;
       for (int64_t row = 0; row < matrix.rows; ++row) *next++ = start(matrix) + row * row_bytes;
+    }
+  }
+
+  // Writes the address of each row.
+  template <class Index>
+  void Find(const Index* rows, int64_t count, const void** addresses) const {
+    const View view = view_;
+    if (searched_.empty()) {
+      for (int64_t i = 0; i < count; ++i) addresses[i] = view.Row<char>(rows[i]);
+      return;
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      // Without branches, which would be mispredicted half the time.
+      size_t part = 0;
+      for (size_t span = searched_.size(); span > 1; span -= span / 2) {
+        part += first_rows_[part + span / 2] <= rows[i] ? span / 2 : 0;
+      }
+      addresses[i] = searched_[part] + (rows[i] - first_rows_[part]) * view.row_bytes;
     }
   }
 
@@ -56,6 +80,7 @@ class StackedRows {
   View view_;
   std::vector<int64_t> first_rows_;
   Buffer<char*> starts_;
+  std::vector<const char*> searched_;  // each matrix, unless the view serves
 };
 
 }  // namespace tf_sparse

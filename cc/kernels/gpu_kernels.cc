@@ -225,9 +225,11 @@ REGISTER_KERNEL_BUILDER(Name("TfSparseDeduplicate").TF_SPARSE_ON_GPU.HostMemory(
 REGISTER_KERNEL_BUILDER(Name("TfSparseDeduplicateSpread").TF_SPARSE_ON_GPU.HostMemory("rows"),
                         DeduplicateKernel<true>);
 REGISTER_KERNEL_BUILDER(Name("TfSparseUnique").TF_SPARSE_ON_GPU, UniqueKernel);
-REGISTER_KERNEL_BUILDER(
-    Name("TfSparsePoolVariable").TF_SPARSE_ON_GPU.HostMemory("variable").HostMemory("shapes"),
-    PoolKernel<PoolForm::kVariable>);
+REGISTER_KERNEL_BUILDER(Name("TfSparsePoolVariable")
+                            .TF_SPARSE_ON_GPU.HostMemory("variable")
+                            .HostMemory("others")
+                            .HostMemory("shapes"),
+                        PoolKernel<PoolForm::kVariable>);
 REGISTER_KERNEL_BUILDER(Name("TfSparsePool").TF_SPARSE_ON_GPU.HostMemory("shapes"),
                         PoolKernel<PoolForm::kMatrices>);
 REGISTER_KERNEL_BUILDER(Name("TfSparseSpread").TF_SPARSE_ON_GPU, PoolKernel<PoolForm::kSpread>);

@@ -137,8 +137,8 @@ class PoolKernel : public GuardedKernel {
     TF_RETURN_IF_ERROR(call.Read(context, kForm, ranks_, AllocateKeptOutput));
     IntraOpTeam team(context);
     const bool valid = WithIndices(*call.rows, [&](const auto* rows) {
-      return Pool(call.table, rows, call.bags, call.scales, call.rows->NumElements(), call.sums,
-                  team);
+      return Pool(StackedRows(call.table, kForm != PoolForm::kVariable), rows, call.bags,
+                  call.scales, call.rows->NumElements(), call.sums, team);
     });
     return valid ? absl::OkStatus() : PoolCall::OutOfRange();
   }

@@ -3,8 +3,10 @@
 #define TF_SPARSE_CC_KERNELS_POOL_CALL_H_
 
 #include <algorithm>
+#include <list>
 #include <numeric>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "cc/kernels/tensors.h"
@@ -15,7 +17,8 @@ namespace tf_sparse {
 
 enum class PoolForm { kVariable, kMatrices, kSpread };
 
-// Holds a reader's lock on the variable for as long as it lives. The shapes must be in host memory.
+// Holds a reader's lock on the variables for as long as it lives. The shapes must be in host
+// memory.
 class PoolCall {
  public:
   static absl::Status OutOfRange() {
@@ -28,7 +31,7 @@ class PoolCall {
     if (form == PoolForm::kSpread) return ReadSpread(context, allocate);
     const int first = context->num_inputs() - 4;
     if (form == PoolForm::kVariable) {
-      TF_RETURN_IF_ERROR(ReadVariable(context));
+      TF_RETURN_IF_ERROR(ReadVariables(context, first));
     } else {
       Shape row;
       TF_RETURN_IF_ERROR(CheckMatrices("", 0, first, InputShapes(context), &row));
@@ -72,18 +75,32 @@ class PoolCall {
     return AddOutput(context, rows->shape(), allocate);
   }
 
-  absl::Status ReadVariable(tensorflow::OpKernelContext* context) {
-    if (context->input(0).NumElements() != 1) return Refuse("", "input 0 is not one variable.");
-    TF_RETURN_IF_ERROR(tensorflow::LookupResource(
-        context, context->input(0).flat<tensorflow::ResourceHandle>()(0), &variable_));
-    lock_.emplace(*variable_->mu());
-    const tensorflow::Tensor& tensor = *variable_->tensor();
-    const std::optional<Storage> storage = StorageOf(tensor.dtype());
-    if (!variable_->is_initialized || !tensor.IsInitialized() || !storage || tensor.dims() != 2) {
-      return Refuse("", "the variable must be an initialised matrix of float32, float16 or ",
-                    "bfloat16.");
+  absl::Status ReadVariables(tensorflow::OpKernelContext* context, int count) {
+    std::set<decltype(variables_[0]->mu())> mutexes;  // in TensorFlow's order, and each once
+    for (int i = 0; i < count; ++i) {
+      if (context->input(i).NumElements() != 1) {
+        return Refuse("", "input ", i, " is not one variable.");
+      }
+      const auto& handle = context->input(i).flat<tensorflow::ResourceHandle>()(0);
+      TF_RETURN_IF_ERROR(tensorflow::LookupResource(context, handle, &variables_.emplace_back()));
+      mutexes.insert(variables_.back()->mu());
     }
-    table = {{{tensor.data(), tensor.dim_size(0)}}, tensor.dim_size(1), *storage};
+    for (auto* mutex : mutexes) locks_.emplace_back(*mutex);
+    const tensorflow::Tensor& first = *variables_[0]->tensor();
+    for (const auto& variable : variables_) {
+      const tensorflow::Tensor& tensor = *variable->tensor();
+      const std::optional<Storage> storage = StorageOf(tensor.dtype());
+      if (!variable->is_initialized || !tensor.IsInitialized() || !storage || tensor.dims() != 2) {
+        return Refuse("", "the variable must be an initialised matrix of float32, float16 or ",
+                      "bfloat16.");
+      }
+      if (tensor.dtype() != first.dtype() || tensor.dim_size(1) != first.dim_size(1)) {
+        return Refuse("", "the variables must have one width and one dtype.");
+      }
+      table.parts.push_back({tensor.data(), tensor.dim_size(0)});
+      table.width = tensor.dim_size(1);
+      table.storage = *storage;
+    }
     return absl::OkStatus();
   }
 
@@ -96,8 +113,8 @@ class PoolCall {
     return absl::OkStatus();
   }
 
-  tensorflow::core::RefCountPtr<tensorflow::Var> variable_;
-  std::optional<tensorflow::tf_shared_lock> lock_;  // after variable_, so released before it
+  std::vector<tensorflow::core::RefCountPtr<tensorflow::Var>> variables_;
+  std::list<tensorflow::tf_shared_lock> locks_;  // after variables_, so released before them
 };
 
 }  // namespace tf_sparse

@@ -230,7 +230,12 @@ REGISTER_OP("TfSparsePackBags")
 
 // Sums each bag's rows of a float32, float16 or bfloat16 variable, given what TfSparsePackBags
 // returned. Output i has the next ranks[i] of `shapes`, and then the width.
-REGISTER_OP("TfSparsePoolVariable").Input("variable: resource").TF_SPARSE_POOL_SIGNATURE;
+// The rows of `others`, which have the same width and dtype, follow those of `variable`.
+REGISTER_OP("TfSparsePoolVariable")
+    .Input("variable: resource")
+    .Input("others: num_others * resource")
+    .Attr("num_others: int >= 0 = 0")
+    .TF_SPARSE_POOL_SIGNATURE;
 
 // The same for rows of matrices, one under another.
 REGISTER_OP("TfSparsePool")

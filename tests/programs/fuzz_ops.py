@@ -153,7 +153,7 @@ VALID_CALLS = {
     "unique": lambda: {"ids": some_ids().astype("int64")},
     "spread": lambda: {**picked("matrices"), "table_rows": ROWS},
     "pack_bags": features,
-    "pool_variable": lambda: {"variable": table(), **bags()},
+    "pool_variable": lambda: {"variable": table("float32"), "others": [table()] * flag(), **bags()},
     "pool": lambda: {"matrices": [ones(3, WIDTH), ones(ROWS - 3, WIDTH)], **bags()},
     "write_rows": lambda: {
         "variable": table("float32"),

@@ -1,8 +1,8 @@
-"""Makes glibc keep the memory that the next step's messages will need.
+"""Makes glibc keep the memory that the next step will need.
 
-TensorFlow has every block of 128 KiB or more unmapped when it is freed, from the moment that a
-process makes a generator dataset, as each distributed dataset does. gRPC copies a message through
-several such blocks, and faulting them in again can take as long as the rest of the step.
+glibc hands freed blocks of a few MB back to the kernel. TensorFlow lowers that to 128 KiB once a
+process makes a generator dataset, as each distributed dataset does. Faulting a step's tensors and
+messages in again can take as long as the rest of the step.
 """
 
 import ctypes
@@ -11,6 +11,8 @@ import os
 import platform
 
 import tensorflow as tf
+
+from tf_sparse.storage.devices import create_plainly
 
 # From malloc.h. The first value is the most that glibc takes. A pad of one whole heap keeps a
 # thread's empty heaps mapped; it is only address space until it is used.
@@ -23,7 +25,8 @@ _SETTINGS = {
 
 def _user_has_chosen() -> bool:
     named = any(f"MALLOC{name[1:]}_" in os.environ for name in _SETTINGS)
-    return named or "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "")
+    tuned = "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "")
+    return named or tuned or os.environ.get("TF_SPARSE_KEEP_MEMORY") == "0"
 
 
 @functools.cache
@@ -31,6 +34,9 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] != "glibc" or _user_has_chosen():
         return
     # TensorFlow makes its change once in a process, so let that happen first.
-    iter(tf.data.Dataset.from_generator(tuple, output_signature=tf.TensorSpec([])))
+    empty = functools.partial(
+        tf.data.Dataset.from_generator, tuple, output_signature=tf.TensorSpec([])
+    )
+    create_plainly(lambda: iter(empty()), None)
     for parameter, value in _SETTINGS.values():
         ctypes.CDLL(None).mallopt(parameter, value)

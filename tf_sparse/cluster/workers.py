@@ -40,7 +40,7 @@ class Workers(Processes):
         self._collectives = Collectives(self.count, self.host, self.watchdog.ordering_token)
         self._stack_numbers = itertools.count()
         with tf.init_scope():
-            keep_freed_memory()
+            keep_freed_memory()  # also for a job that only predicts
             order = [numbers[0] for numbers in self.integers([self.index])]
         if order != list(range(self.count)):
             raise RuntimeError(f"TensorFlow ranks the workers in the unexpected order {order}.")

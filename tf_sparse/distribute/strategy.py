@@ -53,17 +53,16 @@ class MultiWorkerMirroredStrategy(
     def run(
         self, fn: Callable[..., Any], args: Any = (), kwargs: Any = None, options: Any = None
     ) -> Any:
-        return super().run(fn, keras_loops.with_empty_batches_hidden(args), kwargs, options)
+        return keras_loops.run_step(super().run, fn, args, kwargs, options)
 
     @tf.autograph.experimental.do_not_convert
     def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
         if call_stack.keras_is_peeking_at_a_batch():
-            keras_loops.refuse_steps_per_execution(self)
             return keras_loops.first_replicas_batch(self, value)
         if axis == 0 and _is_scalar(self.experimental_local_results(value)[0]):
             axis = None  # Keras asks for axis 0 of each of its logs
         reduce = functools.partial(super().reduce, reduce_op, value, axis)
-        return self._processes.run_stock_collective(reduce)
+        return keras_loops.for_any_steps_per_execution(self._processes.run_stock_collective(reduce))
 
     @tf.autograph.experimental.do_not_convert
     def gather(self, value: Any, axis: int) -> Any:

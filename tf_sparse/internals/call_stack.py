@@ -108,6 +108,20 @@ def recomputing() -> bool:
     return any(frame.f_code.co_name == "inner_recompute_grad" for frame in _frames())
 
 
+def directly_in_keras_step() -> bool:
+    """Whether this is traced for one step of `fit`, `evaluate` or `predict`, and for nothing else.
+
+    The trace of a nested `tf.function` may be exported later, and a custom gradient replaces ours.
+    """
+    for frame in _frames():
+        place = _module(frame), frame.f_code.co_name
+        if place == (TFEpochIterator.__module__, "one_step_on_data"):
+            return True
+        if place[1] == "trace_function" or place[0] == "tensorflow.python.ops.custom_gradient":
+            return False
+    return False
+
+
 def in_parallel_dataset_function() -> bool:
     """tf.data traces a function alike whether or not it will run several calls at once."""
     parallel = map_op._ParallelMapDataset | interleave_op._ParallelInterleaveDataset

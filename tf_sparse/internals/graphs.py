@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session
-from tensorflow.python.eager import context, record
+from tensorflow.python.eager import context, forwardprop_util, record
 from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils, config
 from tensorflow.python.ops import gradients_util, handle_data_util
 
@@ -64,6 +64,30 @@ def captured_at_each_level(tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
+def allow_calls_in_control_flow() -> None:
+    """Lets a loop or a branch call the function being traced, though that has stock collectives.
+
+    Each takes a key that is made when the outermost function is called. TensorFlow passes such
+    values on from function to function, but a loop or a branch would leave them unfed.
+    """
+    graph = current_graph()
+    if graph is None or not graph.building_function:
+        return
+    values = graph.function_captures.by_ref_external
+    for name, closure in list(values.items()):
+        if not isinstance(closure, _MadeOutside):
+            values[name] = _MadeOutside(closure)
+
+
+class _MadeOutside:
+    def __init__(self, closure: Any) -> None:
+        self._closure, self.output_spec = closure, closure.output_spec
+
+    def __call__(self) -> Any:
+        with outside_control_flow():
+            return self._closure()
+
+
 def refuse_saving(reason: str) -> None:
     """Makes `tf.saved_model.save` raise on the function being traced, and on any that calls it."""
     for graph in enclosing_graphs():
@@ -86,6 +110,11 @@ def opaque(tensor: tf.Tensor) -> tf.Tensor:
 
 def tape_is_recording() -> bool:
     return record.could_possibly_record()
+
+
+def has_tangents(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether forward-mode differentiation follows any of them."""
+    return bool(forwardprop_util.pack_tangents(list(tensors)).tangents)
 
 
 def tapes_are_paused() -> bool:

@@ -47,11 +47,18 @@ ATTRIBUTES = {
     f"{_PYTHON}.distribute:distribute_lib": ["_get_default_strategy"],
     f"{_PYTHON}.eager:context": ["anonymous_name"],
     f"{_PYTHON}.eager:context.Context": ["abort_collective_ops"],
+    f"{_PYTHON}.eager:forwardprop_util": ["pack_tangents"],
+    f"{_PYTHON}.eager.polymorphic_function:tracing_compilation": ["trace_function"],
     f"{_PYTHON}.eager:record": ["could_possibly_record", "record_operation"],
     f"{_PYTHON}.framework:auto_control_deps": ["register_acd_resource_resolver"],
     f"{_PYTHON}.framework:auto_control_deps_utils": ["register_read_only_resource_op"],
+    f"{_PYTHON}.framework:config": ["is_op_determinism_enabled"],
     f"{_PYTHON}.framework:func_graph": ["func_graph_from_py_func"],
-    f"{_PYTHON}.framework:func_graph.FuncGraph": ["captures", "mark_as_unsaveable"],
+    f"{_PYTHON}.framework:func_graph.FuncGraph": [
+        "captures",
+        "function_captures",
+        "mark_as_unsaveable",
+    ],
     f"{_PYTHON}.framework:ops.SymbolicTensor": ["_as_tf_output"],
     f"{_PYTHON}.ops:gradients_util": [
         "POSSIBLE_GRADIENT_TYPES_FIRST_ORDER",
@@ -83,6 +90,8 @@ USES = {
     "keras.src.ops.function:Function.__init__": ["_inputs_struct"],
     "keras.src.optimizers.base_optimizer:BaseOptimizer.build": ["_accumulated_gradients"],
     "keras.src.trainers.epoch_iterator:EpochIterator.reset": ["_num_batches", "data_adapter"],
+    "keras:Model._make_function": ["one_step_on_data"],
+    f"{_PYTHON}.framework:func_graph.FuncGraph.capture_call_time_value": ["output_spec"],
     f"{_TRAINER}:TFEpochIterator.__init__": [
         "_distributed_dataset",
         "experimental_distribute_dataset",

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.internals import call_stack, graphs
 from tf_sparse.layers.inputs import kernel_bags, portable_bags
 from tf_sparse.layers.inputs.features import Feature
 from tf_sparse.layers.penalty import RowPenalty
@@ -27,7 +28,7 @@ def look_up(
     training = training if tf.is_tensor(training) else bool(training)
     on_stacks_device = placed(None if back_end is BackEnd.EXPORT else stack.lookup_device)
     needs_rows = stack.regularizer is not None or stack.has_stand_ins
-    if back_end is BackEnd.KERNEL and not needs_rows and _gains_by_fusing(features):
+    if back_end is BackEnd.KERNEL and not needs_rows and _may_fuse(features, stack):
         with on_host():
             request = kernel_bags.request_for(features, transport.may_raise_alone)
         with on_stacks_device:
@@ -44,8 +45,16 @@ def look_up(
     return flat.pool(found)
 
 
-def _gains_by_fusing(features: Sequence[Feature]) -> bool:
-    """One feature without bags is a single gather anyway. The fused ops need known ranks."""
+def _may_fuse(features: Sequence[Feature], stack: Stack) -> bool:
+    """The fused ops need known ranks.
+
+    One feature without bags is otherwise a stock gather, which users may save for a server without
+    our ops, or differentiate in any way. So it is fused only in a step of Keras's own loops.
+    """
     if any(feature.ids.shape.rank is None for feature in features):
         return False
-    return len(features) > 1 or features[0].table.combiner is not None
+    if len(features) > 1 or features[0].table.combiner is not None:
+        return True
+    if tf.executing_eagerly() or not call_stack.directly_in_keras_step():
+        return False
+    return not graphs.has_tangents([shard.variable.handle for shard in stack.shards])

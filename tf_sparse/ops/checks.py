@@ -156,7 +156,7 @@ def check_slices(slices: tf.IndexedSlices, rows: int | tf.Tensor, table: str) ->
             flat = tf.reshape(ids, [-1])
             checks.append(check_ids(in_range(flat, rows), flat, table, outside(rows)))
     known = ids.shape.is_fully_defined() and values.shape[:1].is_fully_defined()
-    if not known and not vouched.have_a_row_each(slices):
+    if not known and not vouched.have_a_row_each(ids, values):
         own, other = tf.shape(values), tf.shape(ids)  # so that only these go to the host
         with on_host():
             fits = tf.equal(tf.reduce_sum(own[:1]), tf.reduce_prod(other))

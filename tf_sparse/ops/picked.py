@@ -14,6 +14,7 @@ from tf_sparse.ops import library
 from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.keys import are_keys
+from tf_sparse.ops.vouched import vouch
 
 
 class Picked(NamedTuple):
@@ -64,7 +65,7 @@ class Picked(NamedTuple):
 
     def slices(self, ids: tf.Tensor, shape: Sequence[int]) -> tf.IndexedSlices:
         """The caller vouches that the ids are rows of a table of this shape."""
-        return tf.IndexedSlices(self.values(ids, shape[0]), ids, dense_shape(shape))
+        return vouched_slices(self.values(ids, shape[0]), ids, shape)
 
     @classmethod
     def behind(cls, slices: object, table_rows: int | tf.Tensor) -> "Picked | None":
@@ -90,6 +91,12 @@ def _spread_gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | 
         values = Picked(matrices, picks, tf.concat([scales, ones], 0)).values_portably()
     *of_matrices, of_scales = tape.gradient(values, [*matrices, scales], upstream)
     return [*of_matrices, None, None, of_scales]
+
+
+def vouched_slices(values: tf.Tensor, ids: tf.Tensor, shape: Sequence[int]) -> tf.IndexedSlices:
+    """The caller vouches that the ids are rows of a table of this shape, with a row each."""
+    vouch(ids, shape[0], values)
+    return tf.IndexedSlices(values, ids, dense_shape(shape))
 
 
 def dense_shape(shape: Sequence[int]) -> tf.Tensor | None:

@@ -2,21 +2,25 @@
 
 import tensorflow as tf
 
-_MARK = "tf_sparse_table_rows"
+_TABLE_ROWS, _IDS = "tf_sparse_table_rows", "tf_sparse_ids"
 
 
-def vouch(ids: tf.Tensor, table_rows: int) -> tf.Tensor:
-    """Marks ids that are rows of a table of this size, or else are never computed."""
+def vouch(ids: tf.Tensor, table_rows: int, values: tf.Tensor | None = None) -> None:
+    """Marks ids that are rows of a table of this size, or else are never computed.
+
+    `values`, if given, have a row for each.
+    """
     if tf.is_symbolic_tensor(ids):
-        setattr(ids, _MARK, table_rows)
-    return ids
+        setattr(ids, _TABLE_ROWS, table_rows)
+        if tf.is_symbolic_tensor(values):
+            setattr(values, _IDS, ids)
 
 
 def are_in_range(ids: tf.Tensor, table_rows: int | tf.Tensor) -> bool:
-    """A tape reshapes the ids of a gather, and joins those of several."""
+    """A tape reshapes the ids of a gather, and joins those of several lookups."""
     if not tf.is_symbolic_tensor(ids) or not isinstance(table_rows, int):
         return False
-    if getattr(ids, _MARK, None) == table_rows:
+    if getattr(ids, _TABLE_ROWS, None) == table_rows:
         return True
     sources = {"Reshape": 1, "ConcatV2": -1}.get(ids.op.type)
     return sources is not None and all(
@@ -24,11 +28,18 @@ def are_in_range(ids: tf.Tensor, table_rows: int | tf.Tensor) -> bool:
     )
 
 
-def have_a_row_each(slices: tf.IndexedSlices) -> bool:
-    """The gradient of a gather reshapes the ids to `size`, and the values to `size` and more."""
-    parts = slices.indices, slices.values
-    if not all(tf.is_symbolic_tensor(part) and part.op.type == "Reshape" for part in parts):
+def have_a_row_each(ids: tf.Tensor, values: tf.Tensor) -> bool:
+    if not tf.is_symbolic_tensor(ids) or not tf.is_symbolic_tensor(values):
         return False
-    size, shape = (part.op.inputs[1] for part in parts)
+    if getattr(values, _IDS, None) is ids:
+        return True
+    own, other = list(ids.op.inputs), list(values.op.inputs)
+    if ids.op.type == values.op.type == "ConcatV2" and len(own) == len(other):
+        on_rows = tf.get_static_value(other[-1]) == 0
+        return on_rows and all(map(have_a_row_each, own[:-1], other[:-1]))
+    if not ids.op.type == values.op.type == "Reshape":
+        return False
+    # The gradient of a gather reshapes the ids to `size`, and the values to `size` and more.
+    size, shape = own[1], other[1]
     counted = size.op.type == "ExpandDims" and size.op.inputs[0].op.type == "Size"
     return counted and shape.op.type == "ConcatV2" and shape.op.inputs[0] is size

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.cluster.allocator import keep_freed_memory
 from tf_sparse.cluster.compression import Compression, keeps_remainders
 from tf_sparse.cluster.remainder import Remainder
 from tf_sparse.internals.hooks import OptimizerHooks
@@ -88,6 +89,8 @@ class StatefulOptimizer(OptimizerHooks):
             return
         variables = list(var_list)
         _check_all_shards_given(variables)
+        if self._state.transport.steps_run_here:
+            keep_freed_memory()
         weights = without_later_shards(variables)
         with tf.init_scope(), self._state.transport.scope():
             super().build(weights)

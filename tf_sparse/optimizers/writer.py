@@ -46,7 +46,7 @@ class Writer:
         arrived = [rows.ids_of(update.gradient) for update in updates if update.is_sparse]
         with host.on_host():
             passed = checks.enforce([*conditions, *self.room_conditions(updates)])
-        with tf.control_dependencies([*arrived, *passed]):
+        with tf.control_dependencies([tf.group(arrived, passed)]):
             for variable, values in delivery.remainders:
                 with placed(variable.device):
                     rows.write(variable, None, values)

@@ -105,6 +105,14 @@ class Layout:
         local = tf.gather(run_starts, shard * len(self.sections) + table) + offset // ways
         return tf.cast(shard, tf.int32), local
 
+    def in_joined_shards(self, rows: tf.Tensor) -> tf.Tensor:
+        """Returns each stack id's row in all the shards, laid one under another."""
+        if self.shards == 1:
+            return rows
+        starts = np.cumsum([0, *map(self.size_of, range(self.shards - 1))], dtype=np.int64)
+        shard, local = self.locate(rows)
+        return tf.gather(starts, shard) + local
+
     def is_copied(self, rows: tf.Tensor) -> tf.Tensor:
         copied = [section.copies > 1 for section in self.sections]
         return tf.gather(copied, last_at_most(self.starts[:-1], rows))

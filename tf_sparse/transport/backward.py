@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_sparse.internals.graphs import compiling_with_xla
 from tf_sparse.ops.autodiff import Backward, attach_slices
 from tf_sparse.ops.host import on_host
-from tf_sparse.ops.picked import Picked, dense_shape
+from tf_sparse.ops.picked import Picked, dense_shape, vouched_slices
 from tf_sparse.ops.rows import Gradient
 from tf_sparse.transport.stack import Request, Stack, StackShard
 
@@ -101,6 +101,8 @@ def _slices(
         return [picked.take(kept).slices(ids, shape)]
     if bags is None:
         return [tf.IndexedSlices(upstream[0], ids, dense_shape(shape))]
+    if bags.has_one_id_each and len(upstream) == 1:
+        return [vouched_slices(tf.reshape(upstream[0], [-1, *shape[1:]]), ids, shape)]
     return [picked.slices(ids, shape)]
 
 

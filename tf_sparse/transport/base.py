@@ -151,7 +151,7 @@ class Transport(abc.ABC):
         return stack.shards[0] if stack.array.keys else None
 
     def _pools_in_place(self, stack: Stack) -> bool:
-        """Whether the pooling op should read the variable itself, and not fetched rows."""
+        """Whether the pooling op should read the variables themselves, and not fetched rows."""
         return stack.array.is_one_variable and not stack.array.keys
 
     def _wire(self, stack: Stack) -> Wire:
@@ -221,13 +221,17 @@ class Transport(abc.ABC):
             return with_gradient(stack, self._receiver(stack), request, sums, found.values)
 
         _refuse_saving_for_serving(stack)
-        (shard,) = stack.shards
-        handle, rows = handle_for_reading(shard.variable), stack.index.rows_of(request.ids, 0)
-        sums = library.kernels.tf_sparse_pool_variable(handle, rows, **common)
+        first, *others = (handle_for_reading(shard.variable) for shard in stack.shards)
+        rows = stack.array.layout.in_joined_shards(request.ids)
+        sums = library.kernels.tf_sparse_pool_variable(first, others, rows, **common)
 
         def rows_found() -> tf.Tensor:
-            found = tf.raw_ops.ResourceGather(resource=handle, indices=rows, dtype=shard.dtype)
-            return tf.cast(found, tf.float32)
+            count = tf.size(rows)
+            each = {"bags": tf.range(count), "scales": [], "shapes": tf.cast([count], tf.int64)}
+            (found,) = library.kernels.tf_sparse_pool_variable(
+                first, others, rows, **each, ranks=[1], num_outputs=1, checked=True
+            )
+            return found
 
         return with_gradient(stack, self._receiver(stack), request, sums, rows_found)
 

@@ -1,11 +1,13 @@
 """Mends what Keras 3's `fit`, `evaluate` and `predict` ask of a strategy with several replicas."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tf_sparse.internals import call_stack
+from tf_sparse.internals import call_stack, graphs
+
+T = TypeVar("T")
 
 
 class MendsKerasLoops:
@@ -18,23 +20,24 @@ def is_mirroring(strategy: tf.distribute.Strategy) -> bool:
     return isinstance(strategy, kinds) and strategy.num_replicas_in_sync > 1
 
 
-def refuse_steps_per_execution(strategy: tf.distribute.Strategy) -> None:
-    """Keras's loop of steps would fail later, on a placeholder that it says nothing of."""
-    if is_mirroring(strategy):
-        for model in call_stack.calling_models():
-            if getattr(model, "steps_per_execution", 1) > 1:
-                raise ValueError(
-                    "`steps_per_execution` must be 1 with several replicas: TensorFlow cannot run "
-                    "its all-reduce inside the loop that Keras builds for more."
-                )
-
-
 def first_replicas_batch(strategy: tf.distribute.Strategy, batch: Any) -> Any:
     """Answers Keras when it peeks at a batch, of which it needs only the shapes."""
     return strategy.experimental_local_results(batch)[0]
 
 
-def with_empty_batches_hidden(arguments: Any) -> Any:
+def run_step(run: Callable[..., Any], fn: Callable[..., Any], args: Any, *others: Any) -> Any:
+    """Calls the stock `run` of a strategy."""
+    return for_any_steps_per_execution(run(fn, _with_empty_batches_hidden(args), *others))
+
+
+def for_any_steps_per_execution(result: T) -> T:
+    """Returns what a strategy has just traced. Keras may call that function in a loop."""
+    if call_stack.called_by_keras_loop():
+        graphs.allow_calls_in_control_flow()
+    return result
+
+
+def _with_empty_batches_hidden(arguments: Any) -> Any:
     """Hides from a step that is being traced that some replica has no examples.
 
     Keras does not reduce a loss that is known to be empty, and then logs NaN.
@@ -80,7 +83,7 @@ def prepare(strategy: tf.distribute.Strategy) -> None:
         return stock_reduce(reduce_op, value, *args, **kwargs)
 
     def run(fn: Callable[..., Any], args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
-        return stock_run(fn, with_empty_batches_hidden(args), kwargs, options)
+        return run_step(stock_run, fn, args, kwargs, options)
 
     strategy.reduce = tf.autograph.experimental.do_not_convert(reduce)
     strategy.run = run

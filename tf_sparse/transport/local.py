@@ -56,6 +56,9 @@ class LocalTransport(Transport):
         else:  # where the step may branch, and write the strategy's variables
             context.merge_call(lambda _: write(delivery))
 
+    def _pools_in_place(self, stack: Stack) -> bool:
+        return not stack.array.keys  # the shards are all on one device
+
     def _wire(self, stack: Stack) -> Wire:
         return Wire()
 

@@ -63,7 +63,6 @@ class MirroredTransport(Transport):
         write: Callable[[Delivery[D]], None],
     ) -> None:
         """Each replica merges its own gradients. One thread then does the rest for all of them."""
-        keras_loops.refuse_steps_per_execution(self._replicas.strategy)
         prepared = [
             StackGradient.of(stack, gradients)
             if (stack := stack_of(weight))

@@ -102,6 +102,7 @@ class Bags(NamedTuple):
     shapes: tf.Tensor
     ranks: list[int]
     weighted: bool  # whether the scales can have a gradient
+    has_one_id_each: bool  # and no scales
 
 
 class Request(NamedTuple):

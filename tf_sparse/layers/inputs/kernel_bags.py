@@ -50,7 +50,15 @@ def request_for(features: Sequence[Feature], raises: bool) -> Request:
         scales = None
     later = [] if raises else [*conditions, checks.Check(complaint == "", lambda: [complaint])]
     ranks = [len(feature.bags_shape) for feature in features]
-    return Request(stack_ids, later, bags=Bags(bags, scales, shapes, ranks, bool(weights)))
+    one_each = raises and all(
+        feature.combiner is None
+        and not feature.drops_zero
+        and feature.table.out_of_range == "error"
+        for feature in features
+    )
+    return Request(
+        stack_ids, later, bags=Bags(bags, scales, shapes, ranks, bool(weights), one_each)
+    )
 
 
 def _with_gradient(

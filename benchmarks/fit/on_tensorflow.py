@@ -1,0 +1,73 @@
+"""Times the steps of one `fit`, which goes on in a thread of its own whenever it is asked to."""
+
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+import tf_sparse
+from benchmarks.common.workloads import LEARNING_RATE
+from benchmarks.fit.models import RUN, STEPS, Model
+
+
+class _WithoutStep(keras.Model):
+    def train_step(self, data: Any) -> dict[str, tf.Tensor]:
+        self.metrics[0].update_state(data[1][0, 0])
+        return {"loss": self.metrics[0].result()}
+
+
+def build(model: Model, kind: type[keras.Model] = keras.Model) -> keras.Model:
+    inputs = [keras.Input((ids,), dtype="int64") for ids in model.ids]
+    found = [
+        tf_sparse.DistEmbedding(rows, model.width)(ids)
+        for rows, ids in zip(model.rows, inputs, strict=True)
+    ]
+    if model.head == "linear":
+        joined = keras.layers.Flatten()(keras.layers.Concatenate()(found))
+        return kind(inputs, keras.layers.Dense(1)(joined))
+    products = keras.ops.sum(found[0] * found[1], 2)
+    return kind(inputs, keras.ops.mean(products, 1, keepdims=True))
+
+
+def dataset(model: Model) -> tf.data.Dataset:
+    """With autotuning, closing an iterator can block for seconds."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    arrays = tuple(model.id_batches()), model.labels()
+    return tf.data.Dataset.from_tensor_slices(arrays).cache().repeat().with_options(options)
+
+
+def ours(task: str, model: Model) -> Callable[[int], None]:
+    """`task` is "fit", "grouped" for `steps_per_execution`, or "empty" for a step without work."""
+    network = build(model, _WithoutStep if task == "empty" else keras.Model)
+    optimizer = tf_sparse.SparseAdagrad(LEARNING_RATE)
+    network.compile(optimizer, "mse", steps_per_execution=RUN if task == "grouped" else 1)
+    asked: queue.SimpleQueue[None] = queue.SimpleQueue()
+    done: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    class Turns(keras.callbacks.Callback):
+        """It has no batch hooks, as in a `fit` without callbacks. An epoch's own cost counts."""
+
+        def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+            asked.get()
+
+        def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+            done.put(None)
+
+    options = {
+        "epochs": 10**9,
+        "steps_per_epoch": STEPS,
+        "verbose": 0,
+        "shuffle": False,
+        "callbacks": [Turns()],
+    }
+    threading.Thread(target=network.fit, args=[dataset(model)], kwargs=options, daemon=True).start()
+
+    def run(_: int) -> None:
+        asked.put(None)
+        done.get(timeout=600)
+
+    return run
