@@ -22,7 +22,7 @@ else:
 
     import tf_sparse
 
-IDS, WIDTH = 65_536, 64
+IDS, WIDTH = 32 * BATCH, 64
 RUN = 10  # steps_per_execution, as TensorFlow's guide advises for parameter servers
 
 
@@ -70,7 +70,10 @@ def lead(resolver: Any) -> None:
             model = build(tf_sparse.DistEmbedding)
             model.compile(tf_sparse.SparseAdagrad(0.01), "mse", steps_per_execution=RUN)
         waits = 2 if KIND == "synchronous" else 1
-        tf_sparse.distribute.ParameterServerTrainer(model, strategy, waits).fit(batches, **options)
+        limit = 10**9 if KIND == "in turn" else None  # any limit makes pushes take turns
+        tf_sparse.distribute.ParameterServerTrainer(model, strategy, waits, limit).fit(
+            batches, **options
+        )
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import slices, stepper
+from helpers import assert_refused_whole, slices, stepper
 
 from tf_sparse import DistEmbedding, SparseAdagrad, SparseAdam, SparseSGD
 
@@ -131,3 +131,11 @@ def test_a_shape_known_only_at_run_time_is_checked_before_any_write(options, dty
         with pytest.raises(tf.errors.InvalidArgumentError, match="does not fit"):
             step(*(tf.ones(shape, dtype) for shape in shapes))
     assert not any(np.any(variable.numpy()) for variable in [*variables, *optimizer.variables[2:]])
+
+
+@pytest.mark.parametrize("fault", ["short gradient", "bad id"])
+@pytest.mark.parametrize(
+    "options", [{}, {"combiner": "sum"}, {"num_shards": 2, "table_dtype": "bfloat16"}], ids=str
+)
+def test_a_gradient_that_is_not_checked_again_writes_nothing_if_its_step_fails(fault, options):
+    assert_refused_whole(fault, options, "graph")

@@ -61,6 +61,18 @@ def test_asynchronous_pushes_are_modulated_and_limited(cluster):
     assert model.state() == ([-2 * total, 0, 0, 0, 0, -total], [-total, -2 * total])
 
 
+def test_pushes_without_a_limit_are_modulated_and_follow_the_schedule(cluster):
+    schedule = keras.optimizers.schedules.PiecewiseConstantDecay([1], [1.0, 6.0])
+    trainer, model = trainer_of(
+        cluster, lambda: tf_sparse.SparseSGD(schedule), staleness_modulation=True
+    )
+    assert [trainer.push(gradients([0], [2]), 0) for _ in range(4)] == [
+        (True, n) for n in (1, 2, 3, 4)
+    ]
+    total = 1 + 1 + 6 / 2 + 6 / 3
+    assert model.state() == ([-total, 0, 0, 0, 0, -total], [0, 0])
+
+
 @pytest.mark.parametrize(("reduction", "rows"), [("mean", 1), ("sum", 2)])
 def test_synchronous_pushes(cluster, reduction, rows):
     trainer, model = trainer_of(cluster, grads_to_wait=2, sparse_reduction=reduction)
@@ -128,10 +140,11 @@ def test_a_bad_push_changes_nothing_anywhere(cluster, grads_to_wait):
     assert model.state() == ([-1, 0, 0, -1, 0, 0], [-1, -1])
 
 
-def test_a_thousand_concurrent_pushes_add_up(cluster):
-    """The constraint reads and writes outside the update's own op."""
+@pytest.mark.parametrize("constraint", [None, keras.constraints.NonNeg()], ids=["free", "in turn"])
+def test_a_thousand_concurrent_pushes_add_up(cluster, constraint):
+    """The constraint reads and writes outside the update's own op, and so needs the lock."""
     _, model = trainer_of(cluster)
-    model.vector.constraint = keras.constraints.NonNeg()
+    model.vector.constraint = constraint
     with cluster.strategy.scope():
         model.compile(tf_sparse.SparseSGD(1.0))
     trainer = ParameterServerTrainer(model, cluster.strategy)

@@ -10,7 +10,7 @@ import pytest
 import stand_in
 import tensorflow as tf
 from gpu_models import BATCH, FIXED_KINDS, KINDS, OPTIONS, ROWS, WIDTH
-from helpers import mirrored
+from helpers import assert_refused_whole, mirrored
 from tensorflow.python.framework.config import disable_op_determinism
 from twins import assert_alike
 
@@ -317,6 +317,18 @@ def test_a_bad_id_raises_and_writes_nothing(kind, form):
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"{kind}.*id {ROWS} .at position 10"):
         model.train_on_batch(ids, labels)
     assert_alike(models.contents(model), before, 0)
+
+
+def test_a_stock_optimizer_warns_of_a_host_table():
+    with pytest.warns(UserWarning, match="is on the host, but SGD keeps its state on the GPU"):
+        models.fit(models.build(["host"], keras.optimizers.SGD()))
+
+
+@pytest.mark.parametrize("options", [{"combiner": "sum"}, {"num_shards": 2}], ids=str)
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_a_refused_step_writes_no_weight(options, mode):
+    for fault in ("short gradient", "bad id"):
+        assert_refused_whole(fault, options, mode)
 
 
 def test_the_stand_in_notices_what_a_card_would_get_wrong():

@@ -128,7 +128,9 @@ def fit_error(case):
 
 
 def steps_per_execution(case):
-    return failure(twins.trained, case, STRATEGY, steps_per_execution=2)
+    model = twins.build(case, STRATEGY, steps_per_execution=3)
+    twins.fit(model, case)
+    return twins.outcome(model, case), twins.evaluated(model, case)
 
 
 def faults(case):

@@ -5,6 +5,7 @@ import sys
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import tf_sparse
@@ -92,6 +93,27 @@ def whole_weights(model):
 def assert_same_weights(model, twin, tolerance=0.0):
     for ours, theirs in zip(whole_weights(model), whole_weights(twin), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance)
+
+
+def assert_refused_whole(fault, options, mode):
+    """The gradient of the scalar needs no lookup, and so could be applied before one fails."""
+    layer, scalar = tf_sparse.DistEmbedding(10, 4, **options), tf.Variable(1.0)
+    layer.build()
+    variables, optimizer = [*layer.weights, scalar], tf_sparse.SparseSGD(1.0)
+    before = layer.get_table()
+    cut = tf.custom_gradient(lambda x: (tf.identity(x), lambda g: g[:-1]))
+
+    def step(ids):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(layer(ids) if fault == "bad id" else cut(layer(ids))) + scalar
+        optimizer.apply(tape.gradient(loss, variables), variables)
+
+    if mode == "graph":
+        step = tf.function(step, [tf.TensorSpec([None, 2], tf.int64)], autograph=False)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        step(tf.constant([[1, 2], [3, 4], [5, 10 if fault == "bad id" else 6]], tf.int64))
+    np.testing.assert_array_equal(layer.get_table(), before)
+    assert scalar == 1 and optimizer.iterations == 0
 
 
 def run_python(*arguments, status=0, **options):

@@ -123,12 +123,20 @@ def test_tensorflows_own_class(tmp_path):
 
 
 def test_inf_and_a_bad_id_on_one_worker_reach_all(tmp_path):
-    for worker in results(tmp_path, 2, "plain", "faults:sgd", "steps_per_execution:adam"):
+    for worker in results(tmp_path, 2, "plain", "faults:sgd"):
         error, before, after, scale = worker["faults:sgd"]
         assert re.search(r"(?s)^InvalidArgumentError.*main: id 99 .*On worker 1", error)
         twins.assert_alike(after, before, 0)
         assert scale == 2**14
-        assert "`steps_per_execution` must be 1" in worker["steps_per_execution:adam"]
+
+
+def test_steps_per_execution(tmp_path):
+    """Three does not divide the four batches, of which the last leaves a worker idle."""
+    twins.fit(twin := twins.build("adam"), "adam")
+    for worker in results(tmp_path, 2, "plain", "steps_per_execution:adam"):
+        weights, loss = worker["steps_per_execution:adam"]
+        twins.assert_alike(weights, twins.outcome(twin, "adam"))
+        assert loss == pytest.approx(twins.evaluated(twin, "adam"), rel=1e-5)
 
 
 @pytest.fixture(scope="module")

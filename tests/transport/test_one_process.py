@@ -99,12 +99,17 @@ def test_custom_loop_matches_its_twin(case):
     )
 
 
-def test_steps_per_execution_works_or_is_refused():
-    twins.assert_alike(
-        twins.trained("adam", STRATEGIES["central"](), steps_per_execution=2), twin("adam")
-    )
-    with pytest.raises(ValueError, match="`steps_per_execution` must be 1"):
-        twins.trained("adam", mirrored(2), steps_per_execution=2)
+@pytest.mark.parametrize(
+    ("case", "strategy"),
+    [
+        ("adam", STRATEGIES["central"]),
+        ("adagrad", lambda: mirrored(2)),
+        ("sgd", lambda: mirrored(3)),
+    ],
+)
+def test_steps_per_execution(case, strategy):
+    """Three does not divide the four batches, of which the last leaves replicas idle."""
+    twins.assert_alike(twins.trained(case, strategy(), steps_per_execution=3), twin(case))
 
 
 def test_each_device_holds_one_shard_and_its_state():

@@ -59,22 +59,24 @@ class Writer:
         self, updates: Updates, slowdown: tf.Tensor | None = None, checked: bool = True
     ) -> None:
         """Applies the updates as one step, with the learning rate divided by `slowdown`."""
+        clock = Clock.read(self._optimizer, slowdown)
+        with tf.control_dependencies([self.write_at(clock, updates, checked)]):
+            self._count_step(clock)
+
+    def write_at(self, clock: Clock, updates: Updates, checked: bool = True) -> tf.Operation | None:
+        """`write` for a caller that has read the clock, and counts the step, itself."""
         optimizer = self._optimizer
         _warn_of_whole_table_costs(optimizer, updates)
         scale = 1.0 / (optimizer.loss_scale_factor or 1.0)
         steps = optimizer.gradient_accumulation_steps
-        clock = Clock.read(optimizer, slowdown)
         due = divides(steps, clock.calls) if steps else True
         means = optimizer.duplicates == "mean"
         updates = [admission.admit(update, due, means, self._transport) for update in updates]
         if steps:
-            done = self._accumulate(updates, scale, clock, due)
-        else:
-            if self._merges_first(updates):
-                updates = [update.distinct(optimizer.duplicates) for update in updates]
-            done = self._clip_and_apply(updates, scale, clock, checked)
-        with tf.control_dependencies([done]):
-            self._count_step(clock)
+            return self._accumulate(updates, scale, clock, due)
+        if self._merges_first(updates):
+            updates = [update.distinct(optimizer.duplicates) for update in updates]
+        return self._clip_and_apply(updates, scale, clock, checked)
 
     def _merges_first(self, updates: Updates) -> bool:
         """Whether something needs distinct rows before the op, which would merge them itself."""

@@ -1,8 +1,11 @@
-"""Takes a worker's gradients to the parameter servers, and applies them there in turn.
+"""Takes a worker's gradients to the parameter servers, and applies them there.
 
-The worker checks and merges them, and sends each to its server. Only when all have arrived does the
-push take the cluster's one lock, under which it is judged, kept or applied, and counted. So pushes
-travel side by side, every server sees them in one order, and the lock waits for no worker.
+The worker checks and merges them, and sends each to its server. Only when all have arrived is the
+push judged and counted, under a lock on the server that has the step counter. So pushes travel side
+by side, and the lock waits for no worker.
+
+Mostly each server then applies its part by itself. Where pushes must take turns, they are instead
+kept or applied while the lock is held, which costs a round trip between the servers.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,8 +14,9 @@ from functools import partial
 import tensorflow as tf
 
 from tf_sparse.cluster.wire import Wire
-from tf_sparse.ops import checks, rows
+from tf_sparse.ops import checks, library, rows
 from tf_sparse.optimizers.base import SparseOptimizer, writer_of
+from tf_sparse.optimizers.clock import Clock
 from tf_sparse.optimizers.state import state_of
 from tf_sparse.optimizers.target import Target
 from tf_sparse.parameter_server.push_rules import Answer, PushRules
@@ -37,6 +41,9 @@ class Pushes:
             )
             for target in (state_of(optimizer).all_targets() if rules.synchronous else [])
         }
+        self._takes_turns = rules.limit is not None or not all(
+            map(_is_atomic, state_of(optimizer).all_targets())
+        )
         state_of(optimizer).pending.add(self)
 
     def version(self) -> tf.Tensor:
@@ -61,7 +68,7 @@ class Pushes:
         parts = [(rows.ids_of(g), rows.values_of(g), counts) for _, g, counts, *_ in arrived]
         tensors = [tensor for part in parts for tensor in part if tensor is not None]
         with tf.control_dependencies([version, *tensors]):
-            return self._locked(lambda: self._judge(arrived, version))
+            return (self._in_turn if self._takes_turns else self._freely)(arrived, version)
 
     def _send(self, update: Update[Target]) -> Update[Target]:
         target, gradient = update.target, update.gradient
@@ -97,15 +104,42 @@ class Pushes:
         accepted, version, staleness = (tf.gather(packed, i) for i in range(3))  # of one message
         return Answer(accepted > 0, version, staleness)
 
-    def _judge(self, updates: list[Update[Target]], version: tf.Tensor) -> Answer:
+    def _judge(self, version: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
+        """Returns whether a push is accepted, its staleness, and what divides its learning rate."""
         staleness = self.version() - version
         accepted = staleness >= 0
         if self.rules.limit is not None:
             accepted &= staleness <= self.rules.limit
         slowdown = tf.maximum(staleness, 1) if self.rules.staleness_modulation else None
-        apply = partial(self._write, updates, slowdown)
-        tf.cond(accepted, partial(self._keep, updates) if self._rooms else apply, lambda: None)
-        return Answer(accepted, self.version(), staleness)
+        return accepted, staleness, slowdown
+
+    def _in_turn(self, updates: list[Update[Target]], version: tf.Tensor) -> Answer:
+        def section() -> Answer:
+            accepted, staleness, slowdown = self._judge(version)
+            apply = partial(self._write, updates, slowdown)
+            tf.cond(accepted, partial(self._keep, updates) if self._rooms else apply, lambda: None)
+            return Answer(accepted, self.version(), staleness)
+
+        return self._locked(section)
+
+    def _freely(self, updates: list[Update[Target]], version: tf.Tensor) -> Answer:
+        counter, turns = self._optimizer.step_counter(), []
+
+        def section() -> Answer:
+            accepted, staleness, slowdown = self._judge(version)
+            turns.append((accepted, Clock.read(self._optimizer, slowdown)))
+            counter.assign_add(tf.cast(accepted, counter.dtype), read_value=False)
+            return Answer(accepted, self.version(), staleness)
+
+        answer = self._locked(section)
+        ((accepted, clock),) = turns
+
+        def apply() -> None:
+            writer_of(self._optimizer).write_at(clock, self._regularized(updates))
+
+        with tf.device(self._device):
+            tf.cond(accepted, apply, lambda: None)
+        return answer
 
     def _keep(self, updates: list[Update[Target]]) -> None:
         given = {update.target: update for update in updates}
@@ -132,7 +166,18 @@ class Pushes:
             tf.cond(tf.equal(following, 0), apply_all, lambda: None)
 
     def _write(self, updates: list[Update[Target]], slowdown: tf.Tensor | None = None) -> None:
-        loss_scale = self._optimizer.loss_scale_factor or 1.0
         writer = writer_of(self._optimizer)
         with tf.control_dependencies(checks.enforce(writer.room_conditions(updates))):
-            writer.write([update.regularized(loss_scale) for update in updates], slowdown)
+            writer.write(self._regularized(updates), slowdown)
+
+    def _regularized(self, updates: list[Update[Target]]) -> list[Update[Target]]:
+        return [u.regularized(self._optimizer.loss_scale_factor or 1.0) for u in updates]
+
+
+def _is_atomic(target: Target) -> bool:
+    """Whether one op of ours does all the writing, and so under the variable's own lock."""
+    is_dynamic = target.shard is not None and target.shard.array.keys is not None
+    in_kernel = library.has_kernel(
+        rows.compute_dtype(target.variable.dtype), target.variable.device
+    )
+    return in_kernel and not (is_dynamic or target.average or target.constraint)

@@ -57,7 +57,7 @@ def train_on(
 
     def attempt(batch: Any, before: Outcome) -> Outcome:
         version, answers = pushes.version(), []
-        # No weight is read before the version, so none is older than it.
+        # No weight is read before the version, so with a limit on staleness none is older than it.
         with (
             tf.control_dependencies([version]),
             tally.starting_from(before.counts),

@@ -4,6 +4,7 @@ What they store is the whole array in order of stack id, so that it loads under 
 """
 
 import json
+import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeAlias, TypeVar
@@ -14,6 +15,7 @@ import tensorflow as tf
 
 from tf_sparse.internals import call_stack
 from tf_sparse.internals.hooks import VariableHooks
+from tf_sparse.ops import library
 from tf_sparse.ops.host import on_host
 from tf_sparse.storage.devices import placed
 from tf_sparse.storage.row_span import RowSpan, as_tensor, part_of, pieces, write_variable_rows
@@ -82,6 +84,11 @@ class Shard(VariableHooks):
         return RowSpan(self.array)
 
     @property
+    def stays_off_the_gpu(self) -> bool:
+        """Whether it is on the host, though stock ops on it would run on a GPU."""
+        return library.sees_gpu() and not library.is_on_gpu(self.variable)
+
+    @property
     def overwrite_with_gradient(self) -> bool:
         # Every optimizer asks this before it writes. A stock one would clip each shard by itself,
         # add up different shards across replicas, and save state that loads as other rows.
@@ -96,6 +103,12 @@ class Shard(VariableHooks):
                 f"{type(optimizer).__name__} cannot train '{array.path}', which is {kind}. "
                 "Use tf_sparse.SparseAdam, SparseAdagrad or SparseSGD, for the whole model or "
                 "through keras.optimizers.MultiOptimizer."
+            )
+        if optimizer not in array.stock_optimizers and self.stays_off_the_gpu:
+            warnings.warn(
+                f"'{array.path}' is on the host, but {type(optimizer).__name__} keeps its state on "
+                "the GPU and moves the whole table at every step. Use an optimizer of tf_sparse.",
+                stacklevel=2,
             )
         array.stock_optimizers.add(optimizer)
         return False

@@ -30,10 +30,15 @@ def with_gradient(
     """
     bags = request.bags
     weighted = bags is not None and bags.weighted
+    # The slices are not checked again. So their ids exist only once the lookup has passed, and once
+    # the gradients have turned out to be of the outputs' sizes.
+    with on_host(), tf.control_dependencies(outputs):
+        passed = request._replace(ids=tf.identity(request.ids))
+    shapes = [own.shape if own.shape.is_fully_defined() else tf.shape(own) for own in outputs]
 
     def backward(upstream: list[Gradient]) -> list[Gradient]:
-        tensors = [tf.convert_to_tensor(gradient) for gradient in upstream]
-        gradients = _slices(stack, receiver, request, tensors)
+        tensors = list(map(_with_shape, upstream, shapes))
+        gradients = _slices(stack, receiver, passed, tensors)
         if bags is not None and weighted and rows_found is not None:
             of_each_id = Picked(tensors, bags.numbers).values()
             gradients.append(tf.einsum("ij,ij->i", of_each_id, rows_found()))
@@ -41,6 +46,15 @@ def with_gradient(
 
     scales = [bags.scales] if bags is not None and weighted else []
     return _attach(stack, receiver, outputs, scales, backward)
+
+
+def _with_shape(gradient: Gradient, shape: tf.TensorShape | tf.Tensor) -> tf.Tensor:
+    tensor = tf.convert_to_tensor(gradient)
+    if isinstance(shape, tf.TensorShape) and tensor.shape == shape:
+        return tensor
+    reshaped = tf.reshape(tensor, shape)
+    reshaped.set_shape(tensor.shape)
+    return reshaped
 
 
 def with_mapped_gradient(
@@ -87,7 +101,8 @@ def _slices(
 ) -> list[tf.IndexedSlices]:
     bags, present, shape = request.bags, request.present, stack.array.gradient_shape()
     with on_host():
-        ids = tf.identity(request.ids)  # this may be another graph than the lookup's
+        with tf.control_dependencies(upstream):
+            ids = tf.identity(request.ids)  # this may be another graph than the lookup's
         if bags is not None:
             picked = Picked(upstream, bags.numbers, bags.scales)
         else:

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse.internals.graphs import compiling_with_xla
-from tf_sparse.ops import library, rows
+from tf_sparse.ops import rows
 from tf_sparse.storage.devices import placed
 from tf_sparse.storage.row_span import pieces
 from tf_sparse.storage.shard import Shard, Weight, name_of
@@ -86,11 +86,7 @@ class CurrentAverages:
                 "SwapEMAWeights cannot swap a table that a strategy shards. Leave it out: `fit` "
                 "still ends with the averaged weights."
             )
-        if (
-            isinstance(variable, Shard)
-            and library.sees_gpu()
-            and not library.is_on_gpu(variable.variable)
-        ):
+        if isinstance(variable, Shard) and variable.stays_off_the_gpu:
             warnings.warn(_SWAPS_ON_THE_GPU.format(name_of(weight)), stacklevel=2)
         for copy in copies:
             with placed(copy.weights.device):
