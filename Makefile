@@ -37,6 +37,7 @@ bazel-test: $(VENV)/installed $(BAZEL_HOME)/bin/bazel
 	$(BAZEL) test --config=tsan //:core_test
 
 benchmark: $(VENV)/installed $(PEERS)/installed $(TFRA)/installed
+	$(BIN)/python -m benchmarks.fit --peers-python $(abspath $(PEERS))/bin/python
 	$(BIN)/python -m benchmarks.updates --peers-python $(abspath $(PEERS))/bin/python
 	$(BIN)/python -m benchmarks.tables --peers-python $(abspath $(PEERS))/bin/python
 	$(BIN)/python -m benchmarks.dynamic --tfra-python $(abspath $(TFRA))/bin/python

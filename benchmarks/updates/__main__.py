@@ -45,9 +45,25 @@ def row(medians: dict[str, float], names: list[str]) -> list[str]:
     ]
 
 
+def lookups(workloads: list[str], rounds: int) -> None:
+    names = dict.fromkeys(("in fit", "stock ops", "empty call"), "on_tensorflow.lookup")
+    names["floor"] = "floor.lookup_floor"
+    contenders = {name: Contender(sys.executable, f"updates.{own}") for name, own in names.items()}
+    print("\n| lookup |", " | ".join(names), "| in fit / floor |\n|" + " --- |" * 6)
+    for workload in workloads:
+        for name, contender in contenders.items():
+            contender.ask("prepare", name, workload)
+        medians = in_turns(contenders, rounds)
+        cells = " | ".join(f"{ms:.2f}" for ms in medians.values())
+        print(f"| {workload} | {cells} | {medians['in fit'] / medians['floor']:.2f}x |", flush=True)
+    for contender in contenders.values():
+        contender.close()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--lookups", nargs="*", choices=WORKLOADS, default=["zipf", "narrow"])
     parser.add_argument("--peers-python", help="an interpreter with peers.txt installed")
     parser.add_argument("--without", nargs="+", choices=list(CONTENDERS)[1:], default=[])
     parser.add_argument("--rounds", type=int, default=5)
@@ -72,6 +88,7 @@ def main() -> None:
                 )
     for contender in contenders.values():
         contender.close()
+    lookups(arguments.lookups, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -38,3 +38,14 @@ extern "C" void AddToRows(float* const* arrays, int array_count, const float* gr
     }
   }
 }
+
+// Copies each id's row of the table, as a lookup must.
+extern "C" void CopyRows(const float* table, const int64_t* ids, int64_t count, float* rows,
+                         int ahead) {
+  constexpr int64_t kWidth = WIDTH;
+#pragma omp parallel for schedule(dynamic, 2048)
+  for (int64_t i = 0; i < count; ++i) {
+    Prefetch(table + ids[std::min(i + ahead, count - 1)] * kWidth, kWidth);
+    std::copy_n(table + ids[i] * kWidth, kWidth, rows + i * kWidth);
+  }
+}

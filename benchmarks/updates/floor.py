@@ -32,7 +32,7 @@ def _grouped(ids: np.ndarray) -> list[np.ndarray]:
     return [a.astype(np.int32) for a in (order, np.append(starts, len(ids)), distinct, tasks)]
 
 
-def floor(rule: str, workload: Workload) -> Callable[[int], None]:
+def _compiled(workload: Workload) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         source, output = Path(__file__).with_name("floor.cc"), f"{folder}/floor.so"
         flags = [
@@ -44,8 +44,11 @@ def floor(rule: str, workload: Workload) -> Callable[[int], None]:
             f"-DWIDTH={workload.width}",
         ]
         subprocess.run(["g++", *flags, source, "-o", output], check=True)
-        add_to_rows = ctypes.CDLL(output).AddToRows
+        return ctypes.CDLL(output)
 
+
+def floor(rule: str, workload: Workload) -> Callable[[int], None]:
+    add_to_rows = _compiled(workload).AddToRows
     # The same kinds of page as tf_sparse has: huge under tables, ordinary under gradients.
     shape = (workload.rows, workload.width)
     arrays = [_array(shape, 1.0, True) for _ in range(3 if rule == "adam" else 2)]
@@ -57,6 +60,24 @@ def floor(rule: str, workload: Workload) -> Callable[[int], None]:
         inputs = [ctypes.c_void_p(a.ctypes.data) for a in (gradients[batch], *groups[batch])]
         add_to_rows(pointers, len(arrays), *inputs, len(groups[batch][-1]) - 1, ahead)
 
+    return _at_best_distance(step)
+
+
+def lookup_floor(rule: str, workload: Workload) -> Callable[[int], None]:
+    copy_rows, batches = _compiled(workload).CopyRows, workload.id_batches()
+    table = _array((workload.rows, workload.width), 1.0, True)
+    rows = _array((len(batches[0]), workload.width), 0.0, True)
+
+    def step(ahead: int, batch: int) -> None:
+        source, ids, target = (
+            ctypes.c_void_p(a.ctypes.data) for a in (table, batches[batch], rows)
+        )
+        copy_rows(source, ids, ctypes.c_int64(len(rows)), target, ahead)
+
+    return _at_best_distance(step)
+
+
+def _at_best_distance(step: Callable[[int, int], None]) -> Callable[[int], None]:
     def seconds(ahead: int) -> float:
         start = time.perf_counter()
         for batch in range(BATCHES):

@@ -75,6 +75,17 @@ def stock_ops(rule: str, workload: Workload) -> Callable[[int], None]:
     return _stepper(update, workload)
 
 
+def lookup(form: str, workload: Workload) -> Callable[[int], None]:
+    """Bags of one take the ops that an unpooled lookup takes in `fit`, and elsewhere does not."""
+    combiner = None if form == "stock ops" else "sum"
+    layer = tf_sparse.DistEmbedding(workload.rows, workload.width, combiner=combiner)
+    layer.build()
+    tf_sparse.SparseSGD().build(layer.weights)  # as in training, for glibc's sake
+    ids = [tf.constant(batch) for batch in workload.id_batches()]
+    function = tf.function(lambda ids: ids + 1 if form == "empty call" else layer(ids))
+    return lambda batch: function(ids[batch])
+
+
 def empty_function(rule: str, workload: Workload) -> Callable[[int], None]:
     """What the call costs by itself: the same arguments, and one counter to raise."""
     counter = tf.Variable(0)

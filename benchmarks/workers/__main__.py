@@ -49,7 +49,9 @@ def speed_and_traffic(tf_keras_python: str | None, rounds: int) -> None:
             for name, (python, kind, n) in specs.items()
         }
         turns: dict[str, list[Any]] = {name: [] for name in started}
+        floors = []
         for _ in range(rounds + 1):
+            floors += started["tf_sparse, 2 workers"].ask("floor")[0]
             for name, running in started.items():
                 turns[name].append(running.ask("fit")[0])
                 seconds = statistics.median(turns[name][-1][0])
@@ -65,6 +67,9 @@ def speed_and_traffic(tf_keras_python: str | None, rounds: int) -> None:
             f"| {name} | {1000 * seconds:.1f} | {workers * BATCH / seconds:,.0f} "
             f"| {sent[name] / 1e6:.2f} |"
         )
+    print(
+        f"\nThe collectives of a step by themselves take {1000 * statistics.median(floors):.1f} ms."
+    )
     ratio = (sent["tf_sparse, 2 workers"] - dense) / rows
     print(
         f"\nDistinct remote rows and their gradients are {rows / 1e6:.2f} MB, and the dense "

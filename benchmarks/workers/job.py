@@ -5,6 +5,8 @@ from benchmarks.common import task  # isort: skip
 import functools
 import sys
 import time
+import timeit
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -52,6 +54,24 @@ def build() -> tuple[Any, Any]:
     return strategy, (keras, model)
 
 
+def bare_collectives(strategy: Any, rows: int, dense: int) -> Callable[[], list[float]]:
+    """Returns what times a step's collectives by themselves, on tensors of a step's sizes."""
+    from tf_sparse.cluster.collectives import padded_size
+    from tf_sparse.cluster.workers import Workers
+
+    workers, block = Workers.of(strategy), int(padded_size(rows))
+    shapes = [(1, 32, tf.int64), (block, 1, tf.int64), *2 * [(block, WIDTH, tf.float32)]]
+    grids = [tf.ones([WORKERS, length, width], dtype) for length, width, dtype in shapes]
+    gradient = tf.ones([dense])
+
+    @tf.function(autograph=False)
+    def step() -> list[tf.Tensor]:
+        swapped = [workers.exchange(lambda c, grid=grid: c.all_to_all(grid)) for grid in grids]  # type: ignore[misc]
+        return [*swapped, workers.add_up(gradient)]
+
+    return lambda: timeit.repeat(step, number=1, repeat=BATCHES)
+
+
 def main() -> None:
     strategy, (keras, model) = build()
     batches = Workload(ROWS, WIDTH, BATCH * FEATURES, 1.05).id_batches(seed=INDEX)
@@ -60,6 +80,10 @@ def main() -> None:
         (np.reshape(batches, (BATCHES, BATCH, FEATURES)), labels)
     ).repeat()
     data = strategy.distribute_datasets_from_function(lambda _: own) if TOGETHER else own
+    # Each distinct remote row comes in, and its gradient goes out.
+    remote = np.mean([np.sum(np.unique(ids) % WORKERS != INDEX) for ids in batches])
+    dense = sum(int(np.prod(w.shape)) for w in model.weights if "embeddings" not in w.name)
+    floor = functools.cache(lambda: bare_collectives(strategy, int(remote), dense))
 
     for command, *arguments in task.requests():
         if command == "fit":
@@ -74,10 +98,9 @@ def main() -> None:
             )
             task.answer(np.diff(marks, axis=0).T.tolist())
         elif command == "needed":
-            # Each distinct remote row comes in, and its gradient goes out.
-            remote = np.mean([np.sum(np.unique(ids) % WORKERS != INDEX) for ids in batches])
-            dense = sum(int(np.prod(w.shape)) for w in model.weights if "embeddings" not in w.name)
             task.answer([2 * 4 * WIDTH * remote, 2 * 4 * dense * (WORKERS - 1) / WORKERS])
+        elif command == "floor":
+            task.answer(floor()())
         else:
             import tf_sparse
 

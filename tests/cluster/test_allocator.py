@@ -7,12 +7,12 @@ from helpers import run_python
 SCRIPT = """
 import ctypes
 import tensorflow as tf
-from tf_sparse.cluster.allocator import keep_freed_memory
+import tf_sparse
 
 class Counts(ctypes.Structure):
     _fields_ = [("values", ctypes.c_size_t * 10)]
 
-keep_freed_memory()
+tf_sparse.SparseSGD().build([tf.Variable(0.0)])
 list(tf.data.Dataset.from_generator(lambda: [1.0], output_signature=tf.TensorSpec([])))
 libc = ctypes.CDLL(None)
 libc.mallinfo2.restype = Counts
@@ -23,6 +23,8 @@ print("mapped:", libc.mallinfo2().values[3] > before)
 """
 
 
-@pytest.mark.parametrize("setting", [{}, {"MALLOC_MMAP_THRESHOLD_": "131072"}], ids=str)
+@pytest.mark.parametrize(
+    "setting", [{}, {"MALLOC_MMAP_THRESHOLD_": "131072"}, {"TF_SPARSE_KEEP_MEMORY": "0"}], ids=str
+)
 def test_large_blocks_stay_in_the_heap_unless_the_user_has_chosen(setting):
     assert f"mapped: {bool(setting)}" in run_python("-c", SCRIPT, env={**os.environ, **setting})

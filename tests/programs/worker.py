@@ -97,6 +97,22 @@ def many_tables_in_files(case):
     return error
 
 
+def collectives(case):
+    """Returns those that a step needs. The ones that report an error are in branches."""
+    model = collection_twins.build(case, STRATEGY)
+    batch = tf.nest.map_structure(tf.constant, collection_twins.data())
+    step = tf.function(lambda: STRATEGY.run(model.train_step, [batch]), autograph=False)
+    ops = helpers.ops_of(step.get_concrete_function())
+    return sorted(op for op in ops if op.startswith("Collective"))
+
+
+def in_float64(_):
+    with STRATEGY.scope():
+        model = helpers.small_model(tf_sparse.SparseSGD(0.1), dtype="float64")
+    helpers.fit(model)
+    return helpers.whole_weights(model)
+
+
 def compression(mode):
     return compressed.trajectory(STRATEGY, mode)
 

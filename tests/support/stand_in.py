@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import ctypes
+import gc
 
 import tensorflow as tf
 from gpu_core import HOST_RUNTIME, SOURCES, compile_all, link
@@ -49,6 +50,7 @@ def counting():
 @contextlib.contextmanager
 def memory_limit(size):
     """Each device has only this many bytes to spare."""
+    gc.collect()
     _loaded[0].stand_in_limit_memory(ctypes.c_int64(size))
     try:
         yield

@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 import row_cases
 import twins
-from helpers import mirrored, run_python, small_model, write_ratings
+from helpers import fit, mirrored, run_python, small_model, whole_weights, write_ratings
 
 import tf_sparse
 
@@ -128,6 +128,16 @@ def test_inf_and_a_bad_id_on_one_worker_reach_all(tmp_path):
         assert re.search(r"(?s)^InvalidArgumentError.*main: id 99 .*On worker 1", error)
         twins.assert_alike(after, before, 0)
         assert scale == 2**14
+
+
+def test_a_collections_step_makes_five_collectives(tmp_path):
+    """It has three stacks, of two widths, and replicated tables. float64 takes the long way."""
+    fit(twin := small_model(tf_sparse.SparseSGD(0.1), dtype="float64"))
+    for worker in results(tmp_path, 2, "plain", "collectives:adagrad", "in_float64:"):
+        assert worker["collectives:adagrad"] == ["CollectiveAllToAllV2"] * 4 + [
+            "CollectiveReduceV2"
+        ]
+        twins.assert_alike(worker["in_float64:"], whole_weights(twin))
 
 
 def test_steps_per_execution(tmp_path):

@@ -19,7 +19,7 @@ Copies = Sequence[
 class Share(NamedTuple):
     """One variable's part in a step."""
 
-    variable: tf.Variable
+    variable: tf.Variable | None  # None for a matrix that is no variable's, and never compressed
     gradients: Copies
     remainders: Copies  # variables, or none at all
 
@@ -38,13 +38,15 @@ def sum_over_replicas(
     groups = defaultdict(list)
     for index, share in enumerate(shares):
         first = share.gradients[0]
-        groups[first.dtype, isinstance(first, tf.IndexedSlices)].append(index)
+        sparse = isinstance(first, tf.IndexedSlices)
+        compressed = compression is not None and not sparse and share.variable is not None
+        groups[first.dtype, sparse, compressed].append(index)
     results: dict[int, Summed] = {}
-    for (_, sparse), indices in groups.items():
+    for (_, _, compressed), indices in groups.items():
         own = [shares[index] for index in indices]
-        if isinstance(compression, Sparsifier) and not sparse:
+        if isinstance(compression, Sparsifier) and compressed:
             summed = _sum_chosen(replicas, own, compression, loss_scale)
-        elif isinstance(compression, Float16) and not sparse:
+        elif isinstance(compression, Float16) and compressed:
             summed = _sum_in_float16(replicas, own)
         else:
             summed = list(map(Summed, _all_reduce(replicas, own)))
@@ -55,7 +57,11 @@ def sum_over_replicas(
 def _all_reduce(replicas: Replicas, shares: Sequence[Share]) -> list[Copies]:
     """In a graph, TensorFlow packs these into one buffer, or several of `bytes_per_pack`."""
     strategy = replicas.strategy
-    pairs = [(replicas.distributed(share.gradients), share.variable) for share in shares]
+    values = [replicas.distributed(share.gradients) for share in shares]
+    pairs = [
+        (value, value if share.variable is None else share.variable)
+        for value, share in zip(values, shares, strict=True)
+    ]
 
     def reduce() -> list[Copies]:
         summed = strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, pairs)
@@ -105,7 +111,7 @@ def _sum_chosen(
     replicas: Replicas, shares: Sequence[Share], sparsifier: Sparsifier, loss_scale: float
 ) -> list[Summed]:
     """An entry travels as a row of two numbers: its value, and the bits of its index."""
-    shapes = [share.variable.shape for share in shares]
+    shapes = [share.variable.shape for share in shares if share.variable is not None]
     sizes = [shape.num_elements() for shape in shapes]
     *starts, end = 0, *itertools.accumulate(sizes)
     dtype = shares[0].gradients[0].dtype

@@ -1,11 +1,11 @@
 """Sends items, such as ids or gradient rows, to the workers that own them, and answers back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from tf_sparse.cluster.collectives import Collectives, padded_size
-from tf_sparse.ops import checks, keys
+from tf_sparse.ops import checks
 from tf_sparse.ops.picked import Picked
 
 _OUT_OF_STEP = (
@@ -13,10 +13,12 @@ _OUT_OF_STEP = (
     "same order, from one thread at a time. A loop or a branch around a lookup must therefore go "
     "the same way on all of them."
 )
+# Headers of one width meet in one collective, even if the workers are out of step.
+_HEADER_WIDTH = 32
 
 
 class Route:
-    """Where each of this worker's items goes, agreed with the other workers.
+    """Where each of this worker's items goes, agreed with the other workers. `agree` makes it.
 
     The collective takes a grid of equal blocks, one for each worker, so each is padded to the
     longest that any worker sends to another. Items for this worker itself do not count: those that
@@ -30,80 +32,107 @@ class Route:
     """
 
     def __init__(
-        self,
-        collectives: Collectives,
-        worker: int,
-        destinations: tf.Tensor,
-        conditions: Sequence[checks.Check],
-        subject: int,
+        self, worker: int, positions: Sequence[tf.Tensor], received: tf.Tensor, block: tf.Tensor
     ) -> None:
-        """Every worker raises if any one's `conditions` fail, or if their `subject`s differ."""
-        self._collectives = collectives
-        count, size = collectives.count, tf.size(destinations)
-        positions = tf.dynamic_partition(tf.range(size), destinations, count)
-        own, positions[worker] = positions[worker], tf.zeros([0], tf.int32)
-        sent = tf.stack([tf.size(part) for part in positions])
-        received, self._block = self._agree(sent, conditions, subject)
-
-        positions[worker], self._overflow = own[: self._block], own[self._block :]
-        kept = tf.one_hot(worker, count, tf.size(positions[worker]), 0)
-        order = tf.concat([*positions, self._overflow], 0)
-        self._slots = count * self._block
-        overflow_slots = self._slots + tf.range(tf.size(self._overflow))
-        slots = tf.concat([self._filled(sent + kept), overflow_slots], 0)
+        """Takes the positions of the items for each worker, and how many the others send."""
+        self._count, self._block = len(positions), block
+        own, in_grid = positions[worker], list(positions)
+        in_grid[worker], self.overflow = own[:block], own[block:]
+        counts = tf.stack([tf.size(part) for part in in_grid])
+        order = tf.concat([*in_grid, self.overflow], 0)
+        size = tf.size(order)
+        overflow_slots = self._count * block + tf.range(tf.size(self.overflow))
+        slots = tf.concat([self._filled(counts), overflow_slots], 0)
         self._slot_of_item = tf.gather(slots, tf.math.invert_permutation(order))
         # Padding is the item after the last.
-        ranks, counts = tf.range(self._block), (sent + kept)[:, None]
-        in_order = tf.where(ranks < counts, tf.cumsum(counts, exclusive=True) + ranks, size)
+        ranks, column = tf.range(block), counts[:, None]
+        in_order = tf.where(ranks < column, tf.cumsum(column, exclusive=True) + ranks, size)
         self._item_of_slot = tf.gather(tf.concat([order, [size]], 0), tf.reshape(in_order, [-1]))
-        self._arrived_counts = received + kept
+        self._arrived_counts = received + tf.one_hot(worker, self._count, counts[worker], 0)
         self._arrived = tf.concat([self._filled(self._arrived_counts), overflow_slots], 0)
 
-    def _agree(
-        self, sent: tf.Tensor, conditions: Sequence[checks.Check], subject: int
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns how many items each worker sends to this one, and the length of a block."""
-        collectives = self._collectives
-        failed = tf.cast(~checks.all_hold(conditions), tf.int32)
-        common = tf.tile([[tf.reduce_max(sent), failed, subject]], [collectives.count, 1])
-        header = tf.cast(tf.concat([sent[:, None], common], 1), tf.int64)
-        header = tf.cast(collectives.all_to_all(header[:, None])[:, 0], tf.int32)
-        received, longest, failures, subjects = tf.unstack(header, axis=1)
-
-        def complaint() -> list[checks.Part]:
-            culprit = tf.argmax(failures)
-            text = collectives.all_texts(checks.first_complaint(conditions))[culprit]
-            return [text, " (On worker ", culprit, ".)"]
-
-        agreed = [
-            checks.Check(tf.reduce_max(failures) < 1, complaint),
-            checks.Check(tf.reduce_all(tf.equal(subjects, subject)), lambda: [_OUT_OF_STEP]),
-        ]
-        with tf.control_dependencies(checks.enforce(agreed)):
-            return tf.identity(received), padded_size(tf.reduce_max(longest))
-
-    def send(self, items: tf.Tensor) -> Picked:
-        """Takes a row for each item, and returns all the rows that this worker is sent."""
+    def grid(self, items: tf.Tensor) -> tf.Tensor:
+        """Takes a row for each item, and returns a row for each slot."""
         padding = tf.zeros([1, items.shape[1]], items.dtype)
-        grid = Picked([items, padding], self._item_of_slot).values()
-        return Picked([self._swap(grid), tf.gather(items, self._overflow)], self._arrived)
+        return Picked([items, padding], self._item_of_slot).values()
 
-    def ask(self, ids: tf.Tensor, answer: Callable[[tf.Tensor], tf.Tensor], filler: int) -> Picked:
-        """Returns a row for each id, from its owner's `answer`, which gets `filler` for padding."""
-        grid = tf.gather(tf.pad(keys.words(ids), [[0, 1], [0, 0]]), self._item_of_slot)
+    def arrived(self, swapped: tf.Tensor, items: tf.Tensor) -> Picked:
+        """Returns all the rows that this worker is sent, once the items' grid has been swapped."""
+        return Picked([swapped, tf.gather(items, self.overflow)], self._arrived)
+
+    def with_filler(self, swapped: tf.Tensor, filler: int) -> tf.Tensor:
+        """Replaces the padding of a grid that has arrived."""
         real = tf.reshape(tf.range(self._block) < self._arrived_counts[:, None], [-1, 1])
-        asked = tf.where(real, self._swap(grid), tf.constant(filler, tf.int64))
-        answers = self._swap(answer(keys.from_words(asked)))
-        return Picked([answers, answer(tf.gather(ids, self._overflow))], self._slot_of_item)
+        return tf.where(real, swapped, tf.constant(filler, swapped.dtype))
 
-    def _swap(self, grid: tf.Tensor) -> tf.Tensor:
-        width = grid.shape[1]
-        blocks = tf.reshape(grid, [self._collectives.count, self._block, width])
-        return tf.reshape(self._collectives.all_to_all(blocks), [self._slots, width])
+    def answers(self, swapped_back: tf.Tensor, for_overflow: tf.Tensor) -> Picked:
+        """Returns a row for each item, from the grid in which its owner has answered."""
+        return Picked([swapped_back, for_overflow], self._slot_of_item)
 
     def _filled(self, counts: tf.Tensor) -> tf.Tensor:
         """Returns the slots of the grid that are not padding."""
-        starts = tf.range(self._collectives.count) * self._block
+        starts = tf.range(self._count) * self._block
         return tf.raw_ops.RaggedRange(
             starts=starts, limits=starts + counts, deltas=1
         ).rt_dense_values
+
+
+def agree(
+    collectives: Collectives,
+    worker: int,
+    destinations: Sequence[tf.Tensor],
+    conditions: Sequence[checks.Check],
+    subject: int,
+) -> list[Route]:
+    """Returns a route for each vector of its items' workers, after one collective.
+
+    Every worker raises if any one's `conditions` fail, or if their `subject`s differ.
+    """
+    count, size = collectives.count, len(destinations)
+    positions = [tf.dynamic_partition(tf.range(tf.size(own)), own, count) for own in destinations]
+    sent = tf.stack(
+        [[0 if i == worker else tf.size(own[i]) for own in positions] for i in range(count)]
+    )
+    failed = tf.cast(~checks.all_hold(conditions), tf.int32)
+    unused = [0] * (-(2 * size + 2) % _HEADER_WIDTH)
+    common = tf.concat([[failed, subject, *unused], tf.reduce_max(sent, 0)], 0)
+    header = tf.cast(tf.concat([tf.tile(common[None], [count, 1]), sent], 1), tf.int64)
+    header = tf.cast(collectives.all_to_all(header[:, None])[:, 0], tf.int32)
+    failures, subjects = header[:, 0], header[:, 1]
+
+    def complaint() -> list[checks.Part]:
+        culprit = tf.argmax(failures)
+        text = collectives.all_texts(checks.first_complaint(conditions))[culprit]
+        return [text, " (On worker ", culprit, ".)"]
+
+    agreed = [
+        checks.Check(tf.reduce_max(failures) < 1, complaint),
+        checks.Check(tf.reduce_all(tf.equal(subjects, subject)), lambda: [_OUT_OF_STEP]),
+    ]
+    with tf.control_dependencies(checks.enforce(agreed)):
+        columns = tf.unstack(header[:, -2 * size :], axis=1)
+    return [
+        Route(worker, own, received, padded_size(tf.reduce_max(longest)))
+        for own, longest, received in zip(positions, columns[:size], columns[size:], strict=True)
+    ]
+
+
+def swap(collectives: Collectives, grids: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Sends each block of the grids to its worker, in one collective. Returns what arrives."""
+    count = collectives.count
+    if len(grids) == 1:
+        width = grids[0].shape[1]
+        swapped = collectives.all_to_all(tf.reshape(grids[0], [count, -1, width]))
+        return [tf.reshape(swapped, [-1, width])]
+    # Every dtype is a whole number of these, which are only ever copied.
+    word = tf.float16
+    parts = [tf.reshape(tf.bitcast(grid, word), [count, -1]) for grid in grids]
+    lengths = [tf.shape(part)[1] for part in parts]
+    padding = padded_size(total := tf.add_n(lengths)) - total
+    joined = tf.concat([*parts, tf.zeros([count, padding], word)], 1)
+    swapped = collectives.all_to_all(joined[:, :, None])[:, :, 0]
+    results = []
+    for grid, part in zip(grids, tf.split(swapped, [*lengths, padding], 1), strict=False):
+        words = [ratio] if (ratio := grid.dtype.size // word.size) > 1 else []
+        results.append(tf.bitcast(tf.reshape(part, [-1, grid.shape[1], *words]), grid.dtype))
+    return results

@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 from tf_sparse.arguments import DTypeLike
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.internals.hooks import LayerHooks
-from tf_sparse.layers import lookup
 from tf_sparse.layers.dynamic_table import DynamicTable
 from tf_sparse.layers.inputs.features import AnyTensor, Feature
 from tf_sparse.layers.inputs.masks import makes_mask
+from tf_sparse.layers.lookup import StackLookup
 from tf_sparse.layers.penalty import Penalties
 from tf_sparse.layers.table import Table, checked_values
 from tf_sparse.layers.table_set import Stacking, TableSet
@@ -100,11 +100,12 @@ class TableLayer(LayerHooks):
         for name, table, ids, weights in inputs:
             stack, span = tables.find(table)
             by_stack[stack].append(Feature.of(name, tables.options[table], span, ids, weights))
-        outputs = {}
-        for stack, features in by_stack.items():
-            penalty = self._penalties.of(stack, tables.transport) if self.trainable else None
-            sums = lookup.look_up(tables.transport, stack, features, penalty, training)
-            for feature, own in zip(features, sums, strict=True):
+        transport, outputs = tables.transport, {}
+        parts = [StackLookup(transport, *own, training) for own in by_stack.items()]
+        requests = transport.fetch_ahead([part.lookup for part in parts])
+        for (stack, features), part, request in zip(by_stack.items(), parts, requests, strict=True):
+            penalty = self._penalties.of(stack, transport) if self.trainable else None
+            for feature, own in zip(features, part.rows(request, penalty), strict=True):
                 outputs[feature.name] = feature.output(own, self.compute_dtype)
         self._add_losses(self._penalties.take_new())
         return outputs

@@ -13,36 +13,44 @@ from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.host import on_host
 from tf_sparse.storage.devices import placed
 from tf_sparse.transport.base import Transport
-from tf_sparse.transport.stack import Stack
+from tf_sparse.transport.stack import Lookup, Request, Stack
 
 
-def look_up(
-    transport: Transport,
-    stack: Stack,
-    features: Sequence[Feature],
-    penalty: RowPenalty | None,
-    training: bool | tf.Tensor | None,
-) -> list[tf.Tensor]:
-    """Returns a row for each bag of each feature. Without a combiner, each id is its own bag."""
-    back_end = BackEnd.of_lookup(stack.compute_dtype, stack.shards[0].variable.device)
-    training = training if tf.is_tensor(training) else bool(training)
-    on_stacks_device = placed(None if back_end is BackEnd.EXPORT else stack.lookup_device)
-    needs_rows = stack.regularizer is not None or stack.has_stand_ins
-    if back_end is BackEnd.KERNEL and not needs_rows and _may_fuse(features, stack):
-        with on_host():
-            request = kernel_bags.request_for(features, transport.may_raise_alone)
-        with on_stacks_device:
-            return transport.look_up(stack, request._replace(training=training), back_end)
+class StackLookup:
+    """One call's features of one stack: first as a request, and then as rows."""
 
-    with on_host(back_end.is_ordinary):
-        flat = portable_bags.FlatFeatures(features, back_end)
-    with on_stacks_device:
-        (found,) = transport.look_up(stack, flat.request._replace(training=training), back_end)
-    if penalty:
-        penalty.add(flat.request, found, back_end)
-    if flat.refused is not None:
-        found = tf.where(flat.refused[:, None], tf.constant(np.nan, found.dtype), found)
-    return flat.pool(found)
+    def __init__(
+        self,
+        transport: Transport,
+        stack: Stack,
+        features: Sequence[Feature],
+        training: bool | tf.Tensor | None,
+    ) -> None:
+        self._transport, self._flat = transport, None
+        back_end = BackEnd.of_lookup(stack.compute_dtype, stack.shards[0].variable.device)
+        needs_rows = stack.regularizer is not None or stack.has_stand_ins
+        with on_host(back_end.is_ordinary):
+            if back_end is BackEnd.KERNEL and not needs_rows and _may_fuse(features, stack):
+                request = kernel_bags.request_for(features, transport.may_raise_alone)
+            else:
+                self._flat = portable_bags.FlatFeatures(features, back_end)
+                request = self._flat.request
+        training = training if tf.is_tensor(training) else bool(training)
+        self.lookup = Lookup(stack, request._replace(training=training), back_end)
+
+    def rows(self, request: Request, penalty: RowPenalty | None) -> list[tf.Tensor]:
+        """Returns a row for each bag of each feature. Without a combiner, each id is a bag."""
+        (stack, _, back_end), flat = self.lookup, self._flat
+        with placed(None if back_end is BackEnd.EXPORT else stack.lookup_device):
+            outputs = self._transport.look_up(stack, request, back_end)
+        if flat is None:
+            return outputs
+        (found,) = outputs
+        if penalty:
+            penalty.add(request, found, back_end)
+        if flat.refused is not None:
+            found = tf.where(flat.refused[:, None], tf.constant(np.nan, found.dtype), found)
+        return flat.pool(found)
 
 
 def _may_fuse(features: Sequence[Feature], stack: Stack) -> bool:

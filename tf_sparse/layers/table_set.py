@@ -144,6 +144,9 @@ class TableSet:
         Every process must enter it. Stacks that span processes give way to unsharded copies, and
         each dynamic table to a sorted one.
         """
+        if not self.stacks:  # the export itself builds them, and they must stay
+            yield
+            return
         original = stacks, positions, transport = self.stacks, self._positions, self._transport
         spans_processes = transport.devices.spans_processes
         reachable: list[Stack | None] = []

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-_TABLE_ROWS, _IDS = "tf_sparse_table_rows", "tf_sparse_ids"
+_TABLE_ROWS, _IDS, _TRIP = "tf_sparse_table_rows", "tf_sparse_ids", "tf_sparse_trip"
 
 
 def vouch(ids: tf.Tensor, table_rows: int, values: tf.Tensor | None = None) -> None:
@@ -14,6 +14,22 @@ def vouch(ids: tf.Tensor, table_rows: int, values: tf.Tensor | None = None) -> N
         setattr(ids, _TABLE_ROWS, table_rows)
         if tf.is_symbolic_tensor(values):
             setattr(values, _IDS, ids)
+
+
+def note_trip(slices: tf.IndexedSlices, trip: object) -> None:
+    """Attaches to vouched slices what a transport knows of their lookup."""
+    if tf.is_symbolic_tensor(slices.values):
+        setattr(slices.values, _TRIP, trip)
+
+
+def trip_of(slices: object) -> object:
+    """It depends on no shape, so workers whose batches differ get the same answer."""
+    if (
+        isinstance(slices, tf.IndexedSlices)
+        and getattr(slices.values, _IDS, None) is slices.indices
+    ):
+        return getattr(slices.values, _TRIP, None)
+    return None
 
 
 def are_in_range(ids: tf.Tensor, table_rows: int | tf.Tensor) -> bool:

@@ -9,11 +9,12 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_sparse.internals.graphs import compiling_with_xla
+from tf_sparse.internals import graphs
 from tf_sparse.ops.autodiff import Backward, attach_slices
 from tf_sparse.ops.host import on_host
-from tf_sparse.ops.picked import Picked, dense_shape, vouched_slices
+from tf_sparse.ops.picked import Picked, vouched_slices
 from tf_sparse.ops.rows import Gradient
+from tf_sparse.ops.vouched import note_trip
 from tf_sparse.transport.stack import Request, Stack, StackShard
 
 
@@ -34,11 +35,14 @@ def with_gradient(
     # the gradients have turned out to be of the outputs' sizes.
     with on_host(), tf.control_dependencies(outputs):
         passed = request._replace(ids=tf.identity(request.ids))
+    graph = graphs.current_graph()
     shapes = [own.shape if own.shape.is_fully_defined() else tf.shape(own) for own in outputs]
 
     def backward(upstream: list[Gradient]) -> list[Gradient]:
         tensors = list(map(_with_shape, upstream, shapes))
         gradients = _slices(stack, receiver, passed, tensors)
+        if request.fetched is not None and graphs.current_graph() is graph:
+            note_trip(gradients[0], request.fetched.trip)
         if bags is not None and weighted and rows_found is not None:
             of_each_id = Picked(tensors, bags.numbers).values()
             gradients.append(tf.einsum("ij,ij->i", of_each_id, rows_found()))
@@ -115,7 +119,8 @@ def _slices(
             ids = tf.gather(ids, kept)
         return [picked.take(kept).slices(ids, shape)]
     if bags is None:
-        return [tf.IndexedSlices(upstream[0], ids, dense_shape(shape))]
+        # The marks must be this lookup's alone, and a tape may give several the same tensor.
+        return [vouched_slices(tf.identity(upstream[0]), ids, shape)]
     if bags.has_one_id_each and len(upstream) == 1:
         return [vouched_slices(tf.reshape(upstream[0], [-1, *shape[1:]]), ids, shape)]
     return [picked.slices(ids, shape)]
@@ -125,7 +130,7 @@ def _slices_by_shard(
     stack: Stack, ids: tf.Tensor, present: tf.Tensor | None, picked: Picked
 ) -> list[tf.IndexedSlices]:
     slices = []
-    if compiling_with_xla():  # where a row past the end takes no update
+    if graphs.compiling_with_xla():  # where a row past the end takes no update
         positions = stack.shard_positions(ids, present)
         for position, shard in enumerate(stack.shards):
             rows = stack.index.rows_of(ids, shard.index)

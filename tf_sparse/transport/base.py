@@ -24,7 +24,7 @@ from tf_sparse.storage.devices import DeviceMap
 from tf_sparse.storage.row_span import TableSpan
 from tf_sparse.transport import gather
 from tf_sparse.transport.backward import with_gradient, with_mapped_gradient
-from tf_sparse.transport.stack import Bags, Request, Stack, StackShard
+from tf_sparse.transport.stack import Bags, Fetched, Lookup, Request, Stack, StackShard
 from tf_sparse.transport.update import D, Delivery, DeliveryOptions, WeightGradient
 
 _NEEDS_THE_PLUGIN = (
@@ -95,6 +95,10 @@ class Transport(abc.ABC):
 
     # A step.
 
+    def fetch_ahead(self, lookups: Sequence[Lookup]) -> list[Request]:
+        """Takes all that one call of a layer will look up, and returns the requests to use."""
+        return [lookup.request for lookup in lookups]
+
     def look_up(self, stack: Stack, request: Request, back_end: BackEnd) -> list[tf.Tensor]:
         """Returns the sums of each feature's bags, or without bags a matrix of the ids' rows.
 
@@ -135,8 +139,8 @@ class Transport(abc.ABC):
 
     def get_rows(self, stack: Stack, ids: tf.Tensor) -> np.ndarray:
         """Returns the rows of valid stack ids. Every process calls this, each with its own ids."""
-        request = Request(ids, [])
-        return self._fetch_distinct(stack, request, Wire(), BackEnd.PORTABLE).values().numpy()
+        lookup = Lookup(stack, Request(ids, []), BackEnd.PORTABLE)
+        return self._fetch_distinct([lookup], [Wire()])[0].rows.values().numpy()
 
     def finish_steps(self) -> None:  # noqa: B027
         """Waits for steps that run elsewhere, so that what is read next is of one version."""
@@ -157,25 +161,20 @@ class Transport(abc.ABC):
     def _wire(self, stack: Stack) -> Wire:
         return Wire() if is_half(stack.array.dtype) else stack.wire
 
-    def _fetch_distinct(
-        self, stack: Stack, request: Request, wire: Wire, back_end: BackEnd
-    ) -> Picked:
-        """Returns the encoded rows of distinct ids."""
-        return gather.gather_at_owners(stack, _checked(request, back_end), wire, back_end)
+    def _fetch_distinct(self, lookups: Sequence[Lookup], wires: Sequence[Wire]) -> list[Fetched]:
+        """Returns the encoded rows of each request's ids, which are distinct."""
+        return [
+            Fetched(gather.gather_at_owners(stack, _checked(request, back_end), wire, back_end))
+            for (stack, request, back_end), wire in zip(lookups, wires, strict=True)
+        ]
 
     def _look_up_rows(self, stack: Stack, request: Request, back_end: BackEnd) -> tf.Tensor:
-        ids, present = request.ids, request.present
-        with on_host():
-            positions = None if present is None else tf.where(present)
-            ids = ids if positions is None else tf.gather_nd(ids, positions)
-            if not stack.array.keys:  # a bad id may be reported only later, by all workers at once
-                ids = tf.maximum(ids, 0)
-        wanted = request._replace(ids=ids, present=None)
+        wanted, positions = self._wanted(Lookup(stack, request, back_end))
         found = self._fetch(stack, wanted, back_end).values()
         (found,) = with_gradient(stack, self._receiver(stack), wanted, [found])
         if positions is None:
             return found
-        return tf.scatter_nd(positions, found, [tf.size(present, tf.int64), *found.shape[1:]])
+        return tf.scatter_nd(positions, found, [tf.size(request.ids, tf.int64), *found.shape[1:]])
 
     def _look_up_mapped(self, stack: Stack, request: Request) -> tf.Tensor:
         if call_stack.vectorized_mapping() is call_stack.Mapping.NESTED_INSIDE:
@@ -193,18 +192,43 @@ class Transport(abc.ABC):
         found = gather.gather(stack, _checked(request, back_end), back_end)
         return tf.cast(found, stack.compute_dtype)
 
+    def _wanted(self, lookup: Lookup) -> tuple[Request, tf.Tensor | None]:
+        """Returns a request for only the ids that are present, and their positions if not all."""
+        stack, request, back_end = lookup
+        if stack.array.keys:
+            _check_dynamic_lookup(stack, back_end)
+        if request.bags is not None:
+            return request, None
+        ids, present = request.ids, request.present
+        with on_host():
+            positions = None if present is None else tf.where(present)
+            ids = ids if positions is None else tf.gather_nd(ids, positions)
+            if not stack.array.keys:  # a bad id may be reported only later, by all workers at once
+                ids = tf.maximum(ids, 0)
+        return request._replace(ids=ids, present=None), positions
+
     def _fetch(self, stack: Stack, request: Request, back_end: BackEnd) -> Picked:
+        return (request.fetched or self._fetch_all([Lookup(stack, request, back_end)])[0]).rows
+
+    def _fetch_all(self, lookups: Sequence[Lookup]) -> list[Fetched]:
         """Returns a row for each id, without a gradient. Each distinct one is fetched once."""
-        if back_end is BackEnd.KERNEL:
-            _refuse_saving_for_serving(stack)
-        ids = request.ids
-        distinct, copies = keys.unique(ids) if stack.array.keys else unique(ids, back_end)
-        wire = self._wire(stack)
-        found = self._fetch_distinct(
-            stack, request._replace(ids=distinct, bags=None), wire, back_end
-        )
-        decoded = [wire.decode(tf.stop_gradient(m), stack.compute_dtype) for m in found.matrices]
-        return found.take(copies)._replace(matrices=decoded)
+        once, places = [], []
+        for stack, request, back_end in lookups:
+            if back_end is BackEnd.KERNEL:
+                _refuse_saving_for_serving(stack)
+            ids = request.ids
+            distinct, copies = keys.unique(ids) if stack.array.keys else unique(ids, back_end)
+            once.append(Lookup(stack, request._replace(ids=distinct, bags=None), back_end))
+            places.append(copies)
+        wires = [self._wire(lookup.stack) for lookup in lookups]
+        fetched = []
+        for lookup, wire, copies, (found, trip) in zip(
+            lookups, wires, places, self._fetch_distinct(once, wires), strict=True
+        ):
+            dtype = lookup.stack.compute_dtype
+            decoded = [wire.decode(tf.stop_gradient(matrix), dtype) for matrix in found.matrices]
+            fetched.append(Fetched(found.take(copies)._replace(matrices=decoded), trip))
+        return fetched
 
     def _pool(self, stack: Stack, request: Request, bags: Bags) -> list[tf.Tensor]:
         common = {

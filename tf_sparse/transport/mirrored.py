@@ -6,17 +6,16 @@ that each id occurred can travel too.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import tensorflow as tf
 
-from tf_sparse.cluster.dense import Share, sum_over_replicas
+from tf_sparse.cluster.dense import Copies, Share, sum_over_replicas
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.cluster.remainder import Remainder
 from tf_sparse.cluster.replicas import Replicas
 from tf_sparse.ops import checks
 from tf_sparse.ops.host import on_host
-from tf_sparse.ops.merge import Merged
 from tf_sparse.ops.picked import Picked
 from tf_sparse.storage.devices import DeviceMap, placed
 from tf_sparse.storage.shard import backing
@@ -25,8 +24,10 @@ from tf_sparse.transport.base import Transport
 from tf_sparse.transport.stack import Stack, StackShard, stack_of
 from tf_sparse.transport.stack_gradient import (
     Arrived,
+    Parcel,
     StackGradient,
-    split_off_replicated,
+    replicated_rows,
+    touched_rows,
     update_for_shard,
 )
 from tf_sparse.transport.update import D, Delivery, DeliveryOptions, Update, WeightGradient
@@ -75,60 +76,87 @@ class MirroredTransport(Transport):
                 weight._replace(gradients=self._replicas.local(gradients))
                 for weight, gradients in zip(weights, gathered, strict=True)
             ]
-            delivery = self._sum_dense([w for w in by_replica if not stack_of(w.weight)], options)
-            for weight in by_replica:
-                if stack := stack_of(weight.weight):
-                    delivery.updates.extend(self._deliver_stack(stack, weight, options))
-            write(delivery)
+            write(self._deliver_all(by_replica, options))
 
         tf.distribute.get_replica_context().merge_call(across_replicas, args=(prepared,))
 
-    def _sum_dense(
+    def _deliver_all(
         self, weights: Sequence[WeightGradient[D]], options: DeliveryOptions
     ) -> Delivery[D]:
-        """For the weights that are not our tables, with a gradient from each local replica."""
+        """Each weight has a gradient from each local replica.
+
+        The tables' go first. They need only the gradient of the first layer's input, so that
+        layer's own can be computed while they travel.
+        """
+        tables = [(stack, weight) for weight in weights if (stack := stack_of(weight.weight))]
+        parcels = [
+            Parcel(
+                stack,
+                cast(Any, weight.gradients),
+                options.counts_occurrences or bool(stack.array.keys),
+            )
+            for stack, weight in tables
+        ]
+        arrivals = self._send_to_owners(parcels) if parcels else []
+        copied = {
+            stack: [replicated_rows(stack, gradient.merged) for gradient in gradients]
+            for stack, gradients, _ in parcels
+            if stack.array.layout.copied_rows
+        }
+        others = [weight for weight in weights if not stack_of(weight.weight)]
+        delivery, totals = self._sum_dense(others, list(copied.values()), options)
+        replicated = dict(zip(copied, map(touched_rows, totals), strict=True))
+        for (stack, weight), parcel, arrived in zip(tables, parcels, arrivals, strict=True):
+            for shard, destination, own in zip(
+                stack.shards, weight.destinations, _by_shard(stack, arrived), strict=True
+            ):
+                slices, counts = update_for_shard(shard, own, replicated.get(stack))
+                occurrences = counts if parcel.is_counted else None
+                update = Update(destination, slices, occurrences, True, bool(stack.array.keys))
+                delivery.updates.append(update.regularized(options.loss_scale))
+        return delivery
+
+    def _sum_dense(
+        self,
+        weights: Sequence[WeightGradient[D]],
+        matrices: Sequence[Copies],
+        options: DeliveryOptions,
+    ) -> tuple[Delivery[D], list[tf.Tensor]]:
+        """Returns the updates of weights that are not our tables, and the sums of the matrices."""
         shares = [
             Share(backing(weight), gradients, [d.remainder for d in own if d.remainder is not None])
             for weight, gradients, own in weights
         ]
+        shares += [Share(None, copies, []) for copies in matrices]
         compression = options.compression if self._mirrors else None
         sums = sum_over_replicas(self._replicas, shares, compression, options.loss_scale)
         updates: list[Update[D]] = []
         remainders: list[tuple[tf.Variable, tf.Tensor]] = []
-        for weight, share, summed in zip(weights, shares, sums, strict=True):
+        for weight, share, summed in zip(weights, shares, sums, strict=False):
             updates += [Update(d, summed.gradients[d.copy]) for d in weight.destinations]
             remainders += zip(share.remainders, summed.remainders, strict=False)
-        return Delivery(updates, remainders)
+        return Delivery(updates, remainders), [own.gradients[0] for own in sums[len(weights) :]]
 
-    def _deliver_stack(
-        self, stack: Stack, weight: WeightGradient[D], options: DeliveryOptions
-    ) -> list[Update[D]]:
-        gradients: Sequence[Any] = weight.gradients
-        conditions = [condition for gradient in gradients for condition in gradient.conditions]
-        parts = [gradient.merged for gradient in gradients]
-        replicated, parts = split_off_replicated(stack, parts, self.processes)
-        by_key = stack.array.keys is not None
-        counted = options.counts_occurrences or by_key
-        arrived = self._send_to_owners(stack, parts, conditions, counted)
-        with on_host():
-            positions = stack.split_by_shard(arrived.ids) if len(stack.shards) > 1 else [None]
-        updates = []
-        for shard, destination, own in zip(
-            stack.shards, weight.destinations, positions, strict=False
-        ):
-            slices, counts = update_for_shard(shard, arrived.take(own), replicated)
-            update = Update(destination, slices, counts if counted else None, True, by_key)
-            updates.append(update.regularized(options.loss_scale))
-        return updates
-
-    def _send_to_owners(
-        self, stack: Stack, parts: list[Merged], conditions: list[checks.Check], with_counts: bool
-    ) -> Arrived:
+    def _send_to_owners(self, parcels: Sequence[Parcel]) -> list[Arrived]:
         """Returns the rows that this process's shards are due, once the conditions have held."""
-        joined = Arrived.join(parts)
-        encoded = []
-        for matrix in joined.rows.matrices:
-            with placed(matrix.device):
-                encoded.append(stack.wire.encode(matrix))
-        ids = checks.once_held(conditions, joined.ids)
-        return Arrived(ids, Picked(encoded, joined.rows.picks), joined.counts)
+        arrivals = []
+        for parcel in parcels:
+            joined = Arrived.join([gradient.merged for gradient in parcel.gradients])
+            encoded = []
+            for matrix in joined.rows.matrices:
+                with placed(matrix.device):
+                    encoded.append(parcel.stack.wire.encode(matrix))
+            ids = checks.once_held(parcel.conditions, joined.ids)
+            arrivals.append(Arrived(ids, Picked(encoded, joined.rows.picks), joined.counts))
+        return arrivals
+
+
+def _by_shard(stack: Stack, arrived: Arrived) -> list[Arrived]:
+    """It leaves out the rows of replicated tables, which are summed apart."""
+    layout = stack.array.layout
+    if len(stack.shards) == 1 and not layout.copied_rows:
+        return [arrived]
+    with on_host():
+        kept = ~layout.is_copied(arrived.ids) if layout.copied_rows else None
+        positions = stack.split_by_shard(arrived.ids, kept)
+    return [arrived.take(own) for own in positions[:-1]]

@@ -1,13 +1,14 @@
 """The transport of several processes that step together. Ids and rows go through collectives."""
 
 import dataclasses
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tf_sparse.cluster.collectives import Collectives
-from tf_sparse.cluster.route import Route
+from tf_sparse.cluster.route import Route, agree, swap
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.cluster.workers import Workers
 from tf_sparse.internals import call_stack
@@ -20,11 +21,19 @@ from tf_sparse.storage.devices import DeviceMap
 from tf_sparse.storage.row_span import TableSpan, pieces
 from tf_sparse.transport import gather
 from tf_sparse.transport.mirrored import MirroredTransport
-from tf_sparse.transport.stack import Request, Stack
-from tf_sparse.transport.stack_gradient import Arrived
+from tf_sparse.transport.stack import Fetched, Lookup, Request, Stack
+from tf_sparse.transport.stack_gradient import Arrived, Parcel
 
-# What a route is for. With the stack's number, this shows workers that are out of step.
+# What a route is for. With the stacks' numbers, this shows workers that are out of step.
 _LOOKUP, _GRADIENT = range(2)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Trip:
+    """The way that a lookup's distinct ids took, and those that came to this worker."""
+
+    route: Route
+    ids: Picked
 
 
 def has_several_workers(strategy: tf.distribute.Strategy) -> bool:
@@ -64,63 +73,114 @@ class MultiWorkerTransport(MirroredTransport):
             "tf.vectorized_map. Call the layer on the whole batch: it takes ids of any rank."
         )
 
-    def _route(
+    def fetch_ahead(self, lookups: Sequence[Lookup]) -> list[Request]:
+        """The rows of all the stacks travel together."""
+        if not all(own.back_end.is_ordinary and not own.stack.has_stand_ins for own in lookups):
+            return super().fetch_ahead(lookups)
+        wanted = [own._replace(request=self._wanted(own)[0]) for own in lookups]
+        fetched = self._fetch_all(wanted)
+        return [own.request._replace(fetched=f) for own, f in zip(lookups, fetched, strict=True)]
+
+    def _agree(
         self,
         collectives: Collectives,
-        stack: Stack,
-        ids: tf.Tensor,
+        ids: Sequence[tuple[Stack, tf.Tensor]],
         conditions: Sequence[Check],
         purpose: int,
-    ) -> Route:
-        owners = stack.array.devices.process_of(stack.index.shard_of(ids, stack.shards[0].index))
-        subject = 2 * stack.number + purpose
-        return Route(collectives, self._workers.index, owners, conditions, subject)
+    ) -> list[Route]:
+        owners = [
+            stack.array.devices.process_of(stack.index.shard_of(own, stack.shards[0].index))
+            for stack, own in ids
+        ]
+        subject = zlib.crc32(repr([purpose, *(stack.number for stack, _ in ids)]).encode()) >> 1
+        return agree(collectives, self._workers.index, owners, conditions, subject)
 
-    def _fetch_distinct(
-        self, stack: Stack, request: Request, wire: Wire, back_end: BackEnd
-    ) -> Picked:
+    def _fetch_distinct(self, lookups: Sequence[Lookup], wires: Sequence[Wire]) -> list[Fetched]:
         if not tf.executing_eagerly() and call_stack.in_parallel_dataset_function():
             raise ValueError(
-                f"'{stack.array.path}' is sharded across workers, which must make their lookups in "
-                "one order. So it cannot be looked up in a dataset's `map` or `interleave` with "
-                "`num_parallel_calls`. Leave that out, or use `model.predict`."
+                f"'{lookups[0].stack.array.path}' is sharded across workers, which must make their "
+                "lookups in one order. So it cannot be looked up in a dataset's `map` or "
+                "`interleave` with `num_parallel_calls`. Leave that out, or use `model.predict`."
             )
-        array = stack.array
-        runs = (run.rows for shard in stack.shards for run in array.layout.runs(shard.index))
-        any_local_id = next((ids[0] for ids in runs if ids), None)
+        ids = [(stack, request.ids) for stack, request, _ in lookups]
+        conditions = [condition for own in lookups for condition in own.request.conditions]
+        words = [keys.words(own) for _, own in ids]
+        trips: list[_Trip | None] = []
 
-        def answer(ids: tf.Tensor) -> tf.Tensor:
-            if any_local_id is None:
-                return wire.encode(tf.zeros([tf.size(ids), *array.row_shape], array.dtype))
-            return wire.encode(
-                gather.gather(stack, Request(ids, [], training=request.training), back_end)
-            )
+        def ask(collectives: Collectives) -> list[Picked]:
+            routes = self._agree(collectives, ids, conditions, _LOOKUP)
+            asked = swap(collectives, list(map(Route.grid, routes, words)))
+            grids, for_overflow = [], []
+            for lookup, wire, route, own, grid in zip(
+                lookups, wires, routes, words, asked, strict=True
+            ):
+                # Only our kernels list distinct ids in the same order as they merge a gradient.
+                in_order = lookup.back_end is BackEnd.KERNEL
+                trips.append(_Trip(route, route.arrived(grid, own)) if in_order else None)
+                padded = route.with_filler(grid, _any_local_id(lookup.stack) or 0)
+                grids.append(wire.encode(_read(lookup, padded)))
+                for_overflow.append(wire.encode(_read(lookup, tf.gather(own, route.overflow))))
+            return list(map(Route.answers, routes, swap(collectives, grids), for_overflow))
 
-        def ask(collectives: Collectives) -> Picked:
-            route = self._route(collectives, stack, request.ids, request.conditions, _LOOKUP)
-            return route.ask(request.ids, answer, filler=0 if array.keys else any_local_id or 0)
+        return list(map(Fetched, self._workers.exchange(ask), trips))
 
-        return self._workers.exchange(ask)
+    def _send_to_owners(self, parcels: Sequence[Parcel]) -> list[Arrived]:
+        """A gradient that comes straight from a lookup goes the way of its ids, without them."""
+        merged = [_once_each(parcel) for parcel in parcels]
+        known = [p.gradients[0].trip if len(p.gradients) == 1 else None for p in parcels]
+        new = [i for i, trip in enumerate(known) if trip is None]
+        conditions = [condition for i in new for condition in parcels[i].conditions]
 
-    def _send_to_owners(
-        self, stack: Stack, parts: list[Merged], conditions: list[Check], with_counts: bool
-    ) -> Arrived:
-        shape = stack.array.gradient_shape()
-        ids, sums, counts = parts[0]
-        if len(parts) > 1:  # so that the worker sends each id once
-            joined = Arrived.join(parts)
-            slices = joined.rows.slices(joined.ids, shape)
-            ids, sums, counts = merge(slices, shape[0], "", joined.counts)
-            sums = tf.ensure_shape(sums, [None, *shape[1:]])
-
-        def send(collectives: Collectives) -> Arrived:
-            route = self._route(collectives, stack, ids, conditions, _GRADIENT)
-            words = keys.words(ids)
-            labels = route.send(
-                tf.concat([words, counts[:, None]], 1) if with_counts else words
-            ).values()
-            occurrences = labels[:, -1] if with_counts else tf.ones_like(labels[:, 0])
-            arrived = keys.from_words(labels[:, : words.shape[1]])
-            return Arrived(arrived, route.send(stack.wire.encode(sums)), occurrences)
+        def send(collectives: Collectives) -> list[Arrived]:
+            routes = {i: trip.route for i, trip in enumerate(known) if isinstance(trip, _Trip)}
+            if new:
+                ids = [(parcels[i].stack, merged[i].ids) for i in new]
+                routes.update(
+                    zip(new, self._agree(collectives, ids, conditions, _GRADIENT), strict=True)
+                )
+            items = {(i, "ids"): keys.words(merged[i].ids) for i in new}
+            for i, (parcel, own) in enumerate(zip(parcels, merged, strict=True)):
+                items[i, "rows"] = parcel.stack.wire.encode(own.sums)
+                if parcel.is_counted:
+                    items[i, "counts"] = own.counts[:, None]
+            swapped = swap(collectives, [routes[i].grid(own) for (i, _), own in items.items()])
+            come = {
+                name: routes[name[0]].arrived(grid, own)
+                for (name, own), grid in zip(items.items(), swapped, strict=True)
+            }
+            arrived = []
+            for i, trip in enumerate(known):
+                words = (trip.ids if isinstance(trip, _Trip) else come[i, "ids"]).values()
+                counts = (
+                    come[i, "counts"].values() if parcels[i].is_counted else tf.ones_like(words)
+                )
+                arrived.append(Arrived(keys.from_words(words), come[i, "rows"], counts[:, 0]))
+            return arrived
 
         return self._workers.exchange(send)
+
+
+def _any_local_id(stack: Stack) -> int | None:
+    if stack.array.keys:
+        return 0 if any(shard.shape[0] for shard in stack.shards) else None
+    runs = (run.rows for shard in stack.shards for run in stack.array.layout.runs(shard.index))
+    return next((ids[0] for ids in runs if ids), None)
+
+
+def _read(lookup: Lookup, words: tf.Tensor) -> tf.Tensor:
+    """Returns the rows of ids that this worker owns. If it owns none, these are only padding."""
+    stack, request, back_end = lookup
+    if _any_local_id(stack) is None:
+        return tf.zeros([tf.shape(words)[0], *stack.array.row_shape], stack.array.dtype)
+    asked = Request(keys.from_words(words), [], training=request.training)
+    return gather.gather(stack, asked, back_end)
+
+
+def _once_each(parcel: Parcel) -> Merged:
+    """Merges the gradients of this worker's replicas."""
+    parts, shape = [own.merged for own in parcel.gradients], parcel.stack.array.gradient_shape()
+    if len(parts) == 1:
+        return parts[0]
+    joined = Arrived.join(parts)
+    merged = merge(joined.rows.slices(joined.ids, shape), shape[0], "", joined.counts)
+    return merged._replace(sums=tf.ensure_shape(merged.sums, [None, *shape[1:]]))

@@ -10,7 +10,9 @@ import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.cluster.wire import Wire
+from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.checks import Check
+from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import compute_dtype
 from tf_sparse.storage.keyed_span import spans_of
 from tf_sparse.storage.row_index import FixedIndex, HashedIndex, RowIndex, SortedIndex
@@ -105,6 +107,13 @@ class Bags(NamedTuple):
     has_one_id_each: bool  # and no scales
 
 
+class Fetched(NamedTuple):
+    """The rows that owners have sent for a request's ids."""
+
+    rows: Picked
+    trip: object = None  # what the transport wants to know again when it delivers their gradient
+
+
 class Request(NamedTuple):
     """All that one call of a layer looks up in one stack."""
 
@@ -113,3 +122,10 @@ class Request(NamedTuple):
     present: tf.Tensor | None = None  # an absent id reads zeros and has no gradient; None: all are
     bags: Bags | None = None  # None asks for a row for each id
     training: bool | tf.Tensor = False  # whether a dynamic table may show a new key's initial row
+    fetched: Fetched | None = None  # by `Transport.fetch_ahead`
+
+
+class Lookup(NamedTuple):
+    stack: Stack
+    request: Request
+    back_end: BackEnd

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse.cluster.processes import Processes
-from tf_sparse.ops import checks, library
+from tf_sparse.ops import checks, library, vouched
 from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.merge import Merged, merge, unique
@@ -26,11 +25,15 @@ class StackGradient:
 
     merged: Merged
     conditions: list[checks.Check]
+    trip: object = None  # if it comes straight from one lookup: see `Fetched`
 
     @classmethod
     def of(cls, stack: Stack, gradients: Sequence[Gradient | None]) -> "StackGradient":
         """Runs in a replica, on each shard's gradient. A dense one may have the shard's shape."""
         array = stack.array
+        present = [gradient for gradient in gradients if gradient is not None]
+        if len(present) == 1 and (trip := vouched.trip_of(present[0])) is not None:
+            return cls(_merged(stack, present[0]), [], trip)
         if array.keys:
             slices, conditions = keyed_gradients.joined(stack, gradients)
             return cls(_merged(stack, slices), conditions)
@@ -98,43 +101,46 @@ class Arrived(NamedTuple):
         counts = tf.concat([part.counts for part in parts], 0)
         return cls(ids, Picked([part.sums for part in parts], picks), counts)
 
-    def take(self, positions: tf.Tensor | None) -> "Arrived":
-        """None takes all."""
-        if positions is None:
-            return self
+    def take(self, positions: tf.Tensor) -> "Arrived":
         with on_host():
             ids = tf.gather(self.ids, positions)
         return Arrived(ids, self.rows.take(positions), tf.gather(self.counts, positions))
 
 
-def split_off_replicated(
-    stack: Stack, parts: list[Merged], processes: Processes
-) -> tuple[Merged | None, list[Merged]]:
-    """Sums the rows of replicated tables over all replicas, and leaves the others as they are.
+class Parcel(NamedTuple):
+    """All that this process's replicas have for one stack."""
 
-    The sum's ids are rows of any one shard. It travels as a dense matrix, with the counts last.
+    stack: Stack
+    gradients: Sequence[StackGradient]
+    is_counted: bool  # whether the owners need to know how often each id occurred
+
+    @property
+    def conditions(self) -> list[checks.Check]:
+        return [condition for gradient in self.gradients for condition in gradient.conditions]
+
+
+def replicated_rows(stack: Stack, merged: Merged) -> tf.Tensor:
+    """Returns one replica's gradient of the replicated tables as a matrix, with the counts last.
+
+    Its rows are the first of any shard. The replicas add these up as they do dense gradients.
     """
-    layout = stack.array.layout
-    if not layout.copied_rows:
-        return None, parts
-    rest: list[Merged] = []
-    replicated: list[Merged] = []
-    for part in parts:
-        with placed(part.sums.device):
-            side = tf.cast(layout.is_copied(part.ids), tf.int32)
-            halves = zip(*(tf.dynamic_partition(field, side, 2) for field in part), strict=True)
-        for group, half in zip((rest, replicated), halves, strict=True):
-            group.append(Merged(*half))
-    ids, sums, counts = (tf.concat(field, 0) for field in zip(*replicated, strict=True))
-    total = tf.math.unsorted_segment_sum(
-        tf.concat([sums, tf.cast(counts, sums.dtype)[:, None]], 1),
-        stack.index.rows_of(ids, 0),
-        layout.copied_rows,
-    )
-    total = processes.add_up(total)
+    layout, (ids, sums, counts) = stack.array.layout, merged
+    with on_host():
+        positions = tf.where(layout.is_copied(ids))[:, 0]
+        rows = stack.index.rows_of(tf.gather(ids, positions), 0)
+    with placed(sums.device):
+        fields = [
+            tf.gather(sums, positions),
+            tf.cast(tf.gather(counts, positions), sums.dtype)[:, None],
+        ]
+        return tf.math.unsorted_segment_sum(tf.concat(fields, 1), rows, layout.copied_rows)
+
+
+def touched_rows(total: tf.Tensor) -> Merged:
+    """Takes the sum of the replicas' `replicated_rows`."""
     touched = tf.where(total[:, -1] > 0)[:, 0]
     total = tf.gather(total, touched)
-    return Merged(touched, total[:, :-1], tf.cast(total[:, -1], tf.int64)), rest
+    return Merged(touched, total[:, :-1], tf.cast(total[:, -1], tf.int64))
 
 
 def update_for_shard(
