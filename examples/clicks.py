@@ -20,6 +20,8 @@ COLUMNS = [
 SEPARATORS = ("\t", ",", ";", "|")
 # How far down a header or the first impression may be.
 PREAMBLE_LINES = 30
+# Several times a line's length, so that the start of a huge file can be read without the rest.
+LINE_BYTES = 2048
 # Digits in groups, such as 1,382, are not taken: they may as well be a fraction.
 NUMBER = re.compile(r"[-+]?\d+([.,]0{1,2}|(\.\d+)?[eE]\+?\d{1,2})?")
 
@@ -76,7 +78,7 @@ def _number(cell: str) -> float | None:
 
 
 def _read(path: Path, limit: int) -> Clicks:
-    lines = lines_of(path)
+    lines = lines_of(path, min((PREAMBLE_LINES + limit) * LINE_BYTES, path.stat().st_size))
     preamble = list(itertools.islice(lines, PREAMBLE_LINES))
     separator, columns, width, first = _layout(preamble)
     labels, counts = array("f"), array("f")

@@ -1,25 +1,23 @@
 """Reads delimited text as people and spreadsheets save it."""
 
-import codecs
 import csv
+import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+import charset_normalizer
 
 
 class TextError(ValueError):
     """The message names the cause, and the line if there is one."""
 
 
-def lines_of(path: Path) -> Iterator[str]:
+def lines_of(path: Path, most_bytes: int = -1) -> Iterator[str]:
     with path.open("rb") as file:
-        start = file.read(4)
-    if start.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
-        raise TextError("this is an archive or a workbook. Unpack it, or save it as CSV.")
-    utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # No example needs to know what a letter in another encoding was, only that it stays itself.
-    with path.open(encoding="utf-16" if utf16 else "utf-8-sig", errors="backslashreplace") as file:
-        for line in file:
-            yield line.strip("\x1a")
+        text = charset_normalizer.from_bytes(file.read(most_bytes)).best()
+    if text is None:
+        raise TextError("this is not text. If it is an archive or a workbook, unpack it or save it as CSV.")
+    return io.StringIO(str(text).rstrip("\x1a"), newline=None)
 
 
 def rows_of(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:

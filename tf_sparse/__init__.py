@@ -5,11 +5,13 @@ from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.layers.dynamic import DynamicEmbedding
 from tf_sparse.layers.dynamic_table import DynamicTable
 from tf_sparse.layers.embedding import DistEmbedding
+from tf_sparse.layers.feature import Feature
 from tf_sparse.layers.table import Table
 from tf_sparse.ops.merge import deduplicate
 from tf_sparse.optimizers.options.loss_scale import LossScaleOptimizer
 from tf_sparse.optimizers.rules.adagrad import SparseAdagrad
 from tf_sparse.optimizers.rules.adam import SparseAdam
+from tf_sparse.optimizers.rules.ftrl import SparseFtrl
 from tf_sparse.optimizers.rules.sgd import SparseSGD
 from tf_sparse.saving.load import load_checkpoint
 from tf_sparse.saving.save import save_checkpoint
@@ -20,9 +22,11 @@ __all__ = [
     "DistEmbeddingCollection",
     "DynamicEmbedding",
     "DynamicTable",
+    "Feature",
     "LossScaleOptimizer",
     "SparseAdagrad",
     "SparseAdam",
+    "SparseFtrl",
     "SparseSGD",
     "Table",
     "callbacks",

@@ -21,6 +21,12 @@ def number(name: str, value: Any, below: float = math.inf, at_most: float = math
     return float(value)
 
 
+def positive_number(name: str, value: Any) -> float:
+    if not (is_real(value) and 0 < value < math.inf):
+        raise ValueError(f"`{name}` must be a number above 0. Received: {name}={value!r}")
+    return float(value)
+
+
 def is_real(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 

@@ -84,6 +84,7 @@ WORKLOADS = {
     "narrow": Workload(10_000_000, 16, 262_144, 1.05),
     "small": Workload(1_000_000, 64, 1_024, 1.05),
     "dense": Workload(30_000, 1_000, None),
+    "linear": Workload(2**24, 1, 262_144, 1.05),
     # Other shapes and skews.
     "width50": Workload(4_000_000, 50, 65_536, 1.05),
     "width200": Workload(1_000_000, 200, 32_768, 1.05),

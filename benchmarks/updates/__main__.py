@@ -16,10 +16,14 @@ CONTENDERS = {
     "floor": "updates.floor.floor",
     "empty call": "updates.on_tensorflow.empty_function",
 }
+RULES = ("adam", "adagrad", "ftrl")
 PEERS = ("Keras", "TF ops", "PyTorch", "FBGEMM", "DeepSpeed")
 
 
 def takes_part(name: str, rule: str, workload: str) -> bool:
+    if rule == "ftrl" or workload == "linear":  # the other libraries have no FTRL for CPUs
+        suits = rule == "ftrl" and workload in ("linear", "narrow")
+        return suits and name in ("tf_sparse", "Keras", "TF ops", "floor", "empty call")
     if WORKLOADS[workload].ids is None:
         return rule == "adagrad" and name in ("tf_sparse", "Keras", "PyTorch", "DeepSpeed")
     if name == "Keras":  # seconds a step, and never the fastest peer
@@ -63,6 +67,7 @@ def lookups(workloads: list[str], rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rules", nargs="+", choices=RULES, default=RULES)
     parser.add_argument("--lookups", nargs="*", choices=WORKLOADS, default=["zipf", "narrow"])
     parser.add_argument("--peers-python", help="an interpreter with peers.txt installed")
     parser.add_argument("--without", nargs="+", choices=list(CONTENDERS)[1:], default=[])
@@ -78,7 +83,7 @@ def main() -> None:
     print("Median milliseconds a step.\n")
     print("|", " | ".join(columns), "|\n|" + " --- |" * len(columns))
     for workload in arguments.workloads:
-        for rule in ("adam", "adagrad"):
+        for rule in arguments.rules:
             if medians := measure(contenders, rule, workload, arguments.rounds):
                 print(
                     "|",

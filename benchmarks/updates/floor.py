@@ -51,7 +51,7 @@ def floor(rule: str, workload: Workload) -> Callable[[int], None]:
     add_to_rows = _compiled(workload).AddToRows
     # The same kinds of page as tf_sparse has: huge under tables, ordinary under gradients.
     shape = (workload.rows, workload.width)
-    arrays = [_array(shape, 1.0, True) for _ in range(3 if rule == "adam" else 2)]
+    arrays = [_array(shape, 1.0, True) for _ in range(2 if rule == "adagrad" else 3)]
     gradients = [_array(g.shape, g, False) for g in workload.gradients()]
     groups = [_grouped(ids) for ids in workload.id_batches()]
 

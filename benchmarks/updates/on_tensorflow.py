@@ -35,19 +35,19 @@ def _optimizer(optimizer: Any, table: keras.Variable, workload: Workload) -> Cal
 
 
 def ours(rule: str, workload: Workload) -> Callable[[int], None]:
-    optimizer = tf_sparse.SparseAdam if rule == "adam" else tf_sparse.SparseAdagrad
+    optimizer = getattr(tf_sparse, f"Sparse{rule.title()}")
     return _optimizer(optimizer(LEARNING_RATE), _table(workload, tf_sparse.DistEmbedding), workload)
 
 
 def stock_keras(rule: str, workload: Workload) -> Callable[[int], None]:
-    optimizer = keras.optimizers.Adam if rule == "adam" else keras.optimizers.Adagrad
+    optimizer = getattr(keras.optimizers, rule.title())
     return _optimizer(optimizer(LEARNING_RATE), _table(workload), workload)
 
 
 def stock_ops(rule: str, workload: Workload) -> Callable[[int], None]:
-    """`tf.unique`, then TensorFlow's sparse Adagrad op, or lazy Adam from gathers and scatters."""
+    """`tf.unique`, then TensorFlow's sparse op, or for Adam gathers and scatters."""
     table = _table(workload).value
-    state = [tf.Variable(tf.fill(table.shape, 0.1)) for _ in range(2 if rule == "adam" else 1)]
+    state = [tf.Variable(tf.fill(table.shape, 0.1)) for _ in range(1 if rule == "adagrad" else 2)]
     step = tf.Variable(0.0)
 
     def update(gradient: tf.IndexedSlices) -> None:
@@ -62,6 +62,11 @@ def stock_ops(rule: str, workload: Workload) -> Callable[[int], None]:
                 grad=g,
                 indices=ids,
             )
+            return
+        if rule == "ftrl":
+            handles = dict(zip(("var", "accum", "linear"), (v.handle for v in (table, *state)), strict=True))
+            rates = {"lr": LEARNING_RATE, "l1": 0.0, "l2": 0.0, "lr_power": -0.5}
+            tf.raw_ops.ResourceSparseApplyFtrl(**handles, grad=g, indices=ids, **rates)
             return
         t = step.assign_add(1.0)
         m = 0.9 * tf.gather(state[0], ids) + 0.1 * g

@@ -3,27 +3,33 @@
 // A rule is a struct with
 //   kName             the value of the ops' `rule` attribute
 //   kSlots            how many state arrays of the variable's shape it keeps
-//   kRowState         what else it keeps for each row
+//   kRowState         the type of what else it keeps for each row, if anything
 //   kHyperparameters  how many values its constructor reads after the learning rate
 //   Update(g, w, state)
-// and an entry in AnyRule. Hyperparameters arrive as doubles because 1 - 0.999f is off by 1e-5.
+// and an entry in AnyRule. One with a row state has, in place of Update or beside it,
+//   kNeedsMeanSquare  whether Advance needs the mean square of the row's gradient
+//   Advance(state, mean_square), which returns the row's next state
+//   ForRow(state), which returns the rule for a row in that state
+// Hyperparameters arrive as doubles because 1 - 0.999f is off by 1e-5.
 // Names and the order of hyperparameters are stored in users' graphs and must not change.
 #ifndef TF_SPARSE_CC_CORE_RULES_H_
 #define TF_SPARSE_CC_CORE_RULES_H_
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 #include <variant>
 
 #include "cc/core/scalar.h"
 
 namespace tf_sparse {
 
-enum class RowState {
-  kNone,
-  kCount,    // an int64 count of updates; ForCount(n) gives the rule for a row's nth update
-  kSquares,  // a float sum of each gradient's mean square; ForSquares(sum) gives the row's rule
-};
+enum class RowState { kNone, kInt64, kFloat };
+
+// Unsigned, so that a count of any value is safe to raise.
+template <class Rule>
+using RowValue = std::conditional_t<Rule::kRowState == RowState::kInt64, unsigned long long, float>;
 
 // Hyperparameters: beta_1, beta_2, epsilon, step (from 1; a per-row rule ignores it).
 template <bool kAmsgrad, bool kPerRow>
@@ -31,7 +37,8 @@ struct Adam {
   static constexpr const char* kName =
       kAmsgrad ? (kPerRow ? "amsgrad_per_row" : "amsgrad") : (kPerRow ? "adam_per_row" : "adam");
   static constexpr int kSlots = kAmsgrad ? 3 : 2;
-  static constexpr RowState kRowState = kPerRow ? RowState::kCount : RowState::kNone;
+  static constexpr RowState kRowState = kPerRow ? RowState::kInt64 : RowState::kNone;
+  static constexpr bool kNeedsMeanSquare = false;
   static constexpr int kHyperparameters = 4;
 
   Adam(double learning_rate, const double* hyper)
@@ -44,9 +51,11 @@ struct Adam {
                       : learning_rate * std::sqrt(1 - std::pow(hyper[1], hyper[3])) /
                             (1 - std::pow(hyper[0], hyper[3]))) {}
 
+  TF_SPARSE_HOST_DEVICE static uint64_t Advance(uint64_t count, float) { return count + 1; }
+
   // (m / c1) / (sqrt(v / c2) + eps) equals sqrt(c2) / c1 * m / (sqrt(v) + eps * sqrt(c2)), so the
   // corrections cost two scalars a row and nothing for each element.
-  TF_SPARSE_HOST_DEVICE Adam ForCount(int64_t count) const {
+  TF_SPARSE_HOST_DEVICE Adam ForRow(int64_t count) const {
     const float t = static_cast<float>(count);
     const float root_c2 = Sqrt(-expm1f(t * log_beta_2));
     Adam corrected = *this;
@@ -104,13 +113,16 @@ struct Sgd {
 // Hyperparameters: those of Adagrad.
 struct RowWiseAdagrad : Sgd {
   static constexpr const char* kName = "adagrad_row_wise";
-  static constexpr RowState kRowState = RowState::kSquares;
+  static constexpr RowState kRowState = RowState::kFloat;
+  static constexpr bool kNeedsMeanSquare = true;
   static constexpr int kHyperparameters = 2;
 
   RowWiseAdagrad(double learning_rate, const double* hyper)
       : Sgd(learning_rate, hyper), inside(hyper[0]), outside(hyper[1]) {}
 
-  TF_SPARSE_HOST_DEVICE Sgd ForSquares(float sum) const {
+  TF_SPARSE_HOST_DEVICE static float Advance(float sum, float mean_square) { return sum + mean_square; }
+
+  TF_SPARSE_HOST_DEVICE Sgd ForRow(float sum) const {
     Sgd scaled = *this;
     scaled.learning_rate = learning_rate / (Sqrt(sum + inside) + outside);
     return scaled;
@@ -139,9 +151,41 @@ struct Momentum {
   float learning_rate, momentum;
 };
 
+// Hyperparameters: the accumulator's exponent, which kRoot takes to be 0.5; l1, l2, the l2 of
+// shrinkage, and beta. The state is the accumulator, and then the linear term.
+template <bool kRoot>
+struct Ftrl {
+  static constexpr const char* kName = kRoot ? "ftrl" : "ftrl_power";
+  static constexpr int kSlots = 2;
+  static constexpr RowState kRowState = RowState::kNone;
+  static constexpr int kHyperparameters = 5;
+
+  Ftrl(double learning_rate, const double* hyper)
+      : inverse_rate(1 / learning_rate),
+        exponent(hyper[0]),
+        l1(hyper[1]),
+        shrinkage(2 * hyper[3]),
+        damping(2 * hyper[2] + hyper[4] / learning_rate) {}
+
+  template <class V>
+  TF_SPARSE_HOST_DEVICE V Power(const V& x) const {
+    return kRoot ? Sqrt(x) : Pow(x, exponent);
+  }
+
+  template <class V>
+  TF_SPARSE_HOST_DEVICE void Update(const V& g, V& w, V* state) const {
+    const V zero{}, before = Power(state[0]), after = Power(state[0] = state[0] + g * g);
+    const V z = state[1] = state[1] + (g + w * shrinkage - (after - before) * inverse_rate * w);
+    const V beyond_l1 = Max(zero, zero - (z + l1)) - Max(zero, z + -l1);
+    w = beyond_l1 / Max(zero + FLT_MIN, after * inverse_rate + damping);
+  }
+
+  float inverse_rate, exponent, l1, shrinkage, damping;
+};
+
 using AnyRule =
     std::variant<Adam<false, false>, Adam<false, true>, Adam<true, false>, Adam<true, true>,
-                 Adagrad, RowWiseAdagrad, Sgd, Momentum<false>, Momentum<true>>;
+                 Adagrad, RowWiseAdagrad, Sgd, Momentum<false>, Momentum<true>, Ftrl<true>, Ftrl<false>>;
 
 }  // namespace tf_sparse
 

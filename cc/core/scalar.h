@@ -1,5 +1,5 @@
 // What a rule may ask of its value type besides + - * /. The CPU's vector type (cpu/lanes.h) has
-// the same two functions.
+// the same functions.
 #ifndef TF_SPARSE_CC_CORE_SCALAR_H_
 #define TF_SPARSE_CC_CORE_SCALAR_H_
 
@@ -14,6 +14,8 @@
 namespace tf_sparse {
 
 TF_SPARSE_HOST_DEVICE inline float Sqrt(float x) { return sqrtf(x); }
+
+TF_SPARSE_HOST_DEVICE inline float Pow(float x, float exponent) { return powf(x, exponent); }
 
 // A NaN in `b` comes through.
 TF_SPARSE_HOST_DEVICE inline float Max(float a, float b) { return a > b ? a : b; }

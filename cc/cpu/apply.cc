@@ -82,15 +82,11 @@ struct RowUpdater {
   // Advances the row's own state.
   template <int N>
   auto RuleFor(const Prologue& prologue, int64_t row, const float* gradient, int64_t later) const {
-    if constexpr (Rule::kRowState == RowState::kCount) {
-      // Unsigned, so that a count of any value is safe to raise.
-      uint64_t* const counts = static_cast<uint64_t*>(table.row_states);
-      __builtin_prefetch(counts + later);
-      return rule.ForCount(++counts[row]);
-    } else if constexpr (Rule::kRowState == RowState::kSquares) {
-      float* const squares = static_cast<float*>(table.row_states);
-      __builtin_prefetch(squares + later);
-      return rule.ForSquares(squares[row] += MeanSquare<N>(prologue, row, gradient));
+    if constexpr (Rule::kRowState != RowState::kNone) {
+      auto* const states = static_cast<RowValue<Rule>*>(table.row_states);
+      __builtin_prefetch(states + later);
+      const float mean = Rule::kNeedsMeanSquare ? MeanSquare<N>(prologue, row, gradient) : 0;
+      return rule.ForRow(states[row] = Rule::Advance(states[row], mean));
     } else {
       return rule;
     }
@@ -116,6 +112,7 @@ struct RowUpdater {
 template <class Rule>
 struct UpdateSink {
   static constexpr int kArrays = 1 + Rule::kSlots;
+  static constexpr bool kMayTakeColumns = Rule::kRowState == RowState::kNone;
 
   void Prefetch(int64_t id) const {
     const TableView& table = updater.table;
@@ -130,6 +127,33 @@ struct UpdateSink {
   void Take(const MergedRow& row) const {
     updater.template Update<N>(row.id, row.sum, row.later_id,
                                duplicates == Duplicates::kMean ? row.occurrences : 1);
+  }
+
+  bool TakesColumns() const {
+    const TableView& table = updater.table;
+    return table.width == 1 && RowsMeanNothing<Rule>(table) && duplicates == Duplicates::kSum;
+  }
+
+  float* Array(int a) const {
+    return a == 0 ? static_cast<float*>(updater.table.weights) : updater.table.slots[a - 1];
+  }
+
+  void PrefetchScalars(int64_t id) const {
+    for (int a = 0; a < kArrays; ++a) __builtin_prefetch(Array(a) + id);
+  }
+
+  // Copies the rows out, updates them as one, and copies them back.
+  template <int N>
+  void TakeColumn(const MergedColumn& column) const {
+    float arrays[1 + kMaxSlots][MergedColumn::kMost];
+    for (int a = 0; a < kArrays; ++a) {
+      for (int64_t i = 0; i < column.size; ++i) arrays[a][i] = Array(a)[column.ids[i]];
+    }
+    const TableView row{1, column.size, arrays[0], {arrays[1], arrays[2], arrays[3]}};
+    UpdateFloats<N>(updater.rule, updater.prologue, row, arrays[0], 0, column.size, column.sums, 0);
+    for (int a = 0; a < kArrays; ++a) {
+      for (int64_t i = 0; i < column.size; ++i) Array(a)[column.ids[i]] = arrays[a][i];
+    }
   }
 
   RowUpdater<Rule> updater;

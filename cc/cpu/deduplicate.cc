@@ -8,6 +8,7 @@ namespace {
 
 template <class Index>
 struct CopySink {
+  static constexpr bool kMayTakeColumns = false;
   static constexpr int kArrays = 1;
 
   void Prefetch(int64_t) const {}

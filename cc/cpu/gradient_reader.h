@@ -56,6 +56,17 @@ class GradientReader {
   // Not inline, or every rule would be compiled with a copy for every width.
   void Write(int64_t begin, int64_t end, float* sum) const;
 
+  // The same sum, with the same bits, for rows of width 1.
+  float SumOfScalars(int64_t begin, int64_t end) const {
+    float sum = 0;
+    for (int64_t i = begin; i < end; ++i) {
+      __builtin_prefetch(rows_[i + ahead_]);
+      const float term = scaled_ ? *rows_[i] * scales_[i] : *rows_[i];
+      sum = i == begin ? term : sum + term;
+    }
+    return sum;
+  }
+
  private:
   const int64_t width_, ahead_;
   const bool scaled_;

@@ -53,6 +53,12 @@ struct Lanes {
     return result;
   }
 
+  friend Lanes Pow(const Lanes& a, float exponent) {
+    Lanes result;
+    for (int i = 0; i < N; ++i) result.raw[i] = tf_sparse::Pow(a.raw[i], exponent);
+    return result;
+  }
+
   friend Lanes Max(const Lanes& a, const Lanes& b) { return {a.raw > b.raw ? a.raw : b.raw}; }
 };
 

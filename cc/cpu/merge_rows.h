@@ -32,6 +32,14 @@ struct MergedRow {
   int64_t later_id;
 };
 
+// Several ids' merged gradients in a table of width 1, where a vector must run across the rows.
+struct MergedColumn {
+  static constexpr int64_t kMost = 64;
+
+  int64_t size, ids[kMost];
+  float sums[kMost];
+};
+
 namespace internal {
 
 // A row of scratch for each task that can run at once. They are allocated before the first task,
@@ -69,6 +77,20 @@ void MergeSpan(const SortedIds& ids, Span span, int64_t span_index, const Gradie
   const int64_t distinct = FindRuns([entries](int64_t i) { return entries[i].key; }, size, starts);
 
   const auto id_at = [&](int64_t ordinal) { return ids.Id(entries[starts[ordinal]].key); };
+  if constexpr (Sink::kMayTakeColumns) {
+    if (sink.TakesColumns()) {
+      for (int64_t first = 0; first < distinct; first += MergedColumn::kMost) {
+        MergedColumn column;
+        column.size = std::min(distinct - first, MergedColumn::kMost);
+        for (int64_t i = 0; i < column.size; ++i) {
+          sink.PrefetchScalars(column.ids[i] = id_at(first + i));
+          column.sums[i] = reader.SumOfScalars(starts[first + i], starts[first + i + 1]);
+        }
+        sink.template TakeColumn<N>(column);
+      }
+      return;
+    }
+  }
   const int64_t ahead = RowsAhead(width) * (Sink::kArrays == 1 ? 2 : 1);
   for (int64_t i = 0; i < std::min(ahead, distinct); ++i) sink.Prefetch(id_at(i));
   for (int64_t i = 0; i < distinct; ++i) {
@@ -82,7 +104,7 @@ void MergeSpan(const SortedIds& ids, Span span, int64_t span_index, const Gradie
 
 // Calls sink.Take<N>(MergedRow) once for each distinct id, from any of the team's threads, and
 // sink.Prefetch(id) for those that no `later_id` announces. Sink::kArrays says how many
-// arrays of rows it visits.
+// arrays of rows it visits. A sink that TakesColumns() gets most ids through TakeColumn<N> instead.
 template <class Sink>
 void MergeRows(const SortedIds& ids, const MergePlan& plan, const Gradient& gradient,
                const Sink& sink, Team& team) {

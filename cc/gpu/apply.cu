@@ -73,15 +73,11 @@ struct RowUpdater {
                                const GradientAt& gradient) const {
     Prologue scaled = prologue;
     if (divisor != 1) scaled.gradient_scale /= divisor;
-    if constexpr (Rule::kRowState == RowState::kCount) {
-      uint64_t* const counts = static_cast<uint64_t*>(table.row_states);
-      const uint64_t count = group.Once<unsigned long long>([&] { return ++counts[row]; });
-      Write(group, rule.ForCount(count), scaled, row, gradient);
-    } else if constexpr (Rule::kRowState == RowState::kSquares) {
-      float* const squares = static_cast<float*>(table.row_states);
-      const float mean = MeanSquare(group, scaled, row, gradient);
-      const float sum = group.Once<float>([&] { return squares[row] += mean; });
-      Write(group, rule.ForSquares(sum), scaled, row, gradient);
+    if constexpr (Rule::kRowState != RowState::kNone) {
+      auto* const states = static_cast<RowValue<Rule>*>(table.row_states);
+      const float mean = Rule::kNeedsMeanSquare ? MeanSquare(group, scaled, row, gradient) : 0;
+      const auto state = group.Once<RowValue<Rule>>([&] { return states[row] = Rule::Advance(states[row], mean); });
+      Write(group, rule.ForRow(state), scaled, row, gradient);
     } else {
       Write(group, rule, scaled, row, gradient);
     }

@@ -201,7 +201,7 @@ absl::Status CheckApply(const ApplyInputs& inputs, const std::vector<VariableSpe
   for (int i = 0; i <= inputs.states; ++i) {
     const bool by_row = i > inputs.rule.slots;
     const std::string name = i == 0 ? "the variable" : absl::StrCat("state variable ", i - 1);
-    const bool counts = by_row && inputs.rule.row_state == RowState::kCount;
+    const bool counts = by_row && inputs.rule.row_state == RowState::kInt64;
     const tensorflow::DataType dtype = counts ? tensorflow::DT_INT64 : tensorflow::DT_FLOAT;
     const bool rounded = i == 0 && inputs.rounds > 0 && StorageOf(variables[i].dtype);
     if (variables[i].dtype != tensorflow::DT_INVALID && variables[i].dtype != dtype && !rounded) {

@@ -63,9 +63,9 @@ void Apply(const std::string& rule_name, const py::array& weights,
   for (int s = 0; s < info.slots; ++s) {
     table.slots[s] = Exactly<float>(states[s], {table.rows, table.width}, "state").mutable_data();
   }
-  if (info.row_state == RowState::kCount) {
+  if (info.row_state == RowState::kInt64) {
     table.row_states = Exactly<int64_t>(states.back(), {table.rows}, "counts").mutable_data();
-  } else if (info.row_state == RowState::kSquares) {
+  } else if (info.row_state == RowState::kFloat) {
     table.row_states = Exactly<float>(states.back(), {table.rows}, "squares").mutable_data();
   }
   const int64_t count = ids ? ids->size() : table.rows;

@@ -1,4 +1,5 @@
 import re
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import movielens
 import numpy as np
 import pytest
 import ratings
-from helpers import run_python
+from helpers import run_python, write_ratings
 from text_files import TextError
 
 import tf_sparse
@@ -58,12 +59,17 @@ def test_layouts(tmp_path, text, encoding):
         ("-1,2,3,4\n", "line 1: the user id '-1'"),
         (HEADER + "1,99999999999,3,4\n", "the movie id"),
         ("0,1,2,3,4\n", "Add a header"),
-        ("PK\x03\x04", "archive or a workbook"),
     ],
 )
 def test_bad_file(tmp_path, text, message):
     with pytest.raises(TextError, match=message):
         load(tmp_path, text)
+
+
+def test_an_archive_is_named(tmp_path):
+    archive = shutil.make_archive(tmp_path / "ratings", "zip", write_ratings(tmp_path).parent, "u.data")
+    with pytest.raises(TextError, match="archive or a workbook"):
+        ratings.load(Path(archive))
 
 
 def test_missing_file_gets_a_message_and_no_traceback(tmp_path):

@@ -88,7 +88,8 @@ def test_ops_of_a_step_do_not_grow_with_the_tables(replicas):
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
-        (({"a": [1]},), r"missing the features \['b'\]"),
+        (({},), r"needs some of the features \['a', 'b'\]"),
+        (({"a": [1]}, {"b": [1]}), r"weights, but no ids, for \['b'\]"),
         (({"a": [1], "b": [1], "c": [1]},), r"`features` for the unknown features \['c'\]"),
         (({"a": [1], "b": [1]}, {"c": [1]}), r"`weights` for the unknown features \['c'\]"),
         (({"a": [1], "b": [1]}, {"b": [1]}), "Feature 'b': weights need a table with a `combiner`"),

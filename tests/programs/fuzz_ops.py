@@ -27,6 +27,7 @@ WORDS = ["sgd", "adam_per_row", "adagrad_row_wise", "dense", "ragged", "sparse",
 RULES = {
     "sgd": ([], 0),
     "nesterov": ([None], 1),
+    "ftrl_power": ([None, None], 5),
     "adagrad_row_wise": ([tf.float32], 2),
     "amsgrad_per_row": ([None, None, None, tf.int64], 4),
 }

@@ -20,6 +20,7 @@ import numpy as np
 import row_cases
 import tensorflow as tf
 import twins
+import two_towers
 
 import tf_sparse
 from tf_sparse.cluster.workers import Workers
@@ -104,6 +105,10 @@ def collectives(case):
     step = tf.function(lambda: STRATEGY.run(model.train_step, [batch]), autograph=False)
     ops = helpers.ops_of(step.get_concrete_function())
     return sorted(op for op in ops if op.startswith("Collective"))
+
+
+def towers(optimizer):
+    return two_towers.tables(two_towers.fit(two_towers.build(optimizer, STRATEGY)))
 
 
 def in_float64(_):

@@ -11,6 +11,7 @@ from tf_sparse import (
     LossScaleOptimizer,
     SparseAdagrad,
     SparseAdam,
+    SparseFtrl,
     SparseSGD,
     Table,
 )
@@ -20,7 +21,7 @@ ROWS, WIDTH, BATCH, STEPS = 30_000, 4, 8, 6
 # Each gives the layer's class, or that of a collection's two tables, and its options.
 KINDS = {
     "plain": (DistEmbedding, {}),
-    "sharded": (DistEmbedding, {"num_shards": 3}),
+    "sharded": (DistEmbedding, {"num_shards": 3, "learning_rate_scale": 0.5}),
     "zeros": (DistEmbedding, {"out_of_range": "zeros", "embeddings_regularizer": "l2"}),
     "bags": (DistEmbedding, {"combiner": "mean", "mask_zero": True}),
     "sharded_bags": (DistEmbedding, {"combiner": "sum", "partition": [9, 20_000]}),
@@ -46,6 +47,7 @@ OPTIONS = {
     "per_row": lambda: SparseAdam(0.02, amsgrad=True, bias_correction="per_row", l2=0.1),
     "row_wise": lambda: SparseAdagrad(_schedule(), row_wise=True, duplicates="mean"),
     "momentum": lambda: SparseSGD(0.02, 0.5, True, weight_decay=0.1, loss_scale_factor=8),
+    "ftrl": lambda: SparseFtrl(0.1, l1_regularization_strength=0.01),
     "clipnorm": lambda: SparseSGD(0.1, clipnorm=0.1),
     "clipvalue": lambda: SparseSGD(0.1, clipvalue=0.01),
     "global_clipnorm": lambda: SparseSGD(0.1, global_clipnorm=0.1),

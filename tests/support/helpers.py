@@ -13,6 +13,7 @@ import tf_sparse
 OPTIMIZERS = {
     "adam": tf_sparse.SparseAdam,
     "adagrad": tf_sparse.SparseAdagrad,
+    "ftrl": tf_sparse.SparseFtrl,
     "sgd": tf_sparse.SparseSGD,
 }
 ROWS = 24

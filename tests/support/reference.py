@@ -9,8 +9,8 @@ class Reference:
     def __init__(self, kind, weights, learning_rate, **options):
         self.kind, self.learning_rate, self.option = kind, learning_rate, options.get
         self.weights = [np.asarray(w).astype(np.float64) for w in weights]
-        start = self.option("initial_accumulator_value", 0.1) if kind == "adagrad" else 0.0
-        self.state = [[np.full_like(w, start) for _ in range(3)] for w in self.weights]
+        start = self.option("initial_accumulator_value", 0.1) if kind in ("adagrad", "ftrl") else 0.0
+        self.state = [[np.full_like(w, own) for own in (start, 0, 0)] for w in self.weights]
         self.row_steps = [np.zeros(w.shape[:1]) for w in self.weights]
         self.averages = [w.copy() for w in self.weights]
         self.calls = 0
@@ -65,7 +65,10 @@ class Reference:
             state = [array[touched] for array in self.state[i]]
             per_row = self.option("bias_correction") == "per_row" and w.ndim == 2
             t = self.row_steps[i][touched][:, None] if per_row else step
-            self.weights[i][touched] = w - getattr(self, self.kind)(g, state, rate, t, per_row)
+            if self.kind == "ftrl":
+                self.weights[i][touched] = self.ftrl(g, w, state, rate)
+            else:
+                self.weights[i][touched] = w - getattr(self, self.kind)(g, state, rate, t, per_row)
             for array, rows in zip(self.state[i], state, strict=True):
                 array[touched] = rows
 
@@ -92,6 +95,14 @@ class Reference:
             * g
             / (np.sqrt(h + eps) if self.option("epsilon_inside_sqrt", True) else np.sqrt(h) + eps)
         )
+
+    def ftrl(self, g, w, state, rate):
+        l1, l2, shrinkage = (self.option(f"{kind}_regularization_strength", 0) for kind in ("l1", "l2", "l2_shrinkage"))
+        power, n = -self.option("learning_rate_power", -0.5), state[0] + g**2
+        z = state[1] = state[1] + g + 2 * shrinkage * w - (n**power - state[0] ** power) / rate * w
+        state[0] = n
+        divisor = (n**power + self.option("beta", 0)) / rate + 2 * l2
+        return np.where(np.abs(z) > l1, (np.sign(z) * l1 - z) / divisor, 0)
 
     def sgd(self, g, state, rate, t, per_row):
         momentum = self.option("momentum", 0)

@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 import row_cases
 import twins
+import two_towers
 from helpers import fit, mirrored, run_python, small_model, whole_weights, write_ratings
 
 import tf_sparse
@@ -138,6 +139,12 @@ def test_a_collections_step_makes_five_collectives(tmp_path):
             "CollectiveReduceV2"
         ]
         twins.assert_alike(worker["in_float64:"], whole_weights(twin))
+
+
+def test_two_towers_with_tied_outputs_and_ftrl(tmp_path):
+    expected = two_towers.tables(two_towers.fit(two_towers.build("ftrl")))
+    for worker in results(tmp_path, 2, "plain", "towers:ftrl"):
+        twins.assert_alike(worker["towers:ftrl"], expected)
 
 
 def test_steps_per_execution(tmp_path):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -24,6 +24,16 @@ from tf_sparse.storage.row_span import TableSpan
 from tf_sparse.transport.stack import Stack
 
 
+class Input(NamedTuple):
+    """What one call gives for one feature."""
+
+    name: str
+    table: str
+    options: Table  # the table's, with the feature's combiner
+    ids: AnyTensor
+    weights: AnyTensor | None
+
+
 class TableLayer(LayerHooks):
     """A subclass says in `_stacking` which tables are stacked, and where their rows live."""
 
@@ -32,10 +42,14 @@ class TableLayer(LayerHooks):
         self.wire_dtype = Wire.of(wire_dtype).dtype
         self._tables = TableSet(tables, self.variable_dtype, Wire(self.wire_dtype))
         self._penalties = Penalties()
-        self.supports_masking = any(map(makes_mask, tables.values()))
+        self._declare_support(list(tables.values()))
+
+    def _declare_support(self, tables: Sequence[Table]) -> None:
+        """Takes the options of each feature's table."""
+        self.supports_masking = any(map(makes_mask, tables))
         # XLA would replace the kernels with the slower portable form, and cannot raise. It also
         # cannot reach host memory, and would compile anew for each number of ids in ragged bags.
-        plain = all(t.placement == "auto" and t.combiner is None for t in tables.values())
+        plain = all(t.placement == "auto" and t.combiner is None for t in tables)
         self.supports_jit = plain and library.sees_gpu() and not library.cuda_works()
 
     def _stacking(self) -> Stacking:
@@ -50,7 +64,7 @@ class TableLayer(LayerHooks):
             for position, shard in enumerate(stack.shards):
                 # `tf.train.Checkpoint` finds the shards by these names.
                 setattr(self, f"_shard{index or ''}_{position}", shard)
-                shard.trainable = self.trainable
+                shard.trainable = self.trainable and shard.trainable
 
     def _built_tables(self) -> TableSet:
         if not self._tables.stacks:
@@ -91,20 +105,21 @@ class TableLayer(LayerHooks):
 
     def _look_up(
         self,
-        inputs: Sequence[tuple[str, str, AnyTensor, AnyTensor | None]],
+        inputs: Sequence[Input],
         training: bool | tf.Tensor | None = None,
     ) -> dict[str, AnyTensor]:
-        """Takes each feature's name, table, ids and weights, and returns the outputs by name."""
+        """Returns the outputs by the features' names."""
         tables = self._built_tables()
         by_stack: dict[Stack, list[Feature]] = defaultdict(list)
-        for name, table, ids, weights in inputs:
+        for name, table, options, ids, weights in inputs:
             stack, span = tables.find(table)
-            by_stack[stack].append(Feature.of(name, tables.options[table], span, ids, weights))
+            by_stack[stack].append(Feature.of(name, options, span, ids, weights))
         transport, outputs = tables.transport, {}
         parts = [StackLookup(transport, *own, training) for own in by_stack.items()]
         requests = transport.fetch_ahead([part.lookup for part in parts])
         for (stack, features), part, request in zip(by_stack.items(), parts, requests, strict=True):
-            penalty = self._penalties.of(stack, transport) if self.trainable else None
+            trains = self.trainable and features[0].table.trainable
+            penalty = self._penalties.of(stack, transport) if trains else None
             for feature, own in zip(features, part.rows(request, penalty), strict=True):
                 outputs[feature.name] = feature.output(own, self.compute_dtype)
         self._add_losses(self._penalties.take_new())

@@ -3,6 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from types import UnionType
 from typing import Any
 
 import keras
@@ -12,8 +13,9 @@ from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike
 from tf_sparse.layers import rows as rows_of
-from tf_sparse.layers.base import TableLayer
+from tf_sparse.layers.base import Input, TableLayer
 from tf_sparse.layers.dynamic_table import DynamicTable, partition_of
+from tf_sparse.layers.feature import Feature, as_config, options_for
 from tf_sparse.layers.inputs import features as forms
 from tf_sparse.layers.inputs import ids as id_rules
 from tf_sparse.layers.inputs.features import AnyTensor
@@ -28,7 +30,7 @@ from tf_sparse.storage.planner import MAX_REPLICATED_ROWS, Demand, Plan, section
 
 # Their penalty on several tables' rows is the sum of those on each table's.
 _ADDITIVE = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2, type(None))
-_SHARED_OPTIONS = ("placement", "embeddings_regularizer", "embeddings_constraint")
+_SHARED_OPTIONS = ("placement", "embeddings_regularizer", "embeddings_constraint", "learning_rate_scale", "trainable")
 # Below this, a replicated table costs a step too little to warn of.
 _NOTICEABLE_BYTES = 1 << 20
 
@@ -47,40 +49,43 @@ class DistEmbeddingCollection(TableLayer):
     {'user': (2, 8), 'item': (2, 8), 'history': (2, 8)}
 
     Each feature gets what a `DistEmbedding` with its table's options would give it. The call's
-    `weights` are a dict too, for any of the features whose table has a `combiner`.
+    `weights` are a dict too, for any of the features that have a `combiner`. A call may leave
+    features out, and a step may make several calls, as two towers do.
 
     Tables of one width and dtype are stacked into one variable on each device. Under a strategy a
     planner decides which rows go where: print `plan` to see it.
 
     Args:
         tables: A dict from names to `Table`s and `DynamicTable`s.
-        features: A dict from the name of each feature to that of its table. By default each table
-            has one feature of its own name.
+        features: A dict from the name of each feature to that of its table, or to a `Feature`. By
+            default each table has one feature of its own name.
         wire_dtype: As in `DistEmbedding`, for all the tables.
         **kwargs: The arguments of `keras.Layer`.
     """
 
-    _features: dict[str, str]  # the table of each
+    _features: dict[str, Feature]
 
     def __init__(
         self,
         tables: Mapping[str, Table],
-        features: Mapping[str, str] | None = None,
+        features: Mapping[str, str | Feature] | None = None,
         *,
         wire_dtype: DTypeLike = None,
         **kwargs: Any,
     ) -> None:
         _check_dict("tables", tables, Table, "tf_sparse.Table")
         features = {name: name for name in tables} if features is None else features
-        _check_dict("features", features, str, "the name of a table")
-        for feature, table in features.items():
-            if table not in tables:
+        _check_dict("features", features, str | Feature, "the name of a table, or a Feature")
+        known = {name: Feature(own) if isinstance(own, str) else own for name, own in features.items()}
+        for name, feature in known.items():
+            if feature.table not in tables:
                 raise ValueError(
-                    f"Feature '{feature}' is given the table '{table}', but the tables are "
+                    f"Feature '{name}' is given the table '{feature.table}', but the tables are "
                     f"{list(tables)}."
                 )
         super().__init__(tables, wire_dtype, **kwargs)
-        object.__setattr__(self, "_features", dict(features))  # untracked, as it holds no weight
+        object.__setattr__(self, "_features", known)  # untracked, as it holds no weight
+        self._declare_support(list(map(self._table_of, known)))
 
     @property
     def plan(self) -> Plan:
@@ -150,7 +155,11 @@ class DistEmbeddingCollection(TableLayer):
         return rows_of.stats(self._built_tables(), self._known(name))
 
     def _table_of(self, feature: str) -> Table:
-        return self._tables.options[self._features[feature]]
+        own = self._features[feature]
+        return options_for(own, self._tables.options[own.table])
+
+    def _given(self, features: Mapping[str, Any]) -> list[str]:
+        return [name for name in self._features if features.get(name) is not None]
 
     def _check_names(self, features: Any, weights: Any) -> None:
         known = self._features
@@ -168,8 +177,10 @@ class DistEmbeddingCollection(TableLayer):
                     f"Layer '{self.name}' was given `{argument}` for the unknown features "
                     f"{unknown}. Its features are {list(known)}."
                 )
-        if missing := [name for name in known if features.get(name) is None]:
-            raise ValueError(f"Layer '{self.name}' is missing the features {missing}.")
+        if not self._given(features):
+            raise ValueError(f"Layer '{self.name}' needs some of the features {list(known)}.")
+        if missing := [name for name in self._given(weights or {}) if features.get(name) is None]:
+            raise ValueError(f"Layer '{self.name}' has weights, but no ids, for {missing}.")
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, features: Any, weights: Any = None, **kwargs: Any) -> Any:
@@ -177,6 +188,7 @@ class DistEmbeddingCollection(TableLayer):
         ids = {
             name: id_rules.as_tensor(own, FeatureName(name), self._table_of(name))
             for name, own in features.items()
+            if own is not None
         }
         if weights:
             kwargs["weights"] = {
@@ -193,20 +205,21 @@ class DistEmbeddingCollection(TableLayer):
         training: bool | None = None,
     ) -> dict[str, AnyTensor]:
         # In the order of the stacked rows, so that the update can sort each table's ids apart.
-        in_order = sorted(self._features.items(), key=lambda pair: pair[::-1])
-        outputs = self._look_up(
-            [(FeatureName(n), table, features[n], (weights or {}).get(n)) for n, table in in_order],
-            training,
-        )
-        return {name: outputs[name] for name in self._features}
+        in_order = sorted((self._features[name].table, name) for name in self._given(features))
+        inputs = [
+            Input(FeatureName(name), table, self._table_of(name), features[name], (weights or {}).get(name))
+            for table, name in in_order
+        ]
+        outputs = self._look_up(inputs, training)
+        return {name: outputs[name] for name in self._given(features)}
 
     def compute_mask(
         self, features: Mapping[str, AnyTensor], previous_mask: object = None
     ) -> dict[str, AnyTensor | None]:
-        return {name: mask_of(features[name], self._table_of(name)) for name in self._features}
+        return {name: mask_of(features[name], self._table_of(name)) for name in self._given(features)}
 
     def compute_output_shape(self, input_shape: Mapping[str, Any]) -> dict[str, Any]:
-        names = self._features
+        names = self._given(input_shape)
         return {name: forms.output_shape(self._table_of(name), input_shape[name]) for name in names}
 
     def compute_output_spec(
@@ -223,7 +236,7 @@ class DistEmbeddingCollection(TableLayer):
                 (weights or {}).get(name),
                 self.compute_dtype,
             )
-            for name in self._features
+            for name in self._given(features)
         }
 
     def _stored(self) -> keras_store.Holders:
@@ -248,7 +261,7 @@ class DistEmbeddingCollection(TableLayer):
         return {
             **super().get_config(),
             "tables": [[name, table.get_config()] for name, table in self._tables.options.items()],
-            "features": [list(pair) for pair in self._features.items()],
+            "features": [[name, *as_config(own)] for name, own in self._features.items()],
         }
 
     @classmethod
@@ -257,7 +270,8 @@ class DistEmbeddingCollection(TableLayer):
             name: (DynamicTable if "capacity" in own else Table).from_config(own)
             for name, own in config["tables"]
         }
-        return cls(**{**config, "tables": tables, "features": dict(config["features"])})
+        features = {name: Feature(*own) for name, *own in config["features"]}
+        return cls(**{**config, "tables": tables, "features": features})
 
 
 def _warn_if_large_and_replicated(name: str, table: Table, plan: Plan) -> None:
@@ -277,7 +291,7 @@ def _store_key(table: str) -> str:
     return "table " + table.replace("%", "%25").replace("/", "%2F")
 
 
-def _check_dict(argument: str, value: object, kind: type, expected: str) -> None:
+def _check_dict(argument: str, value: object, kind: type | UnionType, expected: str) -> None:
     if not isinstance(value, Mapping) or not value:
         raise ValueError(f"`{argument}` must be a dict that is not empty. Received: {value!r}")
     for name, entry in value.items():

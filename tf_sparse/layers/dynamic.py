@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_sparse.arguments import DTypeLike, Identifier
 from tf_sparse.layers import rows as rows_of
+from tf_sparse.layers.base import Input
 from tf_sparse.layers.dynamic_table import DynamicTable
 from tf_sparse.layers.inputs.features import AnyTensor
 from tf_sparse.layers.single import TABLE, SingleTableLayer
@@ -53,7 +54,8 @@ class DynamicEmbedding(SingleTableLayer):
         mask_zero: Whether 0 and `""` are padding, which reads zeros and is never held.
         num_shards: The default is one for each worker of a multi-worker strategy, or for each
             parameter server, and otherwise one.
-        combiner, table_dtype, wire_dtype, embeddings_regularizer: As in `DistEmbedding`.
+        combiner, table_dtype, wire_dtype, embeddings_regularizer, learning_rate_scale: As in
+            `DistEmbedding`.
         embeddings_constraint: Must treat each row by itself, as `MaxNorm(axis=1)` does.
         **kwargs: The arguments of `keras.Layer`.
     """
@@ -74,6 +76,7 @@ class DynamicEmbedding(SingleTableLayer):
         wire_dtype: DTypeLike = None,
         embeddings_regularizer: Identifier | None = None,
         embeddings_constraint: Identifier | None = None,
+        learning_rate_scale: float = 1.0,
         **kwargs: Any,
     ) -> None:
         for option in sorted(_REFUSED.keys() & kwargs):
@@ -91,8 +94,18 @@ class DynamicEmbedding(SingleTableLayer):
             table_dtype=table_dtype,
             embeddings_regularizer=embeddings_regularizer,
             embeddings_constraint=embeddings_constraint,
+            learning_rate_scale=learning_rate_scale,
         )
         super().__init__(table, wire_dtype, **kwargs)
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.pop("reverse", False):
+            raise ValueError(
+                f"'{self.name}' is a dynamic table, whose rows have no order, so it cannot give "
+                "logits with `reverse=True`. Look up the candidates' keys, and multiply."
+            )
+        return super().__call__(*args, **kwargs)
 
     def keys(self) -> np.ndarray:
         """Returns the held keys as int64, in ascending order. Every worker must call this."""
@@ -109,4 +122,4 @@ class DynamicEmbedding(SingleTableLayer):
     def call(
         self, inputs: AnyTensor, weights: AnyTensor | None = None, training: bool | None = None
     ) -> AnyTensor:
-        return self._look_up([(self.name, TABLE, inputs, weights)], training)[self.name]
+        return self._look_up([Input(self.name, TABLE, self._table, inputs, weights)], training)[self.name]

@@ -25,9 +25,9 @@ class DynamicTable(Table):
 
     Args:
         capacity, output_dim, embeddings_initializer, min_count, ttl, eviction, mask_zero,
-        num_shards, combiner, table_dtype, embeddings_regularizer, embeddings_constraint: As in
-            `DynamicEmbedding`.
-        sharding: As in `Table`, except that it cannot be `"replicated"`.
+        num_shards, combiner, table_dtype, embeddings_regularizer, embeddings_constraint,
+        learning_rate_scale: As in `DynamicEmbedding`.
+        sharding, trainable: As in `Table`, except that the sharding cannot be `"replicated"`.
     """
 
     def __init__(
@@ -46,6 +46,8 @@ class DynamicTable(Table):
         table_dtype: arguments.DTypeLike = None,
         embeddings_regularizer: Identifier | None = None,
         embeddings_constraint: Identifier | None = None,
+        learning_rate_scale: float = 1.0,
+        trainable: bool = True,
     ) -> None:
         self.capacity = arguments.positive_integer("capacity", capacity, _MAX_CAPACITY)
         self.min_count = arguments.positive_integer("min_count", min_count, MAX_COUNT)
@@ -70,6 +72,8 @@ class DynamicTable(Table):
             placement="host",
             embeddings_regularizer=embeddings_regularizer,
             embeddings_constraint=embeddings_constraint,
+            learning_rate_scale=learning_rate_scale,
+            trainable=trainable,
         )
         rules_of(self)  # which refuses an initializer that is not element-wise
 

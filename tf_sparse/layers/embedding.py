@@ -1,5 +1,6 @@
 """The embedding layer."""
 
+import contextvars
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,15 @@ from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike, Identifier
 from tf_sparse.layers import stock
+from tf_sparse.layers.base import Input
+from tf_sparse.layers.feature import Feature, options_for
 from tf_sparse.layers.inputs.features import AnyTensor
 from tf_sparse.layers.single import TABLE, SingleTableLayer
 from tf_sparse.layers.table import Table
 from tf_sparse.storage import keras_store
+
+# Keras asks for the mask without the call's other arguments.
+_reversing = contextvars.ContextVar("reversing", default=False)
 
 
 @keras.saving.register_keras_serializable("tf_sparse")
@@ -35,6 +41,12 @@ class DistEmbedding(SingleTableLayer):
     >>> bags = DistEmbedding(10, 2, "ones", combiner="sum", mask_zero=True)
     >>> bags([[4, 7, 0], [0, 0, 0]], weights=[[1, 0.5, 9], [9, 9, 9]]).numpy().tolist()
     [[1.5, 1.5], [0.0, 0.0]]
+
+    For tied weights, `layer(hidden, reverse=True)` multiplies by the transposed table, and so gives
+    a logit for every id:
+
+    >>> layer(tf.ones([5, 4]), reverse=True).shape
+    TensorShape([5, 1000])
 
     Args:
         input_dim: The number of rows. Ids run from 0 to `input_dim - 1`.
@@ -62,6 +74,8 @@ class DistEmbedding(SingleTableLayer):
         embeddings_constraint: Is applied to the updated rows if it treats each row by itself, as
             `NonNeg()` and `MaxNorm(axis=1)` do. Any other costs the whole table at every step, and
             needs `num_shards=1`.
+        learning_rate_scale: Multiplies the learning rate for this table, and so its weight decay.
+            It needs one of our optimizers.
         **kwargs: The arguments of `keras.Layer`.
     """
 
@@ -82,6 +96,7 @@ class DistEmbedding(SingleTableLayer):
         weights: ArrayLike | None = None,
         embeddings_regularizer: Identifier | None = None,
         embeddings_constraint: Identifier | None = None,
+        learning_rate_scale: float = 1.0,
         **kwargs: Any,
     ) -> None:
         kwargs.pop("input_length", None)  # which Keras's layer ignores too
@@ -99,6 +114,7 @@ class DistEmbedding(SingleTableLayer):
             weights=weights,
             embeddings_regularizer=embeddings_regularizer,
             embeddings_constraint=embeddings_constraint,
+            learning_rate_scale=learning_rate_scale,
         )
         super().__init__(table, wire_dtype, **kwargs)
         if weights is not None:
@@ -112,7 +128,8 @@ class DistEmbedding(SingleTableLayer):
         if not self._tables.stacks[0].array.is_one_variable:
             raise AttributeError(
                 f"Layer '{self.name}' is sharded, so no one variable holds its table. "
-                "Use `get_table` and `set_table`."
+                "For tied weights, call `layer(hidden, reverse=True)`. Outside a step, use "
+                "`get_table` and `set_table`."
             )
         return self.variables[0]
 
@@ -125,8 +142,47 @@ class DistEmbedding(SingleTableLayer):
         self._write(TABLE, array, f"Layer '{self.name}'")
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: AnyTensor, weights: AnyTensor | None = None) -> AnyTensor:
-        return self._look_up([(self.name, TABLE, inputs, weights)])[self.name]
+    def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:
+        token = _reversing.set(bool(kwargs.get("reverse")))
+        try:
+            return super().__call__(inputs, weights, **kwargs)
+        finally:
+            _reversing.reset(token)
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, inputs: AnyTensor, weights: AnyTensor | None = None, reverse: bool = False) -> AnyTensor:
+        if not reverse:
+            return self._look_up([Input(self.name, TABLE, self._table, inputs, weights)])[self.name]
+        self._check_hidden(inputs, weights)
+        # As a lookup of every id, this works for any sharding, dtype and strategy.
+        self._built_tables().stacks[0].is_tied = True
+        unpooled = options_for(Feature(TABLE, None), self._table)
+        every_id = Input(self.name, TABLE, unpooled, tf.range(self.input_dim, dtype=tf.int64), None)
+        table = self._look_up([every_id])[self.name]
+        return tf.ragged.map_flat_values(
+            lambda hidden: tf.einsum("...d,nd->...n", tf.cast(hidden, table.dtype), table), inputs
+        )
+
+    def _check_hidden(self, hidden: AnyTensor, weights: AnyTensor | None) -> None:
+        fits = tf.TensorShape(hidden.shape)[-1:].is_compatible_with([self.output_dim])
+        if weights is not None or not fits or not tf.as_dtype(hidden.dtype).is_floating:
+            raise ValueError(
+                f"With `reverse=True`, layer '{self.name}' takes floats whose last dimension is "
+                f"{self.output_dim}, and no weights. Received: {tf.as_dtype(hidden.dtype).name} of "
+                f"shape {hidden.shape}"
+            )
+
+    def compute_mask(self, inputs: AnyTensor, previous_mask: object = None) -> AnyTensor | None:
+        return None if _reversing.get() else super().compute_mask(inputs, previous_mask)
+
+    def compute_output_spec(
+        self, inputs: AnyTensor, weights: AnyTensor | None = None, training: bool | None = None, reverse: bool = False
+    ) -> keras.KerasTensor:
+        if not reverse:
+            return super().compute_output_spec(inputs, weights)
+        self._check_hidden(inputs, weights)
+        shape = (*inputs.shape[:-1], self.input_dim)
+        return keras.KerasTensor(shape, self.compute_dtype, ragged=inputs.ragged)
 
     def load_own_variables(self, store: keras_store.Store) -> None:
         super().load_own_variables(stock.own_or_stock_entry(store, self))

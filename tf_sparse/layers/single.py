@@ -37,7 +37,7 @@ class SingleTableLayer(TableLayer):
 
     def _table_config(self) -> dict[str, Any]:
         config = self._table.get_config()
-        return {name: value for name, value in config.items() if name != "sharding"}
+        return {name: own for name, own in config.items() if name not in ("sharding", "trainable")}
 
     def _stacking(self) -> Stacking:
         holders = self._tables.devices_for(self._table.placement).holder_count

@@ -28,8 +28,10 @@ class Table:
         sharding: `"replicated"` keeps a copy on every device, `"whole"` keeps the table on one, and
             `"rows"` splits it by row. `"auto"` leaves the choice to the planner, unless
             `num_shards` or `partition` is given, which means `"rows"`.
+        trainable: False freezes this table, whatever the collection's own `trainable` says. It then
+            has no optimizer state, and costs no backward pass.
         mask_zero, num_shards, partition, out_of_range, combiner, table_dtype, placement, weights,
-        embeddings_regularizer, embeddings_constraint: As in `DistEmbedding`.
+        embeddings_regularizer, embeddings_constraint, learning_rate_scale: As in `DistEmbedding`.
     """
 
     def __init__(
@@ -49,6 +51,8 @@ class Table:
         weights: ArrayLike | None = None,
         embeddings_regularizer: Identifier | None = None,
         embeddings_constraint: Identifier | None = None,
+        learning_rate_scale: float = 1.0,
+        trainable: bool = True,
     ) -> None:
         self.input_dim = arguments.positive_integer("input_dim", input_dim)
         if self.input_dim >= _BEYOND_ANY_MEMORY:
@@ -69,9 +73,7 @@ class Table:
                 )
             self.sharding = "rows"
         self.out_of_range = arguments.one_of("out_of_range", out_of_range, ("error", "zeros"))
-        if combiner is not None:
-            arguments.one_of("combiner", combiner, ("sum", "mean", "sqrtn"))
-        self.combiner = combiner
+        self.combiner = checked_combiner(combiner)
         self.table_dtype = arguments.dtype_name(
             "table_dtype", table_dtype, ("float32", "float16", "bfloat16")
         )
@@ -82,6 +84,8 @@ class Table:
         self.embeddings_regularizer = keras.regularizers.get(embeddings_regularizer)
         self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
         check_constraint(self, shards)
+        self.learning_rate_scale = arguments.positive_number("learning_rate_scale", learning_rate_scale)
+        self.trainable = bool(trainable)
 
     def get_config(self) -> dict[str, Any]:
         """Leaves out `weights`, which are saved as the variables that they went into."""
@@ -96,6 +100,12 @@ class Table:
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Table":
         return cls(**config)
+
+
+def checked_combiner(combiner: object) -> str | None:
+    if combiner is None:
+        return None
+    return arguments.one_of("combiner", combiner, ("sum", "mean", "sqrtn"))
 
 
 def check_constraint(table: Table, shards: int) -> None:

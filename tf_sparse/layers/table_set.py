@@ -94,6 +94,7 @@ class TableSet:
                     f"{self.dtype_of(table).name} (stack={stack}, shards={partition.shards}, "
                     f"boundaries={partition.boundaries}, copies={copies}, "
                     f"placement={table.placement}, wire_dtype={self._wire.dtype}, "
+                    f"trainable={table.trainable}, rate times {table.learning_rate_scale}, "
                     f"regularized={table.embeddings_regularizer is not None}, filled from {start})"
                 )
 
@@ -104,7 +105,7 @@ class TableSet:
         options = [self.options[table] for table in tables]
         rules = [rules_of(own) for own in options if isinstance(own, DynamicTable)] or None
         shape, dtype = [first.output_dim], self.dtype_of(first)
-        array = ShardedArray(name, layout, shape, dtype, devices, True, rules)
+        array = ShardedArray(name, layout, shape, dtype, devices, first.trainable, rules)
         stack = Stack(
             array,
             transport.processes,
@@ -118,6 +119,7 @@ class TableSet:
                 self._start(table_name, span, stack)
         for shard in stack.shards:
             shard.constraint = first.embeddings_constraint
+            shard.learning_rate_scale = first.learning_rate_scale
         return stack
 
     def _start(self, name: str, span: TableSpan, stack: Stack) -> None:

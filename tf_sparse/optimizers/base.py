@@ -22,7 +22,7 @@ from tf_sparse.transport.update import DeliveryOptions, WeightGradient
 
 _DENSE_GRADIENT = (
     "'{}' has a gradient for every row, so each step updates the whole table. That happens when "
-    "`layer.embeddings` is used directly, under `keras.remat`, when a loop calls a tf.function "
+    "`layer.embeddings` is used as a whole, under `keras.remat`, when a loop calls a tf.function "
     "that looks it up, and in a loop or a branch under XLA or a persistent tape."
 )
 
@@ -174,6 +174,11 @@ def gradients_by_weight(
         stack = stack_of(weight)
         if stack and not stack.array.keys and any(isinstance(g, tf.Tensor) for g in own):
             warn_once(optimizer, _DENSE_GRADIENT.format(name_of(weight)))
+        if stack and stack.is_tied and optimizer.duplicates == "mean":
+            raise ValueError(
+                f"'{name_of(weight)}' is called with `reverse=True`, so its gradient has no number "
+                'of occurrences for duplicates="mean" to divide by. Use duplicates="sum".'
+            )
         targets = [target for shard in shards for target in optimizer._targets(shard)]
         result.append(WeightGradient(weight, own, targets))
     return result

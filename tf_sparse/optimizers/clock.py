@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tf_sparse.ops import host
 from tf_sparse.optimizers.state import StatefulOptimizer
+from tf_sparse.optimizers.target import Target
 
 
 class Clock(NamedTuple):
@@ -28,6 +29,12 @@ class Clock(NamedTuple):
         steps = optimizer.gradient_accumulation_steps
         with host.on_host():
             return cls(rate, done + 1, (done // steps if steps else done) + 1)
+
+    def learning_rate_of(self, target: Target) -> tf.Tensor:
+        if target.shard is None or target.shard.learning_rate_scale == 1:
+            return self.learning_rate
+        with host.on_host():
+            return self.learning_rate * target.shard.learning_rate_scale
 
 
 def divides(period: int, count: tf.Tensor) -> tf.Tensor:

@@ -125,7 +125,7 @@ class Writer:
                 continue
             step = Step(
                 rules[target.is_table],
-                clock.learning_rate,
+                clock.learning_rate_of(target),
                 gradient_scale=scale,
                 weight_decay=optimizer.weight_decay if target.decays else 0.0,
                 l2=optimizer.l2,

@@ -38,8 +38,7 @@ class ParameterServerTrainer:
     push's staleness is the number of updates that were applied meanwhile.
 
     Args:
-        model: Made and compiled in the strategy's scope, with `SparseAdam`, `SparseAdagrad` or
-            `SparseSGD`.
+        model: Made and compiled in the strategy's scope, with one of tf_sparse's optimizers.
         strategy: A `ParameterServerStrategy` without a `variable_partitioner`.
         grads_to_wait: 1 applies each push as it comes. With N, that many are merged and applied as
             one update.
@@ -348,7 +347,8 @@ def _checked_transport(model: keras.Model, strategy: tf.distribute.Strategy) -> 
     optimizer = getattr(model, "optimizer", None)
     if not isinstance(optimizer, SparseOptimizer):
         raise ValueError(
-            "Compile the model with tf_sparse.SparseAdam, SparseAdagrad or SparseSGD, without a "
+            "Compile the model with tf_sparse.SparseAdam, SparseFtrl, SparseAdagrad or SparseSGD, "
+            "without a "
             "wrapper; under mixed_float16 pass `auto_scale_loss=False`. "
             f"Received: {type(optimizer).__name__}"
         )

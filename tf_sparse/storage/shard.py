@@ -64,6 +64,7 @@ class Shard(VariableHooks):
     def __init__(self, array: ShardedArray, index: int, group: Sequence["Shard"]) -> None:
         self.array = array
         self.index = index
+        self.learning_rate_scale = 1.0
         self.group = group  # all the array's shards in this process, this one among them
         self.variable = array.variables[index]
         by_table = {section.name: section.rows_of(index) for section in array.layout.sections}
@@ -97,12 +98,16 @@ class Shard(VariableHooks):
         wrapper = hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "optimizers")
         if optimizer is None or wrapper or getattr(optimizer, "trains_shards", False):
             return False
-        if array.keys or not array.is_one_variable or array.devices.beside_distributed_variables:
-            kind = "a dynamic table" if array.keys else "sharded"
+        obstacles = {
+            "is a dynamic table": array.keys,
+            "is sharded": not array.is_one_variable or array.devices.beside_distributed_variables,
+            "has a `learning_rate_scale`": self.learning_rate_scale != 1,
+        }
+        for obstacle in filter(obstacles.get, obstacles):
             raise ValueError(
-                f"{type(optimizer).__name__} cannot train '{array.path}', which is {kind}. "
-                "Use tf_sparse.SparseAdam, SparseAdagrad or SparseSGD, for the whole model or "
-                "through keras.optimizers.MultiOptimizer."
+                f"{type(optimizer).__name__} cannot train '{array.path}', which {obstacle}. "
+                "Use tf_sparse.SparseAdam, SparseAdagrad, SparseFtrl or SparseSGD, for the whole "
+                "model or through keras.optimizers.MultiOptimizer."
             )
         if optimizer not in array.stock_optimizers and self.stays_off_the_gpu:
             warnings.warn(
@@ -116,6 +121,11 @@ class Shard(VariableHooks):
     def _beside(self) -> AbstractContextManager[None]:
         """Reading ends in an op on the default device, which would take a host table to a GPU."""
         return placed(self.variable.device)
+
+    def sparse_read(self, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
+        """`tf.gather` and `keras.ops.take` call this if they can, and else copy the whole table."""
+        self.array.require_fixed("gathering from its variable", _BY_KEY)
+        return tf.gather(self.value, indices, name=name)
 
     def __repr__(self) -> str:
         if not self.array.keys:

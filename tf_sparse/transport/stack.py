@@ -40,6 +40,7 @@ class Stack:
     lookup_device: str | None = None  # if lookups must not run on the caller's
     # Whether the regularizer has looked rows up again, which adds to their ids' occurrences.
     has_extra_occurrences: bool = False
+    is_tied: bool = False  # whether `reverse=True` has looked up every id, which does the same
 
     def __post_init__(self) -> None:
         self.index: RowIndex = (HashedIndex if self.array.keys else FixedIndex)(self.array.layout)

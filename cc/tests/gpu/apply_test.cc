@@ -12,11 +12,11 @@ namespace tf_sparse::gpu {
 namespace {
 
 constexpr double kRate = 0.1, kScale = 0.5, kDecay = 0.25, kL2 = 0.125;
-// Adam's four; Adagrad reads the first two as its epsilons, and momentum the first.
-constexpr double kHyper[] = {0.9, 0.99, 1e-3, 3};
+// Adam reads four; Adagrad the first two as its epsilons, momentum the first, and FTRL all.
+constexpr double kHyper[] = {0.9, 0.99, 1e-3, 3, 0.25};
 constexpr const char* kRules[] = {"adam",    "amsgrad",          "adam_per_row", "amsgrad_per_row",
                                   "adagrad", "adagrad_row_wise", "sgd",          "momentum",
-                                  "nesterov"};
+                                  "nesterov", "ftrl", "ftrl_power"};
 
 struct Table {
   Table(int64_t rows, int64_t width, int offset = 0)
@@ -25,7 +25,7 @@ struct Table {
   }
 
   TableView View(const std::string& rule) const {
-    const bool sums = FindRule(rule)->row_state == RowState::kSquares;
+    const bool sums = FindRule(rule)->row_state == RowState::kFloat;
     return {rows,
             width,
             arrays[0].data(),
@@ -51,7 +51,7 @@ struct Table {
 void ReferenceStep(const std::string& rule, std::vector<std::vector<double>>& all, int64_t row,
                    std::vector<double> g) {
   const int64_t width = g.size();
-  const auto [b1, b2, epsilon, step] = kHyper;
+  const auto [b1, b2, epsilon, step, beta] = kHyper;
   const bool per_row = rule.find("per_row") != rule.npos;
   const double t = per_row ? ++all[5][row] : step;
   for (int64_t i = 0; i < width; ++i) {
@@ -65,6 +65,11 @@ void ReferenceStep(const std::string& rule, std::vector<std::vector<double>>& al
     } else if (rule == "momentum" || rule == "nesterov") {
       m = b1 * m - kRate * g[i];
       w += rule == "momentum" ? m : b1 * m - kRate * g[i];
+    } else if (rule.find("ftrl") == 0) {
+      const double power = rule == "ftrl" ? 0.5 : b1, l1 = b2, l2 = epsilon, shrinkage = step;
+      const double before = std::pow(m, power), after = std::pow(m += g[i] * g[i], power);
+      v += g[i] + 2 * shrinkage * w - (after - before) / kRate * w;
+      w = std::abs(v) <= l1 ? 0 : (std::copysign(l1, v) - v) / ((after + beta) / kRate + 2 * l2);
     } else if (rule.find("adagrad") == 0) {
       w -= kRate * g[i] /
            (std::sqrt((rule == "adagrad" ? m += g[i] * g[i] : all[4][row]) + b1) + b2);

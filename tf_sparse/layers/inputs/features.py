@@ -61,7 +61,7 @@ def check_inputs(name: str, table: Table, ids: AnyTensor, weights: AnyTensor | N
     if weights is None:
         return
     if table.combiner is None:
-        raise ValueError(f"{start}weights need a table with a `combiner`.")
+        raise ValueError(f"{start}weights need a table with a `combiner`, or a feature with one.")
     dtype = tf.as_dtype(weights.dtype)
     if not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
         raise TypeError(f"{start}the weights must be real numbers, but have dtype {dtype.name}.")

@@ -1,0 +1,127 @@
+"""Follow the regularized leader."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse import arguments
+from tf_sparse.cluster.compression import Compression
+from tf_sparse.optimizers.base import LearningRate, SparseOptimizer
+from tf_sparse.optimizers.target import Slot
+
+_OPTIONS = (
+    "learning_rate_power",
+    "initial_accumulator_value",
+    "l1_regularization_strength",
+    "l2_regularization_strength",
+    "l2_shrinkage_regularization_strength",
+    "beta",
+)
+
+
+@dataclass(frozen=True)
+class FtrlRule:
+    exponent: float  # minus the `learning_rate_power`
+    l1: float
+    l2: float
+    shrinkage: float
+    beta: float
+
+    @property
+    def name(self) -> str:
+        return "ftrl" if self.exponent == 0.5 else "ftrl_power"
+
+    @property
+    def hyperparameters(self) -> list[float]:
+        return [self.exponent, self.l1, self.l2, self.shrinkage, self.beta]
+
+    def update(
+        self, g: tf.Tensor, w: tf.Tensor, state: list[tf.Tensor], learning_rate: tf.Tensor
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        rate, n = tf.cast(learning_rate, g.dtype), state[0] + g * g
+        before, after = (tf.pow(own, self.exponent) for own in (state[0], n))
+        z = state[1] + g + 2 * self.shrinkage * w - (after - before) / rate * w
+        divisor = tf.maximum((after + self.beta) / rate + 2 * self.l2, np.finfo("float32").tiny)
+        return (tf.clip_by_value(z, -self.l1, self.l1) - z) / divisor, [n, z]
+
+
+@keras.saving.register_keras_serializable("tf_sparse")
+class SparseFtrl(SparseOptimizer):
+    """FTRL that merges repeated ids and updates only the rows that a batch touches.
+
+    For a row with merged gradient `g`, and `p = -learning_rate_power`:
+
+        z += g + 2 shrinkage w - ((n + g^2)^p - n^p) / learning_rate w
+        n += g^2
+        w = (clip(z, -l1, l1) - z) / ((n^p + beta) / learning_rate + 2 l2)
+
+    That is the step of `keras.optimizers.Ftrl` on the dense gradient, except that 0 / 0 is 0 here.
+    A weight follows from `z` and `n` alone, so a row loses most of its initial value at its first
+    update. Other rows stay as they are, whereas Keras sets them to zero at its first step.
+
+    >>> table = tf.Variable(tf.zeros([3, 1]))
+    >>> optimizer = SparseFtrl(0.1, initial_accumulator_value=0, l1_regularization_strength=1.5)
+    >>> optimizer.apply([tf.IndexedSlices(tf.ones([4, 1]), [1, 1, 1, 2])], [table])
+    >>> [round(float(row[0]), 4) for row in table.numpy()]
+    [0.0, -0.05, 0.0]
+
+    Args:
+        learning_rate: A number, a Keras schedule or a callable. It must stay above 0.
+        learning_rate_power: 0 or less. Any but the default costs two powers for each weight.
+        initial_accumulator_value: Where `n` starts.
+        l1_regularization_strength: `l1`. A weight is exactly zero while `|z|` is at most this.
+        l2_regularization_strength: `l2` in the formula.
+        l2_shrinkage_regularization_strength: `shrinkage`, a penalty that does not enter `n`.
+        beta: Lowers the rate of weights that have had few updates.
+        duplicates: Whether `g` is the `"sum"` or the `"mean"` of an id's gradient rows.
+        l2: As in our other optimizers, adds this times `w` to `g`, for every variable.
+        compression: `tf_sparse.distribute.Float16()`, `TopK` or `Threshold`, for the dense
+            gradients that replicas exchange.
+        **kwargs: The options of `keras.Optimizer`, such as `clipnorm` and `weight_decay`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = 1e-3,
+        learning_rate_power: float = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1_regularization_strength: float = 0.0,
+        l2_regularization_strength: float = 0.0,
+        l2_shrinkage_regularization_strength: float = 0.0,
+        beta: float = 0.0,
+        *,
+        duplicates: str = "sum",
+        l2: float = 0.0,
+        compression: Compression | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not callable(learning_rate):
+            arguments.positive_number("learning_rate", learning_rate)
+        super().__init__(learning_rate, duplicates, l2, compression, **kwargs)
+        if not (arguments.is_real(learning_rate_power) and -np.inf < learning_rate_power <= 0):
+            raise ValueError(
+                "`learning_rate_power` must be a number that is 0 or less. "
+                f"Received: learning_rate_power={learning_rate_power!r}"
+            )
+        self.learning_rate_power = float(learning_rate_power)
+        others = (
+            initial_accumulator_value,
+            l1_regularization_strength,
+            l2_regularization_strength,
+            l2_shrinkage_regularization_strength,
+            beta,
+        )
+        for name, value in zip(_OPTIONS[1:], others, strict=True):
+            setattr(self, name, arguments.number(name, value))
+
+    def _slots(self, is_table: bool) -> list[Slot]:
+        return [Slot("accumulator", self.initial_accumulator_value), Slot("linear")]
+
+    def _rule(self, is_table: bool, step: tf.Tensor) -> FtrlRule:
+        return FtrlRule(-self.learning_rate_power, *(getattr(self, name) for name in _OPTIONS[2:]))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **{name: getattr(self, name) for name in _OPTIONS}}
