@@ -32,10 +32,14 @@ def split(ratings: Ratings) -> tuple[Examples, Examples]:
     ratings = ratings.take(np.argsort(ratings.users, kind="stable"))
     _, firsts, counts = np.unique(ratings.users, return_index=True, return_counts=True)
     first, count, places = *np.repeat([firsts, counts], counts, 1), np.arange(counts.sum())
-    history = tf.gather(ratings.movies, tf.ragged.range(np.maximum(first, places - HISTORY), places))
+    history = tf.gather(
+        ratings.movies, tf.ragged.range(np.maximum(first, places - HISTORY), places)
+    )
     is_late = places - first >= (1 - HELD_OUT) * count
     train, test = (
-        Examples({"user": ratings.users[own], "history": tf.gather(history, own)}, ratings.movies[own])
+        Examples(
+            {"user": ratings.users[own], "history": tf.gather(history, own)}, ratings.movies[own]
+        )
         for own in (places[~is_late], places[is_late])
     )
     return train, test
@@ -47,7 +51,11 @@ def towers() -> tuple[keras.Model, keras.Model]:
             "users": tf_sparse.DynamicTable(1_000_000, WIDTH, learning_rate_scale=0.2),
             "movies": tf_sparse.DynamicTable(1_000_000, WIDTH),
         },
-        features={"user": "users", "history": tf_sparse.Feature("movies", combiner="sqrtn"), "movie": "movies"},
+        features={
+            "user": "users",
+            "history": tf_sparse.Feature("movies", combiner="sqrtn"),
+            "movie": "movies",
+        },
     )
     query = {
         "user": keras.Input((), dtype="int64", name="user"),
@@ -82,11 +90,18 @@ class InBatchSoftmax(keras.Model):
         return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(own, y_pred))
 
 
-def top_movies(query_tower: keras.Model, movie_tower: keras.Model, movies: np.ndarray) -> keras.Model:
+def top_movies(
+    query_tower: keras.Model, movie_tower: keras.Model, movies: np.ndarray
+) -> keras.Model:
     """keras-rs keeps candidates' ids in 32 bits, so it is asked for places in `movies`."""
-    search = keras_rs.layers.BruteForceRetrieval(movie_tower(movies), k=min(TOP, len(movies)), return_scores=False)
+    search = keras_rs.layers.BruteForceRetrieval(
+        movie_tower(movies), k=min(TOP, len(movies)), return_scores=False
+    )
     places = search(query_tower.output)
-    return keras.Model(query_tower.input, keras.layers.Lambda(lambda own: tf.gather(movies, own), (search.k,))(places))
+    return keras.Model(
+        query_tower.input,
+        keras.layers.Lambda(lambda own: tf.gather(movies, own), (search.k,))(places),
+    )
 
 
 def recall(found: np.ndarray, movies: np.ndarray) -> float:
@@ -110,11 +125,15 @@ def main() -> None:
     keras.utils.set_random_seed(0)
     movies, places, counts = np.unique(train.movies, return_inverse=True, return_counts=True)
     share = (counts / counts.sum())[places].astype("float32")
-    data = tf.data.Dataset.from_tensor_slices({"query": train.queries, "movie": train.movies, "share": share})
+    data = tf.data.Dataset.from_tensor_slices(
+        {"query": train.queries, "movie": train.movies, "share": share}
+    )
     query_tower, movie_tower = towers()
     model = InBatchSoftmax(query_tower, movie_tower)
     model.compile(tf_sparse.SparseAdam(0.005, bias_correction="per_row"), steps_per_execution=20)
-    model.fit(data.shuffle(100_000).ragged_batch(BATCH), epochs=arguments.epochs, verbose=2, shuffle=False)
+    model.fit(
+        data.shuffle(100_000).ragged_batch(BATCH), epochs=arguments.epochs, verbose=2, shuffle=False
+    )
 
     tf_sparse.export(top_movies(query_tower, movie_tower, movies), arguments.output)
     served = tf.saved_model.load(arguments.output)

@@ -16,7 +16,9 @@ def lines_of(path: Path, most_bytes: int = -1) -> Iterator[str]:
     with path.open("rb") as file:
         text = charset_normalizer.from_bytes(file.read(most_bytes)).best()
     if text is None:
-        raise TextError("this is not text. If it is an archive or a workbook, unpack it or save it as CSV.")
+        raise TextError(
+            "this is not text. If it is an archive or a workbook, unpack it or save it as CSV."
+        )
     return io.StringIO(str(text).rstrip("\x1a"), newline=None)
 
 

@@ -64,7 +64,9 @@ def stock_ops(rule: str, workload: Workload) -> Callable[[int], None]:
             )
             return
         if rule == "ftrl":
-            handles = dict(zip(("var", "accum", "linear"), (v.handle for v in (table, *state)), strict=True))
+            handles = dict(
+                zip(("var", "accum", "linear"), (v.handle for v in (table, *state)), strict=True)
+            )
             rates = {"lr": LEARNING_RATE, "l1": 0.0, "l2": 0.0, "lr_power": -0.5}
             tf.raw_ops.ResourceSparseApplyFtrl(**handles, grad=g, indices=ids, **rates)
             return

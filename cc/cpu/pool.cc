@@ -20,6 +20,9 @@ constexpr int64_t kLineFloats = 16;
 // flight.
 constexpr int64_t kAheadFactor = 3;
 
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
 template <class T>
 struct TableRows {
   const T* Row(int64_t i) const { return static_cast<const T*>(rows[i]); }
@@ -68,6 +71,51 @@ void SumBags(const Task task, const StackedRows& sums, Isa isa) {
   });
 }
 
+// For bags of one row each, whose outputs follow one another from `out` on. No address is loaded
+// that depends on an earlier store, and the width is looked at once.
+template <class T, class Index>
+void CopyRows(const StackedRows::View table, const Index* rows, int64_t count, int64_t width,
+              float* out, Isa isa) {
+  struct Rows {
+    const T* Row(int64_t i) const { return first + rows[i] * width; }
+    const T* Later(int64_t i) const { return Row(std::min(i + ahead, last)); }
+
+    const T* first;
+    const Index* rows;
+    int64_t width, ahead, last;
+  };
+  const Rows source{table.Row<T>(0), rows, width, kAheadFactor * RowsAhead(width), count - 1};
+  for (int64_t i = 0; i < std::min(source.ahead, count); ++i) {
+    PrefetchBytes(source.Row(i), table.row_bytes);
+  }
+  RunOn(isa, [=](auto lanes) {
+    constexpr int N = lanes();
+    const RowSum<Rows, false> copy{source, nullptr, width};
+    const auto in_one_tile = [&](auto k) {
+      if (width != N * k) return false;
+      for (int64_t i = 0; i < count; ++i) {
+        copy.template WriteTile<N, decltype(k)::value>(0, i, i + 1, out + i * N * k);
+      }
+      return true;
+    };
+    if (in_one_tile(Constant<1>{}) || in_one_tile(Constant<2>{}) || in_one_tile(Constant<4>{}) ||
+        in_one_tile(Constant<8>{})) {
+      return;
+    }
+    for (int64_t i = 0; i < count; ++i) copy.template Write<N>(i, i + 1, out + i * width);
+  });
+}
+
+bool CountsUp(const int32_t* values, int64_t count, int64_t first, Isa isa) {
+  uint32_t differences = 0;
+  RunOn(isa, [&](auto) {
+    uint32_t own = 0;
+    for (int64_t i = 0; i < count; ++i) own |= values[i] ^ static_cast<uint32_t>(first + i);
+    differences = own;
+  });
+  return differences == 0;
+}
+
 template <class Index>
 bool InRange(const Index* values, int64_t count, int64_t limit, Isa isa) {
   bool inside = true;
@@ -94,6 +142,16 @@ bool PoolBetween(const StackedRows& table, const Index* rows, const int32_t* bag
   const int64_t ahead = kAheadFactor * RowsAhead(table.width());
   rows += from.position;
   if (!InRange(rows, count, table.rows(), isa)) return false;
+
+  const bool one_each = count > 0 && !scales && to.bag - from.bag == count && from.bag >= 0 &&
+                        (!bags || CountsUp(bags + from.position, count, from.bag, isa));
+  if (one_each && table.is_one_matrix() && sums.is_one_matrix()) {
+    WithElement(table.storage(), [&](auto element) {
+      CopyRows<decltype(element)>(table.view(), rows, count, table.width(),
+                                  sums.view().Row<float>(from.bag), isa);
+    });
+    return true;
+  }
 
   const Buffer<int32_t> numbers = MakeBuffer<int32_t>(2 * count + 1);
   int32_t *const filled_bags = numbers.get(), *const starts = filled_bags + count;

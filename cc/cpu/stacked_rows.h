@@ -68,6 +68,7 @@ class StackedRows {
     }
   }
 
+  bool is_one_matrix() const { return view_.starts == nullptr && searched_.empty(); }
   int64_t rows() const { return rows_; }
   int64_t width() const { return width_; }
   Storage storage() const { return storage_; }

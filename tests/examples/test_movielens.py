@@ -67,7 +67,9 @@ def test_bad_file(tmp_path, text, message):
 
 
 def test_an_archive_is_named(tmp_path):
-    archive = shutil.make_archive(tmp_path / "ratings", "zip", write_ratings(tmp_path).parent, "u.data")
+    archive = shutil.make_archive(
+        tmp_path / "ratings", "zip", write_ratings(tmp_path).parent, "u.data"
+    )
     with pytest.raises(TextError, match="archive or a workbook"):
         ratings.load(Path(archive))
 

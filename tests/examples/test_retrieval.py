@@ -22,7 +22,9 @@ def test_a_history_has_only_the_users_earlier_movies():
 
 def test_the_export_beats_the_baseline(tmp_path):
     output = run_python(Path(retrieval.__file__), "--epochs", 2, "--output", tmp_path)
-    served, popular = map(float, re.search(r": (\S+) \(the most popular movies: (\S+)\)", output).groups())
+    served, popular = map(
+        float, re.search(r": (\S+) \(the most popular movies: (\S+)\)", output).groups()
+    )
     assert served > 1.2 * popular > 0
 
 

@@ -12,14 +12,26 @@ from twins import assert_alike, assert_plain_export
 from two_towers import ROWS, START, WIDTH, build, fit, tables
 
 import tf_sparse
-from tf_sparse import DistEmbedding, DistEmbeddingCollection, DynamicTable, Feature, SparseSGD, Table
+from tf_sparse import (
+    DistEmbedding,
+    DistEmbeddingCollection,
+    DynamicTable,
+    Feature,
+    SparseSGD,
+    Table,
+)
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_training_matches_stock_keras(replicas):
     model, twin = fit(build("sgd", mirrored(2) if replicas > 1 else None)), fit(two_towers.stock())
     assert_alike(tables(model), [twin.get_layer(name).get_weights()[0] for name in START])
-    assert [np.array_equal(*pair) for pair in zip(tables(model), START.values(), strict=True)] == [False, False, True, False]
+    assert [np.array_equal(*pair) for pair in zip(tables(model), START.values(), strict=True)] == [
+        False,
+        False,
+        True,
+        False,
+    ]
 
 
 def by_keras_file(model, folder):
@@ -78,7 +90,9 @@ def test_a_frozen_table_has_no_state_no_penalty_and_no_backward_pass(kind):
     model.trainable = False
     model.trainable = True
     model.compile(tf_sparse.SparseAdam(), "mse")
-    step = tf.function(model.train_step).get_concrete_function((tf.range(3, dtype=tf.int64), tf.ones([3, 2])))
+    step = tf.function(model.train_step).get_concrete_function(
+        (tf.range(3, dtype=tf.int64), tf.ones([3, 2]))
+    )
     assert [tuple(state.shape) for state in model.optimizer.variables[2:]] == [(5, 2)] * 2
     assert sum(op.startswith("TfSparseApply") for op in ops_of(step)) == 1
     model(np.arange(3))
@@ -123,7 +137,9 @@ def test_a_tied_half_precision_table_only_rounds_its_update(dtype, replicas):
     def trained(table, optimizer):
         ids = keras.Input((), dtype="int64")
         model = keras.Model(ids, table(table(ids), reverse=True))
-        model.set_weights([start.astype("float32")]) if optimizer is None else table.set_table(start)
+        model.set_weights([start.astype("float32")]) if optimizer is None else table.set_table(
+            start
+        )
         model.compile(optimizer or keras.optimizers.SGD(0.1), two_towers.loss())
         model.fit(np.array([1, 1, 5, 2]), np.array([0, 3, 3, 9]), verbose=0, shuffle=False)
         return table
@@ -161,10 +177,34 @@ def test_gathering_from_the_variable_reads_only_its_rows(gather):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*whole table")
         step()
-    reads = [op for op in step.get_concrete_function().graph.get_operations() if op.type == "ReadVariableOp"]
+    reads = [
+        op
+        for op in step.get_concrete_function().graph.get_operations()
+        if op.type == "ReadVariableOp"
+    ]
     whole = [op for op in reads if op.outputs[0].shape == (ROWS, WIDTH)]
     assert all(user.type == "Shape" for op in whole for user in op.outputs[0].consumers())
-    assert_alike([START["words"] - layer.get_table()], [2.0 * (np.arange(ROWS) == 2)[:, None] * np.ones(WIDTH)])
+    assert_alike(
+        [START["words"] - layer.get_table()],
+        [2.0 * (np.arange(ROWS) == 2)[:, None] * np.ones(WIDTH)],
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*has a gradient for every row")
+@pytest.mark.parametrize("use", [lambda table: table, lambda table: tf.gather(table, [[1, 2]])])
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_half_precision_variable_may_be_used_beside_its_layer(use, traced):
+    layer, optimizer = DistEmbedding(3, 2, "zeros", table_dtype="bfloat16"), SparseSGD(1.0)
+    layer.build()
+
+    def step():
+        with tf.GradientTape() as tape:
+            direct = tf.cast(tf.reduce_sum(use(layer.embeddings)), tf.float32)
+            loss = direct + tf.reduce_sum(layer(tf.constant([1, 1])))
+        optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+
+    (tf.function(step, autograph=False) if traced else step)()
+    assert layer.get_table()[1:, 0].tolist() == [-3, -1]
 
 
 def fit_tied(optimizer, **options):
@@ -181,7 +221,10 @@ def fit_tied(optimizer, **options):
         (lambda: fit_tied(keras.optimizers.SGD(), learning_rate_scale=2), "`learning_rate_scale`"),
         (lambda: DistEmbedding(3, 2)(tf.ones([1, 3]), reverse=True), "last dimension is 2"),
         (lambda: tf_sparse.DynamicEmbedding(3, 2)(tf.ones([1, 2]), reverse=True), "dynamic table"),
-        (lambda: Table(3, 2, learning_rate_scale=0), "`learning_rate_scale` must be a number above"),
+        (
+            lambda: Table(3, 2, learning_rate_scale=0),
+            "`learning_rate_scale` must be a number above",
+        ),
         (lambda: Feature("items", combiner="max"), "`combiner` must be one of"),
         (lambda: DistEmbeddingCollection({"a": Table(3, 2)}, {"f": Feature("b")}), "the table 'b'"),
     ],

@@ -28,8 +28,14 @@ RULES = {
         "adagrad",
         {"row_wise": True, "initial_accumulator_value": 0.0, "l2": 0.1, "duplicates": "mean"},
     ),
-    "ftrl": ("ftrl", {"l1_regularization_strength": 0.01, "l2_regularization_strength": 0.1, "beta": 0.5}),
-    "ftrl_power": ("ftrl", {"learning_rate_power": -0.7, "l2_shrinkage_regularization_strength": 0.1}),
+    "ftrl": (
+        "ftrl",
+        {"l1_regularization_strength": 0.01, "l2_regularization_strength": 0.1, "beta": 0.5},
+    ),
+    "ftrl_power": (
+        "ftrl",
+        {"learning_rate_power": -0.7, "l2_shrinkage_regularization_strength": 0.1},
+    ),
     "sgd": ("sgd", {"l2": 0.1, "weight_decay": 0.3}),
     "momentum": ("sgd", {"momentum": 0.9, "duplicates": "mean"}),
     "nesterov": ("sgd", {"momentum": 0.9, "nesterov": True}),

@@ -9,7 +9,9 @@ class Reference:
     def __init__(self, kind, weights, learning_rate, **options):
         self.kind, self.learning_rate, self.option = kind, learning_rate, options.get
         self.weights = [np.asarray(w).astype(np.float64) for w in weights]
-        start = self.option("initial_accumulator_value", 0.1) if kind in ("adagrad", "ftrl") else 0.0
+        start = (
+            self.option("initial_accumulator_value", 0.1) if kind in ("adagrad", "ftrl") else 0.0
+        )
         self.state = [[np.full_like(w, own) for own in (start, 0, 0)] for w in self.weights]
         self.row_steps = [np.zeros(w.shape[:1]) for w in self.weights]
         self.averages = [w.copy() for w in self.weights]
@@ -97,7 +99,10 @@ class Reference:
         )
 
     def ftrl(self, g, w, state, rate):
-        l1, l2, shrinkage = (self.option(f"{kind}_regularization_strength", 0) for kind in ("l1", "l2", "l2_shrinkage"))
+        l1, l2, shrinkage = (
+            self.option(f"{kind}_regularization_strength", 0)
+            for kind in ("l1", "l2", "l2_shrinkage")
+        )
         power, n = -self.option("learning_rate_power", -0.5), state[0] + g**2
         z = state[1] = state[1] + g + 2 * shrinkage * w - (n**power - state[0] ** power) / rate * w
         state[0] = n

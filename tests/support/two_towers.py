@@ -33,14 +33,21 @@ def _our_lookups(ids):
     found = collection({"user": ids[:, 0], "history": ids, "region": ids[:, 1]})
     found |= collection({"candidates": ids[:, 1:], "basket": ids[:, :2]})
     words = DistEmbedding(
-        ROWS, WIDTH, weights=START["words"], num_shards=3, learning_rate_scale=SCALES["words"], name="words"
+        ROWS,
+        WIDTH,
+        weights=START["words"],
+        num_shards=3,
+        learning_rate_scale=SCALES["words"],
+        name="words",
     )
     return found, words(ids[:, 2]), lambda hidden: words(hidden, reverse=True)
 
 
 def _stock_lookups(ids):
     users, items, frozen = (
-        keras.layers.Embedding(ROWS, WIDTH, weights=START[name], name=name, trainable=name != "frozen")
+        keras.layers.Embedding(
+            ROWS, WIDTH, weights=START[name], name=name, trainable=name != "frozen"
+        )
         for name in ("users", "items", "frozen")
     )
     found = {

@@ -81,11 +81,11 @@ def allow_calls_in_control_flow() -> None:
 
 class _MadeOutside:
     def __init__(self, closure: Any) -> None:
-        self._closure, self.output_spec = closure, closure.output_spec
+        self.closure, self.output_spec = closure, closure.output_spec
 
     def __call__(self) -> Any:
         with outside_control_flow():
-            return self._closure()
+            return self.closure()
 
 
 def refuse_saving(reason: str) -> None:

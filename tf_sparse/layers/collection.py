@@ -30,7 +30,13 @@ from tf_sparse.storage.planner import MAX_REPLICATED_ROWS, Demand, Plan, section
 
 # Their penalty on several tables' rows is the sum of those on each table's.
 _ADDITIVE = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2, type(None))
-_SHARED_OPTIONS = ("placement", "embeddings_regularizer", "embeddings_constraint", "learning_rate_scale", "trainable")
+_SHARED_OPTIONS = (
+    "placement",
+    "embeddings_regularizer",
+    "embeddings_constraint",
+    "learning_rate_scale",
+    "trainable",
+)
 # Below this, a replicated table costs a step too little to warn of.
 _NOTICEABLE_BYTES = 1 << 20
 
@@ -76,7 +82,9 @@ class DistEmbeddingCollection(TableLayer):
         _check_dict("tables", tables, Table, "tf_sparse.Table")
         features = {name: name for name in tables} if features is None else features
         _check_dict("features", features, str | Feature, "the name of a table, or a Feature")
-        known = {name: Feature(own) if isinstance(own, str) else own for name, own in features.items()}
+        known = {
+            name: Feature(own) if isinstance(own, str) else own for name, own in features.items()
+        }
         for name, feature in known.items():
             if feature.table not in tables:
                 raise ValueError(
@@ -207,7 +215,13 @@ class DistEmbeddingCollection(TableLayer):
         # In the order of the stacked rows, so that the update can sort each table's ids apart.
         in_order = sorted((self._features[name].table, name) for name in self._given(features))
         inputs = [
-            Input(FeatureName(name), table, self._table_of(name), features[name], (weights or {}).get(name))
+            Input(
+                FeatureName(name),
+                table,
+                self._table_of(name),
+                features[name],
+                (weights or {}).get(name),
+            )
             for table, name in in_order
         ]
         outputs = self._look_up(inputs, training)
@@ -216,7 +230,9 @@ class DistEmbeddingCollection(TableLayer):
     def compute_mask(
         self, features: Mapping[str, AnyTensor], previous_mask: object = None
     ) -> dict[str, AnyTensor | None]:
-        return {name: mask_of(features[name], self._table_of(name)) for name in self._given(features)}
+        return {
+            name: mask_of(features[name], self._table_of(name)) for name in self._given(features)
+        }
 
     def compute_output_shape(self, input_shape: Mapping[str, Any]) -> dict[str, Any]:
         names = self._given(input_shape)

@@ -122,4 +122,6 @@ class DynamicEmbedding(SingleTableLayer):
     def call(
         self, inputs: AnyTensor, weights: AnyTensor | None = None, training: bool | None = None
     ) -> AnyTensor:
-        return self._look_up([Input(self.name, TABLE, self._table, inputs, weights)], training)[self.name]
+        return self._look_up([Input(self.name, TABLE, self._table, inputs, weights)], training)[
+            self.name
+        ]

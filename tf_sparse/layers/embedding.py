@@ -150,7 +150,9 @@ class DistEmbedding(SingleTableLayer):
             _reversing.reset(token)
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: AnyTensor, weights: AnyTensor | None = None, reverse: bool = False) -> AnyTensor:
+    def call(
+        self, inputs: AnyTensor, weights: AnyTensor | None = None, reverse: bool = False
+    ) -> AnyTensor:
         if not reverse:
             return self._look_up([Input(self.name, TABLE, self._table, inputs, weights)])[self.name]
         self._check_hidden(inputs, weights)
@@ -176,7 +178,11 @@ class DistEmbedding(SingleTableLayer):
         return None if _reversing.get() else super().compute_mask(inputs, previous_mask)
 
     def compute_output_spec(
-        self, inputs: AnyTensor, weights: AnyTensor | None = None, training: bool | None = None, reverse: bool = False
+        self,
+        inputs: AnyTensor,
+        weights: AnyTensor | None = None,
+        training: bool | None = None,
+        reverse: bool = False,
     ) -> keras.KerasTensor:
         if not reverse:
             return super().compute_output_spec(inputs, weights)

@@ -84,7 +84,9 @@ class Table:
         self.embeddings_regularizer = keras.regularizers.get(embeddings_regularizer)
         self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
         check_constraint(self, shards)
-        self.learning_rate_scale = arguments.positive_number("learning_rate_scale", learning_rate_scale)
+        self.learning_rate_scale = arguments.positive_number(
+            "learning_rate_scale", learning_rate_scale
+        )
         self.trainable = bool(trainable)
 
     def get_config(self) -> dict[str, Any]:

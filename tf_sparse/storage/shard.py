@@ -5,7 +5,7 @@ What they store is the whole array in order of stack id, so that it loads under 
 
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
@@ -13,10 +13,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.internals import call_stack
+from tf_sparse.internals import call_stack, graphs
 from tf_sparse.internals.hooks import VariableHooks
 from tf_sparse.ops import library
+from tf_sparse.ops.autodiff import attach_gradient
 from tf_sparse.ops.host import on_host
+from tf_sparse.ops.rounding import is_half
+from tf_sparse.ops.rows import Gradient
 from tf_sparse.storage.devices import placed
 from tf_sparse.storage.row_span import RowSpan, as_tensor, part_of, pieces, write_variable_rows
 from tf_sparse.storage.sharded_array import ShardedArray
@@ -125,7 +128,30 @@ class Shard(VariableHooks):
     def sparse_read(self, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
         """`tf.gather` and `keras.ops.take` call this if they can, and else copy the whole table."""
         self.array.require_fixed("gathering from its variable", _BY_KEY)
-        return tf.gather(self.value, indices, name=name)
+        found = tf.gather(self.value, indices, name=name)
+
+        def as_slices(upstream: tf.Tensor) -> tf.IndexedSlices:
+            values = tf.reshape(upstream, [-1, *self.shape[1:]])
+            ids = tf.cast(tf.reshape(indices, [-1]), tf.int64)
+            return tf.IndexedSlices(values, ids, tf.constant(list(self.shape), tf.int64))
+
+        return self._with_float32_gradient(found, as_slices)
+
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
+        return self._with_float32_gradient(super().__tf_tensor__(dtype, name), tf.identity)
+
+    def _with_float32_gradient(
+        self, read: tf.Tensor, backward: Callable[[tf.Tensor], Gradient]
+    ) -> tf.Tensor:
+        """A tape could not add a half-precision gradient to that of the layer's own lookups."""
+        taped = graphs.tape_is_recording() and not graphs.in_control_flow()
+        if not (is_half(read.dtype) and taped and self.value is self.variable):
+            return read
+        return attach_gradient(
+            [read],
+            [self.variable.handle],
+            lambda upstream: [backward(tf.cast(tf.convert_to_tensor(upstream[0]), tf.float32))],
+        )[0]
 
     def __repr__(self) -> str:
         if not self.array.keys:
