@@ -120,7 +120,9 @@ struct RowWiseAdagrad : Sgd {
   RowWiseAdagrad(double learning_rate, const double* hyper)
       : Sgd(learning_rate, hyper), inside(hyper[0]), outside(hyper[1]) {}
 
-  TF_SPARSE_HOST_DEVICE static float Advance(float sum, float mean_square) { return sum + mean_square; }
+  TF_SPARSE_HOST_DEVICE static float Advance(float sum, float mean_square) {
+    return sum + mean_square;
+  }
 
   TF_SPARSE_HOST_DEVICE Sgd ForRow(float sum) const {
     Sgd scaled = *this;
@@ -183,9 +185,9 @@ struct Ftrl {
   float inverse_rate, exponent, l1, shrinkage, damping;
 };
 
-using AnyRule =
-    std::variant<Adam<false, false>, Adam<false, true>, Adam<true, false>, Adam<true, true>,
-                 Adagrad, RowWiseAdagrad, Sgd, Momentum<false>, Momentum<true>, Ftrl<true>, Ftrl<false>>;
+using AnyRule = std::variant<Adam<false, false>, Adam<false, true>, Adam<true, false>,
+                             Adam<true, true>, Adagrad, RowWiseAdagrad, Sgd, Momentum<false>,
+                             Momentum<true>, Ftrl<true>, Ftrl<false>>;
 
 }  // namespace tf_sparse
 

@@ -76,7 +76,8 @@ struct RowUpdater {
     if constexpr (Rule::kRowState != RowState::kNone) {
       auto* const states = static_cast<RowValue<Rule>*>(table.row_states);
       const float mean = Rule::kNeedsMeanSquare ? MeanSquare(group, scaled, row, gradient) : 0;
-      const auto state = group.Once<RowValue<Rule>>([&] { return states[row] = Rule::Advance(states[row], mean); });
+      const auto state = group.Once<RowValue<Rule>>(
+          [&] { return states[row] = Rule::Advance(states[row], mean); });
       Write(group, rule.ForRow(state), scaled, row, gradient);
     } else {
       Write(group, rule, scaled, row, gradient);

@@ -192,6 +192,8 @@ def test_refusals(cluster):
         trainer_of(cluster, keras.optimizers.Adam)
     with pytest.raises(ValueError, match=r"`grads_to_wait`.*in place of"):
         trainer_of(cluster, lambda: tf_sparse.SparseSGD(gradient_accumulation_steps=2))
+    with pytest.raises(ValueError, match="`staleness_modulation` does not work with SparseFtrl"):
+        trainer_of(cluster, tf_sparse.SparseFtrl, staleness_modulation=True)
     outside = Plain()
     outside.compile(tf_sparse.SparseSGD())
     with pytest.raises(ValueError, match=r"in `strategy.scope\(\)`"):

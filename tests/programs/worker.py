@@ -111,6 +111,33 @@ def towers(optimizer):
     return two_towers.tables(two_towers.fit(two_towers.build(optimizer, STRATEGY)))
 
 
+def unevenly(_):
+    with STRATEGY.scope():
+        optimizer = tf_sparse.SparseSGD(0.1, gradient_accumulation_steps=2)
+        model = helpers.small_model(optimizer, num_shards=3)
+    helpers.fit(model)
+    return helpers.whole_weights(model)
+
+
+def for_another_table(_):
+    """One table's gradient is applied to another, whose rows have other owners."""
+    with STRATEGY.scope():
+        source, target = (
+            tf_sparse.DistEmbedding(6, 1, "zeros", partition=p) for p in ("mod", "range")
+        )
+        source.build(), target.build()
+        optimizer = tf_sparse.SparseSGD(1.0)
+        optimizer.build(target.weights)
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(source(tf.constant([1, 4, 4])))
+        optimizer.apply(tape.gradient(loss, source.weights), target.weights)
+
+    tf.function(lambda: STRATEGY.run(step), autograph=False)()
+    return target.get_table()[:, 0].tolist()
+
+
 def in_float64(_):
     with STRATEGY.scope():
         model = helpers.small_model(tf_sparse.SparseSGD(0.1), dtype="float64")

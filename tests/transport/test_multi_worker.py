@@ -131,19 +131,36 @@ def test_inf_and_a_bad_id_on_one_worker_reach_all(tmp_path):
         assert scale == 2**14
 
 
-def test_a_collections_step_makes_five_collectives(tmp_path):
-    """It has three stacks, of two widths, and replicated tables. float64 takes the long way."""
-    fit(twin := small_model(tf_sparse.SparseSGD(0.1), dtype="float64"))
-    for worker in results(tmp_path, 2, "plain", "collectives:adagrad", "in_float64:"):
-        assert worker["collectives:adagrad"] == ["CollectiveAllToAllV2"] * 4 + [
-            "CollectiveReduceV2"
-        ]
-        twins.assert_alike(worker["in_float64:"], whole_weights(twin))
+@pytest.fixture(scope="module")
+def routes(tmp_path_factory):
+    scenarios = [
+        "collectives:adagrad",
+        "in_float64:",
+        "unevenly:",
+        "for_another_table:",
+        "towers:ftrl",
+    ]
+    return results(tmp_path_factory.mktemp("routes"), 2, "plain", *scenarios)
 
 
-def test_two_towers_with_tied_outputs_and_ftrl(tmp_path):
+def test_a_collections_step_makes_five_collectives(routes):
+    """It has three stacks, of two widths, and replicated tables."""
+    expected = ["CollectiveAllToAllV2"] * 4 + ["CollectiveReduceV2"]
+    assert [worker["collectives:adagrad"] for worker in routes] == [expected] * 2
+
+
+def test_gradients_that_cannot_take_their_lookups_route(routes):
+    fit(wide := small_model(tf_sparse.SparseSGD(0.1), dtype="float64"))
+    fit(accumulated := small_model(tf_sparse.SparseSGD(0.1, gradient_accumulation_steps=2)))
+    for worker in routes:
+        twins.assert_alike(worker["in_float64:"], whole_weights(wide))
+        twins.assert_alike(worker["unevenly:"], whole_weights(accumulated))
+        assert worker["for_another_table:"] == [0, -2, 0, 0, -4, 0]
+
+
+def test_two_towers_with_tied_outputs_and_ftrl(routes):
     expected = two_towers.tables(two_towers.fit(two_towers.build("ftrl")))
-    for worker in results(tmp_path, 2, "plain", "towers:ftrl"):
+    for worker in routes:
         twins.assert_alike(worker["towers:ftrl"], expected)
 
 

@@ -37,6 +37,10 @@ _SHARED_OPTIONS = (
     "learning_rate_scale",
     "trainable",
 )
+_IF_SHARED = (
+    " If nested models share this layer, the file is whole, but Keras cannot rebuild the model "
+    "from it. Build the model yourself, and call `load_weights`."
+)
 # Below this, a replicated table costs a step too little to warn of.
 _NOTICEABLE_BYTES = 1 << 20
 
@@ -268,7 +272,7 @@ class DistEmbeddingCollection(TableLayer):
         if set(store.keys()) != (expected := keras_store.entry_names(self._stored())):
             raise ValueError(
                 f"Layer '{self.name}' has {sorted(expected)}, but the file has "
-                f"{sorted(store.keys())} for it."
+                f"{sorted(store.keys())} for it." + ("" if len(store.keys()) else _IF_SHARED)
             )
         keras_store.load(self._stored(), store)
 

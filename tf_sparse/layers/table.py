@@ -89,6 +89,10 @@ class Table:
         )
         self.trainable = bool(trainable)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An older pickle lacks these options."""
+        vars(self).update({"learning_rate_scale": 1.0, "trainable": True, **state})
+
     def get_config(self) -> dict[str, Any]:
         """Leaves out `weights`, which are saved as the variables that they went into."""
         config = {name: value for name, value in vars(self).items() if name != "weights"}

@@ -16,19 +16,20 @@ def vouch(ids: tf.Tensor, table_rows: int, values: tf.Tensor | None = None) -> N
             setattr(values, _IDS, ids)
 
 
-def note_trip(slices: tf.IndexedSlices, trip: object) -> None:
+def note_trip(slices: tf.IndexedSlices, table: object, trip: object) -> None:
     """Attaches to vouched slices what a transport knows of their lookup."""
     if tf.is_symbolic_tensor(slices.values):
-        setattr(slices.values, _TRIP, trip)
+        setattr(slices.values, _TRIP, (table, trip))
 
 
-def trip_of(slices: object) -> object:
+def trip_of(slices: object, table: object) -> object:
     """It depends on no shape, so workers whose batches differ get the same answer."""
     if (
         isinstance(slices, tf.IndexedSlices)
         and getattr(slices.values, _IDS, None) is slices.indices
     ):
-        return getattr(slices.values, _TRIP, None)
+        noted_for, trip = getattr(slices.values, _TRIP, (None, None))
+        return trip if noted_for is table else None
     return None
 
 

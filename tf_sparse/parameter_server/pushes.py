@@ -17,6 +17,7 @@ from tf_sparse.cluster.wire import Wire
 from tf_sparse.ops import checks, library, rows
 from tf_sparse.optimizers.base import SparseOptimizer, writer_of
 from tf_sparse.optimizers.clock import Clock
+from tf_sparse.optimizers.rules.ftrl import SparseFtrl
 from tf_sparse.optimizers.state import state_of
 from tf_sparse.optimizers.target import Target
 from tf_sparse.parameter_server.push_rules import Answer, PushRules
@@ -29,6 +30,11 @@ from tf_sparse.transport.update import Update
 class Pushes:
     def __init__(self, optimizer: SparseOptimizer, rules: PushRules) -> None:
         """The optimizer must be built."""
+        if rules.staleness_modulation and isinstance(optimizer, SparseFtrl):
+            raise ValueError(
+                "`staleness_modulation` does not work with SparseFtrl, whose learning rate scales "
+                "the whole weight and not only the step. Use `max_staleness` instead."
+            )
         self._optimizer, self.rules = optimizer, rules
         self._device = optimizer.step_counter().device
         unique = f"tf_sparse_pushes_{id(self)}"

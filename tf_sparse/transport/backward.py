@@ -42,7 +42,7 @@ def with_gradient(
         tensors = list(map(_with_shape, upstream, shapes))
         gradients = _slices(stack, receiver, passed, tensors)
         if request.fetched is not None and graphs.current_graph() is graph:
-            note_trip(gradients[0], request.fetched.trip)
+            note_trip(gradients[0], stack, request.fetched.trip)
         if bags is not None and weighted and rows_found is not None:
             of_each_id = Picked(tensors, bags.numbers).values()
             gradients.append(tf.einsum("ij,ij->i", of_each_id, rows_found()))

@@ -114,9 +114,9 @@ class MultiWorkerTransport(MirroredTransport):
             for lookup, wire, route, own, grid in zip(
                 lookups, wires, routes, words, asked, strict=True
             ):
-                # Only our kernels list distinct ids in the same order as they merge a gradient.
-                in_order = lookup.back_end is BackEnd.KERNEL
-                trips.append(_Trip(route, route.arrived(grid, own)) if in_order else None)
+                trips.append(
+                    _Trip(route, route.arrived(grid, own)) if _may_go_again(lookup) else None
+                )
                 padded = route.with_filler(grid, _any_local_id(lookup.stack) or 0)
                 grids.append(wire.encode(_read(lookup, padded)))
                 for_overflow.append(wire.encode(_read(lookup, tf.gather(own, route.overflow))))
@@ -158,6 +158,17 @@ class MultiWorkerTransport(MirroredTransport):
             return arrived
 
         return self._workers.exchange(send)
+
+
+def _may_go_again(lookup: Lookup) -> bool:
+    """Whether the gradient may take the lookup's route. Every worker must give the same answer.
+
+    Only our kernels list distinct ids in the order in which they merge a gradient. And a worker
+    with a shard more than the others could be given one gradient more, if only of zeros.
+    """
+    array = lookup.stack.array
+    shards, holders = array.layout.shards, array.devices.holder_count
+    return lookup.back_end is BackEnd.KERNEL and max(shards, holders) % holders == 0
 
 
 def _any_local_id(stack: Stack) -> int | None:

@@ -32,7 +32,7 @@ class StackGradient:
         """Runs in a replica, on each shard's gradient. A dense one may have the shard's shape."""
         array = stack.array
         present = [gradient for gradient in gradients if gradient is not None]
-        if len(present) == 1 and (trip := vouched.trip_of(present[0])) is not None:
+        if len(present) == 1 and (trip := vouched.trip_of(present[0], stack)) is not None:
             return cls(_merged(stack, present[0]), [], trip)
         if array.keys:
             slices, conditions = keyed_gradients.joined(stack, gradients)

@@ -14,9 +14,9 @@ namespace {
 constexpr double kRate = 0.1, kScale = 0.5, kDecay = 0.25, kL2 = 0.125;
 // Adam reads four; Adagrad the first two as its epsilons, momentum the first, and FTRL all.
 constexpr double kHyper[] = {0.9, 0.99, 1e-3, 3, 0.25};
-constexpr const char* kRules[] = {"adam",    "amsgrad",          "adam_per_row", "amsgrad_per_row",
-                                  "adagrad", "adagrad_row_wise", "sgd",          "momentum",
-                                  "nesterov", "ftrl", "ftrl_power"};
+constexpr const char* kRules[] = {
+    "adam",     "amsgrad",  "adam_per_row", "amsgrad_per_row", "adagrad", "adagrad_row_wise", "sgd",
+    "momentum", "nesterov", "ftrl",         "ftrl_power"};
 
 struct Table {
   Table(int64_t rows, int64_t width, int offset = 0)
