@@ -26,9 +26,9 @@ struct Feature {
   int64_t rows = 0;       // of its table
   int64_t first_row = 0;  // of that among the stacked tables
   Combiner combiner = Combiner::kSum;
-  bool keyed = false;          // whether any id is valid, as a key of a dynamic table is
   bool drops_zero = false;     // as padding
   bool drops_outside = false;  // instead of refusing
+  bool keyed = false;          // whether any id is valid, as a key of a dynamic table is
 
   // A feature may leave out its empty bags, so that they cost nothing. Those that it lists then
   // have ascending `numbers`.

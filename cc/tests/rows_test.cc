@@ -171,9 +171,9 @@ TEST(AdagradMatchesAPlainLoop) {
 // The Python contract suite holds each rule to its reference; this extends that to what it cannot
 // run: the sanitizers, and 16 lanes on any processor.
 TEST(EveryRuleGivesTheSameBitsOnAnyThreadsAndInstructionSet) {
-  for (const char* name :
-       {"adam", "amsgrad_per_row", "adagrad", "adagrad_row_wise", "sgd", "momentum", "nesterov"}) {
-    const double hyperparameters[] = {0.9, 0.99, 1e-7, 2};
+  for (const char* name : {"adam", "amsgrad_per_row", "adagrad", "adagrad_row_wise", "sgd",
+                           "momentum", "nesterov", "ftrl", "ftrl_power"}) {
+    const double hyperparameters[] = {0.9, 0.99, 1e-7, 2, 0.5};
     const AnyRule rule = FindRule(name)->make(0.1, hyperparameters);
     const Prologue prologue = Prologue::Make(0.1, 0.5, 0.01, 0.02);
     for (int64_t width : kWidths) {
