@@ -30,6 +30,14 @@ def compiled(build, strategy):
     return model
 
 
+def test_two_towers_with_tied_outputs_and_ftrl(cluster):
+    model, twin = two_towers.build("ftrl", cluster.strategy), two_towers.build("ftrl")
+    batch = tf.data.Dataset.from_tensors(two_towers.data())
+    ParameterServerTrainer(model, cluster.strategy).fit(lambda: batch, 1, 1, verbose=0)
+    twin.fit(batch, verbose=0, shuffle=False)
+    twins.assert_alike(two_towers.tables(model), two_towers.tables(twin))
+
+
 @pytest.mark.parametrize(
     ("build", "data"),
     [
@@ -255,11 +263,3 @@ def test_a_killed_server_is_named(cluster):
 def test_restarted_job_resumes(cluster):
     history, trainer = backed_up(cluster)
     assert (history.epoch, trainer.version) == ([1, 2], 90)
-
-
-def test_two_towers_with_tied_outputs_and_ftrl(cluster):
-    model, twin = two_towers.build("ftrl", cluster.strategy), two_towers.build("ftrl")
-    batch = tf.data.Dataset.from_tensors(two_towers.data())
-    ParameterServerTrainer(model, cluster.strategy).fit(lambda: batch, 1, 1, verbose=0)
-    twin.fit(batch, verbose=0, shuffle=False)
-    twins.assert_alike(two_towers.tables(model), two_towers.tables(twin))

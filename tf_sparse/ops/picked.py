@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_sparse.internals.graphs import in_control_flow
 from tf_sparse.ops import library
 from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.host import on_host
@@ -53,8 +54,13 @@ class Picked(NamedTuple):
     def values(self, ids: tf.Tensor | None = None, table_rows: int = -1) -> tf.Tensor:
         if BackEnd.of(self.matrices[0].dtype) is BackEnd.KERNEL:
             ids = self.picks if ids is None else ids
+            # In a loop or a branch, transport/backward.py has not checked the matrices' shapes.
             return library.kernels.tf_sparse_spread(
-                self.matrices, ids, **self.op_inputs(), table_rows=table_rows, checked=True
+                self.matrices,
+                ids,
+                **self.op_inputs(),
+                table_rows=table_rows,
+                checked=not in_control_flow(),
             )
         return self.values_portably()
 

@@ -42,8 +42,8 @@ class Writer:
         for update in updates:
             if checks_first and not update.checked and not update.by_key:
                 conditions += update.conditions()
-        # Ids that need no check here exist only once an earlier one has passed.
-        arrived = [rows.ids_of(update.gradient) for update in updates if update.is_sparse]
+        # A gradient that needs no check here exists only once an earlier one has passed.
+        arrived = [part for update in updates if update.is_sparse for part in update.parts()]
         with host.on_host():
             passed = checks.enforce([*conditions, *self.room_conditions(updates)])
         with tf.control_dependencies([tf.group(arrived, passed)]):

@@ -5,7 +5,8 @@ A dynamic table always has one, and its gradient carries keys.
 Otherwise each shard gets its own part, numbered by its own rows. Users' loops rely on both.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -36,11 +37,12 @@ def with_gradient(
     with on_host(), tf.control_dependencies(outputs):
         passed = request._replace(ids=tf.identity(request.ids))
     graph = graphs.current_graph()
-    shapes = [own.shape if own.shape.is_fully_defined() else tf.shape(own) for own in outputs]
+    checks_shapes = not graphs.in_control_flow() and not graphs.compiling_with_xla()
 
     def backward(upstream: list[Gradient]) -> list[Gradient]:
-        tensors = list(map(_with_shape, upstream, shapes))
-        gradients = _slices(stack, receiver, passed, tensors)
+        tensors = [tf.convert_to_tensor(gradient) for gradient in upstream]
+        checked = _check_shapes(stack.array.path, tensors, outputs) if checks_shapes else []
+        gradients = _slices(stack, receiver, passed, tensors, checked)
         if request.fetched is not None and graphs.current_graph() is graph:
             note_trip(gradients[0], stack, request.fetched.trip)
         if bags is not None and weighted and rows_found is not None:
@@ -52,13 +54,16 @@ def with_gradient(
     return _attach(stack, receiver, outputs, scales, backward)
 
 
-def _with_shape(gradient: Gradient, shape: tf.TensorShape | tf.Tensor) -> tf.Tensor:
-    tensor = tf.convert_to_tensor(gradient)
-    if isinstance(shape, tf.TensorShape) and tensor.shape == shape:
-        return tensor
-    reshaped = tf.reshape(tensor, shape)
-    reshaped.set_shape(tensor.shape)
-    return reshaped
+def _check_shapes(table: str, gradients: list[tf.Tensor], outputs: list[tf.Tensor]) -> list[Any]:
+    """Returns what must run first. A custom gradient further on may have returned any shape."""
+    pairs = zip(gradients, outputs, strict=True)
+    if all(own.shape.is_fully_defined() and own.shape == other.shape for own, other in pairs):
+        return []
+    shapes = [tf.raw_ops.ShapeN(input=tensors) for tensors in (gradients, outputs)]
+    with on_host():
+        fits = tf.reduce_all(tf.equal(*(tf.concat(own, 0) for own in shapes)))
+        complaint = f"The gradient of a lookup in {table} has another shape than its output."
+        return [tf.raw_ops.Assert(condition=fits, data=[complaint])]
 
 
 def with_mapped_gradient(
@@ -101,11 +106,15 @@ def _attach(
 
 
 def _slices(
-    stack: Stack, receiver: StackShard | None, request: Request, upstream: list[tf.Tensor]
+    stack: Stack,
+    receiver: StackShard | None,
+    request: Request,
+    upstream: list[tf.Tensor],
+    checked: Sequence[Any] = (),
 ) -> list[tf.IndexedSlices]:
     bags, present, shape = request.bags, request.present, stack.array.gradient_shape()
     with on_host():
-        with tf.control_dependencies(upstream):
+        with tf.control_dependencies(checked):
             ids = tf.identity(request.ids)  # this may be another graph than the lookup's
         if bags is not None:
             picked = Picked(upstream, bags.numbers, bags.scales)

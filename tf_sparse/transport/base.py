@@ -239,7 +239,8 @@ class Transport(abc.ABC):
             "num_outputs": len(bags.ranks),
             "checked": True,
         }
-        if not self._pools_in_place(stack):
+        # The gradient of the weights gathers the rows again, which it can from one shard only.
+        if not self._pools_in_place(stack) or (bags.weighted and len(stack.shards) > 1):
             found = self._fetch(stack, request, BackEnd.KERNEL)
             sums = library.kernels.tf_sparse_pool(found.matrices, found.picks, **common)
             return with_gradient(stack, self._receiver(stack), request, sums, found.values)
@@ -250,12 +251,8 @@ class Transport(abc.ABC):
         sums = library.kernels.tf_sparse_pool_variable(first, others, rows, **common)
 
         def rows_found() -> tf.Tensor:
-            count = tf.size(rows)
-            each = {"bags": tf.range(count), "scales": [], "shapes": tf.cast([count], tf.int64)}
-            (found,) = library.kernels.tf_sparse_pool_variable(
-                first, others, rows, **each, ranks=[1], num_outputs=1, checked=True
-            )
-            return found
+            found = tf.raw_ops.ResourceGather(resource=first, indices=rows, dtype=stack.array.dtype)
+            return tf.cast(found, tf.float32)
 
         return with_gradient(stack, self._receiver(stack), request, sums, rows_found)
 

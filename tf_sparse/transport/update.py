@@ -10,6 +10,7 @@ from tf_sparse.cluster.compression import Compression
 from tf_sparse.ops import checks, library, rows
 from tf_sparse.ops.keys import ANY_KEY
 from tf_sparse.ops.merge import Merged, merge
+from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import Gradient
 from tf_sparse.storage.devices import placed
 from tf_sparse.storage.shard import Shard, Weight
@@ -70,6 +71,11 @@ class Update(NamedTuple, Generic[D]):
     def _shape(self) -> tf.TensorShape:
         shape = self.target.variable.shape
         return tf.TensorShape([ANY_KEY, *shape[1:]]) if self.by_key else shape
+
+    def parts(self) -> list[tf.Tensor]:
+        """Returns the tensors of sparse slices, but no copy of rows that our ops would not make."""
+        picked = Picked.behind(self.gradient, self._shape[0])
+        return [self.gradient.indices, *(picked.matrices if picked else [self.gradient.values])]
 
     def conditions(self) -> list[checks.Check]:
         return checks.check_gradient(self.gradient, self._shape, self.target.name)
