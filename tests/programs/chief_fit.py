@@ -32,9 +32,12 @@ def compiled(build, strategy):
 
 def test_two_towers_with_tied_outputs_and_ftrl(cluster):
     model, twin = two_towers.build("ftrl", cluster.strategy), two_towers.build("ftrl")
-    batch = tf.data.Dataset.from_tensors(two_towers.data())
-    ParameterServerTrainer(model, cluster.strategy).fit(lambda: batch, 1, 1, verbose=0)
-    twin.fit(batch, verbose=0, shuffle=False)
+
+    def batch():
+        return tf.data.Dataset.from_tensors(two_towers.data())
+
+    ParameterServerTrainer(model, cluster.strategy).fit(batch, 1, 1, verbose=0)
+    twin.fit(batch(), verbose=0, shuffle=False)
     twins.assert_alike(two_towers.tables(model), two_towers.tables(twin))
 
 
