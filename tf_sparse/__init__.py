@@ -15,6 +15,7 @@ from tf_sparse.optimizers.rules.ftrl import SparseFtrl
 from tf_sparse.optimizers.rules.sgd import SparseSGD
 from tf_sparse.saving.load import load_checkpoint
 from tf_sparse.saving.save import save_checkpoint
+from tf_sparse.serving.changes import export_changes
 from tf_sparse.serving.export import export
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "deduplicate",
     "distribute",
     "export",
+    "export_changes",
     "load_checkpoint",
     "save_checkpoint",
 ]

@@ -95,6 +95,17 @@ def refuse_saving(reason: str) -> None:
             graph.mark_as_unsaveable(reason)
 
 
+def new_trackable() -> Any:
+    """Returns an object whose attributes are saved. That of a `tf.Module` cannot be `variables`."""
+    return tf.__internal__.tracking.AutoTrackable()
+
+
+def owners_of_captures(function: tf.types.experimental.ConcreteFunction) -> list[Any]:
+    """Returns the variables and other resources, such as vocabularies, that a function uses."""
+    references = (getattr(own, "_parent_trackable", None) for own in function.captured_inputs)
+    return [owner for own in references if own and (owner := own()) is not None]
+
+
 def declare_read_only(op: str) -> None:
     """Otherwise a `tf.function` runs it even if nothing needs it, and never beside another read."""
     auto_control_deps_utils.register_read_only_resource_op(op)

@@ -27,6 +27,11 @@ def export_signature(model: keras.Model) -> Any:
     return export_utils.get_input_signature(model)
 
 
+def as_tensor_spec(spec: Any) -> tf.TensorSpec:
+    """Takes whatever `model.export` takes in an input signature."""
+    return export_utils.make_tf_tensor_spec(spec)
+
+
 def resume_fit_at(model: keras.Model, epoch: int | None) -> None:
     """Takes effect if called from `on_train_begin`, and lasts until it is called with None."""
     model._initial_epoch = epoch

@@ -37,7 +37,7 @@ ATTRIBUTES = {
     "keras:callbacks.EarlyStopping": ["_set_monitor_op"],
     "keras.src.saving.saving_lib:H5IOStore": ["has_path"],
     "keras.src.utils:naming": ["to_snake_case"],
-    "keras.src.export:export_utils": ["get_input_signature"],
+    "keras.src.export:export_utils": ["get_input_signature", "make_tf_tensor_spec"],
     "keras.src.export:saved_model_export_archive": [],
     "tensorflow:Graph": ["_c_graph"],
     f"{_PYTHON}:pywrap_tfe": ["TFE_Py_TapeSetIsStopped"],
@@ -90,6 +90,7 @@ USES = {
     "keras.src.ops.function:Function.__init__": ["_inputs_struct"],
     "keras.src.optimizers.base_optimizer:BaseOptimizer.build": ["_accumulated_gradients"],
     "keras.src.trainers.epoch_iterator:EpochIterator.reset": ["_num_batches", "data_adapter"],
+    f"{_PYTHON}.ops.resource_variable_ops:ResourceVariable._init_from_args": ["_parent_trackable"],
     "keras:Model._make_function": ["one_step_on_data"],
     f"{_PYTHON}.framework:func_graph.FuncGraph.capture_call_time_value": ["output_spec"],
     f"{_TRAINER}:TFEpochIterator.__init__": [

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from tf_sparse.arguments import DTypeLike
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.internals.hooks import LayerHooks
+from tf_sparse.layers import served
 from tf_sparse.layers.dynamic_table import DynamicTable
 from tf_sparse.layers.inputs.features import AnyTensor, Feature
 from tf_sparse.layers.inputs.masks import makes_mask
@@ -97,8 +98,8 @@ class TableLayer(LayerHooks):
 
     @property
     def variables(self) -> list[keras.Variable]:
-        """An export stores these, so they are the ones that lookups read."""
-        return [shard for stack in self._tables.stacks for shard in stack.variables]
+        """In the order of the stacks, whichever of them are frozen."""
+        return [shard for stack in self._tables.stacks for shard in stack.shards]
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "wire_dtype": self.wire_dtype}
@@ -110,10 +111,16 @@ class TableLayer(LayerHooks):
     ) -> dict[str, AnyTensor]:
         """Returns the outputs by the features' names."""
         tables = self._built_tables()
+        given = [
+            (table, Feature.of(name, options, tables.find(table)[1], ids, weights))
+            for name, table, options, ids, weights in inputs
+        ]
+        if server := served.current.get():
+            found = zip(given, server.look_up(self.name, tables, given), strict=True)
+            return {own.name: own.output(rows, self.compute_dtype) for (_, own), rows in found}
         by_stack: dict[Stack, list[Feature]] = defaultdict(list)
-        for name, table, options, ids, weights in inputs:
-            stack, span = tables.find(table)
-            by_stack[stack].append(Feature.of(name, options, span, ids, weights))
+        for table, feature in given:
+            by_stack[tables.find(table)[0]].append(feature)
         transport, outputs = tables.transport, {}
         parts = [StackLookup(transport, *own, training) for own in by_stack.items()]
         requests = transport.fetch_ahead([part.lookup for part in parts])

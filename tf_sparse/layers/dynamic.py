@@ -19,6 +19,7 @@ _REFUSED = {
     "out_of_range": "no key is out of range",
     "partition": "a key's hash decides its shard",
     "placement": "the table is always in host memory",
+    "track_changes": "its changes are always tracked",
     "weights": "rows need keys, so give both to `set_rows`",
 }
 

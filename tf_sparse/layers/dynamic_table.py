@@ -15,7 +15,7 @@ from tf_sparse.storage.key_index import KeyRules
 from tf_sparse.storage.partition import Partition
 
 # Options of a `Table` that have one value here.
-_NOT_OPTIONS = ("input_dim", "partition", "out_of_range", "placement")
+_NOT_OPTIONS = ("input_dim", "partition", "out_of_range", "placement", "track_changes")
 _MAX_CAPACITY = 2**47
 
 
@@ -74,6 +74,7 @@ class DynamicTable(Table):
             embeddings_constraint=embeddings_constraint,
             learning_rate_scale=learning_rate_scale,
             trainable=trainable,
+            track_changes=True,
         )
         rules_of(self)  # which refuses an initializer that is not element-wise
 

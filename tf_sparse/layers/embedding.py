@@ -76,6 +76,8 @@ class DistEmbedding(SingleTableLayer):
             needs `num_shards=1`.
         learning_rate_scale: Multiplies the learning rate for this table, and so its weight decay.
             It needs one of our optimizers.
+        track_changes: Whether `tf_sparse.export_changes` ships only the rows that have changed, and
+            not the whole table. A training step costs the same either way.
         **kwargs: The arguments of `keras.Layer`.
     """
 
@@ -97,6 +99,7 @@ class DistEmbedding(SingleTableLayer):
         embeddings_regularizer: Identifier | None = None,
         embeddings_constraint: Identifier | None = None,
         learning_rate_scale: float = 1.0,
+        track_changes: bool = False,
         **kwargs: Any,
     ) -> None:
         kwargs.pop("input_length", None)  # which Keras's layer ignores too
@@ -115,6 +118,7 @@ class DistEmbedding(SingleTableLayer):
             embeddings_regularizer=embeddings_regularizer,
             embeddings_constraint=embeddings_constraint,
             learning_rate_scale=learning_rate_scale,
+            track_changes=track_changes,
         )
         super().__init__(table, wire_dtype, **kwargs)
         if weights is not None:

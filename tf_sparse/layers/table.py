@@ -31,7 +31,8 @@ class Table:
         trainable: False freezes this table, whatever the collection's own `trainable` says. It then
             has no optimizer state, and costs no backward pass.
         mask_zero, num_shards, partition, out_of_range, combiner, table_dtype, placement, weights,
-        embeddings_regularizer, embeddings_constraint, learning_rate_scale: As in `DistEmbedding`.
+        embeddings_regularizer, embeddings_constraint, learning_rate_scale, track_changes: As in
+            `DistEmbedding`.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Table:
         embeddings_constraint: Identifier | None = None,
         learning_rate_scale: float = 1.0,
         trainable: bool = True,
+        track_changes: bool = False,
     ) -> None:
         self.input_dim = arguments.positive_integer("input_dim", input_dim)
         if self.input_dim >= _BEYOND_ANY_MEMORY:
@@ -88,10 +90,12 @@ class Table:
             "learning_rate_scale", learning_rate_scale
         )
         self.trainable = bool(trainable)
+        self.track_changes = bool(track_changes)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An older pickle lacks these options."""
-        vars(self).update({"learning_rate_scale": 1.0, "trainable": True, **state})
+        vars(self).update(learning_rate_scale=1.0, trainable=True, track_changes=False)
+        vars(self).update(state)
 
     def get_config(self) -> dict[str, Any]:
         """Leaves out `weights`, which are saved as the variables that they went into."""

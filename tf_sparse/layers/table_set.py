@@ -1,6 +1,5 @@
 """The tables of one layer, and the stacks that hold them."""
 
-import contextlib
 import copy
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
@@ -9,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.cluster.wire import Wire
-from tf_sparse.layers import served
 from tf_sparse.layers.dynamic_table import DynamicTable, rules_of
 from tf_sparse.layers.table import Table, check_constraint
 from tf_sparse.storage import key_spread
@@ -20,7 +18,7 @@ from tf_sparse.storage.layout import Layout, Section
 from tf_sparse.storage.row_span import TableSpan
 from tf_sparse.storage.sharded_array import ShardedArray
 from tf_sparse.transport.base import Transport
-from tf_sparse.transport.choice import current_transport, transport_for
+from tf_sparse.transport.choice import current_transport
 from tf_sparse.transport.stack import Stack
 
 # For the name of each stack, its tables by name.
@@ -56,7 +54,8 @@ class TableSet:
         return self.stacks[stack_index], self.stacks[stack_index].tables[table_index]
 
     def read(self, table: str) -> np.ndarray:
-        return self.transport.read_table(*self.find(table))
+        stack, span = self.find(table)
+        return self.transport.read_table(stack, span, range(span.shape[0]))
 
     def create(self, layer: str, stacking: Stacking) -> None:
         """Allocates and fills the stacks."""
@@ -138,35 +137,3 @@ class TableSet:
         else:
             span.write(table.weights)
             table.weights = None
-
-    @contextlib.contextmanager
-    def within_reach(self, wanted: bool) -> Iterator[None]:
-        """While this lasts, a process that has `wanted` it can read every row in stock ops.
-
-        Every process must enter it. Stacks that span processes give way to unsharded copies, and
-        each dynamic table to a sorted one.
-        """
-        if not self.stacks:  # the export itself builds them, and they must stay
-            yield
-            return
-        original = stacks, positions, transport = self.stacks, self._positions, self._transport
-        spans_processes = transport.devices.spans_processes
-        reachable: list[Stack | None] = []
-        moved = {}
-        for index, stack in enumerate(stacks):
-            for span in stack.tables:
-                if isinstance(span, KeyedSpan):
-                    reachable.append(served.sorted_copy(transport, stack, span, wanted))
-                elif span.table_index == 0:
-                    copied = spans_processes and served.unsharded_copy(transport, stack, wanted)
-                    reachable.append(copied or stack)
-                place = 0 if isinstance(span, KeyedSpan) else span.table_index
-                moved[index, span.table_index] = len(reachable) - 1, place
-        if wanted:
-            self.stacks = list(filter(None, reachable))
-            self._positions = {name: moved[position] for name, position in positions.items()}
-            self._transport = transport_for(None) if spans_processes else transport
-        try:
-            yield
-        finally:
-            self.stacks, self._positions, self._transport = original

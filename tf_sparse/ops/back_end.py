@@ -1,17 +1,12 @@
 """Which ops carry out a lookup or an update."""
 
-import contextlib
-import contextvars
 import enum
-from collections.abc import Iterator
 
 import tensorflow as tf
 
 from tf_sparse.internals import call_stack
 from tf_sparse.internals.graphs import compiling_with_xla
 from tf_sparse.ops import library
-
-_exporting = contextvars.ContextVar("exporting", default=False)
 
 
 class BackEnd(enum.Enum):
@@ -21,7 +16,7 @@ class BackEnd(enum.Enum):
     PORTABLE = enum.auto()  # stock ops, where we have no kernel for the dtype or the device
     XLA = enum.auto()  # stock ops of fixed shapes, which cannot raise
     MAPPED = enum.auto()  # stock ops of fixed shapes, which `tf.vectorized_map` can rewrite
-    EXPORT = enum.auto()  # stock ops on this process's own variables
+    EXPORT = enum.auto()  # stock ops on this process's own variables, for Keras's and TF's exports
 
     @property
     def is_ordinary(self) -> bool:
@@ -37,21 +32,9 @@ class BackEnd(enum.Enum):
 
     @classmethod
     def of_lookup(cls, dtype: tf.DType, device: str) -> "BackEnd":
-        if _exporting.get():
-            return cls.EXPORT
         if not tf.executing_eagerly() and not compiling_with_xla():
             if call_stack.vectorized_mapping() is not call_stack.Mapping.OUTSIDE:
                 return cls.MAPPED
             if call_stack.exporting():
                 return cls.EXPORT
         return cls.of(dtype, device)
-
-
-@contextlib.contextmanager
-def for_export() -> Iterator[None]:
-    """Lookups that are traced meanwhile take the back end `EXPORT`."""
-    token = _exporting.set(True)
-    try:
-        yield
-    finally:
-        _exporting.reset(token)

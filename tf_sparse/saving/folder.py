@@ -12,7 +12,8 @@ gfile = tf.io.gfile
 
 # TensorFlow writes each file under a longer name first.
 _BUNDLE_FILE = re.compile(
-    r"(common|(model|optimizer)\d+-(\d+-\d+|part\d+))\.(index|data-00000-of-00001)(\.tempstate\d+)?"
+    r"(common|shipment\d+|(model|optimizer)\d+-((waiting-)?\d+-\d+|part\d+))"
+    r"\.(index|data-00000-of-00001)(\.tempstate\d+)?"
 )
 
 

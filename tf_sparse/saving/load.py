@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse.optimizers.state import StatefulOptimizer, state_of
-from tf_sparse.saving import contents, encoders, files, slots
+from tf_sparse.saving import contents, encoders, files, shipments, slots
 from tf_sparse.saving.contents import Contents
 from tf_sparse.saving.manifest import Manifest
 from tf_sparse.saving.matching import Matching
@@ -60,6 +60,8 @@ def load_checkpoint(
         reader = Reader(manifest, data, pairs, verbose and processes.is_chief)
         # Reading twice is the price of leaving the model as it was, with no second copy of it.
         reader.check()
+        loaded = {source.key: holder for source, holder in pairs}
+        records = shipments.read(data, manifest.shipments, loaded, processes.is_chief)
         for key, source in reader.keyed.items():
             if remark := source.check_capacity(skip_mismatch):
                 matching.remarks[key] = remark
@@ -70,6 +72,7 @@ def load_checkpoint(
             if isinstance(inner, StatefulOptimizer):
                 state_of(inner).forget_unsent()
         reader.write()
+    shipments.adopt(records)
     return LoadReport(matching, manifest.model + manifest.optimizer, own.weights + own.state)
 
 

@@ -118,6 +118,31 @@ class Score:
 
 
 @dataclass(frozen=True)
+class ShippedArray:
+    """Tables that a server holds in one array."""
+
+    tables: list[int]  # positions in the shipment's lists
+    encoding: str
+    tracked: bool
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """An updatable export, and how far its change files have come."""
+
+    export: int  # drawn at random
+    started: int  # in nanoseconds since 1970
+    number: int  # of the latest change file, or 0
+    checksum: int  # of that file
+    model_name: str | None  # if the user gave one
+    forms: list[str]  # of each weight of the model, what must not change
+    arrays: list[ShippedArray]
+    # Only in a manifest: each weight's key, and the length of its fingerprints, or else -1.
+    keys: list[str] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Manifest:
     generation: str  # the folder, beside this file, that holds the bundles
     model: list[Array]
@@ -126,6 +151,7 @@ class Manifest:
     epoch: int | None  # for BackupAndRestore
     encoders: list[Encoder] = field(default_factory=list)
     score: Score | None = None
+    shipments: list[Shipment] = field(default_factory=list)
     version: int = VERSION
 
     def commit(self, directory: str) -> None:
@@ -161,7 +187,10 @@ class Manifest:
         del content["format"]
         for fields in content["model"]:
             fields["census"] = Census(**fields["census"]) if fields.get("census") else None
-        for part, kind in (("model", Array), ("optimizer", Array), ("encoders", Encoder)):
+        for fields in content.get("shipments", []):
+            fields["arrays"] = [ShippedArray(**own) for own in fields["arrays"]]
+        kinds = {"model": Array, "optimizer": Array, "encoders": Encoder, "shipments": Shipment}
+        for part, kind in kinds.items():
             content[part] = [kind(**fields) for fields in content.get(part, [])]
         content["score"] = Score(**content["score"]) if content.get("score") else None
         return cls(**content)

@@ -20,6 +20,10 @@ def _is_made_up(name: str, defaults: Collection[str]) -> bool:
     return any(own in defaults for n in (name, stem) for own in (n, re.sub(r"_\d+$", "", n)))
 
 
+def given_name(layer: keras.Layer) -> str | None:
+    return None if _is_made_up(layer.name, [default_name(type(layer))]) else layer.name
+
+
 def named_layers(model: keras.Layer) -> Iterator[tuple[keras.Layer, list[str]]]:
     """Yields each layer, once for each way to it, with the given names on that way.
 
@@ -28,7 +32,7 @@ def named_layers(model: keras.Layer) -> Iterator[tuple[keras.Layer, list[str]]]:
     """
     yield model, []
     for child in child_layers(model):
-        given = [] if _is_made_up(child.name, [default_name(type(child))]) else [child.name]
+        given = [child.name] if given_name(child) else []
         yield from ((layer, given + names) for layer, names in named_layers(child))
 
 

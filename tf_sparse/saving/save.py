@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.cluster.remainder import Remainder
-from tf_sparse.saving import contents, encoders, files, folder, keyed_pieces
+from tf_sparse.saving import contents, encoders, files, folder, keyed_pieces, shipments
 from tf_sparse.saving.contents import Holder
 from tf_sparse.saving.manifest import COMMON_BUNDLE, Array, Manifest, Piece, Score
 from tf_sparse.saving.progress import with_progress
@@ -54,13 +54,15 @@ def save(
     with processes.together():
         kind = contents.optimizer_kind(optimizer) if optimizer else None
         fingerprints = encoders.fingerprints(model) if processes.is_chief else []
-        manifest = Manifest(generation, weights, state, kind, epoch, fingerprints, score)
+        records = shipments.within({array.key: holders[array.key] for array in weights})
+        shipped = [record.shipment for record in records]
+        manifest = Manifest(generation, weights, state, kind, epoch, fingerprints, score, shipped)
         if processes.is_chief:
             folder.check_free_to_save(directory)
             folder.remove_unused_generations(directory)
 
     try:
-        _write(manifest, holders, directory, processes, verbose and processes.is_chief)
+        _write(manifest, holders, records, directory, processes, verbose and processes.is_chief)
     except Exception:
         if processes.is_chief:
             with contextlib.suppress(OSError, tf.errors.OpError):  # the next save tries again
@@ -88,6 +90,7 @@ def _piece_writes(array: Array, span: TableSpan, data: str) -> Iterator[Callable
 def _write(
     manifest: Manifest,
     holders: dict[str, Holder],
+    records: list[shipments.Record],
     directory: str,
     processes: Processes,
     verbose: bool,
@@ -109,6 +112,7 @@ def _write(
         tf.io.gfile.makedirs(data)
         if processes.is_chief:
             files.write(data, COMMON_BUNDLE, common)
+            shipments.write(data, records)
         for write in with_progress(own_pieces, "piece saved", verbose):
             write()
         for array in arrays:

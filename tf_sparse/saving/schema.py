@@ -78,9 +78,28 @@ _SCORE: dict[str, Rule] = {
     "value": lambda value: isinstance(value, float),
     "mode": lambda value: value in ("min", "max"),
 }
+_SHIPMENT: dict[str, Rule] = {
+    **dict.fromkeys(["export", "started", "number"], _integer(0)),
+    "checksum": _integer(tf.int64.min),
+    "model_name": _optional(_text),
+    **dict.fromkeys(["forms", "keys"], _list(_text)),
+    "arrays": _list(_record),
+    "lengths": _list(_integer(-1)),
+}
+_SHIPPED_ARRAY: dict[str, Rule] = {
+    "tables": _list(_integer(0)),
+    "encoding": _text,
+    "tracked": lambda value: isinstance(value, bool),
+}
 _MANIFESTS = {
     1: _MANIFEST,
-    2: {**_MANIFEST, "encoders": _list(_record), "score": _optional(_record), "checksum": _text},
+    2: {
+        **_MANIFEST,
+        "encoders": _list(_record),
+        "score": _optional(_record),
+        "shipments": _list(_record),
+        "checksum": _text,
+    },
 }
 _ARRAYS = {
     1: _ARRAY,
@@ -102,7 +121,9 @@ def problems(content: dict[str, Any]) -> Iterator[str]:
     if type(version) is not int or version not in _MANIFESTS:
         yield f"`version` cannot be {reprlib.repr(version)}"
         return
-    yield from _fields(content, _MANIFESTS[version], "")
+    yield from _fields(
+        ({"shipments": []} if version > 1 else {}) | content, _MANIFESTS[version], ""
+    )
     if not GENERATIONS[version].fullmatch(content["generation"]):
         yield f"`generation` cannot be {reprlib.repr(content['generation'])}"
     if bool(content["optimizer"]) != bool(content["optimizer_kind"]):
@@ -116,6 +137,10 @@ def problems(content: dict[str, Any]) -> Iterator[str]:
             yield from _census_problems(array, part, place)
     for index, encoder in enumerate(content.get("encoders", [])):
         yield from _fields(encoder, _ENCODER, f"encoders[{index}].")
+    for index, shipment in enumerate(content.get("shipments", [])):
+        yield from _fields(shipment, _SHIPMENT, f"shipments[{index}].")
+        for array in shipment["arrays"]:
+            yield from _fields(array, _SHIPPED_ARRAY, f"shipments[{index}].arrays.")
     if content.get("score") is not None:
         yield from _fields(content["score"], _SCORE, "score.")
 

@@ -14,17 +14,20 @@ _DRAFT = ".tf_sparse-draft"
 gfile = tf.io.gfile
 
 
+def check_directory(directory: str) -> None:
+    if not directory:
+        raise ValueError("`directory` must not be empty.")
+    if gfile.exists(directory) and not gfile.isdir(directory):
+        raise NotADirectoryError(f"{directory} is a file, so a SavedModel cannot go there.")
+
+
 @contextlib.contextmanager
 def draft_of(directory: str) -> Iterator[str]:
     """Yields a folder to write in. If the block succeeds, its files move to `directory`.
 
     A new folder appears all at once. An existing one keeps any files that are not the model's.
     """
-    if not directory:
-        raise ValueError("`directory` must not be empty.")
     exists = gfile.exists(directory)
-    if exists and not gfile.isdir(directory):
-        raise NotADirectoryError(f"{directory} is a file, so a SavedModel cannot go there.")
     parent, name = os.path.split(directory.rstrip("/"))
     work = gfile.join(directory, _DRAFT) if exists else gfile.join(parent, f".{name}{_DRAFT}")
     draft = gfile.join(work, "new")

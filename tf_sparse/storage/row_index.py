@@ -8,7 +8,6 @@ from tf_sparse.ops import library
 from tf_sparse.storage import key_spread
 from tf_sparse.storage.layout import Layout
 from tf_sparse.storage.partition import last_at_most
-from tf_sparse.storage.shard import Shard
 
 
 class RowIndex(Protocol):
@@ -63,22 +62,3 @@ class HashedIndex:
 
     def rows_of(self, ids: tf.Tensor, shard: int) -> tf.Tensor:
         return ids
-
-
-class SortedIndex:
-    """For the copy of a dynamic table that an export serves, in stock ops.
-
-    `keys` ascend, and end with one more entry: the largest int64, whose row is zeros.
-    """
-
-    def __init__(self, keys: Shard) -> None:
-        self.keys = keys
-
-    def shard_of(self, ids: tf.Tensor, reader: int) -> tf.Tensor:
-        return tf.zeros_like(ids, tf.int32)
-
-    def rows_of(self, ids: tf.Tensor, shard: int) -> tf.Tensor:
-        # Once anything has gathered from the variable itself, each read of it would be a copy.
-        keys = self.keys.variable.read_value()
-        places = tf.searchsorted(keys, ids, out_type=tf.int64)
-        return tf.where(tf.equal(tf.gather(keys, places), ids), places, self.keys.shape[0] - 1)

@@ -114,10 +114,12 @@ class RowSpan:
                 self.write_rows(piece, part_of(source, piece))
         self.array.notify_written()
 
-    def read(self) -> np.ndarray:
+    def read(self, ids: range | None = None) -> np.ndarray:
+        """Returns these rows, or all."""
         self.array.require_local("a Keras file", "save_checkpoint")
-        result = np.empty(self.shape, self.array.dtype.as_numpy_dtype)
-        for variable, shard_rows, positions in self._local_parts(range(self.shape[0])):
+        ids = range(self.shape[0]) if ids is None else ids
+        result = np.empty((len(ids), *self.shape[1:]), self.array.dtype.as_numpy_dtype)
+        for variable, shard_rows, positions in self._local_parts(ids):
             for piece in pieces(len(shard_rows), *self.shape[1:]):
                 part = slice(piece.start, piece.stop)
                 result[positions][part] = read_variable_rows(variable, shard_rows[part])

@@ -133,9 +133,11 @@ class Transport(abc.ABC):
 
     # Between steps.
 
-    def read_table(self, stack: Stack, table: TableSpan, wanted: bool = True) -> np.ndarray:
-        """Returns a whole table. Every process calls this, but not all need to want the rows."""
-        return table.read()
+    def read_table(
+        self, stack: Stack, table: TableSpan, ids: range, wanted: bool = True
+    ) -> np.ndarray:
+        """Returns a range of rows. Every process calls this, but not all need to want them."""
+        return table.read(ids)
 
     def get_rows(self, stack: Stack, ids: tf.Tensor) -> np.ndarray:
         """Returns the rows of valid stack ids. Every process calls this, each with its own ids."""

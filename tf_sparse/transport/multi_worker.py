@@ -59,12 +59,15 @@ class MultiWorkerTransport(MirroredTransport):
                 "Give every worker the same arguments, and the same vocabulary."
             )
 
-    def read_table(self, stack: Stack, table: TableSpan, wanted: bool = True) -> np.ndarray:
-        shape = (table.shape[0] if wanted else 0, *table.shape[1:])
+    def read_table(
+        self, stack: Stack, table: TableSpan, ids: range, wanted: bool = True
+    ) -> np.ndarray:
+        shape = (len(ids) if wanted else 0, *table.shape[1:])
         result = np.empty(shape, stack.array.dtype.as_numpy_dtype)
-        for piece in pieces(*table.shape):
-            ids = np.arange(piece.start, piece.stop if wanted else piece.start)
-            result[piece.start : piece.stop] = self.get_rows(stack, table.ids_of(ids))
+        for piece in pieces(len(ids), *table.shape[1:]):
+            part = slice(piece.start, piece.stop if wanted else piece.start)
+            own = np.arange(ids[part].start, ids[part].stop, ids.step)
+            result[part] = self.get_rows(stack, table.ids_of(own))
         return result
 
     def _look_up_mapped(self, stack: Stack, request: Request) -> tf.Tensor:

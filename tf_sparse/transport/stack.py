@@ -15,7 +15,7 @@ from tf_sparse.ops.checks import Check
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import compute_dtype
 from tf_sparse.storage.keyed_span import spans_of
-from tf_sparse.storage.row_index import FixedIndex, HashedIndex, RowIndex, SortedIndex
+from tf_sparse.storage.row_index import FixedIndex, HashedIndex, RowIndex
 from tf_sparse.storage.shard import Shard, Weight
 from tf_sparse.storage.sharded_array import ShardedArray
 
@@ -54,11 +54,6 @@ class Stack:
     @property
     def compute_dtype(self) -> tf.DType:
         return compute_dtype(self.array.dtype)
-
-    @property
-    def variables(self) -> list[Shard]:
-        """Returns all that a lookup reads."""
-        return [*self.shards, *([self.index.keys] if isinstance(self.index, SortedIndex) else [])]
 
     @property
     def has_stand_ins(self) -> bool:

@@ -15,6 +15,7 @@ from tf_sparse.storage.row_span import TableSpan
 
 AnyTensor: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor | keras.KerasTensor
 
+BAD_SPLITS = "the row splits must ascend from 0 to the number of ids, "
 _OTHER_SHAPE = "the weights have another shape than the ids"
 
 
@@ -92,7 +93,7 @@ def check_splits(name: str, ids: tf.RaggedTensor) -> checks.Check:
     # With the ends that it should have repeated outside it, a good vector never descends.
     fits = tf.reduce_all(tf.concat([splits, [count]], 0) >= tf.concat([[0], splits], 0))
     fits &= tf.equal(tf.reduce_sum(splits[:1]), 0) & tf.equal(tf.reduce_sum(splits[-1:]), count)
-    text = f"{checks.prefix(name)}the row splits must ascend from 0 to the number of ids, "
+    text = f"{checks.prefix(name)}{BAD_SPLITS}"
     return checks.Check(fits & (tf.size(splits) > 0), lambda: [text, count, ", but are ", splits])
 
 

@@ -94,7 +94,9 @@ def flatten_keys(ids: tf.Tensor, drops_zero: bool, table: str) -> FlatIds:
     return FlatIds(numbers, present, None, conditions)
 
 
-def flatten(ids: tf.Tensor, rows: int, out_of_range: str, table: str, back_end: BackEnd) -> FlatIds:
+def flatten(
+    ids: tf.Tensor, rows: int | tf.Tensor, out_of_range: str, table: str, back_end: BackEnd
+) -> FlatIds:
     """This is the rule for ids. TfSparsePackBags, in cc/cpu/pack_bags.cc, is its fused form."""
     exact, conditions = check_exact(ids, table)
     ids = tf.reshape(ids, [-1])

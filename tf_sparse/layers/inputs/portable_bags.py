@@ -13,6 +13,7 @@ from tf_sparse.transport.stack import Request
 
 # A longer bag is summed in blocks of this many rows, as in cc/core, so that it stays exact.
 _BLOCK = 256
+_SMALLEST_FLOAT32 = 2.0**-126
 
 
 class FlatFeatures:
@@ -34,7 +35,7 @@ class FlatFeatures:
             rows = [found]
             if len(self._parts) > 1:
                 rows = tf.split(found, tf.stack([tf.size(part.ids) for part in self._parts]))
-            return list(map(_pool, self._features, self._parts, rows))
+            return list(map(pool, self._features, self._parts, rows))
 
 
 def _joined(vectors: list[tf.Tensor]) -> tf.Tensor:
@@ -45,22 +46,38 @@ def _presence(flat: FlatIds) -> tf.Tensor:
     return tf.ones_like(flat.ids, tf.bool) if flat.present is None else flat.present
 
 
-def _pool(feature: Feature, flat: FlatIds, rows: tf.Tensor) -> tf.Tensor:
+def pool(feature: Feature, flat: FlatIds, rows: tf.Tensor, serving: bool = False) -> tf.Tensor:
+    """Takes a row for each id, and zeros for an absent one. Returns a row for each bag.
+
+    For `serving` it avoids float64, which LiteRT lacks, and sums dense bags in one op.
+    """
     ids, width = values_of(feature.ids), feature.table.output_dim
     if feature.combiner is None:
-        return (
-            rows
-            if ids.shape.rank == 1
-            else tf.reshape(rows, tf.concat([tf.shape(ids), [width]], 0))
-        )
-    bags, shape = bags_of(feature)
-    if (scales := scales_of(feature, flat, rows.dtype)) is not None:
+        return _shaped_like(ids, rows, width)
+    if (scales := scales_of(feature, flat, rows.dtype, in_float64=not serving)) is not None:
         rows *= scales[:, None]
     longest = feature.ids.shape[-1] if feature.ids.shape.rank > 1 else 1
+    if serving and form_of(feature.ids) == "dense":
+        by_id = _shaped_like(ids, rows, width)
+        return tf.reduce_sum(by_id, -2) if ids.shape.rank > 1 else by_id
+    bags, shape = bags_of(feature)
     if longest is None or longest > _BLOCK:
         rows, bags = _sums_of_blocks(rows, bags, tf.reduce_prod(shape))
     sums = tf.math.unsorted_segment_sum(rows, bags, tf.reduce_prod(shape))
     return tf.reshape(sums, tf.concat([shape, [width]], 0))
+
+
+def _shaped_like(ids: tf.Tensor, rows: tf.Tensor, width: int) -> tf.Tensor:
+    return rows if ids.shape.rank == 1 else tf.reshape(rows, tf.concat([tf.shape(ids), [width]], 0))
+
+
+def run_numbers(ends: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """Returns the run of each of `count` positions. Runs that end at 2, 2 and 3 give 0, 0, 2.
+
+    A search would be shorter, but no converter has that op.
+    """
+    ending = tf.math.unsorted_segment_sum(tf.ones_like(ends), ends, count + 1)
+    return tf.cumsum(ending)[:-1]
 
 
 def _sums_of_blocks(
@@ -72,7 +89,8 @@ def _sums_of_blocks(
     With blocks of 2, bags of 3 and 2 rows get the blocks 0, 0, 1 and 2, 2.
     """
     positions = tf.range(tf.size(bags))
-    starts = tf.gather(tf.math.unsorted_segment_min(positions, bags, count), bags)
+    lengths = tf.math.unsorted_segment_sum(tf.ones_like(bags), bags, count)
+    starts = tf.gather(tf.cumsum(lengths, exclusive=True), bags)
     blocks = bags + starts // _BLOCK + (positions - starts) // _BLOCK
     block_count = tf.where(count > 0, count + tf.size(bags) // _BLOCK, 0)
     owners = tf.maximum(tf.math.unsorted_segment_max(bags, blocks, block_count), 0)
@@ -89,12 +107,12 @@ def stack_ids_of(feature: Feature, back_end: BackEnd) -> FlatIds:
         ids, present = flat.ids + span.first if span.first else flat.ids, flat.present
         if feature.drops_zero:
             present = (flat.ids != 0) & (True if present is None else present)
-    conditions = [*feature.conditions, *_conditions(feature), *flat.conditions]
+    conditions = [*layout_conditions(feature), *flat.conditions]
     return FlatIds(ids, present, flat.refused, conditions)
 
 
-def _conditions(feature: Feature) -> list[checks.Check]:
-    name, ids, conditions = feature.name, feature.ids, []
+def layout_conditions(feature: Feature) -> list[checks.Check]:
+    name, ids, conditions = feature.name, feature.ids, list(feature.conditions)
     if feature.weights is not None:
         own, other = ([tf.shape(values_of(t)), *layout_of(t)] for t in (ids, feature.weights))
         conditions.append(forms.check_same_layout(name, own, other))
@@ -123,13 +141,15 @@ def bags_of(feature: Feature) -> tuple[tf.Tensor, tf.Tensor]:
         return positions // tf.maximum(length, 1), tf.shape(ids)[:rank]
     if form_of(ids) == "ragged":
         splits = tf.cast(ids.row_splits, tf.int32)
-        return tf.searchsorted(splits, positions, side="right") - 1, tf.shape(splits) - 1
+        return run_numbers(splits[1:], tf.size(positions)), tf.shape(splits) - 1
     shape = tf.cast(ids.dense_shape[:rank], tf.int32)
     strides = tf.math.cumprod(shape, exclusive=True, reverse=True)
     return tf.reduce_sum(tf.cast(ids.indices[:, :rank], tf.int32) * strides, 1), shape
 
 
-def scales_of(feature: Feature, flat: FlatIds, dtype: tf.DType) -> tf.Tensor | None:
+def scales_of(
+    feature: Feature, flat: FlatIds, dtype: tf.DType, in_float64: bool = True
+) -> tf.Tensor | None:
     """Returns each id's weight over its bag's divisor, or None if all are 1."""
     if feature.weights is None and feature.combiner in (None, "sum"):
         return None
@@ -140,8 +160,12 @@ def scales_of(feature: Feature, flat: FlatIds, dtype: tf.DType) -> tf.Tensor | N
         weights = tf.where(flat.present, weights, 0)
     if feature.combiner == "sum":
         return weights
-    # As in the kernel: no float32's square overflows or vanishes in float64.
-    weights, (bags, shape) = tf.cast(weights, tf.float64), bags_of(feature)
+    bags, shape = bags_of(feature)
+    if in_float64:  # as in the kernel: no float32's square overflows or vanishes there
+        weights = tf.cast(weights, tf.float64)
+    elif feature.combiner == "sqrtn" and feature.weights is not None:  # nor once it is scaled
+        largest = tf.math.unsorted_segment_max(tf.abs(weights), bags, tf.reduce_prod(shape))
+        weights /= tf.maximum(tf.gather(largest, bags), _SMALLEST_FLOAT32)
     terms = weights if feature.combiner == "mean" else weights * weights
     totals = tf.gather(tf.math.unsorted_segment_sum(terms, bags, tf.reduce_prod(shape)), bags)
     divisors = tf.where(totals == 0, tf.ones_like(totals), totals)  # a root has no gradient at 0

@@ -1,0 +1,124 @@
+"""The functions of an export, and the names of their inputs."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_sparse.internals.models import as_tensor_spec, export_signature, symbolic_inputs
+from tf_sparse.layers import served
+from tf_sparse.layers.inputs.features import form_of
+
+_COMPOSITE = tf.RaggedTensorSpec | tf.SparseTensorSpec
+_TAKEN = ("serve", "serving_default", "predict", "update", "signatures", "variables")
+
+
+class Endpoint(NamedTuple):
+    call: Callable[..., Any]
+    specs: Sequence[Any]  # a nest for each argument
+    names: Sequence[str]  # one for each spec, in flattened order
+
+    def function(self, server: served.Server) -> Any:
+        """Returns a `tf.function` whose lookups go to the server. It takes ragged inputs whole."""
+
+        def call(arguments: Sequence[Any]) -> Any:
+            # A nested tf.function is traced anew for each device function. So it neither uses a
+            # trace from training, nor leaves one for training or for the next export.
+            graph = tf.compat.v1.get_default_graph()
+            with served.by(server), graph.device(lambda op: op.device):
+                return self.call(*arguments)
+
+        # `serving_default` calls unnamed inputs after the parameter, and clients rely on that.
+        ragged = any(isinstance(spec, _COMPOSITE) for spec in tf.nest.flatten(self.specs))
+        wrapper = (lambda *inputs: call(inputs)) if ragged else (lambda *args: call(args))
+        return tf.function(wrapper, self.specs, autograph=False)
+
+    def by_name(self, function: Any) -> Any:
+        """Returns a form of the function that takes a plain tensor for each name."""
+        named: dict[str, tf.TensorSpec] = {}
+        for name, spec in zip(self.names, tf.nest.flatten(self.specs), strict=True):
+            parts = tf.nest.flatten(spec, expand_composites=True)
+            for suffix, part in zip(_suffixes(spec), parts, strict=True):
+                unique = re.sub(r"\W", "_", name + suffix, flags=re.ASCII)
+                unique = unique if unique[:1].isalpha() else f"input_{unique}"
+                while unique.lower() in map(str.lower, named):
+                    unique += "_"
+                named[unique] = tf.TensorSpec(part.shape, part.dtype, unique)
+
+        def call(*tensors: tf.Tensor) -> Any:
+            return function(*tf.nest.pack_sequence_as(self.specs, tensors, expand_composites=True))
+
+        return tf.function(call, list(named.values()), autograph=False)
+
+
+def _suffixes(spec: tf.TypeSpec) -> list[str]:
+    if isinstance(spec, tf.SparseTensorSpec):
+        return ["_indices", "_values", "_dense_shape"]
+    if not isinstance(spec, tf.RaggedTensorSpec) or not spec.ragged_rank:
+        count = len(tf.nest.flatten(spec, expand_composites=True))
+        return [""] if count == 1 else [f"_{part}" for part in range(count)]
+    levels = [""] if spec.ragged_rank == 1 else [f"_{i}" for i in range(spec.ragged_rank)]
+    return ["_values", *(f"_row_splits{level}" for level in levels)]
+
+
+def _names(
+    specs: Sequence[Any], parameters: Sequence[str], inputs: Sequence[Any] = ()
+) -> list[str]:
+    """Prefers a dict's key, then the name of a spec or a `keras.Input`, then the parameter's."""
+    found, names = keras.tree.flatten_with_path(list(specs)), []
+    for index, ((position, *path), spec) in enumerate(found):
+        given = getattr(spec, "name", None) or (len(inputs) == len(found) and inputs[index].name)
+        if not any(isinstance(step, str) for step in path):
+            parameter = parameters[position] if position < len(parameters) else f"input_{position}"
+            path = [given] if given else [parameter, *path]
+        names.append("_".join(map(str, path)))
+    return names
+
+
+def of_model(model: keras.Model, signature: Sequence[Any] | None) -> Endpoint:
+    inputs = symbolic_inputs(model)
+    specs = signature or keras.tree.map_structure(_spec_of, [inputs])
+    call = model.__call__
+    if any(isinstance(spec, _COMPOSITE) for spec in keras.tree.flatten(specs)):
+        call = lambda *arguments: model(*arguments, training=False)  # noqa: E731
+    else:  # Keras's own way, which would make every input dense
+        specs = keras.tree.map_structure(as_tensor_spec, signature or export_signature(model))
+    symbolic = [] if inputs is None else keras.tree.flatten(inputs)
+    return Endpoint(
+        call, specs, _names(specs, list(inspect.signature(model.call).parameters), symbolic)
+    )
+
+
+def _spec_of(tensor: keras.KerasTensor | None) -> tf.TypeSpec | None:
+    if tensor is None:
+        return None
+    shape = [None, *tensor.shape[1:]]
+    if form_of(tensor) == "ragged":
+        return tf.RaggedTensorSpec(
+            shape, tensor.dtype, tensor.ragged_rank, tensor.row_splits_dtype or tf.int64
+        )
+    if form_of(tensor) == "sparse":
+        return tf.SparseTensorSpec(shape, tensor.dtype)
+    return tf.TensorSpec(shape, tensor.dtype, tensor.name)
+
+
+def of_user(functions: Mapping[str, Any] | None) -> dict[str, Endpoint]:
+    if not isinstance(functions, Mapping | None):
+        raise TypeError(f"`endpoints` must be a dict of tf.functions. Received: {functions!r}")
+    endpoints = {}
+    for name, function in (functions or {}).items():
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w*", name):
+            raise ValueError(f"An endpoint's name must be a word like 'top_k'. Received: {name!r}")
+        if name in _TAKEN or name.endswith("trainable_variables"):
+            raise ValueError(f"The export uses the name '{name}' itself. Rename that endpoint.")
+        if (specs := getattr(function, "input_signature", None)) is None:
+            raise TypeError(
+                f"Endpoint '{name}' must be a tf.function that has an `input_signature`, and not "
+                f"a concrete function. Received: {function!r}"
+            )
+        parameters = list(inspect.signature(function.python_function).parameters)
+        endpoints[name] = Endpoint(function, specs, _names(specs, parameters))
+    return endpoints

@@ -1,0 +1,66 @@
+"""Brings a live table's rows to the chief, encoded, in bounded pieces."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse.layers.table_set import TableSet
+from tf_sparse.ops.host import HOST
+from tf_sparse.serving.encodings import Encoding, encode_checked
+from tf_sparse.storage import fingerprints
+from tf_sparse.storage.row_span import TableSpan, pieces
+from tf_sparse.transport.stack import Stack
+
+
+class Source(NamedTuple):
+    """One table of a layer. Every process must make the same calls of its methods."""
+
+    layer: str
+    tables: TableSet
+    table: str
+
+    @property
+    def stack(self) -> Stack:
+        return self.tables.find(self.table)[0]
+
+    @property
+    def span(self) -> TableSpan:
+        return self.tables.find(self.table)[1]
+
+    @property
+    def name(self) -> str:
+        return f"{self.layer}/{self.table}" if self.span.section.name else self.layer
+
+    def fingerprints(self) -> np.ndarray:
+        processes = self.stack.processes
+        return fingerprints.take(self.span, processes.add_up, processes.is_chief)
+
+    def read(
+        self,
+        ids: range | np.ndarray,
+        encoding: Encoding,
+        write: Callable[[range, list[np.ndarray]], object],
+    ) -> float:
+        """Gives `write` places in `ids` and their parts, on the chief. Returns the largest error.
+
+        A range must be the same everywhere. Of an array, only the chief's counts.
+        """
+        stack, span, transport = self.stack, self.span, self.tables.transport
+        processes, largest = stack.processes, 0.0
+        count = len(ids) if isinstance(ids, range) else processes.integers([len(ids)])[0][0]
+        for piece in pieces(count, *span.shape[1:]):
+            own = ids[piece.start : piece.stop]
+            if isinstance(own, range):
+                rows = transport.read_table(stack, span, own, processes.is_chief)
+            else:
+                rows = transport.get_rows(
+                    stack, span.ids_of(own if processes.is_chief else own[:0])
+                )
+            with processes.together(), tf.device(HOST):
+                if processes.is_chief:
+                    parts, error = encode_checked(encoding, rows, own, self.name)
+                    write(piece, parts)
+                    largest = max(largest, error)
+        return largest
