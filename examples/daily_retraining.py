@@ -1,16 +1,21 @@
 """Goes through MovieLens in order of time, with raw ids, from each period's checkpoint to the next.
 
 Each period's ratings are first predicted, and then trained on. A dynamic table is compared with a
-hashed one of the same memory.
+hashed one of the same memory. The dynamic model is also exported once, in int8, to a server that
+never imports tf_sparse. After each later period that server gets only the changes.
 """
 
 import argparse
+import contextlib
+import itertools
+import json
+import subprocess
 import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import movielens
@@ -30,6 +35,47 @@ Table = Callable[[keras.KerasTensor, str, int], keras.KerasTensor]
 class Outcome(NamedTuple):
     errors: list[float]  # on each period but the first, before training on it
     held: list[int]  # keys after each period, in a dynamic model
+    served: list[float]  # the server's errors on the same periods
+    shipped: list[int]  # the bytes that it got after each period
+
+
+class Server:
+    """Ships a model to a process that runs plain_server.py, and asks that for predictions."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files = (folder / f"changes-{number}.npz" for number in itertools.count(1))
+        self._process: subprocess.Popen[str] | None = None
+
+    def ship(self, model: keras.Model) -> int:
+        """Sends the whole model the first time, and then its changes. Returns their size."""
+        if self._process is None:
+            export = self._folder / "export"
+            tf_sparse.export(model, export, table_dtype="int8", updatable=True)
+            command = [
+                sys.executable,
+                str(Path(__file__).with_name("plain_server.py")),
+                str(export),
+            ]
+            pipe = subprocess.PIPE
+            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+            return sum(path.stat().st_size for path in export.rglob("*") if path.is_file())
+        tf_sparse.export_changes(model, path := next(self._files))
+        self._ask(update=str(path))
+        return path.stat().st_size
+
+    def predict(self, inputs: dict[str, np.ndarray]) -> np.ndarray:
+        answer = self._ask(predict={name: ids.tolist() for name, ids in inputs.items()})
+        return np.array(answer["output_0"])
+
+    def close(self) -> None:
+        if self._process:
+            self._process.communicate()
+
+    def _ask(self, **request: Any) -> Any:
+        assert self._process and self._process.stdin and self._process.stdout
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline() or sys.exit("The server has ended."))
 
 
 def dynamic(ids: keras.KerasTensor, name: str, capacity: int) -> keras.KerasTensor:
@@ -54,21 +100,42 @@ def build_model(table: Table, capacities: dict[str, int], mean: float) -> keras.
 
 
 def retrain(
-    make: Callable[[], keras.Model], periods: list[Ratings], epochs: int, folder: Path
+    make: Callable[[], keras.Model],
+    periods: list[Ratings],
+    epochs: int,
+    folder: Path,
+    server: Server | None = None,
 ) -> Outcome:
     """Each period has a model of its own, as a daily job would, and only the checkpoint is kept."""
-    outcome = Outcome([], [])
+    outcome = Outcome([], [], [], [])
     for number, period in enumerate(periods):
         keras.utils.set_random_seed(number)
         model, inputs = make(), movielens.features(period)
         if number:
             tf_sparse.load_checkpoint(model, folder)
             outcome.errors.append(movielens.rmse(model(inputs).numpy(), period))
+            if server:
+                outcome.served.append(movielens.rmse(server.predict(inputs), period))
         model.fit(inputs, period.stars, BATCH, epochs, verbose=0)
-        tf_sparse.save_checkpoint(model, folder)
+        if server:
+            outcome.shipped.append(server.ship(model))
+        tf_sparse.save_checkpoint(model, folder)  # last, so that it knows what has been shipped
         tables = (own for own in model.layers if isinstance(own, tf_sparse.DynamicEmbedding))
         outcome.held.append(sum(table.stats()["held"] for table in tables))
     return outcome
+
+
+def report(ours: Outcome, theirs: Outcome, seen: list[int]) -> None:
+    errors = {"dynamic": ours.errors, "served": ours.served, "hashed": theirs.errors}
+    print(f"The export after period 1 has {ours.shipped[0] / 1000:,.0f} kB.")
+    print("period  RMSE, dynamic  served  hashed  keys held  keys seen  kB of changes")
+    columns = *errors.values(), ours.held[1:], seen[1:], ours.shipped[1:]
+    for number, (a, b, c, held, known, size) in enumerate(zip(*columns, strict=True), 2):
+        print(
+            f"{number:6}  {a:13.4f}  {b:.4f}  {c:.4f}  {held:9,}  {known:9,}  {size / 1000:13,.0f}"
+        )
+    for name, own in errors.items():
+        print(f"RMSE over all later periods, {name}: {np.sqrt(np.mean(np.square(own))):.4f}")
 
 
 def plot(outcomes: dict[str, Outcome], seen: list[int], path: Path) -> None:
@@ -112,20 +179,16 @@ def main() -> None:
     mean = float(periods[0].stars.mean())
     warnings.filterwarnings("ignore", ".* is full")  # as these tables are meant to be
 
-    outcomes = {}
-    for table in (dynamic, hashed):
+    def run(table: Table, server: Server | None = None) -> Outcome:
         make, folder = (
             partial(build_model, table, capacities, mean),
             arguments.output / table.__name__,
         )
-        outcomes[table.__name__] = retrain(make, periods, arguments.epochs, folder)
-    print("period  RMSE, dynamic  RMSE, hashed  keys held  keys seen")
-    columns = *(own.errors for own in outcomes.values()), outcomes["dynamic"].held[1:], seen[1:]
-    for number, (ours, theirs, held, known) in enumerate(zip(*columns, strict=True), 2):
-        print(f"{number:6}  {ours:13.4f}  {theirs:12.4f}  {held:9,}  {known:9,}")
-    for name, outcome in outcomes.items():
-        error = np.sqrt(np.mean(np.square(outcome.errors)))
-        print(f"RMSE over all later periods, {name}: {error:.4f}")
+        return retrain(make, periods, arguments.epochs, folder, server)
+
+    with contextlib.closing(Server(arguments.output / "serving")) as server:
+        outcomes = {"dynamic": run(dynamic, server), "hashed": run(hashed)}
+    report(outcomes["dynamic"], outcomes["hashed"], seen)
     plot(outcomes, seen, arguments.output / "retraining.png")
 
 

@@ -184,6 +184,12 @@ def main() -> None:
     served = reloaded.serve(features(test)).numpy()
     np.testing.assert_allclose(served, predicted, atol=1e-5)
     print(f"Exported to {serving}; reloaded, its test RMSE is {rmse(served, test):.4f}")
+    for dtype in ("int8", "int4"):
+        folder = arguments.output / f"serving_{dtype}"
+        tables = tf_sparse.export(model, folder, table_dtype=dtype).tables.values()
+        reloaded = tf.saved_model.load(str(folder))
+        error, size = rmse(reloaded.serve(features(test)), test), sum(own.bytes for own in tables)
+        print(f"In {dtype}, the tables take {size / 1e6:.1f} MB and the RMSE is {error:.4f}")
 
     stock = build_model(*shape, embedding=keras.layers.Embedding)
     compile_model(stock, keras.optimizers.Adagrad)

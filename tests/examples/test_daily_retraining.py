@@ -17,10 +17,12 @@ def test_ratings_come_in_order_of_time_with_ids_of_any_size(tmp_path):
         ratings.load(write_ratings(tmp_path), by_time=True)
 
 
-def test_later_periods_are_predicted_from_the_checkpoint(tmp_path):
+def test_later_periods_are_predicted_from_the_checkpoint_and_by_the_server(tmp_path):
     columns = np.loadtxt(write_ratings(tmp_path), np.int64) * [10**15, 2**32, 1]
     np.savetxt(tmp_path / "u.data", np.c_[columns, np.arange(len(columns))], "%d", "\t")
     options = "--periods", 3, "--epochs", 5, "--users", 64, "--movies", 64, "--output", tmp_path
     output = run_python(Path(daily_retraining.__file__), tmp_path / "u.data", *options)
-    assert float(re.search(r"periods, dynamic: (\S+)", output)[1]) < 0.5  # untrained, it is 1.1
-    assert re.search(r"\n +3 .* 58 +58\n", output) and (tmp_path / "retraining.png").exists()
+    errors = {name: float(error) for name, error in re.findall(r"periods, (\w+): (\S+)", output)}
+    assert errors["dynamic"] < 0.5  # untrained, it is 1.1
+    assert errors["served"] == pytest.approx(errors["dynamic"], abs=0.002)
+    assert re.search(r"\n +3 .* 58 +58 +\d+\n", output) and (tmp_path / "retraining.png").exists()

@@ -86,6 +86,8 @@ def test_model_beats_the_baseline_and_is_served(tmp_path):
     )
     model, baseline, served = map(float, found.groups())
     assert model == served < baseline < np.std(ratings.sample().stars)
+    small = {dtype: float(error) for dtype, error in re.findall(r"In (int.),.* (\S+)\n", output)}
+    assert small == {"int8": pytest.approx(model, 0.001), "int4": pytest.approx(model, 0.01)}
     assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
 
 

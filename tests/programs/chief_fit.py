@@ -6,6 +6,7 @@ from pathlib import Path
 
 import collection_twins
 import dynamic_twins
+import exported
 import helpers
 import keras
 import numpy as np
@@ -111,6 +112,18 @@ def test_dynamic_tables_match_their_twin(cluster, tmp_path, grads_to_wait):
     tf_sparse.export(model, tmp_path / "export")
     keys = dynamic_twins.data()[0]
     twins.assert_plain_export(tmp_path / "export", keys, model(keys))
+
+
+def test_changes_ship_from_the_servers(cluster, tmp_path):
+    model = exported.changing(cluster.strategy)
+    trainer = ParameterServerTrainer(model, cluster.strategy)
+
+    def train(_, day):
+        batch = exported.examples(day)
+        trainer.fit(lambda _: tf.data.Dataset.from_tensors(batch).repeat(), 1, 2, verbose=0)
+
+    exported.ship_for_two_days(model, tmp_path, train)
+    exported.assert_shipped(tmp_path)
 
 
 def test_a_push_counts_keys_only_if_it_is_applied(cluster):

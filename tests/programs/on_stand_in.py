@@ -3,6 +3,7 @@
 import functools
 import warnings
 
+import exported
 import gpu_models as models
 import keras
 import numpy as np
@@ -15,8 +16,6 @@ from tensorflow.python.framework.config import disable_op_determinism
 from twins import assert_alike
 
 import tf_sparse
-from tf_sparse.layers import served
-from tf_sparse.layers.base import tables_of
 from tf_sparse.ops import library
 
 MIB = 2**20
@@ -278,8 +277,8 @@ def test_a_host_table_stays_off_the_gpu(shards, form, tmp_path):
         assert repr(table.weights[0]) and np.asarray(table.weights[0]).any()
         for way in (by_checkpoint, by_keras_file, by_weights_file, by_arrays, by_tensorflow):
             assert_alike(way(model, fresh, tmp_path).get_weights(), model.get_weights(), 0)
-        tables = tables_of(table)
-        assert served.unsharded_copy(tables.transport, tables.stacks[0], True)  # as across workers
+        tf_sparse.export(model, tmp_path / "small", table_dtype="int8", updatable=True)
+        tf_sparse.export_changes(model, tmp_path / "1.npz")
         tf_sparse.export(model, tmp_path / "export")
         with tf.device("CPU:0"):
             loaded = tf.saved_model.load(tmp_path / "export")
@@ -287,6 +286,11 @@ def test_a_host_table_stays_off_the_gpu(shards, form, tmp_path):
         with pytest.raises(tf.errors.ResourceExhaustedError):
             tf_sparse.DistEmbedding(ROWS, 64).build()
     assert counters["largest allocation"] < MIB / 4
+
+
+def test_changes_ship_from_the_gpus(tmp_path):
+    exported.ship_for_two_days(exported.changing(stand_in.mirrored()), tmp_path)
+    exported.assert_shipped(tmp_path)
 
 
 def test_swapping_the_averages_of_a_host_table_warns():

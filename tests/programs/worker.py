@@ -13,6 +13,7 @@ import collection_twins
 import compositions
 import compressed
 import dynamic_twins
+import exported
 import helpers
 import keras
 import key_reference
@@ -324,6 +325,10 @@ def dynamic_files(_):
     tf_sparse.save_checkpoint(model, FOLDER / "dynamic")
     tf_sparse.export(model, FOLDER / "dynamic_export")
     return dynamic_twins.contents(model), errors
+
+
+def ships(_):
+    exported.ship_for_two_days(exported.changing(STRATEGY), FOLDER / "shipped")
 
 
 def keeps_checkpoints(_):

@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import exported
 import pytest
 import tensorflow as tf
 from helpers import assert_same_weights, run_python, small_model
@@ -43,6 +44,14 @@ def test_only_our_own_files_are_deleted(tmp_path):
     folder.remove_checkpoint(str(tmp_path))
     assert files_in(tmp_path) == {str(path.relative_to(tmp_path)): b"mine" for path in mine}
     assert empty.exists()
+
+
+def test_every_kind_of_bundle_is_deleted_with_its_checkpoint(tmp_path):
+    exported.ship_for_two_days(exported.changing(), tmp_path)
+    names = " ".join(files_in(tmp_path / "checkpoint"))
+    assert "-waiting-" in names and "shipment0" in names
+    folder.remove_checkpoint(str(tmp_path / "checkpoint"))
+    assert not files_in(tmp_path / "checkpoint")
 
 
 def test_a_failed_save_leaves_the_folder_as_it_was(tmp_path, monkeypatch):

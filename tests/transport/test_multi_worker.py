@@ -14,6 +14,7 @@ import collection_twins
 import compositions
 import compressed
 import dynamic_twins
+import exported
 import local_cluster
 import numpy as np
 import pytest
@@ -333,7 +334,7 @@ def test_dynamic_tables(tmp_path):
     lone = dynamic_twins.train_on(dynamic_twins.churning(num_shards=3), 0)
     tf_sparse.save_checkpoint(lone, tmp_path / "dynamic")
     scenarios = [f"dynamic:{optimizer}" for optimizer in dynamic_twins.OPTIMIZERS]
-    workers = results(tmp_path, 2, "plain", *scenarios, "dynamic_files:")
+    workers = results(tmp_path, 2, "plain", *scenarios, "dynamic_files:", "ships:")
     for optimizer, scenario in zip(dynamic_twins.OPTIMIZERS, scenarios, strict=True):
         twins.assert_alike(workers[0][scenario], dynamic_twins.trained_twin(optimizer), 1e-6)
         twins.assert_alike(workers[1][scenario], workers[0][scenario], 0)
@@ -350,3 +351,4 @@ def test_dynamic_tables(tmp_path):
             assert remedy in error
     ids = dynamic_twins.stream(1)[0]
     twins.assert_plain_export(tmp_path / "dynamic_export", ids, twin(ids))
+    exported.assert_shipped(tmp_path / "shipped")

@@ -1,7 +1,7 @@
 """Questions to TensorFlow about the graph that is being traced, and marks on that graph."""
 
 from collections.abc import Callable, Iterator, MutableSet, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +10,7 @@ from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context, forwardprop_util, record
 from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils, config
 from tensorflow.python.ops import gradients_util, handle_data_util
+from tensorflow.python.saved_model import save_context
 
 
 def compiling_with_xla() -> bool:
@@ -93,6 +94,29 @@ def refuse_saving(reason: str) -> None:
     for graph in enclosing_graphs():
         if graph.building_function:
             graph.mark_as_unsaveable(reason)
+
+
+class _UnequalPolicy:
+    """Acts as the default policy for saving variables, and is equal to nothing else."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(tf.saved_model.experimental.VariablePolicy.NONE, name)
+
+
+@contextmanager
+def separate_traces() -> Iterator[None]:
+    """A `tf.function` that is called in the block is traced anew, and no later call has that trace.
+
+    TensorFlow keeps a function's traces apart by the variable policy of the save that made them.
+    """
+    state, options = save_context._save_context, tf.saved_model.SaveOptions()
+    outer = state.options() if state.in_save_context() else None
+    options.experimental_variable_policy = _UnequalPolicy()
+    state.enter_save_context(options)
+    try:
+        yield
+    finally:
+        state.enter_save_context(outer) if outer else state.exit_save_context()
 
 
 def new_trackable() -> Any:

@@ -40,6 +40,7 @@ ATTRIBUTES = {
     "keras.src.export:export_utils": ["get_input_signature", "make_tf_tensor_spec"],
     "keras.src.export:saved_model_export_archive": [],
     "tensorflow:Graph": ["_c_graph"],
+    f"{_PYTHON}.saved_model:save_context": ["_save_context"],
     f"{_PYTHON}:pywrap_tfe": ["TFE_Py_TapeSetIsStopped"],
     f"{_PYTHON}.client:pywrap_tf_session": ["SetHandleShapeAndType"],
     f"{_PYTHON}.data.ops:interleave_op": ["_ParallelInterleaveDataset"],
@@ -91,6 +92,9 @@ USES = {
     "keras.src.optimizers.base_optimizer:BaseOptimizer.build": ["_accumulated_gradients"],
     "keras.src.trainers.epoch_iterator:EpochIterator.reset": ["_num_batches", "data_adapter"],
     f"{_PYTHON}.ops.resource_variable_ops:ResourceVariable._init_from_args": ["_parent_trackable"],
+    f"{_PYTHON}.eager.polymorphic_function:function_context.make_function_context": [
+        "experimental_variable_policy"
+    ],
     "keras:Model._make_function": ["one_step_on_data"],
     f"{_PYTHON}.framework:func_graph.FuncGraph.capture_call_time_value": ["output_spec"],
     f"{_TRAINER}:TFEpochIterator.__init__": [

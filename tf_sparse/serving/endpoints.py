@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from tf_sparse.internals.graphs import separate_traces
 from tf_sparse.internals.models import as_tensor_spec, export_signature, symbolic_inputs
 from tf_sparse.layers import served
 from tf_sparse.layers.inputs.features import form_of
@@ -25,10 +26,9 @@ class Endpoint(NamedTuple):
         """Returns a `tf.function` whose lookups go to the server. It takes ragged inputs whole."""
 
         def call(arguments: Sequence[Any]) -> Any:
-            # A nested tf.function is traced anew for each device function. So it neither uses a
-            # trace from training, nor leaves one for training or for the next export.
-            graph = tf.compat.v1.get_default_graph()
-            with served.by(server), graph.device(lambda op: op.device):
+            # A nested tf.function must neither use a trace from training, nor leave one for
+            # training or for the next export.
+            with served.by(server), separate_traces():
                 return self.call(*arguments)
 
         # `serving_default` calls unnamed inputs after the parameter, and clients rely on that.

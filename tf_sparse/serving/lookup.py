@@ -44,6 +44,20 @@ def _likeness(feature: Feature) -> Hashable:
     return form, shape, ids.dtype, feature.combiner, feature.drops_zero, feature.table.out_of_range
 
 
+def _with_spare_bag(feature: Feature, flat: FlatIds) -> tuple[Feature, FlatIds]:
+    """Adds a last bag of one id. In ONNX a sum by segments fails if it has nothing to add."""
+
+    def longer(vector: tf.Tensor | None) -> tf.Tensor | None:
+        return None if vector is None else tf.concat([vector, tf.zeros([1], vector.dtype)], 0)
+
+    flat = flat._replace(ids=longer(flat.ids), present=longer(flat.present))
+    splits = feature.ids.row_splits
+    splits = tf.concat([splits, splits[-1:] + 1], 0)
+    weights = None if feature.weights is None else longer(values_of(feature.weights))
+    ids = tf.RaggedTensor.from_row_splits(flat.ids, splits, validate=False)
+    return feature._replace(ids=ids, weights=weights), flat
+
+
 class _Runs:
     """Tensors of one rank, laid end to end along their first axis."""
 
@@ -141,6 +155,9 @@ class _Joined:
             flat = id_rules.flatten_keys(values_of(feature.ids), feature.drops_zero, feature.name)
         else:
             flat = self._rows(array.size)
+        has_spare = feature.combiner is not None and form_of(feature.ids) == "ragged"
+        if has_spare:
+            feature, flat = _with_spare_bag(feature, flat)
         with tf.control_dependencies(checks.enforce([*self._conditions, *flat.conditions])):
             found, held = array.read(flat.ids)
         found = tf.cast(found, compute_dtype(feature.span.array.dtype))
@@ -148,6 +165,7 @@ class _Joined:
             found = tf.where((masks[0] & masks[-1])[:, None], found, tf.zeros([], found.dtype))
         with tf.control_dependencies([found]):  # and so for the conditions
             pooled = portable_bags.pool(feature, flat, found, serving=True)
+        pooled = pooled[:-1] if has_spare else pooled
         if len(self._features) == 1:
             return [pooled]
         step = 2 if self._has_gaps else 1

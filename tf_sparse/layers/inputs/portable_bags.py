@@ -83,17 +83,18 @@ def run_numbers(ends: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
 def _sums_of_blocks(
     rows: tf.Tensor, bags: tf.Tensor, count: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns the sum of each block, and its bag. An unused block is zeros, and goes to bag 0.
+    """Returns the sum of each block, and its bag. An unused block is zeros.
 
     Blocks are counted from each bag's start, so that its sum does not depend on the other bags.
     With blocks of 2, bags of 3 and 2 rows get the blocks 0, 0, 1 and 2, 2.
     """
     positions = tf.range(tf.size(bags))
     lengths = tf.math.unsorted_segment_sum(tf.ones_like(bags), bags, count)
-    starts = tf.gather(tf.cumsum(lengths, exclusive=True), bags)
-    blocks = bags + starts // _BLOCK + (positions - starts) // _BLOCK
+    starts = tf.cumsum(lengths, exclusive=True)
+    first_blocks = tf.range(count) + starts // _BLOCK
+    blocks = tf.gather(first_blocks, bags) + (positions - tf.gather(starts, bags)) // _BLOCK
     block_count = tf.where(count > 0, count + tf.size(bags) // _BLOCK, 0)
-    owners = tf.maximum(tf.math.unsorted_segment_max(bags, blocks, block_count), 0)
+    owners = run_numbers(first_blocks[1:], block_count)
     return tf.math.unsorted_segment_sum(rows, blocks, block_count), owners
 
 

@@ -1,0 +1,30 @@
+"""A server that knows only TensorFlow: `plain_server.py EXPORT`.
+
+It reads a line of JSON at a time, and answers with one. `{"update": path}` applies a change file,
+and `{"predict": {feature: values}}` runs the model.
+"""
+
+import json
+import sys
+
+import numpy as np
+import tensorflow as tf
+
+
+def main() -> None:
+    model = tf.saved_model.load(sys.argv[1])
+    predict, update = model.signatures["predict"], model.signatures["update"]
+    specs = predict.structured_input_signature[1]
+    for request in map(json.loads, sys.stdin):
+        if "update" in request:
+            answer = update(**np.load(request["update"]))
+        else:
+            features = request["predict"].items()
+            answer = predict(
+                **{name: tf.constant(own, specs[name].dtype) for name, own in features}
+            )
+        print(json.dumps({name: own.numpy().tolist() for name, own in answer.items()}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,188 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from exported import predict, update
+
+import tf_sparse
+from tf_sparse import DistEmbedding, Table
+
+
+def inputs_of(loaded, signature):
+    return sorted(loaded.signatures[signature].structured_input_signature[1])
+
+
+def exported(model, folder, **options):
+    tf_sparse.export(model, folder, **options)
+    return tf.saved_model.load(folder)
+
+
+def test_predict_names_inputs_by_feature_and_the_default_keeps_its_names(tmp_path):
+    inputs = {
+        "history": keras.Input((None,), dtype="int64", ragged=True, name="history"),
+        "2 tags!": keras.Input((4,), dtype="int64", sparse=True, name="2 tags!"),
+    }
+    table = DistEmbedding(9, 2, combiner="sum", weights=np.arange(18.0).reshape(9, 2))
+    model = keras.Model(inputs, table(inputs["history"]) + 100 * table(inputs["2 tags!"]))
+    loaded = exported(model, tmp_path)
+    assert inputs_of(loaded, "serving_default") == [
+        f"inputs_0{suffix}" for suffix in ("", "_1", "_2", "_3", "_4")
+    ]
+    request = {
+        "history_values": np.int64([1, 2]),
+        "history_row_splits": np.int64([0, 0, 2]),
+        "input_2_tags__indices": np.int64([[0, 3]]),
+        "input_2_tags__values": np.int64([4]),
+        "input_2_tags__dense_shape": np.int64([2, 4]),
+    }
+    np.testing.assert_equal(predict(loaded, request), {"output_0": [[800, 900], [6, 8]]})
+
+
+def test_inputs_without_a_dict_go_by_their_own_names(tmp_path):
+    inputs = [keras.Input((), dtype="int64", name=name) for name in ("user", "item")]
+    table = DistEmbedding(9, 2)
+    loaded = exported(keras.Model(inputs, table(inputs[0]) - table(inputs[1])), tmp_path)
+    assert inputs_of(loaded, "predict") == inputs_of(loaded, "serving_default") == ["item", "user"]
+    answer = predict(loaded, {"user": np.int64([1]), "item": np.int64([2])})["output_0"]
+    np.testing.assert_array_equal(answer, table.get_rows([1]) - table.get_rows([2]))
+
+
+def towers():
+    inputs = {name: keras.Input((), dtype="int64", name=name) for name in ("user", "item")}
+    users = tf_sparse.DynamicEmbedding(100, 16, name="users")
+    items = DistEmbedding(30, 16, num_shards=2, track_changes=True, name="items")
+    query = keras.layers.Dense(16)(users(inputs["user"]))
+    users.set_rows([7, 2**40], np.random.default_rng(0).normal(size=(2, 16)))
+    model = keras.Model(inputs, keras.layers.Dot(1)([query, items(inputs["item"])]))
+    return model, keras.Model(inputs["user"], query), items
+
+
+def test_endpoints_share_the_exported_tables_and_their_updates(tmp_path):
+    model, tower, items = towers()
+    vocabulary = keras.layers.StringLookup(vocabulary=["x", "y"])  # not a part of the model
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)])
+    def top_k(user):
+        return {"items": tf.math.top_k(items(tower(user), reverse=True), 3).indices}
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string)])
+    def parsed(examples):
+        spec = {"user": tf.io.FixedLenFeature([], tf.int64)}
+        found = tf.io.parse_example(examples, {**spec, "item": tf.io.FixedLenFeature([], "string")})
+        return model({"user": found["user"], "item": vocabulary(found["item"])})
+
+    users = np.int64([7, 2**40])
+    before = top_k(users)["items"]  # a trace in our ops, which the export must not use
+    endpoints = {"top_k": top_k, "parsed": parsed}
+    loaded = exported(model, tmp_path / "export", endpoints=endpoints, updatable=True)
+    np.testing.assert_array_equal(loaded.top_k(users)["items"], before)
+    np.testing.assert_array_equal(top_k(users)["items"], before)
+
+    items.set_rows([2], 100 * tower(users[:1]))
+    tf_sparse.export_changes(model, tmp_path / "1.npz")
+    update(loaded, tmp_path / "1.npz")
+    assert predict(loaded, {"user": users}, "top_k")["items"][0, 0] == 2
+    example = tf.train.Example()
+    example.features.feature["user"].int64_list.value.append(7)
+    example.features.feature["item"].bytes_list.value.append(b"y")
+    answer = predict(loaded, {"examples": [example.SerializeToString()]}, "parsed")
+    expected = model({"user": users[:1], "item": np.int64([2])})
+    np.testing.assert_allclose(answer["output_0"], expected, rtol=1e-6)
+
+    again = exported(model, tmp_path / "again", endpoints=endpoints, table_dtype="int8")
+    assert again.top_k(users)["items"][0, 0] == 2
+
+
+def test_a_nested_function_is_traced_for_each_export(tmp_path):
+    class Nested(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.table = DistEmbedding(5, 8, "zeros", num_shards=2, combiner="sum")
+
+        @tf.function
+        def find(self, ids):
+            return self.table(ids) if tf.size(ids) > 0 else tf.zeros([0, 8])
+
+        def call(self, ids):
+            return self.find(ids)
+
+    model, ids, spec = Nested(), np.int64([[3]]), tf.TensorSpec([None, 1], tf.int64)
+    model.table.build()
+    for value in (1, 2):
+        model.table.set_rows([3], np.full((1, 8), value))
+        assert tf.function(model).get_concrete_function(spec)(ids)[0, 0] == value
+        loaded = exported(model, tmp_path / str(value), input_signature=[spec])
+        assert loaded.serve(ids)[0, 0] == value
+
+
+def test_bad_endpoints_are_refused(tmp_path):
+    model, tower, _ = towers()
+    good = tf.function(lambda user: tower(user), [tf.TensorSpec([None], tf.int64)])
+    for endpoints, error, message in [
+        ([good], TypeError, "must be a dict"),
+        ({"update": good}, ValueError, "uses the name 'update' itself"),
+        ({"top k": good}, ValueError, "must be a word"),
+        ({"tower": tower}, TypeError, "'tower' must be a tf.function"),
+        ({"tower": good.get_concrete_function()}, TypeError, "not a concrete function"),
+    ]:
+        with pytest.raises(error, match=message):
+            tf_sparse.export(model, tmp_path, endpoints=endpoints)
+    whole = tf.function(lambda ids: model({"user": ids, "item": ids}), good.input_signature)
+    with pytest.raises(ValueError, match="uses 'items', which is not in the model"):
+        tf_sparse.export(tower, tmp_path, endpoints={"whole": whole}, updatable=True)
+    assert not list(tmp_path.iterdir())
+
+
+# Alike features are looked up as one, and must still behave as separate ones.
+
+SIZES = {"a": 5, "b": 9, "c": 7}
+
+
+def collection(shape, ragged=False, **options):
+    tables = {name: Table(rows, 3, **options) for name, rows in SIZES.items()}
+    inputs = {name: keras.Input(shape, dtype="int64", ragged=ragged, name=name) for name in tables}
+    return keras.Model(inputs, tf_sparse.DistEmbeddingCollection(tables)(inputs))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"combiner": "sum", "out_of_range": "zeros"},
+        {"combiner": "mean", "mask_zero": True},
+        {"combiner": "sqrtn", "mask_zero": True, "out_of_range": "zeros"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("ragged", [False, True])
+def test_joined_features_answer_as_the_model_does(tmp_path, ragged, options):
+    model = collection((None,) if ragged else (2,), ragged, **options)
+    loaded, random = exported(model, tmp_path), np.random.default_rng(0)
+    beyond = 2 * ("out_of_range" in options)
+    for batch in (0, 1, 2, 6, 6):
+        inputs = {}
+        for name, rows in SIZES.items():
+            lengths = random.choice([0, 0, 1, 3, 300], batch) if ragged else np.full(batch, 2)
+            ids = random.integers(-beyond, rows + beyond, lengths.sum())
+            bags = tf.RaggedTensor.from_row_lengths(ids, lengths)
+            inputs[name] = bags if ragged else tf.reshape(ids, [-1, 2])
+        answers = (tf.nest.flatten(own(inputs), True) for own in (loaded.serve, model))
+        for ours, theirs in zip(*answers, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-5, strict=True)
+
+
+def test_joined_features_name_the_one_at_fault(tmp_path):
+    loaded = exported(collection((None,), ragged=True, combiner="sum"), tmp_path)
+    good = {f"{name}_values": [1, 2] for name in SIZES}
+    good |= {f"{name}_row_splits": [0, 1, 2] for name in SIZES}
+    for change, message in [
+        ({"a_values": [1, 5]}, "a: id 5 "),  # which the array has, as b's first row
+        ({"c_values": [-1, 0]}, "c: id -1 "),
+        *(
+            ({f"{name}_row_splits": splits}, f"{name}: the row splits must ascend")
+            for name in "bc"
+            for splits in ([], [1, 2], [0, 1], [0, 3, 2], [0, -1, 2], [0, 2**32 + 1, 2])
+        ),
+    ]:
+        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+            predict(loaded, {name: np.int64(own) for name, own in (good | change).items()})
