@@ -2,9 +2,11 @@
 
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import dynamic_twins
+import exported
 import keras
 import numpy as np
 import pytest
@@ -133,3 +135,7 @@ def test_dynamic_tables_resume(name):
     assert (arrays[:tables], stats) == (expected[:tables], expected_stats)
     for ours, theirs in zip(arrays[tables:], expected[tables:], strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_changes_go_on_for_an_export_that_is_being_served(tmp_path):
+    exported.assert_shipped(shutil.copytree(FORMATS / "2/shipment", tmp_path / "shipment"))
