@@ -168,3 +168,11 @@ def test_later_save_replaces_only_its_own_files_and_shows_progress(tmp_path, cap
     save_checkpoint(saved(tmp_path), tmp_path)
     assert len(list(tmp_path.iterdir())) == 3 and (tmp_path / "data-mine").exists()
     assert "piece saved" in capsys.readouterr().out
+
+
+def test_normalization_computes_with_the_loaded_statistics(tmp_path):
+    old, new = (keras.Sequential([keras.Input((1,)), keras.layers.Normalization()]) for _ in "ab")
+    old.layers[0].adapt(np.float32([[10], [20]]))
+    save_checkpoint(old, tmp_path)
+    load_checkpoint(new, tmp_path)
+    assert new(np.float32([[25]])).numpy().tolist() == [[2]]

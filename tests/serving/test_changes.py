@@ -1,5 +1,7 @@
+import json
 import shutil
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import exported
@@ -13,7 +15,7 @@ from helpers import mirrored
 import tf_sparse
 from tf_sparse import DistEmbedding, DynamicEmbedding, export_changes
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is full")
+pytestmark = pytest.mark.filterwarnings("ignore:.* is full", "ignore:.* replaces an earlier")
 
 
 def server_of(model, folder, **options):
@@ -148,9 +150,10 @@ def test_a_failed_call_loses_nothing(tmp_path, monkeypatch):
         patch.setattr(tf.io.gfile, "rename", full)
         export_changes(model, path)
     assert not list(path.parent.iterdir())
-    np.savez(path, mine=[1])
-    with pytest.raises(FileExistsError, match="not a change file"):
-        export_changes(model, path)
+    for write in (lambda: np.savez(path, mine=[1]), lambda: path.write_text("x")):
+        write()
+        with pytest.raises(FileExistsError, match="not a change file"):
+            export_changes(model, path)
     with pytest.raises(IsADirectoryError):
         export_changes(model, path.parent)
     with pytest.raises(NotADirectoryError):
@@ -174,6 +177,43 @@ def test_update_is_off_by_default_and_a_grown_table_needs_a_new_export(tmp_path)
     tf_sparse.load_checkpoint(grown, tmp_path / "checkpoint")
     with pytest.raises(ValueError, match=r"\(5, 2\), and is now .*\(6, 2\).*export again"):
         export_changes(grown, tmp_path / "1.npz")
+
+
+def test_what_only_the_graph_holds_needs_a_new_export(tmp_path):
+    def build(vocabulary="ab", combiner="sum"):
+        words, age = keras.Input((2,), dtype="string"), keras.Input((1,))
+        ids = keras.layers.StringLookup(vocabulary=list(vocabulary), name="words")(words)
+        rows = DistEmbedding(9, 1, combiner=combiner, name="bags")(ids)
+        return keras.Model([words, age], rows + keras.layers.Normalization(name="ages")(age))
+
+    (model := build()).get_layer("ages").adapt(np.float32([[10], [20]]))
+    server = server_of(model, tmp_path)
+    tf_sparse.save_checkpoint(model, tmp_path / "checkpoint")
+    (shipment,) = json.loads((tmp_path / "checkpoint/manifest.json").read_text())["shipments"]
+    stored = {"words": "587b3f192575f56e", "ages": "d77928a6ab9f7f8d", "bags": "6f16d0c9c45aa150"}
+    assert dict(shipment["constants"]) == stored  # which a later version must compute alike
+    models = {"words": build("abc"), "bags": build(combiner="mean"), "ages": build(), None: build()}
+    for own in models.values():
+        tf_sparse.load_checkpoint(own, tmp_path / "checkpoint")
+    models["ages"].get_layer("ages").adapt(np.float32([[0], [2]]))
+    export_changes(models.pop(None), tmp_path / "1.npz")
+    assert update(server, tmp_path / "1.npz") == (True, 1)
+    for name, own in models.items():
+        with pytest.raises(ValueError, match=rf"of \['{name}'\] have changed.*export again"):
+            export_changes(own, tmp_path / "refused.npz")
+
+
+def test_breaking_a_series_is_warned_of(tmp_path):
+    models = [around(DistEmbedding(5, 2)) for _ in range(2)]
+    for model in models:
+        server_of(model, tmp_path)
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            export_changes(model, tmp_path / "changes.npz")
+    with pytest.warns(UserWarning, match="replaces an earlier change file"):
+        export_changes(models[1], tmp_path / "changes.npz")
+    tf_sparse.save_checkpoint(models[1], tmp_path / "checkpoint")
+    with pytest.warns(UserWarning, match="records a later updatable export"):
+        tf_sparse.load_checkpoint(models[0], tmp_path / "checkpoint")
 
 
 def test_a_towers_record_is_saved_with_the_whole_model(tmp_path):

@@ -1,3 +1,5 @@
+from collections import OrderedDict
+
 import keras
 import numpy as np
 import pytest
@@ -45,6 +47,51 @@ def test_inputs_without_a_dict_go_by_their_own_names(tmp_path):
     assert inputs_of(loaded, "predict") == inputs_of(loaded, "serving_default") == ["item", "user"]
     answer = predict(loaded, {"user": np.int64([1]), "item": np.int64([2])})["output_0"]
     np.testing.assert_array_equal(answer, table.get_rows([1]) - table.get_rows([2]))
+
+
+def test_an_ordered_dict_and_reserved_words_keep_their_features(tmp_path):
+    names = ["user", "self", "class", "bag"]
+    inputs = OrderedDict((name, keras.Input((), dtype="int64")) for name in names[:3])
+    inputs["bag"] = keras.Input((None,), dtype="int64", ragged=True)
+    table = DistEmbedding(9, 1, combiner="sum", weights=np.arange(9.0)[:, None])
+    digits = [10**place * table(inputs[name]) for place, name in enumerate(names)]
+    loaded = exported(keras.Model(inputs, keras.layers.Add()(digits)), tmp_path)
+    request = {
+        "user": [1],
+        "self_": [2],
+        "class_": [3],
+        "bag_values": [4],
+        "bag_row_splits": [0, 1],
+    }
+    answer = predict(loaded, {name: np.int64(own) for name, own in request.items()})
+    assert answer["output_0"].tolist() == [[4321]]
+
+
+def test_any_name_of_an_input_works_and_a_plain_one_keeps_its_feature(tmp_path):
+    names = {"user id": "user_id_", "user_id": "user_id", "Class": "Class_", "größe": "gr__e"}
+    inputs = [keras.Input((), dtype="int64", name=name) for name in names]
+    table = DistEmbedding(9, 1, weights=np.arange(9.0)[:, None])
+    digits = [10**place * table(own) for place, own in enumerate(inputs)]
+    loaded = exported(keras.Model(inputs, keras.layers.Add()(digits)), tmp_path)
+    request = {name: np.int64([digit]) for digit, name in enumerate(names.values(), 1)}
+    assert predict(loaded, request)["output_0"].tolist() == [[4321]]
+
+
+def test_an_endpoint_may_look_up_in_advance_and_leaves_the_layer_untied(tmp_path):
+    ids, table = keras.Input((), dtype="int64"), DistEmbedding(9, 4, num_shards=2)
+    model, cache = keras.Model(ids, table(ids)), []
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 4])])
+    def both(hidden):
+        with tf.init_scope():
+            cache.append(table(tf.range(9)))
+        return [tf.matmul(hidden, cache[0], transpose_b=True), table(hidden, reverse=True)]
+
+    loaded = exported(model, tmp_path, endpoints={"both": both})
+    for scores in loaded.both(tf.eye(4)):
+        np.testing.assert_array_equal(scores, table.get_table().T)
+    model.compile(tf_sparse.SparseSGD(duplicates="mean"), "mse")  # which refuses a tied table
+    model.train_on_batch(np.int64([1]), np.ones((1, 4)))
 
 
 def towers():

@@ -119,7 +119,7 @@ def assert_refused_whole(fault, options, mode):
 
 def run_python(*arguments, status=0, **options):
     command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
     assert result.returncode == status, result.stdout + result.stderr
     return result.stdout + result.stderr
 

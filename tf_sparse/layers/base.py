@@ -115,7 +115,7 @@ class TableLayer(LayerHooks):
             (table, Feature.of(name, options, tables.find(table)[1], ids, weights))
             for name, table, options, ids, weights in inputs
         ]
-        if server := served.current.get():
+        if server := served.current():
             found = zip(given, server.look_up(self.name, tables, given), strict=True)
             return {own.name: own.output(rows, self.compute_dtype) for (_, own), rows in found}
         by_stack: dict[Stack, list[Feature]] = defaultdict(list)

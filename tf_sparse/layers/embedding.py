@@ -10,7 +10,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike, Identifier
-from tf_sparse.layers import stock
+from tf_sparse.layers import served, stock
 from tf_sparse.layers.base import Input
 from tf_sparse.layers.feature import Feature, options_for
 from tf_sparse.layers.inputs.features import AnyTensor
@@ -161,7 +161,7 @@ class DistEmbedding(SingleTableLayer):
             return self._look_up([Input(self.name, TABLE, self._table, inputs, weights)])[self.name]
         self._check_hidden(inputs, weights)
         # As a lookup of every id, this works for any sharding, dtype and strategy.
-        self._built_tables().stacks[0].is_tied = True
+        self._built_tables().stacks[0].is_tied |= served.current() is None
         unpooled = options_for(Feature(TABLE, None), self._table)
         every_id = Input(self.name, TABLE, unpooled, tf.range(self.input_dim, dtype=tf.int64), None)
         table = self._look_up([every_id])[self.name]

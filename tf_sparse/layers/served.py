@@ -18,13 +18,18 @@ class Server(Protocol):
         """Takes each feature with its table's name, and returns a row for each of its bags."""
 
 
-current: contextvars.ContextVar[Server | None] = contextvars.ContextVar("server", default=None)
+_server: contextvars.ContextVar[Server | None] = contextvars.ContextVar("server", default=None)
+
+
+def current() -> Server | None:
+    """A lookup under `tf.init_scope` is no part of the export, and needs the live table."""
+    return None if tf.executing_eagerly() else _server.get()
 
 
 @contextlib.contextmanager
 def by(server: Server) -> Iterator[None]:
-    token = current.set(server)
+    token = _server.set(server)
     try:
         yield
     finally:
-        current.reset(token)
+        _server.reset(token)

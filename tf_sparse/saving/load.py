@@ -6,6 +6,7 @@ import warnings
 import keras
 import tensorflow as tf
 
+from tf_sparse.internals.models import all_layers
 from tf_sparse.optimizers.state import StatefulOptimizer, state_of
 from tf_sparse.saving import contents, encoders, files, shipments, slots
 from tf_sparse.saving.contents import Contents
@@ -72,6 +73,9 @@ def load_checkpoint(
             if isinstance(inner, StatefulOptimizer):
                 state_of(inner).forget_unsent()
         reader.write()
+        for layer in all_layers(model):
+            if isinstance(layer, keras.layers.Normalization):
+                layer.finalize_state()  # it computes with copies of its weights
     shipments.adopt(records)
     return LoadReport(matching, manifest.model + manifest.optimizer, own.weights + own.state)
 

@@ -137,6 +137,7 @@ class Shipment:
     model_name: str | None  # if the user gave one
     forms: list[str]  # of each weight of the model, what must not change
     arrays: list[ShippedArray]
+    constants: list[list[str]] = field(default_factory=list)  # a layer's name, and their hash
     # Only in a manifest: each weight's key, and the length of its fingerprints, or else -1.
     keys: list[str] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)

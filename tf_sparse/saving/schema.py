@@ -85,6 +85,7 @@ _SHIPMENT: dict[str, Rule] = {
     **dict.fromkeys(["forms", "keys"], _list(_text)),
     "arrays": _list(_record),
     "lengths": _list(_integer(-1)),
+    "constants": _list(lambda pair: _list(_text)(pair) and len(pair) == 2),
 }
 _SHIPPED_ARRAY: dict[str, Rule] = {
     "tables": _list(_integer(0)),
@@ -138,7 +139,7 @@ def problems(content: dict[str, Any]) -> Iterator[str]:
     for index, encoder in enumerate(content.get("encoders", [])):
         yield from _fields(encoder, _ENCODER, f"encoders[{index}].")
     for index, shipment in enumerate(content.get("shipments", [])):
-        yield from _fields(shipment, _SHIPMENT, f"shipments[{index}].")
+        yield from _fields({"constants": []} | shipment, _SHIPMENT, f"shipments[{index}].")
         for array in shipment["arrays"]:
             yield from _fields(array, _SHIPPED_ARRAY, f"shipments[{index}].arrays.")
     if content.get("score") is not None:

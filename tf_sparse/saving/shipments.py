@@ -2,10 +2,11 @@
 
 A record belongs to a set of weights, and not to a model. So that of one tower is saved with the
 whole model, and found again by a tower that is built anew. It describes the server and not the
-weights, and so stays true whatever is loaded into them.
+weights, so loading older weights leaves it true.
 """
 
 import dataclasses
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -111,5 +112,14 @@ def adopt(records: Iterable[Record]) -> None:
         return record.shipment.started, record.shipment.number
 
     for record in records:
-        if record.key not in _records or age(_records[record.key]) <= age(record):
-            keep(record)
+        known = _records.get(record.key, record)
+        if age(known) > age(record):
+            continue
+        keep(record)
+        if known.shipment.export != record.shipment.export:
+            warnings.warn(
+                "This checkpoint records a later updatable export than the model's own, so "
+                "`export_changes` now writes for that one. To bring its weights to the servers of "
+                "the earlier export, load them with `load_weights` or `set_table` instead.",
+                stacklevel=3,
+            )

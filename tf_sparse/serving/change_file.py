@@ -11,8 +11,10 @@ weightN            the Nth weight of the model, if it is not a table
 
 import io
 import os
+import warnings
 import zipfile
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -46,26 +48,45 @@ def checksum(entries: Mapping[str, tf.Tensor | np.ndarray]) -> tf.Tensor:
     return tf.bitcast(tf.fingerprint(tf.concat(hashes, 1)), tf.int64)[0]
 
 
-def check_free_to_write(path: str) -> None:
+def check_free_to_write(path: str, export: int, number: int) -> None:
     if gfile.isdir(path):
         raise IsADirectoryError(f"{path} is a folder. `export_changes` needs the path of a file.")
     if not gfile.exists(path) or not gfile.stat(path).length:
         return
     with gfile.GFile(path, "rb") as file:
-        names = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
-    if not {f"{name}.npy" for name in HEADER} <= set(names):
-        raise FileExistsError(f"{path} exists and is not a change file. Choose another path.")
+        try:
+            older: Mapping[str, np.ndarray] = np.lib.npyio.NpzFile(file)
+        except (zipfile.BadZipFile, tf.errors.InvalidArgumentError):  # if it is very short
+            older = {}
+        if not older.keys() >= set(HEADER):
+            raise FileExistsError(f"{path} exists and is not a change file. Choose another path.")
+        if older["export"] == export and older["number"] < number:
+            warnings.warn(
+                f"{path} replaces an earlier change file of the same export, which a server needs "
+                "when it starts again. Give each file a path of its own.",
+                stacklevel=3,
+            )
+
+
+class _Stream(io.RawIOBase):
+    """A GFile claims that it can seek while it writes, and `zipfile` would try to."""
+
+    def __init__(self, file: tf.io.gfile.GFile) -> None:
+        self._file = file
+
+    def write(self, content: Any) -> int:
+        self._file.write(content := bytes(content))
+        return len(content)
 
 
 def write(path: str, entries: Mapping[str, np.ndarray]) -> None:
     """The file appears all at once, so a server may watch for it."""
     folder, name = os.path.split(path)
-    draft, content = gfile.join(folder, f".{name}.tf_sparse-draft"), io.BytesIO()
-    np.savez(content, allow_pickle=False, **entries)
+    draft = gfile.join(folder, f".{name}.tf_sparse-draft")
     gfile.makedirs(folder or ".")
     try:
         with gfile.GFile(draft, "wb") as file:
-            file.write(content.getvalue())
+            np.savez(_Stream(file), allow_pickle=False, **entries)
         files.flush(draft)
         gfile.rename(draft, path, overwrite=True)
     finally:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Sequence
+from functools import partial
 
 import keras
 import numpy as np
@@ -45,11 +46,13 @@ def export_changes(model: keras.Model, path: str | os.PathLike[str]) -> int:
     processes.wait_for_all()
     with processes.together():
         record, holders = shipping.resume(model)
+        shipment = record.shipment
+        header = shipment.export, shipment.number + 1, shipment.checksum
         if processes.is_chief:
-            change_file.check_free_to_write(path)
+            change_file.check_free_to_write(path, *header[:2])
 
     by_identity = {identity_of(source.span): source for source in sources_of(model)}
-    shipment, entries = record.shipment, {}
+    entries = {}
     current = record._replace(fingerprints={})
     for index, array in enumerate(shipment.arrays):
         sources = [by_identity[record.weights[position]] for position in array.tables]
@@ -60,7 +63,6 @@ def export_changes(model: keras.Model, path: str | os.PathLike[str]) -> int:
             stored = change_file.stored_dtype(tf.as_dtype(holder.dtype)).as_numpy_dtype
             entries[change_file.weight_entry(position)] = np.asarray(holder.numpy()).view(stored)
 
-    header = shipment.export, shipment.number + 1, shipment.checksum
     entries |= dict(zip(change_file.HEADER, map(np.array, header), strict=False))
     with processes.together(), tf.device(HOST):
         entries["checksum"] = np.array(change_file.checksum(entries))
@@ -75,21 +77,37 @@ def _changes(
     array: ShippedArray, sources: Sequence[Source], old: Record, new: Record
 ) -> dict[str, np.ndarray]:
     """Returns one served array's entries, and gives the `new` record its tables' fingerprints."""
-    encoding = encodings.named(array.encoding, sources[0].span.shape[1], updatable=True)
-    (part,) = encoding.parts
-    rows, numbers, start = [np.empty([0, *part.shape], part.dtype.as_numpy_dtype)], [], 0
-    entries = {}
+    is_chief, start = sources[0].stack.processes.is_chief, 0
+    wanted, numbers, entries = [], [], {}
     for position, source in zip(array.tables, sources, strict=True):
         ids: range | np.ndarray = range(source.span.shape[0])
         if array.tracked:
             now = new.fingerprints[position] = source.fingerprints()
-            then = old.fingerprints[position] if source.stack.processes.is_chief else now
+            then = old.fingerprints[position] if is_chief else now
             if isinstance(source.span, KeyedSpan):
                 ids, entries["dropped"] = fingerprints.changed_keys(then, now)
             else:
                 ids = fingerprints.changed_ids(then, now)
             numbers.append(start + ids)
-        source.read(ids, encoding, lambda _, parts: rows.extend(parts))
+        wanted.append(ids)
         start += source.span.shape[0]
     ids_entry = {"ids": np.concatenate(numbers)} if array.tracked else {}
-    return {**entries, **ids_entry, "rows": np.concatenate(rows)}
+    return {**entries, **ids_entry, "rows": _rows(array, sources, wanted)}
+
+
+def _rows(
+    array: ShippedArray, sources: Sequence[Source], wanted: Sequence[range | np.ndarray]
+) -> np.ndarray:
+    """Returns the encoded rows of each source's `wanted` ids. Only the chief gets any."""
+    encoding = encodings.named(array.encoding, sources[0].span.shape[1], updatable=True)
+    (part,) = encoding.parts
+    count = sum(map(len, wanted)) if sources[0].stack.processes.is_chief else 0
+    rows = rest = np.empty([count, *part.shape], part.dtype.as_numpy_dtype)
+
+    def write(own: np.ndarray, places: range, parts: list[np.ndarray]) -> None:
+        (own[places.start : places.stop],) = parts
+
+    for source, ids in zip(sources, wanted, strict=True):
+        source.read(ids, encoding, partial(write, rest))
+        rest = rest[len(ids) :]
+    return rows

@@ -154,7 +154,8 @@ def encode_checked(
         return parts, float(error)
     bad = int(np.argmin(np.isfinite(errors).all(1)))
     if np.isfinite(wide[bad]).all():
-        cause = f'values too large for {encoding.name}. Use the `table_dtype` "bfloat16"'
+        wider = "bfloat16" if encoding.name == "float16" else "float32"
+        cause = f'values too large for {encoding.name}. Use the `table_dtype` "{wider}"'
     else:
         cause = f"NaN or inf, so it is not stored as {encoding.name}. Mend it with `reset_rows`"
     raise ValueError(f"In table '{table}', the row of id {ids[bad]} holds {cause}.")

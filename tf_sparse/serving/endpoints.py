@@ -1,6 +1,7 @@
 """The functions of an export, and the names of their inputs."""
 
 import inspect
+import keyword
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ _TAKEN = ("serve", "serving_default", "predict", "update", "signatures", "variab
 class Endpoint(NamedTuple):
     call: Callable[..., Any]
     specs: Sequence[Any]  # a nest for each argument
-    names: Sequence[str]  # one for each spec, in flattened order
+    names: Sequence[str]  # one for each spec, in `tf.nest`'s order
 
     def function(self, server: served.Server) -> Any:
         """Returns a `tf.function` whose lookups go to the server. It takes ragged inputs whole."""
@@ -34,24 +35,58 @@ class Endpoint(NamedTuple):
         # `serving_default` calls unnamed inputs after the parameter, and clients rely on that.
         ragged = any(isinstance(spec, _COMPOSITE) for spec in tf.nest.flatten(self.specs))
         wrapper = (lambda *inputs: call(inputs)) if ragged else (lambda *args: call(args))
-        return tf.function(wrapper, self.specs, autograph=False)
+        return tf.function(
+            wrapper, tf.nest.map_structure(_with_usable_name, self.specs), autograph=False
+        )
 
     def by_name(self, function: Any) -> Any:
         """Returns a form of the function that takes a plain tensor for each name."""
-        named: dict[str, tf.TensorSpec] = {}
-        for name, spec in zip(self.names, tf.nest.flatten(self.specs), strict=True):
-            parts = tf.nest.flatten(spec, expand_composites=True)
-            for suffix, part in zip(_suffixes(spec), parts, strict=True):
-                unique = re.sub(r"\W", "_", name + suffix, flags=re.ASCII)
-                unique = unique if unique[:1].isalpha() else f"input_{unique}"
-                while unique.lower() in map(str.lower, named):
-                    unique += "_"
-                named[unique] = tf.TensorSpec(part.shape, part.dtype, unique)
+        wanted = [
+            name + suffix
+            for name, spec in zip(self.names, tf.nest.flatten(self.specs), strict=True)
+            for suffix in _suffixes(spec)
+        ]
+        parts = tf.nest.flatten(self.specs, expand_composites=True)
+        named = [
+            tf.TensorSpec(part.shape, part.dtype, name)
+            for part, name in zip(parts, _distinct_words(wanted), strict=True)
+        ]
 
         def call(*tensors: tf.Tensor) -> Any:
             return function(*tf.nest.pack_sequence_as(self.specs, tensors, expand_composites=True))
 
-        return tf.function(call, list(named.values()), autograph=False)
+        return tf.function(call, named, autograph=False)
+
+
+def _is_reserved(name: str) -> bool:
+    """TensorFlow makes a Python parameter of each input."""
+    return keyword.iskeyword(name.lower()) or name.lower() == "self"
+
+
+def _as_word(name: str) -> str:
+    word = re.sub(r"\W", "_", name, flags=re.ASCII)
+    word = word if word[:1].isalpha() else f"input_{word}"
+    return f"{word}_" if _is_reserved(word) else word
+
+
+def _distinct_words(names: Sequence[str]) -> list[str]:
+    """A name that is a word already has the first claim to it."""
+    words, taken = list(map(_as_word, names)), set()
+    for place in sorted(range(len(names)), key=lambda place: words[place] != names[place]):
+        while words[place].lower() in taken:
+            words[place] += "_"
+        taken.add(words[place].lower())
+    return words
+
+
+def _with_usable_name(spec: Any) -> Any:
+    """Changes only a name that TensorFlow would fail on: one that no op or parameter may have."""
+    name = getattr(spec, "name", None)
+    if name is None or (
+        re.fullmatch(r"[A-Za-z0-9.][\w./\\>-]*", name, re.ASCII) and not _is_reserved(name)
+    ):
+        return spec
+    return tf.TensorSpec.from_spec(spec, _as_word(name))
 
 
 def _suffixes(spec: tf.TypeSpec) -> list[str]:
@@ -75,7 +110,8 @@ def _names(
             parameter = parameters[position] if position < len(parameters) else f"input_{position}"
             path = [given] if given else [parameter, *path]
         names.append("_".join(map(str, path)))
-    return names
+    # Keras keeps the order of an OrderedDict, and TensorFlow sorts it.
+    return tf.nest.flatten(keras.tree.pack_sequence_as(list(specs), names))
 
 
 def of_model(model: keras.Model, signature: Sequence[Any] | None) -> Endpoint:

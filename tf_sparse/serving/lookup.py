@@ -125,9 +125,8 @@ class _Joined:
         feature, ids = self._feature, values_of(self._feature.ids)
         counts = [own.table.input_dim for own in self._features]
         limits, rule = self._for_each_id(counts), feature.table.out_of_range
-        numbers, present, _, conditions = id_rules.flatten(
-            ids, limits, rule, feature.name, BackEnd.EXPORT
-        )
+        flat = id_rules.flatten(ids, limits, rule, feature.name, BackEnd.EXPORT)
+        numbers, present, _, conditions = flat
         inside = checks.in_range(numbers, limits) if present is None else present
 
         def complaint() -> list[checks.Part]:
@@ -145,9 +144,8 @@ class _Joined:
             conditions = [conditions[0]._replace(complaint=complaint)]
         rows = numbers + self._for_each_id(self._starts) if any(self._starts) else numbers
         rows = tf.where(inside, rows, tf.constant(beyond if present is None else 0, tf.int64))
-        if feature.drops_zero:
-            present = (numbers != 0) & (True if present is None else present)
-        return FlatIds(rows, present, None, conditions)
+        flat = flat.without_zeros() if feature.drops_zero else flat
+        return flat._replace(ids=rows, conditions=conditions)
 
     def look_up(self, array: ServedArray) -> list[tf.Tensor]:
         feature = self._feature

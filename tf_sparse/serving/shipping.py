@@ -14,6 +14,7 @@ from tf_sparse.saving.contents import Holder, contents_of
 from tf_sparse.saving.manifest import Shipment, ShippedArray
 from tf_sparse.saving.names import given_name
 from tf_sparse.saving.shipments import Identity, Record, identity_of
+from tf_sparse.serving import constants
 from tf_sparse.serving.arrays import ServedArray
 from tf_sparse.storage.keyed_span import KeyedSpan
 from tf_sparse.storage.row_span import TableSpan
@@ -43,7 +44,8 @@ def begin(model: keras.Model, arrays: Sequence[ServedArray], processes: Processe
             fingerprints |= {at: s.fingerprints() for at, s in zip(own, array.sources, strict=True)}
     export, started = processes.integers([secrets.randbits(63), time.time_ns()])[0]
     forms = list(map(_form_of, holders.values()))
-    shipment = Shipment(export, started, 0, 0, given_name(model), forms, shipped)
+    name, hashes = given_name(model), constants.hashes(model)
+    shipment = Shipment(export, started, 0, 0, name, forms, shipped, hashes)
     return Record(shipment, list(holders), fingerprints)
 
 
@@ -88,4 +90,5 @@ def resume(model: keras.Model) -> tuple[Record, list[Holder]]:
                 f"'{holder.path}' was exported as {form}, and is now {_form_of(holder)}. A change "
                 "file cannot say that. Call tf_sparse.export again."
             )
+    constants.check_unchanged(record.shipment.constants, model)
     return record, ordered

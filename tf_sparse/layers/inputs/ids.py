@@ -22,6 +22,11 @@ class FlatIds(NamedTuple):
     refused: tf.Tensor | None  # under XLA, which would have raised
     conditions: list[checks.Check]  # to be enforced before the rows are read
 
+    def without_zeros(self) -> "FlatIds":
+        """Marks the id 0 as padding."""
+        given = True if self.present is None else self.present
+        return self._replace(present=(self.ids != 0) & given)
+
 
 def as_tensor(ids: Any, table: str, options: Table) -> Any:
     """Converts lists and arrays without Keras's narrowing to 32 bits."""

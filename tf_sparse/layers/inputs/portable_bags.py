@@ -105,9 +105,8 @@ def stack_ids_of(feature: Feature, back_end: BackEnd) -> FlatIds:
         ids, present = keys.in_table(flat.ids, span.number_in_ids), flat.present
     else:
         flat = flatten(values, table.input_dim, table.out_of_range, feature.name, back_end)
+        flat = flat.without_zeros() if feature.drops_zero else flat
         ids, present = flat.ids + span.first if span.first else flat.ids, flat.present
-        if feature.drops_zero:
-            present = (flat.ids != 0) & (True if present is None else present)
     conditions = [*layout_conditions(feature), *flat.conditions]
     return FlatIds(ids, present, flat.refused, conditions)
 
