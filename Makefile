@@ -10,7 +10,7 @@ BAZEL := JAVA_HOME=$(BAZEL_HOME)/lib/jvm PYTHON=$(abspath $(BIN))/python $(BAZEL
 PEERS := .venv-peers
 TFRA := .venv-tfra
 
-.PHONY: demo test lint format bazel-test benchmark
+.PHONY: demo test lint format sanitize bazel-test benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/movielens.py $(RATINGS)
@@ -29,12 +29,14 @@ format: $(VENV)/installed
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CC_FILES)
 
-bazel-test: $(VENV)/installed $(BAZEL_HOME)/bin/bazel
+sanitize: $(BAZEL_HOME)/bin/bazel
+	$(BAZEL) test --config=asan //:core_test
+	$(BAZEL) test --config=tsan //:core_test
+
+bazel-test: sanitize $(VENV)/installed
 	$(BAZEL) test //...
 	PYTHONPATH=bazel-bin $(BIN)/python -c "import _core, tensorflow as tf; _core.instruction_sets(); \
 	  tf.load_op_library('bazel-bin/libtf_sparse_ops.so').tf_sparse_deduplicate([1], [1.0], 2)"
-	$(BAZEL) test --config=asan //:core_test
-	$(BAZEL) test --config=tsan //:core_test
 
 benchmark: $(VENV)/installed $(PEERS)/installed $(TFRA)/installed
 	$(BIN)/python -m benchmarks.fit --peers-python $(abspath $(PEERS))/bin/python
