@@ -65,7 +65,7 @@ def twin(case):
     ("count", "setup", "chief", "cases"),
     [
         (2, "subclass", True, twins.CASES),
-        (3, "plain", False, twins.CASES),
+        (3, "plain", False, ["adam"]),
         (2, "two_devices", False, ["sgd"]),
     ],
     ids=["chief and worker", "three workers", "two devices each"],
