@@ -80,7 +80,7 @@ cc_binary(
 # Compiles the core again, with the 16-lane loops built for any x86 processor.
 cc_test(
     name = "core_test",
-    size = "medium",
+    size = "large",  # minutes under ThreadSanitizer
     srcs = CORE_SOURCES + CORE_HEADERS + glob(["cc/tests/*.*"]),
     copts = COMPILE_FLAGS,
     linkopts = LINK_FLAGS,
