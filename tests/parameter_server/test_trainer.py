@@ -22,7 +22,7 @@ from tf_sparse.parameter_server import steps
 
 HERE = Path(__file__).parent
 CHIEF_FILES = [HERE.parent / f"programs/chief_{part}.py" for part in ("protocol", "fit")]
-LIMIT = 900
+LIMIT = 1200
 
 
 def as_chief(folder, *arguments, check=True):

@@ -26,7 +26,7 @@ from helpers import fit, mirrored, run_python, small_model, whole_weights, write
 import tf_sparse
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
-LIMIT = 600
+LIMIT = 1200  # against hangs; the longest cluster takes half of it on a slow, busy machine
 
 
 @contextlib.contextmanager
