@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from tf_sparse.optimizers.options.averaging import MovingAverage
 from tf_sparse.storage.devices import placed
-from tf_sparse.storage.keyed_span import spans_of
+from tf_sparse.storage.keyed_span import KeyedSpan, spans_of
+from tf_sparse.storage.row_span import RowSpan, TableSpan, pieces
 from tf_sparse.storage.sharded_array import ShardedArray
 
 
@@ -26,6 +27,12 @@ class StackState:
                 if average.weights is variable:
                     with placed(variable.device):
                         average.catch_up(tf.constant(rows))
+
+    def before_given(self, span: RowSpan) -> None:
+        for table in [span] if isinstance(span, TableSpan) else spans_of(self.weights):
+            if self.averages and not isinstance(table, KeyedSpan):
+                for piece in pieces(*table.shape):
+                    self.before_rows_change(table.table_index, np.arange(piece.start, piece.stop))
 
     def reset_rows(self, table_index: int, ids: np.ndarray) -> None:
         for array, value in self.arrays:

@@ -24,7 +24,7 @@ from tf_sparse.storage import keras_store
 from tf_sparse.storage.devices import DeviceMap, create_plainly, placed
 from tf_sparse.storage.layout import Layout
 from tf_sparse.storage.partition import Partition
-from tf_sparse.storage.row_span import RowSpan
+from tf_sparse.storage.row_span import RowSpan, followers_of
 from tf_sparse.storage.shard import Shard, Weight, backing, name_of, shards_of, without_later_shards
 from tf_sparse.storage.sharded_array import ShardedArray
 from tf_sparse.transport.base import Transport
@@ -52,6 +52,7 @@ class State:
     def of_stack(self, stack: Stack) -> StackState:
         state = self.stacks.setdefault(stack, StackState(stack.array))
         stack.optimizer_states.add(state)
+        followers_of(stack.array).add(state)
         return state
 
     def all_targets(self) -> list[Target]:

@@ -1,9 +1,10 @@
 """Reads and writes one table of a sharded array, or all of it, in bounded pieces."""
 
 import math
+import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -60,6 +61,21 @@ def part_of(source: Any, ids: range) -> Any:
         return source[ids.start : ids.stop]
 
 
+class Follower(Protocol):
+    """Optimizer state that depends on the values of an array's rows."""
+
+    def before_given(self, span: "RowSpan") -> None: ...
+
+
+_followers: weakref.WeakKeyDictionary[ShardedArray, weakref.WeakSet[Follower]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def followers_of(array: ShardedArray) -> weakref.WeakSet[Follower]:
+    return _followers.setdefault(array, weakref.WeakSet())
+
+
 class RowSpan:
     """Consecutive stack ids of an array. Id 0 here is the span's first, not the stack's."""
 
@@ -78,6 +94,13 @@ class RowSpan:
         for shard, variable in self.array.variables.items():
             for shard_rows, positions in self.array.layout.overlap(shard, stack_ids):
                 yield variable, shard_rows, positions
+
+    @contextmanager
+    def given(self) -> Iterator[None]:
+        """Goes around a write of all the span's rows that brings no optimizer state with it."""
+        for follower in followers_of(self.array):
+            follower.before_given(self)
+        yield
 
     def holds_any(self, ids: range) -> bool:
         return next(self._local_parts(ids), None) is not None
