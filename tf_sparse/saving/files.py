@@ -1,6 +1,7 @@
 """Bundles: TensorFlow's checkpoint files, each an index and a data file with checksums."""
 
 import contextlib
+import errno
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,8 @@ _LABEL = "label"
 _ROWS = "rows"
 # TensorFlow takes a bundle's path for a pattern when it reads, and has no way to escape these.
 _WILDCARDS = re.compile(r"[*?\[\\]")
+# How a file system says that it has no such thing as `fsync`, as some do for folders.
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
 # What TensorFlow raises when it has read a file, and found it wrong.
 _DAMAGE = (
     tf.errors.DataLossError,
@@ -55,11 +58,18 @@ def listing(folder: str) -> set[str]:
 
 
 def flush(*paths: str) -> None:
-    """Waits for the disk, so that a power cut cannot keep the manifest and lose the data."""
+    """Waits until the disk has these files or folders, where the file system can tell.
+
+    Otherwise a power cut could keep a manifest and lose its data. An error of the disk is raised.
+    """
     for path in paths:
         if _is_local(path) and os.access(path, os.R_OK):  # an object store has it once it is closed
             with _opened(path) as descriptor:
-                os.fsync(descriptor)
+                try:
+                    os.fsync(descriptor)
+                except OSError as error:
+                    if error.errno not in _CANNOT_SYNC:
+                        raise
 
 
 @contextlib.contextmanager

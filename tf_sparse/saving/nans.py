@@ -1,0 +1,38 @@
+"""Finds NaN in values that are on their way to a file, and says where it is."""
+
+import numpy as np
+import tensorflow as tf
+
+_MOST_NAMED = 5
+
+
+def find(name: str, values: tf.Tensor | np.ndarray, ids: range | np.ndarray | None) -> str | None:
+    """Returns sentences that name the weight and the remedy, or None if `values` have no NaN.
+
+    Args:
+        name: The path of the weight, the table or the optimizer state.
+        values: All of a weight, or some rows of a table.
+        ids: For a table the id or key of each row, and otherwise None.
+    """
+    if not tf.as_dtype(values.dtype).is_floating:
+        return None
+    is_nan = np.isnan(np.asarray(values))
+    if not is_nan.any():
+        return None
+    if ids is None:
+        return f"'{name}' holds NaN. Load a checkpoint from before it did."
+    bad = np.asarray(ids)[is_nan.reshape(len(is_nan), -1).any(1)].tolist()
+    listed = ", ".join(map(str, bad[:_MOST_NAMED]))
+    listed += f" and at least {len(bad) - _MOST_NAMED:,} more" if len(bad) > _MOST_NAMED else ""
+    return (
+        f"'{name}' holds NaN for the {'id' if len(bad) == 1 else 'ids'} {listed}. Start such rows "
+        "afresh with the layer's `reset_rows`, or load a checkpoint from before it did."
+    )
+
+
+def refuse(
+    name: str, values: tf.Tensor | np.ndarray, ids: range | np.ndarray | None, outcome: str
+) -> None:
+    """Raises what `find` says. `outcome` is a sentence such as "Nothing was exported."."""
+    if message := find(name, values, ids):
+        raise ValueError(f"{message} {outcome}")
