@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from helpers import run_python
+from session import Session
 
 import tf_sparse
 from tf_sparse import DistEmbedding, DynamicEmbedding, DynamicTable, Feature, Table
@@ -16,13 +17,17 @@ ROWS = 50
 KEYS = np.array([0, -1, 2**63 - 1, -(2**63), *(np.arange(1, 397) * 3**30)])
 
 
-def predict(loaded, inputs, signature="predict"):
-    outputs = loaded.signatures[signature](**{k: tf.constant(v) for k, v in inputs.items()})
+def predict(server, inputs, signature="predict"):
+    """Calls a signature of a `Session`, or of a model that Python has loaded."""
+    if isinstance(server, Session):
+        return server.run(signature, inputs)
+    outputs = server.signatures[signature](**{k: tf.constant(v) for k, v in inputs.items()})
     return {name: output.numpy() for name, output in outputs.items()}
 
 
-def update(loaded, path):
-    answer = loaded.signatures["update"](**np.load(path))
+def update(server, path):
+    with np.load(path) as entries:
+        answer = predict(server, entries, "update")
     return bool(answer["applied"]), int(answer["number"])
 
 
@@ -90,7 +95,7 @@ def ship_for_two_days(model, folder, train=train):
 
 def assert_shipped(folder):
     """A lone process goes on from the checkpoint, and the server must end as a fresh export."""
-    model, server = changing(), tf.saved_model.load(str(folder / "first"))
+    model, server = changing(), Session(folder / "first")
     tf_sparse.load_checkpoint(model, folder / "checkpoint")
     tf_sparse.export_changes(model, folder / "3.npz")
     assert not any(own.size for name, own in np.load(folder / "3.npz").items() if "_ids" in name)
@@ -100,5 +105,5 @@ def assert_shipped(folder):
 
 def assert_as_fresh(server, model, folder, table_dtype):
     tf_sparse.export(model, folder / "fresh", table_dtype=table_dtype)
-    fresh = tf.saved_model.load(str(folder / "fresh"))
+    fresh = Session(folder / "fresh")
     np.testing.assert_equal(predict(server, EVERY_ID), predict(fresh, EVERY_ID))
