@@ -17,6 +17,9 @@ class Server(Protocol):
     ) -> list[tf.Tensor]:
         """Takes each feature with its table's name, and returns a row for each of its bags."""
 
+    def logits(self, layer: str, tables: TableSet, table: str, hidden: tf.Tensor) -> tf.Tensor:
+        """Multiplies dense `hidden` by a fixed table's transpose, in the dtype of `hidden`."""
+
 
 _server: contextvars.ContextVar[Server | None] = contextvars.ContextVar("server", default=None)
 

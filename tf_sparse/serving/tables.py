@@ -11,7 +11,7 @@ from tf_sparse.internals.models import all_layers
 from tf_sparse.layers.base import TableLayer, tables_of
 from tf_sparse.layers.inputs.features import Feature
 from tf_sparse.layers.table_set import TableSet
-from tf_sparse.serving import encodings, lookup
+from tf_sparse.serving import encodings, logits, lookup
 from tf_sparse.serving.arrays import ServedArray
 from tf_sparse.serving.keyed_arrays import ChangingKeyedArray, KeyedArray
 from tf_sparse.serving.sources import Source
@@ -55,6 +55,12 @@ class ServedTables:
         return lookup.look_up(
             [(self._array_of(Source(layer, tables, name)), name, own) for name, own in features]
         )
+
+    def logits(self, layer: str, tables: TableSet, table: str, hidden: tf.Tensor) -> tf.Tensor:
+        source = Source(layer, tables, table)
+        array = self._array_of(source)
+        first = array.starts[table]
+        return logits.of_rows(array, range(first, first + source.span.shape[0]), hidden)
 
     def encoding_of(self, source: Source) -> str:
         given = (self._by_name[name] for name in _names_of(source) if name in self._by_name)
