@@ -15,9 +15,9 @@ TFRA := .venv-tfra
 demo: $(VENV)/installed
 	$(BIN)/python examples/movielens.py $(RATINGS)
 
-# Three processes keep two cores busy, because clusters spend much of their time waiting.
+# A file's tests stay in one process, so that its clusters and twins are made once.
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -n 3 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -1,4 +1,7 @@
-"""Starts the tasks of a cluster on this machine, each with its own `TF_CONFIG`."""
+"""Starts the tasks of a cluster on this machine, each with its own `TF_CONFIG`.
+
+Call `private_network.enter()` first, so that nothing else can reach their ports.
+"""
 
 import contextlib
 import json
@@ -8,6 +11,8 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import private_network
 
 
 def free_addresses(count: int) -> list[str]:
@@ -19,9 +24,10 @@ def free_addresses(count: int) -> list[str]:
 
 
 class Cluster:
-    """Any task that still runs when its `with` block ends is killed."""
+    """A cluster's addresses and tasks. Any task left when its `with` block ends is killed."""
 
     def __init__(self, **tasks_by_job: int) -> None:
+        self.check_network()
         addresses = iter(free_addresses(sum(tasks_by_job.values())))
         self.jobs = {
             job: [next(addresses) for _ in range(count)]
@@ -31,12 +37,18 @@ class Cluster:
         self.tasks = [(job, i) for job, own in self.jobs.items() for i in range(len(own))]
         self._processes: list[subprocess.Popen[Any]] = []
 
+    def check_network(self) -> None:
+        private_network.require()
+
+    def launch(self, command: list[str], **options: Any) -> subprocess.Popen[Any]:
+        return subprocess.Popen(command, **options)
+
     def start(
         self, job: str, index: int, command: Sequence[Any], **options: Any
     ) -> subprocess.Popen[Any]:
         config = {"cluster": self.jobs, "task": {"type": job, "index": index}}
         environment = {**os.environ, "TF_CONFIG": json.dumps(config)}
-        process = subprocess.Popen([str(part) for part in command], env=environment, **options)
+        process = self.launch([str(part) for part in command], env=environment, **options)
         self._processes.append(process)
         return process
 

@@ -1,7 +1,7 @@
 """Trains the MovieLens model with its tables sharded across workers.
 
 With TF_CONFIG set, this process is one worker of that cluster. Otherwise it starts a cluster on
-this machine. If the job is killed, the same command resumes it.
+this machine, in a private network. If the job is killed, the same command resumes it.
 """
 
 import os
@@ -10,6 +10,7 @@ import sys
 import keras
 import local_cluster
 import movielens
+import private_network
 
 import tf_sparse
 
@@ -24,6 +25,7 @@ def main() -> int:
     if "TF_CONFIG" not in os.environ:
         if arguments.workers < 1:
             parser.error("--workers must be at least 1")
+        private_network.enter()
         return local_cluster.run([[sys.executable, *sys.argv]] * arguments.workers)
 
     strategy = tf_sparse.distribute.MultiWorkerMirroredStrategy()

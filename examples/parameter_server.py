@@ -1,7 +1,8 @@
 """Trains the MovieLens model on parameter servers.
 
 With TF_CONFIG set, this process is the chief, a server ("ps") or a worker of that cluster.
-Otherwise it starts a cluster on this machine. If the job is killed, the same command resumes it.
+Otherwise it starts a cluster on this machine, in a private network. If the job is killed, the same
+command resumes it.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import keras
 import local_cluster
 import movielens
 import numpy as np
+import private_network
 import tensorflow as tf
 
 import tf_sparse
@@ -69,6 +71,7 @@ def main() -> int:
         parser.error("--servers, --workers and --grads-to-wait must be at least 1")
 
     if "TF_CONFIG" not in os.environ:
+        private_network.enter()
         movielens.load(arguments)  # refuses a bad file before anything is started
         with local_cluster.Cluster(
             chief=1, ps=arguments.servers, worker=arguments.workers

@@ -12,7 +12,8 @@ import stand_in
 import tensorflow as tf
 
 # For the programs that tests start.
-SUPPORT = [Path(__file__).parent / "support", Path(__file__).parents[1] / "examples"]
+ROOT = Path(__file__).parents[1]
+SUPPORT = [ROOT / "tests/support", ROOT / "examples", ROOT / "build_support"]
 os.environ["PYTHONPATH"] = os.pathsep.join(map(str, SUPPORT))
 
 if path := os.environ.get("STAND_IN_GPU"):  # for gpu/test_stand_in.py

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import private_network
+
 from benchmarks.common import jobs, memory
 from benchmarks.servers import relay
 
@@ -82,6 +84,7 @@ def main() -> None:
     parser.add_argument("--memory-rows", type=int, nargs="*", default=[1_000_000, 16_000_000])
     parser.add_argument("--delays", type=float, nargs="*", default=[5], help="one way, in ms")
     arguments = parser.parse_args()
+    private_network.enter()
     pythons = dict.fromkeys(("asynchronous", "synchronous"), sys.executable)
     if arguments.tf_keras_python:
         pythons["tf-keras"] = arguments.tf_keras_python

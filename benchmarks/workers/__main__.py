@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+import private_network
+
 from benchmarks.common import jobs
 from benchmarks.common.memory import GIB
 
@@ -94,6 +96,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--memory-workers", type=int, nargs="*", default=[2, 4])
     arguments = parser.parse_args()
+    private_network.enter()
     if arguments.rounds:
         speed_and_traffic(arguments.tf_keras_python, arguments.rounds)
     if not arguments.memory_workers:

@@ -1,17 +1,14 @@
 """Real processes on 127.0.0.1. A chief cannot leave its cluster, so each gets its own."""
 
-import contextlib
-import fcntl
 import os
 import re
-import signal
-import subprocess
-import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
+import clusters
+import forks
 import numpy as np
 import pytest
 from helpers import small_model, write_ratings
@@ -22,43 +19,27 @@ from tf_sparse.parameter_server import steps
 
 HERE = Path(__file__).parent
 CHIEF_FILES = [HERE.parent / f"programs/chief_{part}.py" for part in ("protocol", "fit")]
-LIMIT = 1200
 
 
 def as_chief(folder, *arguments, check=True):
     """Whatever it has started ends with it, even if it hangs."""
-    environment = {**os.environ, "FOLDER": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
+    clusters.require_a_network()
     with (folder / "log").open("w") as log:
-        chief = subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            env=environment,
-            start_new_session=True,
-        )
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        chief.wait(LIMIT)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(chief.pid, signal.SIGKILL)
+        chief = forks.Process(arguments, log, {**os.environ, "FOLDER": str(folder)})
+    chief.poll(clusters.LIMIT)
+    chief.kill()
     output = (folder / "log").read_text()
     assert chief.wait() == 0 or not check, output[-12000:]
     return output
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    """Runs all the chief's cases on one cluster, once among pytest's processes."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "chief"
-    folder.mkdir(exist_ok=True)
+    """Runs all the chief's cases on one cluster."""
+    folder = tmp_path_factory.mktemp("chief")
     run = "-m", "pytest", "-p", "no:cacheprovider", f"--basetemp={folder}/files", *CHIEF_FILES
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "log").exists():
-            for number, cases in enumerate(["not restarted_job", "restarted_job"]):
-                as_chief(
-                    folder, *run, "-k", cases, f"--junitxml={folder}/{number}.xml", check=False
-                )
+    for number, cases in enumerate(["not restarted_job", "restarted_job"]):
+        as_chief(folder, *run, "-k", cases, f"--junitxml={folder}/{number}.xml", check=False)
     return [
         case for path in folder.glob("*.xml") for case in ElementTree.parse(path).iter("testcase")
     ]

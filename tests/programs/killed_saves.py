@@ -17,6 +17,7 @@ from pathlib import Path
 import keras
 import local_cluster
 import numpy as np
+import private_network
 
 import tf_sparse
 from tf_sparse.saving import contents, files
@@ -66,6 +67,8 @@ def start(index, addresses, pipe, is_first):
         os._exit(1)
 
 
+if WORKERS > 1:
+    private_network.require()
 random.seed(0)
 for kill in range(KILLS):
     (hear, pipe), addresses = os.pipe(), local_cluster.free_addresses(WORKERS)

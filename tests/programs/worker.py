@@ -1,8 +1,10 @@
 """One worker of a test cluster: `worker.py FOLDER SETUP SCENARIO...`. Pickles what it finds."""
 
+import functools
 import gc
 import os
 import pickle
+import runpy
 import signal
 import sys
 import threading
@@ -69,6 +71,13 @@ def failure(action, *arguments, **options):
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return "no error"
+
+
+def calls(_):
+    """Runs the functions that a test gave to `clusters.on_workers`."""
+    functions, arguments = pickle.loads((FOLDER / "calls").read_bytes())
+    names_in = functools.cache(runpy.run_path)
+    return [names_in(path)[name](STRATEGY, *arguments) for path, name in functions]
 
 
 def train(case):

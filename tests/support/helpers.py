@@ -1,8 +1,8 @@
 """Models, data and processes that several test files use."""
 
-import subprocess
-import sys
+import tempfile
 
+import forks
 import keras
 import numpy as np
 import pytest
@@ -118,10 +118,19 @@ def assert_refused_whole(fault, options, mode):
 
 
 def run_python(*arguments, status=0, **options):
-    command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
-    assert result.returncode == status, result.stdout + result.stderr
-    return result.stdout + result.stderr
+    """Returns the output of `python ARGUMENTS`. The options are those of `forks.Process`.
+
+    TensorFlow is imported already, unless `env` is given: some variables are read at the start.
+    """
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        process = forks.Process(arguments, log, **{"fresh": "env" in options, **options})
+        process.poll(900)  # against hangs
+        process.kill()
+        ended = process.wait()
+        log.seek(0)
+        output = log.read()
+    assert ended == status, output
+    return output
 
 
 def write_ratings(folder):

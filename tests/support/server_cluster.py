@@ -2,10 +2,9 @@
 
 import contextlib
 import os
-import sys
 import tempfile
 
-import local_cluster
+import clusters
 import tensorflow as tf
 
 SERVE = """
@@ -16,14 +15,14 @@ tf.distribute.Server(task.cluster_spec(), task.task_type, task.task_id, protocol
 """
 
 
-class ServerCluster(local_cluster.Cluster):
+class ServerCluster(clusters.Cluster):
     def __init__(self, **tasks_by_job):
         super().__init__(chief=1, **tasks_by_job)
         self.running = {}
         self.own_folder = tempfile.TemporaryDirectory()  # so that relative paths are not shared
 
     def serve(self, job, index, plugin=True):
-        command = [sys.executable, "-c", SERVE.format("import tf_sparse" if plugin else "")]
+        command = ["-c", SERVE.format("import tf_sparse" if plugin else "")]
         self.running[job, index] = self.start(job, index, command, cwd=self.own_folder.name)
 
     def kill(self, job, index):

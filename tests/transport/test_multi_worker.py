@@ -1,53 +1,28 @@
 """Real processes on 127.0.0.1. Starting them is slow, so each cluster does several things."""
 
-import contextlib
 import functools
-import pickle
 import re
 import shutil
-import subprocess
-import sys
 import time
 from pathlib import Path
 
+import clusters
 import collection_twins
 import compositions
 import compressed
 import dynamic_twins
 import exported
-import local_cluster
 import numpy as np
 import pytest
 import row_cases
 import twins
 import two_towers
+from clusters import LIMIT, results
 from helpers import fit, mirrored, run_python, small_model, whole_weights, write_ratings
 
 import tf_sparse
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
-LIMIT = 1200  # against hangs; the longest cluster takes half of it on a slow, busy machine
-
-
-@contextlib.contextmanager
-def cluster(folder, count, *arguments, chief=False):
-    command = [sys.executable, Path(__file__).parents[1] / "programs/worker.py", folder, *arguments]
-    with (
-        (folder / "log").open("w") as log,
-        local_cluster.started(
-            [command] * count, chief, stdout=log, stderr=subprocess.STDOUT
-        ) as processes,
-    ):
-        yield processes
-
-
-def results(folder, count, *arguments, chief=False):
-    with cluster(folder, count, *arguments, chief=chief) as processes:
-        statuses = [process.wait(LIMIT) for process in processes]
-    assert statuses == [0] * count, (folder / "log").read_text()[-6000:]
-    found = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("*.pickle"))]
-    assert len(found) == count
-    return found
 
 
 @functools.cache
@@ -181,7 +156,8 @@ def two_workers(tmp_path_factory):
     scenarios += ["rows:sharded", "rows:replicated", "keeps_checkpoints:", "terminated:"]
     folder = tmp_path_factory.mktemp("two_workers")
     return [
-        {**own, "folder": folder} for own in results(folder, 2, "plain", *scenarios, chief=True)
+        {**own, "folder": folder}
+        for own in results(folder, 2, "plain", *scenarios, chief=True, fresh=True)
     ]
 
 
@@ -302,7 +278,7 @@ def test_files(tmp_path):
 @pytest.mark.parametrize("fate", ["dies", "hangs"])
 def test_lost_worker_ends_the_job_and_the_restart_catches_up(tmp_path, fate):
     """The strategy's timeout is 10 s, and the test's own limit is only there to end a hang."""
-    with cluster(tmp_path, 2, "impatient", f"backed_up:{fate}") as (chief, _):
+    with clusters.workers(tmp_path, 2, "impatient", f"backed_up:{fate}") as (chief, _):
         deadline = time.monotonic() + LIMIT
         while (
             not (tmp_path / "struck").exists()
@@ -323,6 +299,7 @@ def test_lost_worker_ends_the_job_and_the_restart_catches_up(tmp_path, fate):
 
 
 def test_example(tmp_path):
+    clusters.require_a_network()
     script = Path(__file__).parents[2] / "examples/multi_worker.py"
     output = run_python(script, write_ratings(tmp_path), "--output", tmp_path)
     assert "2 replicas; this worker held 15 of 30 movies" in output
