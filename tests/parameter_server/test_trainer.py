@@ -18,7 +18,9 @@ from tf_sparse.distribute import ParameterServerTrainer
 from tf_sparse.parameter_server import steps
 
 HERE = Path(__file__).parent
-CHIEF_FILES = [HERE.parent / f"programs/chief_{part}.py" for part in ("protocol", "fit")]
+CHIEF_FILES = sorted(
+    HERE.parent.glob("programs/chief_*.py"), key=lambda path: path.name == "chief_fit.py"
+)  # which ends by killing a server
 
 
 def as_chief(folder, *arguments, check=True):
