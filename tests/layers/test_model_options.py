@@ -159,13 +159,13 @@ def test_a_tied_half_precision_table_only_rounds_its_update(dtype, replicas):
     np.testing.assert_allclose(table.get_table().astype("float32"), expected, spacing, 1e-6)
 
 
-def test_logits_have_no_mask_and_any_outer_shape():
+def test_logits_keep_the_mask_and_any_outer_shape():
     layer = DistEmbedding(ROWS, WIDTH, weights=START["words"], mask_zero=True)
     ids = keras.Input((None,), dtype="int64")
     model = keras.Model(ids, layer(layer(ids), reverse=True))
     assert model.output.shape == (None, None, ROWS)
     logits = model(np.array([[3, 0]]))
-    assert getattr(logits, "_keras_mask", None) is None
+    assert logits._keras_mask.numpy().tolist() == [[True, False]]
     assert_alike([logits[0]], [START["words"][[3, 0]] @ START["words"].T])
     ragged = layer(layer(tf.ragged.constant([[3, 0], []])), reverse=True)
     assert_alike([ragged.values, ragged.row_splits], [logits[0], [0, 2, 2]])

@@ -6,9 +6,8 @@ import keras
 
 from tf_sparse import arguments
 from tf_sparse.arguments import Identifier
-from tf_sparse.layers.table import Table
+from tf_sparse.layers.table import Table, require_row_wise
 from tf_sparse.ops.keys import MAX_COUNT
-from tf_sparse.optimizers.options.constraints import acts_on_each_row
 from tf_sparse.storage import key_spread
 from tf_sparse.storage.initial_values import fixed_seed, key_distribution
 from tf_sparse.storage.key_index import KeyRules
@@ -55,11 +54,7 @@ class DynamicTable(Table):
         self.eviction = arguments.one_of("eviction", eviction, ("lru", "lfu"))
         if num_shards is not None:
             arguments.positive_integer("num_shards", num_shards, self.capacity)
-        if not acts_on_each_row(keras.constraints.get(embeddings_constraint)):
-            raise ValueError(
-                "A dynamic table needs an `embeddings_constraint` that treats each row by itself, "
-                f"such as NonNeg() or MaxNorm(axis=1). Received: {embeddings_constraint!r}"
-            )
+        require_row_wise(keras.constraints.get(embeddings_constraint), "A dynamic table")
         super().__init__(
             capacity,
             output_dim,

@@ -10,7 +10,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike, Identifier
-from tf_sparse.layers import served, stock
+from tf_sparse.layers import served, stock, tied
 from tf_sparse.layers.base import Input
 from tf_sparse.layers.feature import Feature, options_for
 from tf_sparse.layers.inputs.features import AnyTensor
@@ -43,7 +43,7 @@ class DistEmbedding(SingleTableLayer):
     [[1.5, 1.5], [0.0, 0.0]]
 
     For tied weights, `layer(hidden, reverse=True)` multiplies by the transposed table, and so gives
-    a logit for every id:
+    a logit for every id. The logits keep the mask of `hidden`:
 
     >>> layer(tf.ones([5, 4]), reverse=True).shape
     TensorShape([5, 1000])
@@ -102,7 +102,6 @@ class DistEmbedding(SingleTableLayer):
         track_changes: bool = False,
         **kwargs: Any,
     ) -> None:
-        kwargs.pop("input_length", None)  # which Keras's layer ignores too
         table = Table(
             input_dim,
             output_dim,
@@ -160,14 +159,23 @@ class DistEmbedding(SingleTableLayer):
         if not reverse:
             return self._look_up([Input(self.name, TABLE, self._table, inputs, weights)])[self.name]
         self._check_hidden(inputs, weights)
+        return tf.ragged.map_flat_values(self._logits, inputs)
+
+    def _logits(self, hidden: tf.Tensor) -> tf.Tensor:
+        tables, hidden = self._built_tables(), tf.cast(hidden, self.compute_dtype)
+        if server := served.current():
+            return server.logits(self.name, tables, TABLE, hidden)
         # As a lookup of every id, this works for any sharding, dtype and strategy.
-        self._built_tables().stacks[0].is_tied |= served.current() is None
         unpooled = options_for(Feature(TABLE, None), self._table)
         every_id = Input(self.name, TABLE, unpooled, tf.range(self.input_dim, dtype=tf.int64), None)
-        table = self._look_up([every_id])[self.name]
-        return tf.ragged.map_flat_values(
-            lambda hidden: tf.einsum("...d,nd->...n", tf.cast(hidden, table.dtype), table), inputs
-        )
+        rows = self._look_up([every_id])[self.name]
+        rows.set_shape([self.input_dim, self.output_dim])
+        return tied.logits(hidden, tied.noting_gradient(rows, tables.stacks[0]))
+
+    def _begin_forward_pass(self) -> None:
+        super()._begin_forward_pass()
+        for stack in self._tables.stacks:
+            tied.forget_earlier_gradient(stack)
 
     def _check_hidden(self, hidden: AnyTensor, weights: AnyTensor | None) -> None:
         fits = tf.TensorShape(hidden.shape)[-1:].is_compatible_with([self.output_dim])
@@ -178,8 +186,17 @@ class DistEmbedding(SingleTableLayer):
                 f"shape {hidden.shape}"
             )
 
-    def compute_mask(self, inputs: AnyTensor, previous_mask: object = None) -> AnyTensor | None:
-        return None if _reversing.get() else super().compute_mask(inputs, previous_mask)
+    @property
+    def supports_masking(self) -> bool:
+        """The logits keep the mask of their input, which may have come from another layer."""
+        return _reversing.get() or bool(super().supports_masking)
+
+    @supports_masking.setter
+    def supports_masking(self, value: bool) -> None:
+        keras.Layer.supports_masking.fset(self, value)
+
+    def compute_mask(self, inputs: AnyTensor, previous_mask: Any = None) -> AnyTensor | None:
+        return previous_mask if _reversing.get() else super().compute_mask(inputs, previous_mask)
 
     def compute_output_spec(
         self,
@@ -196,8 +213,3 @@ class DistEmbedding(SingleTableLayer):
 
     def load_own_variables(self, store: keras_store.Store) -> None:
         super().load_own_variables(stock.own_or_stock_entry(store, self))
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "DistEmbedding":
-        """Also takes the config of a `keras.layers.Embedding`."""
-        return super().from_config(stock.without_stock_options(config))

@@ -143,14 +143,29 @@ class RowPenalty:
             first = tf.math.unsorted_segment_min(positions, group, tf.size(group))
             is_first = tf.equal(tf.gather(first, group), positions)[tf.size(earlier) :]
             firsts = tf.where(is_first)[:, 0]
-        assert self._stack.regularizer is not None
-        penalty = self._stack.regularizer(tf.gather(found, firsts))
+        penalty = self._penalty_of(tf.gather(found, firsts))
         if self._transport.regularizes_at_owner:
             # Only a row's owner can count it once. This value is for the logs, where Keras divides
             # it by the number of replicas.
             context = tf.distribute.get_replica_context()
             penalty = tf.stop_gradient(penalty) * (context.num_replicas_in_sync if context else 1)
         self.losses.append(penalty)
+
+    def _penalty_of(self, rows: tf.Tensor) -> tf.Tensor:
+        regularizer = self._stack.regularizer
+        assert regularizer is not None
+        try:
+            return regularizer(rows)
+        except (TypeError, ValueError) as error:
+            if rows.shape[0] is not None:
+                raise
+            raise ValueError(
+                f"The `embeddings_regularizer` of '{self._stack.array.path}', {regularizer!r}, is "
+                "given the distinct rows of a batch, whose number is unknown while a step is "
+                "traced. Use one that needs no static number of rows, or for a penalty on the "
+                "whole table add `regularizer(layer.embeddings)` to the loss. It failed with: "
+                f"{error}"
+            ) from error
 
 
 def _refusal(table: str, place: str) -> ValueError:

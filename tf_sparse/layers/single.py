@@ -16,6 +16,7 @@ from tf_sparse.layers.inputs import features as forms
 from tf_sparse.layers.inputs import ids as id_rules
 from tf_sparse.layers.inputs.features import AnyTensor
 from tf_sparse.layers.inputs.masks import mask_of
+from tf_sparse.layers.stock import StockOptions
 from tf_sparse.layers.table import Table
 from tf_sparse.layers.table_set import Stacking
 from tf_sparse.storage import keras_store
@@ -25,7 +26,7 @@ from tf_sparse.storage.layout import Section
 TABLE = "embeddings"
 
 
-class SingleTableLayer(TableLayer):
+class SingleTableLayer(TableLayer, StockOptions):
     def __init__(self, table: Table, wire_dtype: DTypeLike, **kwargs: Any) -> None:
         super().__init__({TABLE: table}, wire_dtype, **kwargs)
         for option in self._table_config():

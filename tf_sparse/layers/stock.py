@@ -1,10 +1,11 @@
-"""Lets `DistEmbedding` take over what `keras.layers.Embedding` has stored."""
+"""What our layers do with the options and the files of `keras.layers.Embedding`."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 
 from tf_sparse.internals import call_stack, stores
+from tf_sparse.internals.hooks import LayerHooks
 from tf_sparse.internals.models import all_layers
 from tf_sparse.storage.keras_store import Store
 
@@ -13,17 +14,56 @@ _REMEDY = (
     "tf_sparse.save_checkpoint(old_model, folder); "
     "tf_sparse.load_checkpoint(model, folder, optimizer=False)"
 )
+_NO_LORA = (
+    "does not support `lora_rank` or any other use of LoRA. Train the table itself, which costs "
+    "only a batch's rows, or freeze it and add a narrow table and a Dense layer beside it."
+)
+_NO_QUANTIZATION = (
+    "does not support Keras's quantization (`quantization_config`, `quantize`). Train with "
+    'table_dtype="bfloat16", or serve with tf_sparse.export(model, path, table_dtype="int8").'
+)
+_FLOATS = ("float32", "float64", "float16", "bfloat16")
 
 
-def without_stock_options(config: dict[str, Any]) -> dict[str, Any]:
-    config = dict(config)
-    config.pop("lora_alpha", None)
-    for option in ("lora_rank", "quantization_config"):
-        if config.pop(option, None):
+def _without_stock_options(options: dict[str, Any], kind: str) -> dict[str, Any]:
+    options = dict(options)
+    options.pop("input_length", None)  # which Keras's layer ignores too
+    options.pop("lora_alpha", None)
+    for option, cause in (("lora_rank", _NO_LORA), ("quantization_config", _NO_QUANTIZATION)):
+        if options.pop(option, None):
+            raise ValueError(f"{kind} {cause}")
+    return options
+
+
+class StockOptions(LayerHooks):
+    """A layer that accepts the defaults of the stock layer's options, and refuses other values."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        kind = type(self).__name__
+        super().__init__(**_without_stock_options(kwargs, kind))
+        if self.quantization_mode is not None:
             raise ValueError(
-                f"DistEmbedding does not support `{option}`. Take it out of the config."
+                f"{kind} {_NO_QUANTIZATION} Received: dtype={self.dtype_policy.name!r}"
             )
-    return config
+        if self.variable_dtype not in _FLOATS:
+            raise ValueError(
+                f"The `dtype` of layer '{self.name}' is that of its rows, not of its ids, and must "
+                f"be one of {list(_FLOATS)}. For complex numbers, double `output_dim` and pass the "
+                f"halves to tf.complex. Received: dtype={self.variable_dtype!r}"
+            )
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        """Also takes the config of a `keras.layers.Embedding`, where the layer has its options."""
+        return super().from_config(_without_stock_options(config, cls.__name__))
+
+    def enable_lora(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raises, because LoRA is not supported."""
+        raise ValueError(f"Layer '{self.name}' {_NO_LORA}")
+
+    def quantize(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raises the error for which `Model.quantize` skips a layer, and reports it."""
+        raise NotImplementedError(f"Layer '{self.name}' {_NO_QUANTIZATION}")
 
 
 def own_or_stock_entry(store: Store, layer: keras.Layer) -> Store:

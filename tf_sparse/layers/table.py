@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from tf_sparse import arguments
 from tf_sparse.arguments import Identifier
-from tf_sparse.optimizers.options.constraints import acts_on_each_row
+from tf_sparse.optimizers.options.constraints import Constraint, acts_on_each_row
 from tf_sparse.storage.partition import Partition
 from tf_sparse.storage.planner import SHARDINGS
 from tf_sparse.storage.sharded_array import FOR_RAW_IDS
@@ -119,11 +119,16 @@ def checked_combiner(combiner: object) -> str | None:
 
 
 def check_constraint(table: Table, shards: int) -> None:
-    if shards > 1 and not acts_on_each_row(table.embeddings_constraint):
+    if shards > 1:
+        require_row_wise(table.embeddings_constraint, "A table with several shards")
+
+
+def require_row_wise(constraint: Constraint | None, subject: str) -> None:
+    if not acts_on_each_row(constraint):
         raise ValueError(
-            "A table with several shards needs an `embeddings_constraint` that treats each row "
-            "by itself, such as NonNeg() or MaxNorm(axis=1). Received: "
-            f"embeddings_constraint={table.embeddings_constraint!r}"
+            f"{subject} needs an `embeddings_constraint` that treats each row by itself, such as "
+            "NonNeg() or MaxNorm(axis=1). If a constraint of your own does, say so by giving it "
+            f"the attribute `axis = -1`. Received: embeddings_constraint={constraint!r}"
         )
 
 

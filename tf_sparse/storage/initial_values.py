@@ -1,6 +1,7 @@
 """Fills a table from a Keras initializer, with the same values under any sharding."""
 
 import functools
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -101,11 +102,21 @@ def key_distribution(
     if (distribution := _distribution(initializer, rows, width)) is None:
         raise ValueError(
             "A dynamic table draws each key's row by itself, so its `embeddings_initializer` must "
-            "be a constant or one of Keras's own element-wise random ones, such as RandomNormal. "
-            f"Received: {type(initializer).__name__}"
+            "be a scalar constant, or one of the element-wise random classes in keras.initializers "
+            "and no subclass of it, such as keras.initializers.RandomNormal. To give keys other "
+            f"rows, use `set_rows`. Received: {_described(initializer)}"
         )
     sample, first, second = distribution
     return 1 + _SAMPLERS.index(sample), float(first), float(second)
+
+
+def _described(initializer: initializers.Initializer) -> str:
+    """Names it with its package, because TensorFlow's classes have the same names as Keras's."""
+    if type(initializer) is initializers.Constant:
+        return f"a Constant of shape {np.shape(initializer.value)}"
+    named = initializer if inspect.isroutine(initializer) else type(initializer)
+    package = str(named.__module__).partition(".")[0]
+    return f"{named.__name__} from {package}"
 
 
 def fixed_seed(initializer: initializers.Initializer) -> int | None:

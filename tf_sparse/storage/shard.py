@@ -88,6 +88,11 @@ class Shard(VariableHooks):
         return RowSpan(self.array)
 
     @property
+    def has_stand_in(self) -> bool:
+        """Whether a tensor stands in for the variable, as during Keras's `stateless_call`."""
+        return self.value is not self.variable
+
+    @property
     def stays_off_the_gpu(self) -> bool:
         """Whether it is on the host, though stock ops on it would run on a GPU."""
         return library.sees_gpu() and not library.is_on_gpu(self.variable)

@@ -2,18 +2,16 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
-from tf_sparse.arguments import is_integer, is_real
 from tf_sparse.layers.dynamic_table import DynamicTable
+from tf_sparse.layers.inputs import conversion
 from tf_sparse.layers.table import Table
 from tf_sparse.ops import checks, keys
 from tf_sparse.ops.back_end import BackEnd
 
 # From 2 ** bits on, a neighbouring id may already have been rounded onto the value.
 _EXACT_BITS = {tf.float64: 53, tf.float32: 24, tf.float16: 11, tf.bfloat16: 8}
-_FOR_STRINGS = "For strings, use tf_sparse.DynamicEmbedding, or put a StringLookup layer first."
 
 
 class FlatIds(NamedTuple):
@@ -28,51 +26,22 @@ class FlatIds(NamedTuple):
         return self._replace(present=(self.ids != 0) & given)
 
 
-def as_tensor(ids: Any, table: str, options: Table) -> Any:
-    """Converts lists and arrays without Keras's narrowing to 32 bits."""
-    if not isinstance(
-        ids, list | tuple | range | int | float | str | bytes | np.ndarray | np.generic
-    ):
-        return ids
-    try:
-        array = np.asarray(ids)
-    except ValueError:
-        raise ValueError(
-            f"{checks.prefix(table)}the lists of ids differ in length. Pad them, or pass a "
-            "tf.RaggedTensor."
-        ) from None
-    # NumPy makes floats of a list that has integers on both sides of 2^63.
-    doubtful = "OSUT" if isinstance(ids, np.ndarray | np.generic) else "OSUTf"
-    if isinstance(options, DynamicTable) and array.dtype.kind in doubtful:
-        return _keys_of_objects(np.array(ids, object), table)
-    if array.dtype.kind not in "OSUT":
-        return tf.convert_to_tensor(array)
-    raise TypeError(
-        f"{checks.prefix(table)}ids must be integers that fit in 64 bits, but NumPy reads them as "
-        f"{array.dtype}. {_FOR_STRINGS}"
-    )
+def as_tensor(ids: Any, table: str, options: Table, any_order: bool = False) -> Any:
+    """Converts ids in any container, without Keras's narrowing to 32 bits.
 
-
-def _keys_of_objects(objects: np.ndarray, table: str) -> tf.Tensor:
-    values = objects.ravel().tolist()
-    if all(is_integer(value) and -(2**63) <= value < 2**64 for value in values):
-        bits = np.array([int(value) % 2**64 for value in values], np.uint64)
-        return tf.convert_to_tensor(bits.view(np.int64).reshape(objects.shape))
-    if all(isinstance(value, str | bytes) for value in values):
-        return tf.reshape(tf.constant(values, tf.string), objects.shape)
-    if all(is_real(value) for value in values):
-        return tf.convert_to_tensor(objects.astype(np.float64))
-    raise TypeError(
-        f"{checks.prefix(table)}keys must be all strings, or all integers that fit in 64 bits. "
-        'A missing value must be filled in, for example with "" or 0.'
-    )
+    A set is refused, unless the caller takes the ids in `any_order`.
+    """
+    if any_order and isinstance(ids, set | frozenset):
+        ids = list(ids)
+    return conversion.to_tensor(ids, table, isinstance(options, DynamicTable))
 
 
 def check_dtype(dtype: tf.DType | str, table: str, options: Table) -> None:
     dtype = tf.as_dtype(dtype)
     dynamic = isinstance(options, DynamicTable)
     if not (dtype.is_integer or dtype in _EXACT_BITS or (dynamic and dtype == tf.string)):
-        expected, remedy = ("integers or strings", "") if dynamic else ("integers", _FOR_STRINGS)
+        expected = "integers or strings" if dynamic else "integers"
+        remedy = "" if dynamic else conversion.FOR_STRINGS
         cause = f"ids must be {expected}, but have dtype {dtype.name}. {remedy}"
         raise TypeError(checks.prefix(table) + cause.rstrip())
 
