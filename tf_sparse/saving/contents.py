@@ -16,6 +16,7 @@ from tf_sparse.storage.key_index import RECORD_FIELDS
 from tf_sparse.storage.keyed_span import KeyedSpan, spans_of
 from tf_sparse.storage.row_span import TableSpan
 from tf_sparse.storage.shard import Shard, without_later_shards
+from tf_sparse.storage.sharded_array import ShardedArray
 from tf_sparse.transport.base import Transport
 from tf_sparse.transport.choice import transport_for
 
@@ -86,6 +87,11 @@ def transport_of(model: keras.Model) -> Transport:
     layers = (layer for layer in all_layers(model) if isinstance(layer, TableLayer))
     distributed = (t for t in (tables_of(layer).transport for layer in layers) if t.strategy)
     return next(distributed, None) or transport_for(model.distribute_strategy)
+
+
+def arrays_of(model: keras.Model) -> list[ShardedArray]:
+    """Returns the arrays that hold the model's tables."""
+    return list({weight.array: None for weight in model.weights if isinstance(weight, Shard)})
 
 
 def check_built(model: object) -> None:

@@ -141,6 +141,8 @@ class Shipment:
     # Only in a manifest: each weight's key, and the length of its fingerprints, or else -1.
     keys: list[str] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)  # of each weight, for messages
+    layers: list[str] = field(default_factory=list)  # what serving/constants.py says of each
 
 
 @dataclass(frozen=True)

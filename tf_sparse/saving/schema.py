@@ -82,7 +82,7 @@ _SHIPMENT: dict[str, Rule] = {
     **dict.fromkeys(["export", "started", "number"], _integer(0)),
     "checksum": _integer(tf.int64.min),
     "model_name": _optional(_text),
-    **dict.fromkeys(["forms", "keys"], _list(_text)),
+    **dict.fromkeys(["forms", "keys", "names", "layers"], _list(_text)),
     "arrays": _list(_record),
     "lengths": _list(_integer(-1)),
     "constants": _list(lambda pair: _list(_text)(pair) and len(pair) == 2),
@@ -139,7 +139,8 @@ def problems(content: dict[str, Any]) -> Iterator[str]:
     for index, encoder in enumerate(content.get("encoders", [])):
         yield from _fields(encoder, _ENCODER, f"encoders[{index}].")
     for index, shipment in enumerate(content.get("shipments", [])):
-        yield from _fields({"constants": []} | shipment, _SHIPMENT, f"shipments[{index}].")
+        shipment = {"constants": [], "names": [], "layers": []} | shipment
+        yield from _fields(shipment, _SHIPMENT, f"shipments[{index}].")
         for array in shipment["arrays"]:
             yield from _fields(array, _SHIPPED_ARRAY, f"shipments[{index}].arrays.")
     if content.get("score") is not None:
