@@ -1,6 +1,7 @@
 # Each target sets up what it needs under .venv and .tools.
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
 CC_FILES := $(shell find cc benchmarks -name '*.cc' -o -name '*.cu' -o -name '*.h')
 BUILD_INPUTS := $(filter-out cc/tests/% benchmarks/%,$(CC_FILES)) setup.py pyproject.toml build_support/sources.bzl
@@ -16,8 +17,9 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/movielens.py $(RATINGS)
 
 # A file's tests stay in one process, so that its clusters and twins are made once.
+# Without bytecode files, each program that a test starts would compile the package again.
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -33,6 +35,7 @@ format: $(VENV)/installed
 sanitize: $(BAZEL_HOME)/bin/bazel
 	$(BAZEL) test --config=asan //:core_test
 	$(BAZEL) test --config=tsan //:core_test
+	$(PYTHON) build_support/sanitize_kernels.py
 
 bazel-test: sanitize $(VENV)/installed
 	$(BAZEL) test //...

@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 
 OVERRIDE = "TF_SPARSE_OPEN_PORTS"
-_ENTERED = "TF_SPARSE_PRIVATE_NETWORK"  # holds the name of the namespace
+ENTERED = "TF_SPARSE_PRIVATE_NETWORK"  # holds the name of the namespace
 _NAMESPACE = "/proc/self/ns/net"
 _WRAPPER = [sys.executable, os.path.abspath(__file__)]
 # From sched.h, sockios.h and if.h.
@@ -24,7 +24,8 @@ _CLONE_NEWUSER, _CLONE_NEWNET, _SIOCSIFFLAGS, _IFF_UP = 0x10000000, 0x40000000, 
 
 
 def _is_inside() -> bool:
-    return _ENTERED in os.environ and os.environ[_ENTERED] == os.readlink(_NAMESPACE)
+    entered = os.environ.get(ENTERED)
+    return bool(entered) and entered == os.readlink(_NAMESPACE)
 
 
 @functools.cache
@@ -80,7 +81,7 @@ def _unshare() -> None:
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-    os.environ[_ENTERED] = os.readlink(_NAMESPACE)
+    os.environ[ENTERED] = os.readlink(_NAMESPACE)
 
 
 if __name__ == "__main__":

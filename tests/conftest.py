@@ -2,7 +2,6 @@ import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-import gc
 from pathlib import Path
 
 import hypothesis
@@ -10,6 +9,7 @@ import keras
 import pytest
 import stand_in
 import tensorflow as tf
+import thrift
 
 # For the programs that tests start.
 ROOT = Path(__file__).parents[1]
@@ -22,13 +22,21 @@ if path := os.environ.get("STAND_IN_GPU"):  # for gpu/test_stand_in.py
 (CPU,) = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(CPU, [tf.config.LogicalDeviceConfiguration()] * 3)
 
-# Tracing makes millions of objects, and searching them for cycles would take a third of the time.
-gc.set_threshold(100_000, 20, 20)
+thrift.apply()
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
 )
 hypothesis.settings.load_profile("seeded")
+
+
+# These take longest, and so must not be the last to start.
+LONGEST = ["test_stand_in.py", "test_multi_worker.py", "test_trainer.py", "test_one_process.py"]
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 @pytest.fixture(autouse=True)

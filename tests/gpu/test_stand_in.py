@@ -9,14 +9,14 @@ from helpers import run_python
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    library = stand_in.build(tmp_path_factory.mktemp("stand_in"))
+def run():
+    library = stand_in.build()
 
     def run(files, chosen):
         paths = (ROOT / "tests" / file for file in files)
         environment = {**os.environ, "STAND_IN_GPU": str(library)}
         options = ["-q", "-p", "no:cacheprovider", "-k", chosen]
-        run_python("-m", "pytest", *options, *paths, env=environment, cwd=ROOT)
+        run_python("-m", "pytest", *options, *paths, env=environment, cwd=ROOT, fresh=False)
 
     return run
 

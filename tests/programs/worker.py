@@ -1,7 +1,6 @@
 """One worker of a test cluster: `worker.py FOLDER SETUP SCENARIO...`. Pickles what it finds."""
 
 import functools
-import gc
 import os
 import pickle
 import runpy
@@ -22,13 +21,14 @@ import key_reference
 import numpy as np
 import row_cases
 import tensorflow as tf
+import thrift
 import twins
 import two_towers
 
 import tf_sparse
 from tf_sparse.cluster.workers import Workers
 
-gc.set_threshold(100_000, 20, 20)  # as in conftest.py
+thrift.apply()
 FOLDER, SETUP, *SCENARIOS = Path(sys.argv[1]), *sys.argv[2:]
 PATIENCE = 120
 TIMEOUT = 10 if SETUP == "impatient" else PATIENCE

@@ -87,9 +87,8 @@ def _serve(listener):
     gc.disable()
     for name in PRELOADED:
         importlib.import_module(name)
-    gc.freeze()  # or each program's collector would touch, and so copy, all of those pages
+    importlib.import_module("thrift").apply()
     gc.enable()
-    gc.set_threshold(100_000, 20, 20)  # as in conftest.py
     # The input closes when the process that started this one ends, however it does.
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         with listener.accept()[0] as client:
@@ -135,6 +134,7 @@ def _keep(client):
 def _run(arguments, environment, folder, fresh):
     """Does what `python ARGUMENTS` would."""
     os.chdir(folder)
+    environment[private_network.ENTERED] = os.environ.get(private_network.ENTERED, "")
     if fresh:
         os.execve(sys.executable, [sys.executable, *arguments], environment)
     os.environ.clear()

@@ -4,20 +4,38 @@ import collections
 import contextlib
 import ctypes
 import gc
+import hashlib
+import subprocess
+import tempfile
+from pathlib import Path
 
 import tensorflow as tf
-from gpu_core import HOST_RUNTIME, SOURCES, compile_all, link
+from gpu_core import HOST_RUNTIME, ROOT, SOURCES, compile_all, link
 
 from tf_sparse.ops import library
 
 _loaded = []
 
 
-def build(folder):
+def build():
+    """Returns the path of the library, which is compiled again only when its inputs change."""
     flags = ["-O1", "-w", "-DTF_SPARSE_GPU_PRIORITY=1", *tf.sysconfig.get_compile_flags()]
+    flags = [flag for flag in flags if "std=" not in flag]
     sources = ["cc/tests/stand_in/device.cc", *SOURCES["GPU_OP_SOURCES"], *SOURCES["GPU_SOURCES"]]
-    objects = compile_all([*sources, HOST_RUNTIME], folder, [f for f in flags if "std=" not in f])
-    return link(["-shared", *objects, *tf.sysconfig.get_link_flags()], folder / "stand_in.so")
+    sources.append(HOST_RUNTIME)
+    command = ["c++", "-x", "c++", "-MM", "-MG", "-I.", *sources]
+    listed = subprocess.check_output(command, cwd=ROOT, text=True).split()
+    inputs = [(ROOT / name).read_text() for name in sorted(set(listed)) if name.startswith("cc/")]
+    settings = tf.__git_version__, flags, SOURCES["COMPILE_FLAGS"], SOURCES["LINK_FLAGS"]
+    digest = hashlib.sha256(repr((inputs, settings)).encode()).hexdigest()
+    path = ROOT / f"build/stand_in/{digest[:16]}.so"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            objects = compile_all(sources, Path(folder), flags)
+            parts = ["-shared", *objects, *tf.sysconfig.get_link_flags()]
+            link(parts, Path(folder, "library")).replace(path)
+    return path
 
 
 def load(path):
