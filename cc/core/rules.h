@@ -161,6 +161,10 @@ struct Ftrl {
   static constexpr int kSlots = 2;
   static constexpr RowState kRowState = RowState::kNone;
   static constexpr int kHyperparameters = 5;
+  // A linear term of exactly this value marks a weight that FTRL did not compute. It stands for the
+  // term with which a zero gradient would leave the weight as it is, which depends on the rate of
+  // the weight's next step. The mark is stored in users' files and must not change.
+  static constexpr float kGiven = 0x1p-100f;
 
   Ftrl(double learning_rate, const double* hyper)
       : inverse_rate(1 / learning_rate),
@@ -175,11 +179,27 @@ struct Ftrl {
   }
 
   template <class V>
+  TF_SPARSE_HOST_DEVICE V WeightOf(const V& z, const V& divisor) const {
+    const V zero{}, beyond_l1 = Max(zero, zero - (z + l1)) - Max(zero, z + -l1);
+    return beyond_l1 / Max(zero + FLT_MIN, divisor);
+  }
+
+  template <class V>
   TF_SPARSE_HOST_DEVICE void Update(const V& g, V& w, V* state) const {
+    if (inverse_rate > FLT_MAX) return;  // the rate is 0
     const V zero{}, before = Power(state[0]), after = Power(state[0] = state[0] + g * g);
-    const V z = state[1] = state[1] + (g + w * shrinkage - (after - before) * inverse_rate * w);
-    const V beyond_l1 = Max(zero, zero - (z + l1)) - Max(zero, z + -l1);
-    w = beyond_l1 / Max(zero + FLT_MIN, after * inverse_rate + damping);
+    const V divisor = after * inverse_rate + damping;
+    const V z = state[1] + (g + w * shrinkage - (after - before) * inverse_rate * w);
+    if (!AnyEqual(state[1], kGiven)) {
+      w = WeightOf(state[1] = z, divisor);
+      return;
+    }
+    const V signed_l1 = WhereEqual(Max(zero, w), 0, WhereEqual(w, 0, zero, zero + -l1), zero + l1);
+    const V started = WhereEqual(state[1], kGiven, g - w * divisor - signed_l1, z);
+    // With a divisor of 0 no linear term gives the weight, so a marked one stays marked.
+    const V mark = WhereEqual(divisor, 0, state[1], zero);
+    w = WhereEqual(mark, kGiven, w, WeightOf(started, divisor));
+    state[1] = WhereEqual(mark, kGiven, mark, started);
   }
 
   float inverse_rate, exponent, l1, shrinkage, damping;

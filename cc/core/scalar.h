@@ -20,6 +20,12 @@ TF_SPARSE_HOST_DEVICE inline float Pow(float x, float exponent) { return powf(x,
 // A NaN in `b` comes through.
 TF_SPARSE_HOST_DEVICE inline float Max(float a, float b) { return a > b ? a : b; }
 
+TF_SPARSE_HOST_DEVICE inline bool AnyEqual(float a, float b) { return a == b; }
+
+TF_SPARSE_HOST_DEVICE inline float WhereEqual(float a, float b, float then, float otherwise) {
+  return a == b ? then : otherwise;
+}
+
 }  // namespace tf_sparse
 
 #endif  // TF_SPARSE_CC_CORE_SCALAR_H_

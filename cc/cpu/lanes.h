@@ -60,6 +60,18 @@ struct Lanes {
   }
 
   friend Lanes Max(const Lanes& a, const Lanes& b) { return {a.raw > b.raw ? a.raw : b.raw}; }
+
+  friend bool AnyEqual(const Lanes& a, float b) {
+    const auto equal = a.raw == b;
+    uint64_t words[(N + 1) / 2] = {}, any = 0;
+    std::memcpy(words, &equal, sizeof(equal));
+    for (uint64_t word : words) any |= word;
+    return any != 0;
+  }
+
+  friend Lanes WhereEqual(const Lanes& a, float b, const Lanes& then, const Lanes& otherwise) {
+    return {a.raw == b ? then.raw : otherwise.raw};
+  }
 };
 
 // Covers [begin, end) with calls of body(Lanes<K>{}, offset), for K = N and then ever smaller.
