@@ -10,6 +10,7 @@
 #include "cc/kernels/guarded.h"
 #include "cc/kernels/launch.h"
 #include "cc/kernels/locked_variables.h"
+#include "cc/kernels/turn_kernels.h"
 #include "cc/kernels/write_call.h"
 #include "cc/ops/shapes.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -105,6 +106,8 @@ REGISTER_KERNEL_BUILDER(Name("TfSparseApplyDense").Device("CPU").TypeConstraint<
                         ApplyKernel<GradientForm::kDense>);
 REGISTER_KERNEL_BUILDER(Name("TfSparseWriteRows").Device("CPU"), WriteRowsKernel);
 REGISTER_KERNEL_BUILDER(Name("TfSparseUseHugePages").Device("CPU"), UseHugePagesKernel);
+REGISTER_KERNEL_BUILDER(Name("TfSparseTakeTurn").Device("CPU"), TakeTurnKernel);
+REGISTER_KERNEL_BUILDER(Name("TfSparseEndTurn").Device("CPU"), EndTurnKernel);
 
 }  // namespace
 }  // namespace tf_sparse

@@ -264,5 +264,19 @@ REGISTER_OP("TfSparseWriteRows")
     .Attr("T: {half, bfloat16, float, double, int64}")
     .SetShapeFn(tensorflow::shape_inference::NoOutputs);
 
+// Waits until nobody in this process has a turn at any of the tables, which go by any numbers. The
+// turn lasts until TfSparseEndTurn, or until its tensor is freed. The stock MutexLock would cost a
+// step two changes of thread, and lets a second caller in when one that waits is cancelled.
+REGISTER_OP("TfSparseTakeTurn")
+    .Output("turn: variant")
+    .Attr("tables: list(int)")
+    .SetIsStateful()
+    .SetShapeFn(tensorflow::shape_inference::ScalarShape);
+
+REGISTER_OP("TfSparseEndTurn")
+    .Input("turn: variant")
+    .SetIsStateful()
+    .SetShapeFn(tensorflow::shape_inference::NoOutputs);
+
 }  // namespace
 }  // namespace tf_sparse

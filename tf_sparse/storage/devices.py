@@ -46,6 +46,9 @@ class DeviceMap:
     def device_of(self, shard: int) -> str | None:
         return self.devices[shard % len(self.devices)]
 
+    def note_allocation(self, variable: tf.Variable) -> None:
+        """Is told of each new shard, before anything is written to it."""
+
 
 def placed(device: str | None) -> contextlib.AbstractContextManager[None]:
     """`tf.device`, except that None leaves the caller's choice in force."""

@@ -1,8 +1,10 @@
 """An array whose rows are spread over variables: a stack of tables, or its optimizer state."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 
+import keras
 import tensorflow as tf
 
 from tf_sparse.internals.graphs import compiling_with_xla
@@ -13,6 +15,20 @@ from tf_sparse.storage.key_index import KeyIndex, KeyRules
 from tf_sparse.storage.layout import Layout
 
 FOR_RAW_IDS = "For raw ids of any size, tf_sparse.DynamicEmbedding holds only those that occur."
+
+_numbers = itertools.count()
+
+
+class Trainers(weakref.WeakKeyDictionary[keras.Optimizer, None]):
+    """The optimizers that have updated an array, in the order of their first updates.
+
+    It keeps the one that was entered last alive: a training function may have dropped its optimizer
+    by the time that the model is saved.
+    """
+
+    def __setitem__(self, optimizer: keras.Optimizer, value: None) -> None:
+        self._latest = optimizer
+        super().__setitem__(optimizer, value)
 
 
 class ShardedArray:
@@ -32,6 +48,8 @@ class ShardedArray:
         keys: Sequence[KeyRules] | KeyIndex | None = None,
     ) -> None:
         self.name = name
+        self.number = next(_numbers)  # by which turns.py knows it
+        self.half_written_by: str | None = None  # see turns.py
         self.path = name  # for messages; `Shard.create_all` puts the layer's name in front
         self.layout = layout
         self.row_shape = tuple(row_shape)
@@ -41,6 +59,7 @@ class ShardedArray:
         # Each is called after any write but a step's.
         self.on_write: list[Callable[[], object]] = []
         self.stock_optimizers: weakref.WeakSet[object] = weakref.WeakSet()  # that have written it
+        self.optimizers = Trainers()
         self.variables = {
             shard: self._allocate(shard, trainable, lazily=keys is not None)
             for shard in devices.local_shards(layout.shards)
@@ -78,7 +97,9 @@ class ShardedArray:
             library.use_huge_pages(variable)
             return variable
 
-        return create_plainly(make, self.devices.device_of(shard))
+        variable = create_plainly(make, self.devices.device_of(shard))
+        self.devices.note_allocation(variable)
+        return variable
 
     def require_local(self, action: str, remedy: str) -> None:
         """Raises unless this process can reach every row."""
