@@ -76,9 +76,12 @@ void KeyIndex::Find(Keys keys, int64_t* rows, Team& team) const {
   }
 }
 
-void KeyIndex::Read(Keys keys, const ShardArrays& arrays, bool training, void* found,
+void KeyIndex::Read(Keys keys, const ShardArrays& arrays, bool training, bool marks, void* found,
                     Team& team) const {
-  const RowArray from = arrays.weights, to{found, from.row_bytes};
+  // These bytes are a modest number in every dtype, so a mark survives a cast to half precision.
+  constexpr int kMarkByte = 0x3C;
+  const int64_t mark_bytes = marks ? ElementBytes(arrays.storage) : 0;
+  const RowArray from = arrays.weights, to{found, from.row_bytes + mark_bytes};
   InTasks(keys.count, team, [&](int64_t begin, int64_t end) {
     int64_t places[kTaskKeys];
     FindPlaces(&KeyTable::held, keys, begin, end, places);
@@ -91,29 +94,32 @@ void KeyIndex::Read(Keys keys, const ShardArrays& arrays, bool training, void* f
       }
       const KeyTable& table = tables[keys.Table(i)];
       if (places[i - begin] >= 0) {
-        std::memcpy(to.Row(i), source(i), to.row_bytes);
+        std::memcpy(to.Row(i), source(i), from.row_bytes);
       } else if (training && table.rules.min_count == 1) {
         WriteInitialRow(table, keys.Key(i), arrays, team.isa(), to.Row(i));
       } else {
         std::memset(to.Row(i), 0, to.row_bytes);
+        continue;
       }
+      if (marks) std::memset(to.Row(i) + from.row_bytes, kMarkByte, mark_bytes);
     }
   });
 }
 
+std::vector<int64_t> KeyIndex::Counts(Keys keys) const {
+  std::vector<int64_t> counts;
+  for (const KeyTable& table : tables) counts.push_back(table.held.open() + table.waiting.open());
+  if (keys.words == 1) counts[0] += keys.count;
+  for (int64_t i = 0; keys.words == 2 && i < keys.count; ++i) ++counts[keys.Table(i)];
+  return counts;
+}
+
 std::vector<int64_t> KeyIndex::Excess(Keys keys) const {
-  const auto open_keys = [&] {
-    std::vector<int64_t> counts;
-    for (const KeyTable& table : tables) counts.push_back(table.held.open() + table.waiting.open());
-    return counts;
-  };
   const auto keep_excess = [&](std::vector<int64_t>& counts) {
     for (size_t t = 0; t < tables.size(); ++t) counts[t] *= counts[t] > tables[t].ledger.limit;
   };
   // Usually they would fit even if all were distinct.
-  std::vector<int64_t> at_most = open_keys();
-  if (keys.words == 1) at_most[0] += keys.count;
-  for (int64_t i = 0; keys.words == 2 && i < keys.count; ++i) ++at_most[keys.Table(i)];
+  std::vector<int64_t> at_most = Counts(keys);
   keep_excess(at_most);
   if (*std::max_element(at_most.begin(), at_most.end()) == 0) return at_most;
 
@@ -122,7 +128,7 @@ std::vector<int64_t> KeyIndex::Excess(Keys keys) const {
     if (at_most[keys.Table(i)] > 0) doubtful.Add(keys, i);
   }
   keys = doubtful.Like(keys);
-  std::vector<int64_t> counts = open_keys();
+  std::vector<int64_t> counts = Counts({});
   const std::vector<int64_t> before = counts;
   for (int32_t i : GroupKeys(keys, MakeBuffer<int32_t>(keys.count).get())) {
     const auto is_open_in = [key = keys.Key(i)](const KeySet& set) {
@@ -136,8 +142,8 @@ std::vector<int64_t> KeyIndex::Excess(Keys keys) const {
   return counts;
 }
 
-void KeyIndex::Update(Keys keys, const int64_t* occurrences, bool ends, const ShardArrays& arrays,
-                      int64_t* rows, Team& team) {
+void KeyIndex::Update(Keys keys, const int64_t* occurrences, const std::vector<bool>& ends,
+                      const ShardArrays& arrays, int64_t* rows, Team& team) {
   const auto count_of = [&](int64_t i) {
     return occurrences ? std::clamp<int64_t>(occurrences[i], 0, Stamp::kMaxCount) : 1;
   };
@@ -176,7 +182,7 @@ void KeyIndex::Update(Keys keys, const int64_t* occurrences, bool ends, const Sh
   for (int64_t i = 0; i < absent.count; ++i) newcomer(i).occurrences += count_of(positions[i]);
 
   team.ForEachIf(distinct.count > kTaskKeys && tables.size() > 1, tables.size(),
-                 [&](int64_t t) { tables[t].Admit(newcomers[t], ends); });
+                 [&](int64_t t) { tables[t].Admit(newcomers[t], ends[t]); });
   for (size_t t = 0; t < tables.size(); ++t) {
     std::vector<int64_t> places;
     for (const Newcomer& own : newcomers[t]) {
@@ -185,8 +191,8 @@ void KeyIndex::Update(Keys keys, const int64_t* occurrences, bool ends, const Sh
     Start(t, places, arrays, team);
   }
   for (int64_t i = 0; i < absent.count; ++i) {
-    const int64_t place = newcomer(i).place;
-    rows[positions[i]] = place < 0 ? -1 : tables[absent.Table(i)].rules.first_row + place;
+    const KeyRules& rules = tables[absent.Table(i)].rules;
+    rows[positions[i]] = rules.min_count > 1 ? -1 : rules.first_row + newcomer(i).place;
   }
 }
 

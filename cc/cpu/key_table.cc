@@ -79,7 +79,9 @@ bool KeyTable::Include(const std::vector<int64_t>& keys, std::vector<int64_t>* a
   if (added == nullptr) return true;
   for (const auto& [place, stamp] : present) held.Touch(place, 0);  // so that none is evicted
   MakeRoom(missing.size());
-  for (const auto& [place, stamp] : present) held.Restamp(place, stamp);
+  for (const auto& [place, stamp] : present) {
+    held.Restamp(place, Stamp::Of(std::max(stamp.date(), ledger.clock), stamp.count()));
+  }
   for (int64_t key : missing) {
     Drop(key);
     added->push_back(held.Insert({key, Stamp::Of(ledger.clock, rules.min_count)}));

@@ -45,8 +45,8 @@ class KeyTable {
   // open keys with the newcomers. Unless it `ends`, the next call belongs to the same update.
   void Admit(std::vector<Newcomer>& newcomers, bool ends);
 
-  // Makes distinct keys held without an update, and lists the places that were added. Returns
-  // whether they fit. If they do not, or without a list, it changes nothing.
+  // Makes distinct keys held, as if the last update had touched them, and lists the places that
+  // were added. Returns whether they fit. If they do not, or without a list, it changes nothing.
   bool Include(const std::vector<int64_t>& keys, std::vector<int64_t>* added);
 
   // Whether it is held or waits, the key is forgotten.

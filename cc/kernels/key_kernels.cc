@@ -144,7 +144,7 @@ absl::Status LockToReadKeys(OpKernelContext* context, IndexedVariable* shard, Ke
   return ReadKeys(context->input(1), shard->index().tables.size(), keys);
 }
 
-absl::Status ReadRowsOfKeys(OpKernelContext* context) {
+absl::Status ReadRowsOfKeys(OpKernelContext* context, bool marks) {
   bool training;
   TF_RETURN_IF_ERROR(ReadScalar(context, 2, &training));
   IndexedVariable shard;
@@ -154,11 +154,11 @@ absl::Status ReadRowsOfKeys(OpKernelContext* context) {
     return Refuse("", "the variable has another dtype than the result.");
   }
   tensorflow::TensorShape shape({keys.count});
-  TF_RETURN_IF_ERROR(shape.AddDimWithStatus(shard.weights().dim_size(1)));
+  TF_RETURN_IF_ERROR(shape.AddDimWithStatus(shard.weights().dim_size(1) + marks));
   TF_RETURN_IF_ERROR(AllocateKeptOutput(context, 0, shape));
   if (shape.num_elements() == 0) return absl::OkStatus();
   IntraOpTeam team(context);
-  shard.index().Read(keys, shard.arrays, training, Output<void>(context, 0), team);
+  shard.index().Read(keys, shard.arrays, training, marks, Output<void>(context, 0), team);
   return absl::OkStatus();
 }
 
@@ -172,21 +172,28 @@ absl::Status FindKeys(OpKernelContext* context) {
   return absl::OkStatus();
 }
 
-absl::Status ExcessKeys(OpKernelContext* context) {
+absl::Status ExcessKeys(OpKernelContext* context, bool with_counts) {
   IndexedVariable shard;
   Keys keys;
   TF_RETURN_IF_ERROR(LockToReadKeys(context, &shard, &keys));
-  return SetOutput(context, 0, shard.index().Excess(keys));
+  std::vector<int64_t> result = shard.index().Excess(keys);
+  if (with_counts) {
+    for (int64_t count : shard.index().Counts(keys)) result.push_back(count);
+  }
+  return SetOutput(context, 0, result);
 }
 
 absl::Status AdmitKeys(OpKernelContext* context) {
-  bool ends;
-  TF_RETURN_IF_ERROR(ReadScalar(context, 3, &ends));
   IndexedVariable shard;
   TF_RETURN_IF_ERROR(shard.LockToWrite(context));
   KeyIndex& index = shard.index();
   Keys keys;
   TF_RETURN_IF_ERROR(ReadKeys(context->input(1), index.tables.size(), &keys));
+  const int64_t tables = index.tables.size();
+  const bool by_table = context->input(3).dims() > 0;
+  if (by_table) TF_RETURN_IF_ERROR(Expect(context, 3, Shape({tables})));
+  std::vector<bool> ends;
+  for (int64_t t = 0; t < tables; ++t) ends.push_back(Data<bool>(context->input(3))[t * by_table]);
   const bool counted = context->input(2).NumElements() > 0;
   TF_RETURN_IF_ERROR(Expect(context, 2, Shape({counted ? keys.count : 0})));
   std::vector<int64_t> evicted;
@@ -329,14 +336,32 @@ class PlainKernel : public GuardedKernel {
   absl::Status Run(OpKernelContext* context) const override { return kRun(context); }
 };
 
+// Reads whichever of the boolean attributes the op has.
+absl::Status ReadFlag(OpKernelConstruction* context, bool* flag) {
+  for (const char* name : {"counts", "marks", "only_check", "waiting"}) {
+    if (context->HasAttr(name)) return context->GetAttr(name, flag);
+  }
+  return absl::OkStatus();
+}
+
+template <absl::Status (*kRun)(OpKernelContext*, bool)>
+class FlaggedKernel : public GuardedKernel {
+ public:
+  explicit FlaggedKernel(OpKernelConstruction* context) : GuardedKernel(context) {
+    OP_REQUIRES_OK(context, ReadFlag(context, &flag_));
+  }
+  absl::Status Run(OpKernelContext* context) const override { return kRun(context, flag_); }
+
+ private:
+  bool flag_ = false;
+};
+
 template <absl::Status (*kRun)(TableCall&), bool kWrites>
 class TableKernel : public GuardedKernel {
  public:
   explicit TableKernel(OpKernelConstruction* context) : GuardedKernel(context) {
     OP_REQUIRES_OK(context, context->GetAttr("table", &table_));
-    for (const char* name : {"waiting", "only_check"}) {
-      if (context->HasAttr(name)) OP_REQUIRES_OK(context, context->GetAttr(name, &flag_));
-    }
+    OP_REQUIRES_OK(context, ReadFlag(context, &flag_));
   }
 
   absl::Status Run(OpKernelContext* context) const override {
@@ -387,9 +412,9 @@ TF_SPARSE_KERNEL("TfSparseUniqueKeys", PlainKernel<UniqueKeys>);
 TF_SPARSE_KERNEL("TfSparseKeyOwners", KeyOwnersKernel);
 TF_SPARSE_KERNEL("TfSparseCreateIndex", PlainKernel<CreateIndex>);
 TF_SPARSE_KERNEL("TfSparseAttachState", PlainKernel<AttachState>);
-TF_SPARSE_KERNEL("TfSparseReadKeys", PlainKernel<ReadRowsOfKeys>);
+TF_SPARSE_KERNEL("TfSparseReadKeys", FlaggedKernel<ReadRowsOfKeys>);
 TF_SPARSE_KERNEL("TfSparseFindKeys", PlainKernel<FindKeys>);
-TF_SPARSE_KERNEL("TfSparseExcessKeys", PlainKernel<ExcessKeys>);
+TF_SPARSE_KERNEL("TfSparseExcessKeys", FlaggedKernel<ExcessKeys>);
 TF_SPARSE_KERNEL("TfSparseAdmitKeys", PlainKernel<AdmitKeys>);
 TF_SPARSE_KERNEL("TfSparseClearKeys", TableKernel<ClearKeys, true>);
 TF_SPARSE_KERNEL("TfSparseKeyLedger", TableKernel<KeyLedger, false>);

@@ -69,6 +69,7 @@ REGISTER_OP("TfSparseReadKeys")
     .TF_SPARSE_IDS.Input("training: bool")
     .Output("found: dtype")
     .Attr("dtype: {float, half, bfloat16}")
+    .Attr("marks: bool = false")
     .SetShapeFn(OutputsOfRank<2>);
 
 // Each id's row, or -1.
@@ -77,14 +78,16 @@ REGISTER_OP("TfSparseFindKeys")
     .TF_SPARSE_IDS.Output("rows: int64")
     .SetShapeFn(OutputsOfRank<1>);
 
-// KeyIndex::Excess.
+// KeyIndex::Excess for each table. With `counts`, that is followed by KeyIndex::Counts.
 REGISTER_OP("TfSparseExcessKeys")
     .Input("variable: resource")
     .TF_SPARSE_IDS.Output("excess: int64")
+    .Attr("counts: bool = false")
     .SetShapeFn(OutputsOfRank<1>);
 
-// KeyIndex::Update. `occurrences` may be empty for ones. Returns the rows of the ids that are now
-// held, those ids' positions, and the numbers of the tables that evicted for the first time.
+// KeyIndex::Update. `occurrences` may be empty for ones, and `ends` is a scalar or has an entry for
+// each table. Returns the rows that take a step, their ids' positions, and the numbers of the
+// tables that evicted for the first time.
 REGISTER_OP("TfSparseAdmitKeys")
     .Input("variable: resource")
     .TF_SPARSE_IDS.Input("occurrences: int64")

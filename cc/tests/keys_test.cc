@@ -42,12 +42,14 @@ struct Known {
 // One table's rules, on sorted maps.
 struct Reference {
   void Update(const std::map<int64_t, int64_t>& occurrences, const KeyRules& rules) {
+    if (occurrences.empty()) return;
     ++clock;
     for (const auto& [key, n] : occurrences) {
+      const bool takes_step = held.count(key) || rules.min_count == 1;
       Known known = held.count(key) ? held[key] : waiting[key];
       waiting.erase(key);
       known = {clock, known.count + n, known.since_admission};
-      if (known.count >= rules.min_count) known.since_admission += n;
+      if (takes_step) known.since_admission += n;
       (known.count >= rules.min_count ? held : waiting)[key] = known;
     }
     Trim(held, rules.room, rules.ttl, rules.evicts_by_count);
@@ -100,7 +102,9 @@ void CheckHistory(int64_t room, int64_t min_count, int64_t ttl, bool by_count, i
     }
     if (excess[0] || excess[1]) continue;
     std::vector<int64_t> rows(keys.count);
-    shard.index.Update(keys, nullptr, true, shard.arrays, rows.data(), team);
+    const std::vector<int64_t> counts = shard.index.Counts(keys);
+    shard.index.Update(keys, nullptr, {counts[0] > 0, counts[1] > 0}, shard.arrays, rows.data(),
+                       team);
     for (int64_t row : rows) {
       if (row >= 0) ++shard.state[row];
     }
@@ -141,7 +145,7 @@ TEST(ALookupBesideUpdatesSeesOnlyItsOwnRows) {
     Team team(2, ScheduleOnNewThread);
     std::vector<float> found(asked.count * kWidth);
     const std::shared_lock reading(lock);
-    shard.index.Read(asked, shard.arrays, true, found.data(), team);
+    shard.index.Read(asked, shard.arrays, true, false, found.data(), team);
     return found;
   };
   const std::vector<float> initial = read();  // which no update here changes
@@ -155,7 +159,8 @@ TEST(ALookupBesideUpdatesSeesOnlyItsOwnRows) {
   for (int64_t step = 0; step < 30; ++step) {
     const std::vector<int64_t> batch = Batch(3000, 100000, step % 10);
     const std::unique_lock writing(lock);
-    shard.index.Update({batch.data(), 3000, 2}, nullptr, true, shard.arrays, rows.data(), team);
+    shard.index.Update({batch.data(), 3000, 2}, nullptr, {true, true}, shard.arrays, rows.data(),
+                       team);
   }
   done = true;
   first.join(), second.join();

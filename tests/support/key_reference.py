@@ -29,13 +29,16 @@ class Reference:
         return all(len(self._in_shard(set(keys), shard)) <= limit for shard, limit in shards)
 
     def update(self, keys):
+        if not len(keys):
+            return
         self.clock += 1
         for key, occurrences in collections.Counter(keys).items():
             was_held = key in self.held
             count = occurrences + (self.held.get(key) or self.waiting.pop(key, (0, 0)))[1]
             if was_held or count >= self.min_count:
                 self.held[key] = self.clock, count
-                self.applied[key] = occurrences + was_held * self.applied.get(key, 0)
+                first = occurrences if self.min_count == 1 else 0  # a waiting key read zeros
+                self.applied[key] = self.applied[key] + occurrences if was_held else first
                 self.tallies["admitted"] += not was_held
             else:
                 self.waiting[key] = self.clock, count

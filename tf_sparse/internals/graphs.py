@@ -1,5 +1,7 @@
 """Questions to TensorFlow about the graph that is being traced, and marks on that graph."""
 
+import itertools
+import weakref
 from collections.abc import Callable, Iterator, MutableSet, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -8,9 +10,11 @@ import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context, forwardprop_util, record
-from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils, config
+from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils, config, ops
 from tensorflow.python.ops import gradients_util, handle_data_util
 from tensorflow.python.saved_model import save_context
+
+_gradient_numbers = itertools.count()
 
 
 def compiling_with_xla() -> bool:
@@ -170,6 +174,17 @@ def record_on_tapes(
 ) -> None:
     """Replaces whatever the tapes knew of where the outputs come from."""
     record.record_operation("tf_sparse", list(outputs), list(inputs), backward)
+
+
+def register_while_alive(gradient: Callable[..., Any]) -> str:
+    """Registers a gradient function under a new name, for as long as the caller keeps it alive.
+
+    It takes the gradients of the op's outputs. TensorFlow has no public way to unregister one.
+    """
+    name, weak = f"TfSparseGradient{next(_gradient_numbers)}", weakref.proxy(gradient)
+    tf.RegisterGradient(name)(lambda _, *upstream: weak(*upstream))
+    weakref.finalize(gradient, ops.gradient_registry._registry.pop, name, None).atexit = False
+    return name
 
 
 def hide_variable_behind(handle: tf.Tensor) -> None:

@@ -11,16 +11,15 @@ from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike
 from tf_sparse.cluster.wire import Wire
-from tf_sparse.internals.hooks import LayerHooks
 from tf_sparse.layers import served
 from tf_sparse.layers.dynamic_table import DynamicTable
 from tf_sparse.layers.inputs.features import AnyTensor, Feature
 from tf_sparse.layers.inputs.masks import makes_mask
 from tf_sparse.layers.lookup import StackLookup
 from tf_sparse.layers.penalty import Penalties
+from tf_sparse.layers.stock import StockOptions
 from tf_sparse.layers.table import Table, checked_values
 from tf_sparse.layers.table_set import Stacking, TableSet
-from tf_sparse.ops import library
 from tf_sparse.storage.row_span import TableSpan
 from tf_sparse.transport.stack import Stack
 
@@ -35,7 +34,7 @@ class Input(NamedTuple):
     weights: AnyTensor | None
 
 
-class TableLayer(LayerHooks):
+class TableLayer(StockOptions):
     """A subclass says in `_stacking` which tables are stacked, and where their rows live."""
 
     def __init__(self, tables: Mapping[str, Table], wire_dtype: DTypeLike, **kwargs: Any) -> None:
@@ -43,15 +42,9 @@ class TableLayer(LayerHooks):
         self.wire_dtype = Wire.of(wire_dtype).dtype
         self._tables = TableSet(tables, self.variable_dtype, Wire(self.wire_dtype))
         self._penalties = Penalties()
-        self._declare_support(list(tables.values()))
-
-    def _declare_support(self, tables: Sequence[Table]) -> None:
-        """Takes the options of each feature's table."""
-        self.supports_masking = any(map(makes_mask, tables))
-        # XLA would replace the kernels with the slower portable form, and cannot raise. It also
-        # cannot reach host memory, and would compile anew for each number of ids in ragged bags.
-        plain = all(t.placement == "auto" and t.combiner is None for t in tables)
-        self.supports_jit = plain and library.sees_gpu() and not library.cuda_works()
+        self.supports_masking = any(map(makes_mask, tables.values()))
+        # XLA cannot raise on a bad id, and would replace the kernels with the slower portable form.
+        self.supports_jit = False
 
     def _stacking(self) -> Stacking:
         raise NotImplementedError
@@ -116,19 +109,20 @@ class TableLayer(LayerHooks):
             for name, table, options, ids, weights in inputs
         ]
         if server := served.current():
-            found = zip(given, server.look_up(self.name, tables, given), strict=True)
-            return {own.name: own.output(rows, self.compute_dtype) for (_, own), rows in found}
+            pairs = zip(given, server.look_up(self.name, tables, given), strict=True)
+            return {own.name: own.output(rows, self.compute_dtype) for (_, own), rows in pairs}
         by_stack: dict[Stack, list[Feature]] = defaultdict(list)
         for table, feature in given:
             by_stack[tables.find(table)[0]].append(feature)
         transport, outputs = tables.transport, {}
         parts = [StackLookup(transport, *own, training) for own in by_stack.items()]
-        requests = transport.fetch_ahead([part.lookup for part in parts])
-        for (stack, features), part, request in zip(by_stack.items(), parts, requests, strict=True):
+        requests = iter(transport.fetch_ahead([one for part in parts for one in part.lookups]))
+        for (stack, features), part in zip(by_stack.items(), parts, strict=True):
             trains = self.trainable and features[0].table.trainable
             penalty = self._penalties.of(stack, transport) if trains else None
-            for feature, own in zip(features, part.rows(request, penalty), strict=True):
-                outputs[feature.name] = feature.output(own, self.compute_dtype)
+            found = part.rows([next(requests) for _ in part.lookups], penalty)
+            for feature, rows in zip(features, found, strict=True):
+                outputs[feature.name] = feature.output(rows, self.compute_dtype)
         self._add_losses(self._penalties.take_new())
         return outputs
 

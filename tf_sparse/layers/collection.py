@@ -19,7 +19,7 @@ from tf_sparse.layers.feature import Feature, as_config, options_for
 from tf_sparse.layers.inputs import features as forms
 from tf_sparse.layers.inputs import ids as id_rules
 from tf_sparse.layers.inputs.features import AnyTensor
-from tf_sparse.layers.inputs.masks import mask_of
+from tf_sparse.layers.inputs.masks import makes_mask, mask_of
 from tf_sparse.layers.table import Table
 from tf_sparse.layers.table_set import Stacking
 from tf_sparse.ops.checks import FeatureName
@@ -97,7 +97,7 @@ class DistEmbeddingCollection(TableLayer):
                 )
         super().__init__(tables, wire_dtype, **kwargs)
         object.__setattr__(self, "_features", known)  # untracked, as it holds no weight
-        self._declare_support(list(map(self._table_of, known)))
+        self.supports_masking = any(makes_mask(self._table_of(name)) for name in known)
 
     @property
     def plan(self) -> Plan:

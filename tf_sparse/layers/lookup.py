@@ -8,6 +8,7 @@ import tensorflow as tf
 from tf_sparse.internals import call_stack, graphs
 from tf_sparse.layers.inputs import kernel_bags, portable_bags
 from tf_sparse.layers.inputs.features import Feature
+from tf_sparse.layers.inputs.ids import FlatIds
 from tf_sparse.layers.penalty import RowPenalty
 from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.host import on_host
@@ -17,7 +18,11 @@ from tf_sparse.transport.stack import Lookup, Request, Stack
 
 
 class StackLookup:
-    """One call's features of one stack: first as a request, and then as rows."""
+    """One call's features of one stack: first as requests, and then as rows.
+
+    Our kernels take all the features in one request. In stock ops each has its own, so that a
+    feature which the loss does not use brings no rows into the gradient.
+    """
 
     def __init__(
         self,
@@ -26,31 +31,51 @@ class StackLookup:
         features: Sequence[Feature],
         training: bool | tf.Tensor | None,
     ) -> None:
-        self._transport, self._flat = transport, None
+        self._transport, self._features = transport, features
+        self._flat: list[FlatIds] = []  # of each feature, unless they are fused
         back_end = BackEnd.of_lookup(stack.compute_dtype, stack.shards[0].variable.device)
         needs_rows = stack.regularizer is not None or stack.has_stand_ins
         with on_host(back_end.is_ordinary):
             if back_end is BackEnd.KERNEL and not needs_rows and _may_fuse(features, stack):
-                request = kernel_bags.request_for(features, transport.may_raise_alone)
+                requests = [kernel_bags.request_for(features, transport.may_raise_alone)]
             else:
-                self._flat = portable_bags.FlatFeatures(features, back_end)
-                request = self._flat.request
-        training = training if tf.is_tensor(training) else bool(training)
-        self.lookup = Lookup(stack, request._replace(training=training), back_end)
+                self._flat = [portable_bags.stack_ids_of(feature, back_end) for feature in features]
+                requests = [Request(flat.ids, flat.conditions, flat.present) for flat in self._flat]
+        training = _is_being_trained(stack, training)
+        self.lookups = [Lookup(stack, r._replace(training=training), back_end) for r in requests]
 
-    def rows(self, request: Request, penalty: RowPenalty | None) -> list[tf.Tensor]:
+    def rows(self, requests: Sequence[Request], penalty: RowPenalty | None) -> list[tf.Tensor]:
         """Returns a row for each bag of each feature. Without a combiner, each id is a bag."""
-        (stack, _, back_end), flat = self.lookup, self._flat
+        stack, _, back_end = self.lookups[0]
         with placed(None if back_end is BackEnd.EXPORT else stack.lookup_device):
-            outputs = self._transport.look_up(stack, request, back_end)
-        if flat is None:
-            return outputs
-        (found,) = outputs
+            outputs = [self._transport.look_up(stack, request, back_end) for request in requests]
+        if not self._flat:
+            return outputs[0]
+        found = [rows for (rows,) in outputs]
         if penalty:
-            penalty.add(request, found, back_end)
-        if flat.refused is not None:
-            found = tf.where(flat.refused[:, None], tf.constant(np.nan, found.dtype), found)
-        return flat.pool(found)
+            with on_host(back_end.is_ordinary):
+                joined = portable_bags.joined_request(self._flat)
+            penalty.add(joined, tf.concat(found, 0) if len(found) > 1 else found[0], back_end)
+        return list(map(_pooled, self._features, self._flat, found))
+
+
+def _pooled(feature: Feature, flat: FlatIds, found: tf.Tensor) -> tf.Tensor:
+    if flat.refused is not None:
+        found = tf.where(flat.refused[:, None], tf.constant(np.nan, found.dtype), found)
+    with tf.control_dependencies([found]):  # and so for the conditions
+        return portable_bags.pool(feature, flat, found)
+
+
+def _is_being_trained(stack: Stack, training: bool | tf.Tensor | None) -> bool | tf.Tensor:
+    """Decides what a new key reads. Under a tape the call's `training` does not matter.
+
+    It is often forgotten there, or is False only to hold batch normalisation still.
+    """
+    if not stack.shards[0].trainable:
+        return False
+    if graphs.tape_is_recording():
+        return True
+    return training if tf.is_tensor(training) else bool(training)
 
 
 def _may_fuse(features: Sequence[Feature], stack: Stack) -> bool:

@@ -7,10 +7,9 @@ A loop or a branch that captures a variable also gives it a gradient of the whol
 So there a lookup reads through an alias, and its gradient leaves by way of a `_Mailbox`.
 """
 
-import itertools
-import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import tensorflow as tf
 
@@ -19,10 +18,9 @@ from tf_sparse.ops.keys import ANY_KEY
 from tf_sparse.ops.picked import dense_shape
 from tf_sparse.ops.rows import Gradient, compute_dtype
 
-# From the gradients of the outputs to those of the sources.
-Backward = Callable[[list[Gradient]], Sequence[Gradient | None]]
-
-_numbers = itertools.count()
+# From the gradients of the outputs to those of the sources. Of several outputs, one that the loss
+# does not depend on has None.
+Backward = Callable[[list[Any]], Sequence[Gradient | None]]
 
 
 def attach_gradient(
@@ -45,20 +43,55 @@ def attach_gradient(
     else:
 
         def of_inputs(*upstream: Gradient) -> list[Gradient | None]:
-            return [None] * count + list(backward(list(upstream[:count])))
+            given = [None if count > 1 and _is_filler(g) else g for g in upstream[:count]]
+            return [None] * count + list(backward(given))
 
-        name, weak = f"TfSparseGradient{next(_numbers)}", weakref.proxy(of_inputs)
-        tf.RegisterGradient(name)(lambda _, *upstream: weak(*upstream))
-        with graph.gradient_override_map({"IdentityN": name}):
+        with graph.gradient_override_map({"IdentityN": graphs.register_while_alive(of_inputs)}):
             passed = tf.identity_n([*outputs, *sources])
         passed[0].op.tf_sparse_backward = of_inputs  # so it lives as long as the graph
         results = passed[:count]
         for unused in passed[count:]:
             if unused.dtype == tf.resource:
                 graphs.hide_variable_behind(unused)
-    taped_sources, taped_backward = for_tapes or (sources, backward)
-    graphs.record_on_tapes(results, taped_sources, lambda *g: list(taped_backward(list(g))))
+    _record(outputs, results, *(for_tapes or (sources, backward)))
     return list(results)
+
+
+def _is_filler(gradient: Gradient) -> bool:
+    """Whether `tf.gradients` has made these zeros for an output that had no gradient."""
+    return tf.is_symbolic_tensor(gradient) and gradient.op.type == "ZerosLike"
+
+
+def _record(
+    outputs: Sequence[tf.Tensor],
+    results: Sequence[tf.Tensor],
+    sources: Sequence[tf.Tensor],
+    backward: Backward,
+) -> None:
+    """Tells the tapes that the results, which are the outputs again, come from the sources.
+
+    A tape too makes zeros for an output without a gradient. So each result goes back to its output
+    by a step of its own, which the tape takes only if there is one.
+    """
+    if len(outputs) == 1:
+        graphs.record_on_tapes(results, sources, lambda gradient: list(backward([gradient])))
+        return
+    used: set[int] = set()
+
+    def note(index: int, gradient: Gradient) -> list[Gradient]:
+        used.add(index)
+        return [gradient]
+
+    def of_used(*upstream: Gradient) -> list[Gradient | None]:
+        # Forward mode takes this step alone, when it is recorded.
+        given = [g if i in used or not used else None for i, g in enumerate(upstream)]
+        used.clear()  # a persistent tape may be asked again
+        return list(backward(given))
+
+    graphs.record_on_tapes(outputs, sources, of_used)
+    for index, (output, result) in enumerate(zip(outputs, results, strict=True)):
+        graphs.record_on_tapes([result], [output], partial(note, index))
+    used.clear()
 
 
 def attach_slices(

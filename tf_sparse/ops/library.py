@@ -98,9 +98,8 @@ def cuda_works() -> bool:
     """Ask only where there is a GPU."""
     if problem := _cuda_problem():
         warnings.warn(
-            'On GPUs tf_sparse takes its slower portable form. So `jit_compile="auto"` turns XLA '
-            "on, where a bad id cannot raise, and reads NaN. Pass jit_compile=False to keep the "
-            f"errors. The CUDA kernels are not used, because {problem}",
+            "On GPUs tf_sparse takes its slower portable form. The CUDA kernels are not used, "
+            f"because {problem}",
             stacklevel=2,
         )
     return not problem

@@ -30,6 +30,13 @@ class Picked(NamedTuple):
             scales = None if self.scales is None else tf.gather(self.scales, places)
             return Picked(self.matrices, tf.gather(self.picks, places), scales)
 
+    def zeros_unless(self, kept: tf.Tensor) -> "Picked":
+        """Picks zeros for each row that is not `kept`. A scale of 0 would leave a NaN as it is."""
+        first = self.matrices[0]
+        zeros = tf.zeros([1, tf.shape(first)[-1] if first.shape[-1] is None else first.shape[-1]])
+        with on_host():
+            return Picked([zeros, *self.matrices], tf.where(kept, self.picks + 1, 0), self.scales)
+
     def trimmed(self) -> "Picked":
         """Cuts each matrix, which must have rank 2, down to the picked rows on its own device."""
         sizes = []

@@ -19,6 +19,7 @@ from tf_sparse.optimizers.options import clipping
 from tf_sparse.optimizers.options.constraints import acts_on_each_row, constrain
 from tf_sparse.optimizers.state import StatefulOptimizer, state_of
 from tf_sparse.optimizers.target import Target
+from tf_sparse.storage import turns
 from tf_sparse.storage.devices import placed
 from tf_sparse.transport.update import Delivery, Update
 
@@ -44,16 +45,20 @@ class Writer:
                 conditions += update.conditions()
         # A gradient that needs no check here exists only once an earlier one has passed.
         arrived = [part for update in updates if update.is_sparse for part in update.parts()]
-        with host.on_host():
-            passed = checks.enforce([*conditions, *self.room_conditions(updates)])
-        with tf.control_dependencies([tf.group(arrived, passed)]):
-            for variable, values in delivery.remainders:
-                with placed(variable.device):
-                    rows.write(variable, None, values)
-            self.write(updates, checked=checks_first)
+        stacks = dict.fromkeys(u.target.shard.array for u in updates if u.target.shard is not None)
+        with turns.of_update(list(stacks), after=arrived):
+            updates, has_room = self.survey(updates)
+            with host.on_host():
+                passed = checks.enforce([*conditions, *has_room])
+            with tf.control_dependencies([tf.group(arrived, passed)]):
+                for variable, values in delivery.remainders:
+                    with placed(variable.device):
+                        rows.write(variable, None, values)
+                self.write(updates, checked=checks_first)
 
-    def room_conditions(self, updates: Updates) -> list[checks.Check]:
-        return admission.room_conditions(updates, self._transport)
+    def survey(self, updates: Updates) -> tuple[list[Update[Target]], list[checks.Check]]:
+        """Must come before `write` if there are dynamic tables, whose keys it looks over."""
+        return admission.survey(updates, self._transport)
 
     def write(
         self, updates: Updates, slowdown: tf.Tensor | None = None, checked: bool = True

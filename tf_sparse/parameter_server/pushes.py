@@ -173,7 +173,8 @@ class Pushes:
 
     def _write(self, updates: list[Update[Target]], slowdown: tf.Tensor | None = None) -> None:
         writer = writer_of(self._optimizer)
-        with tf.control_dependencies(checks.enforce(writer.room_conditions(updates))):
+        updates, has_room = writer.survey(updates)
+        with tf.control_dependencies(checks.enforce(has_room)):
             writer.write(self._regularized(updates), slowdown)
 
     def _regularized(self, updates: list[Update[Target]]) -> list[Update[Target]]:

@@ -1,5 +1,6 @@
 """Reads and writes one dynamic table by key, between steps. cc/ops/key_ops.cc has the ops."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -16,6 +17,8 @@ from tf_sparse.storage.sharded_array import ShardedArray
 
 # Sums a tensor over the processes that share a table.
 AddUp: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
+
+_EVICTED = 5  # the place of that tally in a shard's ledger
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,13 @@ class KeyedSpan(TableSpan):
 
     def _local_parts(self, ids: range) -> Iterator[tuple[tf.Variable, range, slice]]:
         raise TypeError(f"'{self.path}' is a dynamic table, whose rows have keys and no order.")
+
+    @property
+    def eviction_warning(self) -> str:
+        return (
+            f"'{self.path}' is full, so new keys now take the rows of old ones. `stats()` counts "
+            "them. If that is not what you want, raise its `capacity` or `min_count`."
+        )
 
     def room(self, shard: int) -> int:
         return len(self.section.rows_of(shard))
@@ -136,12 +146,25 @@ class KeyedSpan(TableSpan):
         return all(self._run("include_keys", s, keys[own], only_check=True) for s, own in parts)
 
     def include(self, keys: np.ndarray) -> None:
-        for shard, own in self._by_shard(keys):
-            self._run("include_keys", shard, keys[own], only_check=False)
+        """Makes the keys held and fresh. In a full shard they take the rows of others."""
+        evicts = False
+        for shard, mask in self._by_shard(keys):
+            before = int(self._run("key_ledger", shard)[_EVICTED])
+            self._run("include_keys", shard, keys[mask], only_check=False)
+            evicts |= int(self._run("key_ledger", shard)[_EVICTED]) > before
+        if evicts:
+            warn_of_first_eviction(self.eviction_warning, self.table_index, self.index.has_evicted)
 
     def drop(self, keys: np.ndarray) -> None:
         for shard, own in self._by_shard(keys):
             self._run("drop_keys", shard, keys[own])
+
+
+def warn_of_first_eviction(message: str, table: int, warned: set[int]) -> None:
+    """Warns once for each table, though each of its shards reports an eviction of its own."""
+    if table not in warned:
+        warned.add(table)
+        warnings.warn(message, stacklevel=1)
 
 
 def spans_of(array: ShardedArray) -> list[TableSpan]:

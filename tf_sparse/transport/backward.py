@@ -39,12 +39,19 @@ def with_gradient(
     graph = graphs.current_graph()
     checks_shapes = not graphs.in_control_flow() and not graphs.compiling_with_xla()
 
-    def backward(upstream: list[Gradient]) -> list[Gradient]:
-        tensors = [tf.convert_to_tensor(gradient) for gradient in upstream]
+    def backward(upstream: list[Gradient | None]) -> list[Gradient]:
+        _require_training(stack, request)
+        tensors = [
+            tf.zeros_like(output) if gradient is None else tf.convert_to_tensor(gradient)
+            for gradient, output in zip(upstream, outputs, strict=True)
+        ]
         checked = _check_shapes(stack.array.path, tensors, outputs) if checks_shapes else []
-        gradients = _slices(stack, receiver, passed, tensors, checked)
-        if request.fetched is not None and graphs.current_graph() is graph:
-            note_trip(gradients[0], stack, request.fetched.trip)
+        used = [gradient is not None for gradient in upstream]
+        kept = passed if all(used) else _of_used_features(passed, tensors, used)
+        gradients = _slices(stack, receiver, kept, tensors, checked)
+        trip = request.fetched.trip if request.fetched and all(used) else None
+        if trip is not None and graphs.current_graph() is graph:
+            note_trip(gradients[0], stack, trip)
         if bags is not None and weighted and rows_found is not None:
             of_each_id = Picked(tensors, bags.numbers).values()
             gradients.append(tf.einsum("ij,ij->i", of_each_id, rows_found()))
@@ -52,6 +59,28 @@ def with_gradient(
 
     scales = [bags.scales] if bags is not None and weighted else []
     return _attach(stack, receiver, outputs, scales, backward)
+
+
+def _require_training(stack: Stack, request: Request) -> None:
+    if stack.array.keys and stack.shards[0].trainable and request.training is False:
+        raise ValueError(
+            f"A lookup in the dynamic table '{stack.array.path}' is being differentiated, but it "
+            "was traced outside any tape, and so reads zeros for new keys. Call the model with "
+            "`training=True` there, or freeze the table with `trainable=False`."
+        )
+
+
+def _of_used_features(request: Request, gradients: list[tf.Tensor], used: list[bool]) -> Request:
+    """Returns the request with the ids of features that the loss does not use marked as absent.
+
+    A gradient of zeros would still bring their rows momentum and weight decay, and admit keys.
+    """
+    assert request.bags is not None
+    shapes = tf.raw_ops.ShapeN(input=gradients)
+    with on_host():
+        bag_counts = [tf.reduce_prod(shape[:-1]) for shape in shapes]
+        features = tf.searchsorted(tf.cumsum(bag_counts), request.bags.numbers, side="right")
+        return request._replace(present=tf.gather(used, features))
 
 
 def _check_shapes(table: str, gradients: list[tf.Tensor], outputs: list[tf.Tensor]) -> list[Any]:
@@ -77,7 +106,7 @@ def with_mapped_gradient(
     """
     absent = stack.array.shape[0]
 
-    def backward(upstream: list[Gradient]) -> list[Gradient]:
+    def backward(upstream: list[Any]) -> list[Gradient]:
         of_rows, of_ids = upstream
         ids = tf.cast(of_ids.indices, tf.int64)
         stacked = Request(ids, [], None if request.present is None else ids < absent)
@@ -120,6 +149,9 @@ def _slices(
             picked = Picked(upstream, bags.numbers, bags.scales)
         else:
             picked = Picked(upstream, tf.range(tf.size(ids)))
+    has_row = None if request.fetched is None else request.fetched.has_row
+    if has_row is not None:
+        picked = picked.zeros_unless(has_row)
     if receiver is None and (len(stack.shards) > 1 or present is not None):
         return _slices_by_shard(stack, ids, present, picked)
     if present is not None:
@@ -127,6 +159,8 @@ def _slices(
             kept = tf.where(present)[:, 0]
             ids = tf.gather(ids, kept)
         return [picked.take(kept).slices(ids, shape)]
+    if has_row is not None:
+        return [picked.slices(ids, shape)]
     if bags is None:
         # The marks must be this lookup's alone, and a tape may give several the same tensor.
         return [vouched_slices(tf.identity(upstream[0]), ids, shape)]

@@ -18,7 +18,7 @@ from tf_sparse.ops.autodiff import handle_for_reading
 from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.host import HOST, on_host
 from tf_sparse.ops.merge import unique
-from tf_sparse.ops.picked import Picked, scales_input
+from tf_sparse.ops.picked import scales_input
 from tf_sparse.ops.rounding import is_half
 from tf_sparse.storage.devices import DeviceMap
 from tf_sparse.storage.row_span import TableSpan
@@ -172,7 +172,9 @@ class Transport(abc.ABC):
 
     def _look_up_rows(self, stack: Stack, request: Request, back_end: BackEnd) -> tf.Tensor:
         wanted, positions = self._wanted(Lookup(stack, request, back_end))
-        found = self._fetch(stack, wanted, back_end).values()
+        wanted = self._with_rows(stack, wanted, back_end)
+        assert wanted.fetched is not None
+        found = wanted.fetched.rows.values()
         (found,) = with_gradient(stack, self._receiver(stack), wanted, [found])
         if positions is None:
             return found
@@ -209,8 +211,9 @@ class Transport(abc.ABC):
                 ids = tf.maximum(ids, 0)
         return request._replace(ids=ids, present=None), positions
 
-    def _fetch(self, stack: Stack, request: Request, back_end: BackEnd) -> Picked:
-        return (request.fetched or self._fetch_all([Lookup(stack, request, back_end)])[0]).rows
+    def _with_rows(self, stack: Stack, request: Request, back_end: BackEnd) -> Request:
+        fetched = request.fetched or self._fetch_all([Lookup(stack, request, back_end)])[0]
+        return request._replace(fetched=fetched)
 
     def _fetch_all(self, lookups: Sequence[Lookup]) -> list[Fetched]:
         """Returns a row for each id, without a gradient. Each distinct one is fetched once."""
@@ -224,12 +227,18 @@ class Transport(abc.ABC):
             places.append(copies)
         wires = [self._wire(lookup.stack) for lookup in lookups]
         fetched = []
-        for lookup, wire, copies, (found, trip) in zip(
+        for (stack, request, _), wire, copies, (found, trip, _) in zip(
             lookups, wires, places, self._fetch_distinct(once, wires), strict=True
         ):
-            dtype = lookup.stack.compute_dtype
+            dtype, has_row = stack.compute_dtype, None
             decoded = [wire.decode(tf.stop_gradient(matrix), dtype) for matrix in found.matrices]
-            fetched.append(Fetched(found.take(copies)._replace(matrices=decoded), trip))
+            found = found.take(copies)
+            if stack.marks_rows(request.training):
+                marks = tf.concat([matrix[:, -1] for matrix in decoded], 0)
+                with on_host():
+                    has_row = tf.gather(tf.not_equal(marks, 0), found.picks)
+                decoded = [matrix[:, :-1] for matrix in decoded]
+            fetched.append(Fetched(found._replace(matrices=decoded), trip, has_row))
         return fetched
 
     def _pool(self, stack: Stack, request: Request, bags: Bags) -> list[tf.Tensor]:
@@ -243,7 +252,9 @@ class Transport(abc.ABC):
         }
         # The gradient of the weights gathers the rows again, which it can from one shard only.
         if not self._pools_in_place(stack) or (bags.weighted and len(stack.shards) > 1):
-            found = self._fetch(stack, request, BackEnd.KERNEL)
+            request = self._with_rows(stack, request, BackEnd.KERNEL)
+            assert request.fetched is not None
+            found = request.fetched.rows
             sums = library.kernels.tf_sparse_pool(found.matrices, found.picks, **common)
             return with_gradient(stack, self._receiver(stack), request, sums, found.values)
 

@@ -19,9 +19,11 @@ def read_rows(
 ) -> tf.Tensor:
     """Outside loops and branches, TensorFlow can differentiate this for a table of fixed size."""
     if shard.array.keys:
-        handle = handle_for_reading(shard.variable)
-        found = library.kernels.tf_sparse_read_keys(handle, rows, training, shard.array.dtype)
-        found.set_shape(rows.shape.concatenate(shard.array.row_shape))
+        handle, stack = handle_for_reading(shard.variable), shard.stack
+        found = library.kernels.tf_sparse_read_keys(
+            handle, rows, training, shard.array.dtype, marks=stack.marks_rows(training)
+        )
+        found.set_shape(rows.shape.concatenate([stack.fetched_width(training)]))
         return found
     if back_end.is_ordinary:
         vouch(rows, shard.shape[0])
@@ -49,10 +51,10 @@ def gather(stack: Stack, request: Request, back_end: BackEnd) -> tf.Tensor:
     with on_host(back_end.is_ordinary):
         positions = stack.split_by_shard(ids, present)
         asked = [tf.gather(ids, own) for own in positions[:-1]]
-    row_shape = stack.array.row_shape
+    width = stack.fetched_width(request.training)
     found = list(map(read, stack.shards, asked))
-    found.append(tf.zeros([tf.size(positions[-1]), *row_shape], stack.array.dtype))
-    return tf.ensure_shape(tf.dynamic_stitch(positions, found), [None, *row_shape])
+    found.append(tf.zeros([tf.size(positions[-1]), width], stack.array.dtype))
+    return tf.ensure_shape(tf.dynamic_stitch(positions, found), [None, width])
 
 
 def gather_at_owners(stack: Stack, request: Request, wire: Wire, back_end: BackEnd) -> Picked:

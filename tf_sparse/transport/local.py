@@ -63,6 +63,8 @@ class LocalTransport(Transport):
         return Wire()
 
     def _look_up_rows(self, stack: Stack, request: Request, back_end: BackEnd) -> tf.Tensor:
+        if stack.marks_rows(request.training):
+            return super()._look_up_rows(stack, request, back_end)
         found = self._gather_here(stack, request, back_end)
         # TensorFlow's own gradient would be rounded to a half-precision table's dtype.
         is_stock = stack.array.dtype == stack.compute_dtype and not stack.array.keys

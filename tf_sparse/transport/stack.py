@@ -40,7 +40,8 @@ class Stack:
     lookup_device: str | None = None  # if lookups must not run on the caller's
     # Whether the regularizer has looked rows up again, which adds to their ids' occurrences.
     has_extra_occurrences: bool = False
-    is_tied: bool = False  # whether `reverse=True` has looked up every id, which does the same
+    # Whether a gradient has come back through `reverse=True`, and has not been applied.
+    is_tied: bool = False
 
     def __post_init__(self) -> None:
         self.index: RowIndex = (HashedIndex if self.array.keys else FixedIndex)(self.array.layout)
@@ -58,7 +59,19 @@ class Stack:
     @property
     def has_stand_ins(self) -> bool:
         """Whether tensors stand in for the shards, as during Keras's `stateless_call`."""
-        return any(shard.value is not shard.variable for shard in self.shards)
+        return any(shard.has_stand_in for shard in self.shards)
+
+    def marks_rows(self, training: bool | tf.Tensor) -> bool:
+        """Whether such a lookup may be differentiated though some keys read zeros.
+
+        Each row that it fetches then has one more element, which is 0 for those keys.
+        """
+        if self.array.keys is None or training is False:
+            return False
+        return training is not True or any(rules.min_count > 1 for rules in self.array.keys.rules)
+
+    def fetched_width(self, training: bool | tf.Tensor) -> int:
+        return self.array.row_shape[0] + self.marks_rows(training)
 
     def nearest_shard(self) -> "StackShard":
         """Returns the first shard on the calling replica's device, if that has any."""
@@ -108,6 +121,7 @@ class Fetched(NamedTuple):
 
     rows: Picked
     trip: object = None  # what the transport wants to know again when it delivers their gradient
+    has_row: tf.Tensor | None = None  # for each id, False if it read zeros for want of a row
 
 
 class Request(NamedTuple):
@@ -117,7 +131,7 @@ class Request(NamedTuple):
     conditions: Sequence[Check]  # the transport enforces them before it reads
     present: tf.Tensor | None = None  # an absent id reads zeros and has no gradient; None: all are
     bags: Bags | None = None  # None asks for a row for each id
-    training: bool | tf.Tensor = False  # whether a dynamic table may show a new key's initial row
+    training: bool | tf.Tensor = False  # whether the table is being trained
     fetched: Fetched | None = None  # by `Transport.fetch_ahead`
 
 

@@ -62,6 +62,8 @@ class Update(NamedTuple, Generic[D]):
     occurrences: tf.Tensor | None = None  # for rows that were merged before they were sent
     checked: bool = False  # whether its ids exist only once all its checks have passed
     by_key: bool = False  # whether its ids are instead keys, which that variable owns
+    # By key: for each table of the stack, whether the whole update has a key for it, in any shard.
+    trained: tf.Tensor | None = None
 
     @property
     def is_sparse(self) -> bool:

@@ -16,26 +16,12 @@ _BLOCK = 256
 _SMALLEST_FLOAT32 = 2.0**-126
 
 
-class FlatFeatures:
-    """Features as one request for a row for each id, and the way from those rows to their bags."""
-
-    def __init__(self, features: Sequence[Feature], back_end: BackEnd) -> None:
-        """No op here can fail on bad input, which is for the request's conditions to report."""
-        self._features = features
-        self._parts = parts = [stack_ids_of(feature, back_end) for feature in features]
-        present = None
-        if any(part.present is not None for part in parts):
-            present = _joined([_presence(part) for part in parts])
-        conditions = [condition for part in parts for condition in part.conditions]
-        self.request = Request(_joined([part.ids for part in parts]), conditions, present)
-        self.refused = None if parts[0].refused is None else _joined([p.refused for p in parts])
-
-    def pool(self, found: tf.Tensor) -> list[tf.Tensor]:
-        with tf.control_dependencies([found]):  # and so for the conditions
-            rows = [found]
-            if len(self._parts) > 1:
-                rows = tf.split(found, tf.stack([tf.size(part.ids) for part in self._parts]))
-            return list(map(pool, self._features, self._parts, rows))
+def joined_request(parts: Sequence[FlatIds]) -> Request:
+    """Returns one request for the ids of several features, without their conditions."""
+    present = None
+    if any(part.present is not None for part in parts):
+        present = _joined([_presence(part) for part in parts])
+    return Request(_joined([part.ids for part in parts]), [], present)
 
 
 def _joined(vectors: list[tf.Tensor]) -> tf.Tensor:
@@ -99,6 +85,7 @@ def _sums_of_blocks(
 
 
 def stack_ids_of(feature: Feature, back_end: BackEnd) -> FlatIds:
+    """No op here can fail on bad input, which is for the result's conditions to report."""
     table, span, values = feature.table, feature.span, values_of(feature.ids)
     if feature.has_keys:
         flat = flatten_keys(values, feature.drops_zero, feature.name)
