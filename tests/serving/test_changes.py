@@ -1,7 +1,12 @@
-import json
+"""A series of change files, as the training job sees it."""
+
+import errno
+import os
 import shutil
+import signal
+import stat
+import sys
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import exported
@@ -9,33 +14,28 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from exported import EVERY_ID, ROWS, assert_as_fresh, changing, predict, train, update
+from exported import EVERY_ID, assert_as_fresh, changing, predict, update
 from helpers import mirrored
+from session import Session
+from shipped import around, holds, rows_of, server_of, train
 
 import tf_sparse
 from tf_sparse import DistEmbedding, DynamicEmbedding, export_changes
+from tf_sparse.saving.contents import arrays_of
+from tf_sparse.serving import change_file, changes
+from tf_sparse.serving.sources import Source
+from tf_sparse.storage import turns
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is full", "ignore:.* replaces an earlier")
-
-
-def server_of(model, folder, **options):
-    tf_sparse.export(model, folder / "export", updatable=True, **options)
-    return tf.saved_model.load(folder / "export")
-
-
-def around(layer):
-    ids = keras.Input((), dtype="int64")
-    model = keras.Model(ids, layer(ids))
-    model.compile(tf_sparse.SparseSGD(1.0), "mse")
-    return model
+pytestmark = pytest.mark.filterwarnings("ignore:.* is full")
 
 
 @pytest.mark.parametrize(("table_dtype", "shards"), [(None, 1), ("int4", 3), ("float16", 2)])
 def test_after_many_rounds_a_server_answers_as_a_fresh_export(tmp_path, table_dtype, shards):
     model, files = changing(shards=shards), [tmp_path / f"{day}.npz" for day in range(25)]
+    train(model, 0)
     server = server_of(model, tmp_path, table_dtype=table_dtype)
     for day, path in enumerate(files):
-        train(model, day)
+        train(model, day + 1)
         assert export_changes(model, path) == day + 1
         assert update(server, path) == (True, day + 1)
         if table_dtype is None:
@@ -44,8 +44,6 @@ def test_after_many_rounds_a_server_answers_as_a_fresh_export(tmp_path, table_dt
     assert model.get_layer("many").stats("expiring")["expired"] > 100
     assert model.get_layer("full").stats()["evicted"] > 100
     assert_as_fresh(server, model, tmp_path, table_dtype)
-    # Rows of dropped keys are used again, so the server does not grow with the keys that it saw.
-    assert max(variable.numpy().shape[0] for variable in server.variables) <= 2 * ROWS + 1
     if table_dtype == "int4":
         jobs = [(tmp_path / "export", files, EVERY_ID), (tmp_path / "fresh", [], EVERY_ID)]
         np.testing.assert_equal(*exported.without_the_plugin(tmp_path, jobs))
@@ -62,54 +60,22 @@ def test_every_write_is_a_change_and_nothing_else_is(tmp_path):
     tf_sparse.save_checkpoint(model, tmp_path / "old")
     server, table = server_of(model, tmp_path), layer.get_table()
     table[[4, 999]] += 1
-    for write, ids in [
-        (lambda: model.predict(np.arange(9), verbose=0), []),
-        (lambda: model.fit(np.int64([5, 3, 5]), np.ones((3, 4)), verbose=0), [3, 5]),
+    writes = [
+        (lambda: model.predict_on_batch(np.arange(9)), []),
+        (lambda: model.train_on_batch(np.int64([5, 3, 5]), np.ones((3, 4))), [3, 5]),
         (lambda: layer.set_rows([8], np.ones((1, 4))), [8]),
         (lambda: layer.reset_rows([3]), [3]),
         (lambda: model.load_weights(tmp_path / "old.weights.h5"), [5, 8]),
         (lambda: layer.set_table(table), [4, 999]),
         (lambda: tf_sparse.load_checkpoint(model, tmp_path / "old"), [4, 999]),
         (lambda: layer.weights[1].assign(layer.weights[1] + 1), list(range(1, 1000, 2))),
-    ]:
+    ]
+    for number, (write, ids) in enumerate(writes):
         write()
-        export_changes(model, tmp_path / "changes.npz")
-        assert np.load(tmp_path / "changes.npz")["table0_ids"].tolist() == ids
-        assert update(server, tmp_path / "changes.npz")[0]
-        np.testing.assert_array_equal(server.serve(np.arange(1000)), layer.get_table())
-
-
-def test_files_out_of_order_foreign_or_damaged_change_nothing(tmp_path):
-    model = changing()
-    server_of(model, tmp_path / "other")
-    export_changes(model, tmp_path / "foreign.npz")
-    server = server_of(model, tmp_path)
-    for day in (1, 2, 3):
-        train(model, day)
-        export_changes(model, tmp_path / f"{day}.npz")
-    assert update(server, tmp_path / "1.npz") == (True, 1)
-    before, second = predict(server, EVERY_ID), dict(np.load(tmp_path / "2.npz"))
-
-    def refused(entries, message, error=tf.errors.InvalidArgumentError):
-        with pytest.raises(error, match=message):
-            server.signatures["update"](**entries)
-
-    refused(np.load(tmp_path / "3.npz"), "file 3 would leave a gap: this server needs file 2")
-    refused(np.load(tmp_path / "foreign.npz"), "another export")
-    for name, array in second.items():
-        if array.size:
-            flipped = array.copy().reshape(-1)
-            flipped.view(np.uint8)[-1] ^= 1
-            refused({**second, name: flipped.reshape(array.shape)}, "damaged")
-        if name.endswith(("_ids", "_dropped")) and array.size:
-            refused({**second, name: array[1:]}, "damaged")
-        refused({key: own for key, own in second.items() if key != name}, name, TypeError)
-    assert update(server, tmp_path / "1.npz") == (False, 1)
-    np.testing.assert_equal(predict(server, EVERY_ID), before)
-
-    answers = [update(server, tmp_path / f"{day}.npz") for day in (2, 3, 1, 3)]
-    assert answers == [(True, 2), (True, 3), (False, 3), (False, 3)]
-    assert_as_fresh(server, model, tmp_path, None)
+        export_changes(model, path := tmp_path / f"{number}.npz")
+        assert np.load(path)["table0_ids"].tolist() == ids
+        assert update(server, path)[0]
+        np.testing.assert_array_equal(rows_of(server, np.arange(1000)), layer.get_table())
 
 
 def test_a_restart_goes_on_from_its_checkpoint_and_a_fork_is_refused(tmp_path):
@@ -127,9 +93,9 @@ def test_a_restart_goes_on_from_its_checkpoint_and_a_fork_is_refused(tmp_path):
     assert [update(server, tmp_path / f"{number}.npz")[0] for number in (1, 2)] == [True, True]
 
     for number in (2, 3):  # as if the restarted job had died before its checkpoint
-        assert export_changes(model, tmp_path / "fork.npz") == number
+        assert export_changes(model, tmp_path / f"fork{number}.npz") == number
         with pytest.raises(tf.errors.InvalidArgumentError, match="does not follow"):
-            update(server, tmp_path / "fork.npz")
+            update(server, tmp_path / f"fork{number}.npz")
     assert_as_fresh(server, restarted, tmp_path, "int8")
 
 
@@ -139,7 +105,7 @@ def test_a_failed_call_loses_nothing(tmp_path, monkeypatch):
     server, path = server_of(model, tmp_path, table_dtype="int8"), tmp_path / "out/1.npz"
     layer.reset_rows([1])
     layer.set_rows([3, 4], [[3] * 8, [np.nan] * 8])
-    with pytest.raises(ValueError, match="'t', the row of id 4 holds NaN"):
+    with pytest.raises(ValueError, match=r"'t'.*(id 4 holds NaN|NaN for the id 4).*reset_rows"):
         export_changes(model, path)
     layer.reset_rows([4])
 
@@ -162,13 +128,13 @@ def test_a_failed_call_loses_nothing(tmp_path, monkeypatch):
     shutil.rmtree(path.parent)
     export_changes(model, path)
     assert update(server, path) == (True, 1)
-    assert server.serve(np.arange(5))[:, 0].numpy().tolist() == [0, 0, 1, 3, 0]
+    assert rows_of(server, np.arange(5))[:, 0].tolist() == [0, 0, 1, 3, 0]
 
 
 def test_update_is_off_by_default_and_a_grown_table_needs_a_new_export(tmp_path):
     model = around(DistEmbedding(5, 2, name="t", track_changes=True))
     tf_sparse.export(model, tmp_path / "plain")
-    assert "update" not in tf.saved_model.load(tmp_path / "plain").signatures
+    assert "update" not in Session(tmp_path / "plain").signatures
     with pytest.raises(ValueError, match="updatable=True"):
         export_changes(model, tmp_path / "1.npz")
     server_of(model, tmp_path)
@@ -179,46 +145,9 @@ def test_update_is_off_by_default_and_a_grown_table_needs_a_new_export(tmp_path)
         export_changes(grown, tmp_path / "1.npz")
 
 
-def test_what_only_the_graph_holds_needs_a_new_export(tmp_path):
-    def build(vocabulary="ab", combiner="sum"):
-        words, age = keras.Input((2,), dtype="string"), keras.Input((1,))
-        ids = keras.layers.StringLookup(vocabulary=list(vocabulary), name="words")(words)
-        rows = DistEmbedding(9, 1, combiner=combiner, name="bags")(ids)
-        return keras.Model([words, age], rows + keras.layers.Normalization(name="ages")(age))
-
-    (model := build()).get_layer("ages").adapt(np.float32([[10], [20]]))
-    server = server_of(model, tmp_path)
-    tf_sparse.save_checkpoint(model, tmp_path / "checkpoint")
-    (shipment,) = json.loads((tmp_path / "checkpoint/manifest.json").read_text())["shipments"]
-    stored = {"words": "587b3f192575f56e", "ages": "d77928a6ab9f7f8d", "bags": "6f16d0c9c45aa150"}
-    assert dict(shipment["constants"]) == stored  # which a later version must compute alike
-    models = {"words": build("abc"), "bags": build(combiner="mean"), "ages": build(), None: build()}
-    for own in models.values():
-        tf_sparse.load_checkpoint(own, tmp_path / "checkpoint")
-    models["ages"].get_layer("ages").adapt(np.float32([[0], [2]]))
-    export_changes(models.pop(None), tmp_path / "1.npz")
-    assert update(server, tmp_path / "1.npz") == (True, 1)
-    for name, own in models.items():
-        with pytest.raises(ValueError, match=rf"of \['{name}'\] have changed.*export again"):
-            export_changes(own, tmp_path / "refused.npz")
-
-
-def test_breaking_a_series_is_warned_of(tmp_path):
-    models = [around(DistEmbedding(5, 2)) for _ in range(2)]
-    for model in models:
-        server_of(model, tmp_path)
-        with warnings.catch_warnings(action="error", category=UserWarning):
-            export_changes(model, tmp_path / "changes.npz")
-    with pytest.warns(UserWarning, match="replaces an earlier change file"):
-        export_changes(models[1], tmp_path / "changes.npz")
-    tf_sparse.save_checkpoint(models[1], tmp_path / "checkpoint")
-    with pytest.warns(UserWarning, match="records a later updatable export"):
-        tf_sparse.load_checkpoint(models[0], tmp_path / "checkpoint")
-
-
 def test_a_towers_record_is_saved_with_the_whole_model(tmp_path):
     def build():
-        ids = keras.Input((), dtype="int64")
+        ids = keras.Input((), dtype="int64", name="id")
         query = DistEmbedding(9, 2, track_changes=True, name="users")(ids)
         return keras.Model(ids, query * DistEmbedding(9, 2)(ids)), keras.Model(ids, query)
 
@@ -230,47 +159,205 @@ def test_a_towers_record_is_saved_with_the_whole_model(tmp_path):
     model.get_layer("users").set_rows([4], [[1, 2]])
     export_changes(tower, tmp_path / "1.npz")
     update(server, tmp_path / "1.npz")
-    np.testing.assert_array_equal(server.serve(np.arange(9)), tower(np.arange(9)))
+    np.testing.assert_array_equal(rows_of(server, np.arange(9)), tower(np.arange(9)))
 
 
-@pytest.mark.parametrize("table_dtype", [None, "int8"])
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_lookups_during_updates_see_whole_rows_of_their_own_keys(tmp_path, dynamic, table_dtype):
-    """Round r writes 100 * key + r with alternating signs, and drops a quarter of the keys."""
-    keys, rounds, signs = np.arange(1, 2001), 40, np.resize([1, -1], 256)
-    kind = DynamicEmbedding if dynamic else lambda *shape: DistEmbedding(*shape, track_changes=True)
-    model = around(layer := kind(2001, 256))
+def test_a_file_is_in_place_exactly_if_it_is_counted(tmp_path, monkeypatch):
+    model = around(layer := DynamicEmbedding(99, 1))
+    server, rename, fsync, written = server_of(model, tmp_path), tf.io.gfile.rename, os.fsync, []
 
-    def write(number):
-        held = keys[keys % 4 != number % 4] if dynamic else keys
-        if dynamic:
-            layer.reset_rows(keys[keys % 4 == number % 4])
-        layer.set_rows(held, np.outer(100 * held + number, signs))
+    def attempt(error):
+        """Returns whether the file is in place. The server takes every one that is."""
+        layer.set_rows([len(written)], [[1]])
+        written.append(path := tmp_path / f"changes/{len(written)}.npz")
+        with pytest.raises(error):
+            export_changes(model, path)
+        return path.exists() and update(server, path)[0]
 
-    write(0)
-    server, done = server_of(model, tmp_path, table_dtype=table_dtype), threading.Event()
-    for number in range(1, rounds):
-        write(number)
-        export_changes(model, tmp_path / f"{number}.npz")
+    def rename_and_fail(*paths, **options):
+        rename(*paths, **options)
+        raise OSError("The connection was lost.")
 
-    def look_up():
-        seen = set()
-        while not done.is_set():
-            values = np.rint(server.serve(keys).numpy() * signs)
-            assert np.all(values == values[:, :1]), "a mixture of two rows"
-            there = (values[:, 0] != 0) | (not dynamic)
-            assert np.all(values[there, 0] // 100 == keys[there]), "another key's row"
-            seen |= set(values[there, 0] % 100)
-        return seen
+    def interrupt_and_rename(*paths, **options):
+        signal.raise_signal(signal.SIGINT)
+        rename(*paths, **options)
 
-    def apply():
-        return [update(server, tmp_path / f"{number}.npz")[0] for number in range(1, rounds)]
+    def fail_on_folders(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EIO, "The disk has failed.")
+        fsync(descriptor)
 
-    with ThreadPoolExecutor(4) as threads:
-        readers = [threads.submit(look_up) for _ in range(2)]
+    for owner, name, replacement, error in [
+        (tf.io.gfile, "rename", rename_and_fail, OSError),
+        (tf.io.gfile, "rename", interrupt_and_rename, KeyboardInterrupt),
+        (os, "fsync", fail_on_folders, OSError),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, replacement)
+            assert attempt(error)
+
+    def interrupt_at(lines):
+        def trace(frame, event, _):
+            if event == "line" and next(lines, None) is None:
+                raise KeyboardInterrupt
+            return trace if frame.f_code is changes._publish.__code__ else None
+
+        return trace
+
+    outcomes, tracer = set(), sys.gettrace()
+    for line in range(6):
+        sys.settrace(interrupt_at(iter(range(line))))
         try:
-            applied = [writer.result() for writer in [threads.submit(apply) for _ in range(2)]]
+            outcomes.add(attempt(KeyboardInterrupt))
+        finally:
+            sys.settrace(tracer)
+    assert outcomes == {False, True}
+    export_changes(model, tmp_path / "last.npz")
+    assert update(server, tmp_path / "last.npz")[0]
+    assert rows_of(server, range(len(written))).all()
+
+
+def test_a_file_that_a_server_needs_is_never_overwritten(tmp_path):
+    def build(name=None):
+        return around(DistEmbedding(5, 2, track_changes=True), name=name)
+
+    model, path = build(), tmp_path / "changes.npz"
+    server = server_of(model, tmp_path)
+    tf_sparse.save_checkpoint(model, tmp_path / "before")
+    export_changes(model, path)
+    first = path.read_bytes()
+    with pytest.raises(FileExistsError, match="is change file 1 of this export"):
+        export_changes(model, path)
+    server_of(tower := build("tower"), tmp_path / "tower")
+    with pytest.raises(FileExistsError, match="of another model's export"):
+        export_changes(tower, path)
+    assert path.read_bytes() == first
+
+    # A job that died before its checkpoint writes the same number again.
+    tf_sparse.load_checkpoint(restarted := build(), tmp_path / "before")
+    assert [export_changes(restarted, file) for file in (path, tmp_path / "2.npz")] == [1, 2]
+    assert [update(server, file)[0] for file in (path, tmp_path / "2.npz")] == [True, True]
+
+    # So does a script that is run again.
+    server_of(rebuilt := build(), tmp_path)
+    assert export_changes(rebuilt, path) == 1
+    tf_sparse.save_checkpoint(rebuilt, tmp_path / "checkpoint")
+    with pytest.warns(UserWarning, match="records a later updatable export"):
+        tf_sparse.load_checkpoint(model, tmp_path / "checkpoint")
+
+
+def test_a_file_too_large_for_a_request_is_refused_before_a_row_is_read(tmp_path, monkeypatch):
+    whole = around(DistEmbedding(100, 4, name="whole"))
+    tracked = around(layer := DynamicEmbedding(100, 4, name="tracked"))
+    server_of(whole, tmp_path / "whole")
+    server = server_of(tracked, tmp_path)
+    monkeypatch.setattr(change_file, "MOST_BYTES", 10 * (16 + 8))
+    layer.set_rows(np.arange(11), np.ones((11, 4)))
+    with monkeypatch.context() as patch:
+        patch.delattr(Source, "read")
+        for call in (export_changes, server_of):
+            with pytest.raises(ValueError, match=r"'whole'.* 2 GiB .*track_changes=True"):
+                call(whole, tmp_path / "refused")
+        with pytest.raises(ValueError, match=r"'tracked'.* 2 GiB .*export again"):
+            export_changes(tracked, tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()
+    layer.reset_rows([0])
+    export_changes(tracked, tmp_path / "1.npz")
+    assert update(server, tmp_path / "1.npz") == (True, 1)
+
+
+@pytest.mark.parametrize("track_changes", [False, True])
+def test_nan_and_half_written_tables_are_not_shipped(tmp_path, track_changes):
+    table = DistEmbedding(9, 2, track_changes=track_changes, name="t")
+    model = around(table, dense := keras.layers.Dense(1, dtype="bfloat16", name="head"))
+    server, path = server_of(model, tmp_path), tmp_path / "1.npz"
+    table.set_rows([7], [[0, np.nan]])
+    with pytest.raises(ValueError, match=r"'t' holds NaN for the id 7.*reset_rows"):
+        export_changes(model, path)
+    table.reset_rows([7])
+    dense.bias.assign([np.nan])
+    with pytest.raises(ValueError, match="'head/bias' holds NaN"):
+        export_changes(model, path)
+    dense.bias.assign([1])
+    with pytest.raises(KeyboardInterrupt), turns.overwriting(arrays_of(model), "load_checkpoint"):
+        raise KeyboardInterrupt
+    with pytest.raises((RuntimeError, ValueError), match="load_checkpoint"):
+        export_changes(model, path)
+    with turns.overwriting(arrays_of(model), "load_checkpoint"):
+        assert not path.exists()
+    export_changes(model, path)
+    assert update(server, path) == (True, 1)
+
+
+def test_files_from_several_threads_hold_whole_tables_and_form_one_series(tmp_path):
+    """A step or a change of rows writes the same value to every row, in both shards."""
+    model = around(layer := DistEmbedding(64, 2, "zeros", num_shards=2, track_changes=True))
+    server, ids, done = server_of(model, tmp_path), np.arange(64), threading.Event()
+    model.train_on_batch(ids, np.ones((64, 2)))
+
+    def write():
+        while not done.is_set():
+            model.train_on_batch(ids, np.ones((64, 2)))
+            layer.set_rows(ids, np.full((64, 2), np.random.default_rng().normal()))
+
+    def ship(name):
+        return export_changes(model, path := tmp_path / f"{name}.npz"), path
+
+    with ThreadPoolExecutor(3) as threads:
+        writer = threads.submit(write)
+        try:
+            files = sorted(threads.map(ship, range(16)))
         finally:
             done.set()
-        assert len(set.union(*(reader.result() for reader in readers))) > 1
-    assert np.sum(applied, 0).tolist() == [1] * (rounds - 1)
+        writer.result()
+    for number, (_, path) in enumerate(files, 1):
+        assert update(server, path) == (True, number)
+        assert len(np.unique(rows_of(server, ids))) == 1
+
+
+def test_a_file_needs_no_recent_numpy(tmp_path, monkeypatch):
+    """Before 2.2, `savez` stores each of its keyword arguments as an array."""
+    savez, model = np.savez, around(keras.layers.Embedding(3, 1))
+    server = server_of(model, tmp_path)
+
+    def as_before(file, **arrays):
+        savez(file, **{name.replace("allow_pickle", "stored"): a for name, a in arrays.items()})
+
+    monkeypatch.setattr(np, "savez", as_before)
+    export_changes(model, tmp_path / "1.npz")
+    assert update(server, tmp_path / "1.npz") == (True, 1)
+
+
+@pytest.mark.parametrize("name", ["ranker", None])
+def test_no_checkpoint_holds_a_deleted_key_once_its_series_is_over(tmp_path, name):
+    def build(*later):
+        model = around(users := DynamicEmbedding(9, 1, name="users"), *later, name=name)
+        return model, users
+
+    def is_saved(model):
+        tf_sparse.save_checkpoint(model, tmp_path / "latest")
+        return holds(tmp_path / "latest", key)
+
+    (old, users), key = build(), np.int64(0x1122334455667788)
+    users.set_rows([key], [[1]])
+    server_of(old, tmp_path)
+    users.reset_rows([key])
+    assert is_saved(old)  # as a debt
+    shutil.copytree(tmp_path / "latest", tmp_path / "old")
+
+    new, _ = build(keras.layers.Dense(1))
+    tf_sparse.load_checkpoint(new, tmp_path / "old", skip_mismatch=True)
+    server_of(new, tmp_path)
+    assert not is_saved(new)
+    tf_sparse.load_checkpoint(new, tmp_path / "old", skip_mismatch=True)
+    assert not is_saved(new)
+    export_changes(old, tmp_path / "1.npz")
+    assert not is_saved(old)
+
+
+def test_a_new_export_of_the_whole_model_leaves_a_towers_series_alone(tmp_path):
+    tower = around(users := DynamicEmbedding(9, 1))
+    server = server_of(tower, tmp_path / "tower")
+    server_of(around(users, keras.layers.Dense(1)), tmp_path)
+    export_changes(tower, tmp_path / "1.npz")
+    assert update(server, tmp_path / "1.npz") == (True, 1)

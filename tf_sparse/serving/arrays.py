@@ -1,12 +1,13 @@
 """The serving form of fixed tables: one array, whatever their sharding."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.ops import checks
 from tf_sparse.ops.host import HOST
 from tf_sparse.serving.encodings import Encoding
 from tf_sparse.serving.report import TableReport
@@ -27,11 +28,11 @@ class ServedArray:
         self.starts: dict[str, int] = {}  # each table's first row, by its name in the layer
         self.size = 0  # in rows
         self.parts: list[tf.Variable] = []
-        self._own: list[tf.Variable] = []  # those that were made for the export
+        self._created: list[tf.Variable] = []  # those that were made for the export
 
     @property
     def variables(self) -> list[tf.Variable]:
-        return self._own or self.parts
+        return self._created or self.parts
 
     def add(self, source: Source) -> None:
         if source.table not in self.starts:
@@ -59,20 +60,19 @@ class ServedArray:
             for own, count, error in zip(self.sources, counts, errors, strict=True)
         ]
 
-    def _allocate(self, rows: int, grows: bool = False) -> None:
+    def _allocate(self, rows: int) -> None:
         stack = self.sources[0].stack
         with stack.processes.together():
             for part in self.encoding.parts if stack.processes.is_chief else []:
                 empty = partial(tf.raw_ops.Empty, shape=[rows, *part.shape], dtype=part.dtype)
-                shape = [None if grows else rows, *part.shape]
                 trainable = part.dtype.is_floating and len(self.encoding.parts) == 1
-                self.parts.append(self._new(empty, shape, trainable and stack.shards[0].trainable))
+                self.parts.append(self._new(empty, trainable and stack.shards[0].trainable))
 
-    def _new(self, value: object, shape: Sequence[int | None], trainable: bool) -> tf.Variable:
+    def _new(self, value: object, trainable: bool) -> tf.Variable:
         name = self.sources[0].stack.array.path
-        make = partial(tf.Variable, value, trainable, name=name, shape=tf.TensorShape(shape))
-        self._own.append(create_plainly(make, HOST))
-        return self._own[-1]
+        make = partial(tf.Variable, value, trainable, name=name)
+        self._created.append(create_plainly(make, HOST))
+        return self._created[-1]
 
     def _write(self, start: int, places: range, parts: list[np.ndarray]) -> None:
         for variable, part in zip(self.parts, parts, strict=True):
@@ -80,7 +80,7 @@ class ServedArray:
 
     def release(self) -> None:
         """Frees the rows now, because a user's `tf.function` may keep a trace that uses them."""
-        for variable in self._own:
+        for variable in self._created:
             nothing = create_plainly(partial(tf.zeros, [0], variable.dtype), HOST)
             tf.raw_ops.AssignVariableOp(resource=variable.handle, value=nothing)
 
@@ -97,6 +97,14 @@ class ServedArray:
         (part,) = self.encoding.parts
         rows = tf.TensorSpec([None if self.tracked else self.size, *part.shape], part.dtype)
         return {"rows": rows, **({"ids": tf.TensorSpec([None], tf.int64)} if self.tracked else {})}
+
+    def conditions(self, changes: Mapping[str, tf.Tensor]) -> list[checks.Check]:
+        """Returns what must hold of this array's entries, which have the right shapes."""
+        if not self.tracked:
+            return []
+        message = [f"The change file is damaged: it has rows beyond the {self.size} of its table."]
+        inside = tf.reduce_all(checks.in_range(changes["ids"], self.size))
+        return [checks.Check(inside, lambda: message)]
 
     def apply(self, changes: Mapping[str, tf.Tensor]) -> tf.Operation:
         if self.tracked:

@@ -9,19 +9,23 @@ tableN_dropped     the keys that a dynamic table no longer holds
 weightN            the Nth weight of the model, if it is not a table
 """
 
+import contextlib
 import io
 import os
-import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.saving import files
+from tf_sparse.saving import files, shipments
+from tf_sparse.saving.manifest import Shipment
+from tf_sparse.serving import blueprint
 
 HEADER = ("export", "number", "previous", "checksum")
+# A file goes to a server in one protobuf message. That has less than 2 GiB, with names and shapes.
+MOST_BYTES = 2**31 - 2**22
 
 gfile = tf.io.gfile
 
@@ -48,24 +52,69 @@ def checksum(entries: Mapping[str, tf.Tensor | np.ndarray]) -> tf.Tensor:
     return tf.bitcast(tf.fingerprint(tf.concat(hashes, 1)), tf.int64)[0]
 
 
-def check_free_to_write(path: str, export: int, number: int) -> None:
+def check_size(sizes: Sequence[tuple[str, int]], are_changes: bool) -> None:
+    """Raises unless the tables and weights of these names and sizes fit into one file.
+
+    `are_changes` says whether the changed rows of tracked tables are among them.
+    """
+    if (total := sum(size for _, size in sizes)) <= MOST_BYTES:
+        return
+    name, largest = max(sizes, key=lambda pair: pair[1])
+    remedy = (
+        "Call tf_sparse.export again, and from then on `export_changes` more often."
+        if are_changes
+        else "Each file holds all of every weight that is not tracked. Give large tables "
+        "track_changes=True or a smaller `table_dtype`, and call tf_sparse.export again."
+    )
+    raise ValueError(
+        f"A change file would have {total / 2**30:.2f} GiB, of which {largest / 2**30:.2f} are for "
+        f"'{name}', and a server takes less than 2 GiB in one request. {remedy}"
+    )
+
+
+def header_of(path: str) -> dict[str, int] | None:
+    """Returns that of the change file at a path, or None if there is no file or another kind."""
+    if not gfile.exists(path):
+        return None
+    with gfile.GFile(path, "rb") as file:
+        try:
+            entries: Mapping[str, np.ndarray] = np.lib.npyio.NpzFile(file)
+        except (zipfile.BadZipFile, tf.errors.InvalidArgumentError):  # if it is very short
+            return None
+        if not entries.keys() >= set(HEADER):
+            return None
+        return {name: int(entries[name]) for name in HEADER}
+
+
+def check_free_to_write(path: str, shipment: Shipment) -> None:
+    """Raises unless the shipment's next file may replace whatever is at the path.
+
+    It may replace the same number of the same export, which a job that died had not yet recorded,
+    and a file of a series that is over.
+    """
     if gfile.isdir(path):
         raise IsADirectoryError(f"{path} is a folder. `export_changes` needs the path of a file.")
     if not gfile.exists(path) or not gfile.stat(path).length:
         return
-    with gfile.GFile(path, "rb") as file:
-        try:
-            older: Mapping[str, np.ndarray] = np.lib.npyio.NpzFile(file)
-        except (zipfile.BadZipFile, tf.errors.InvalidArgumentError):  # if it is very short
-            older = {}
-        if not older.keys() >= set(HEADER):
-            raise FileExistsError(f"{path} exists and is not a change file. Choose another path.")
-        if older["export"] == export and older["number"] < number:
-            warnings.warn(
-                f"{path} replaces an earlier change file of the same export, which a server needs "
-                "when it starts again. Give each file a path of its own.",
-                stacklevel=3,
-            )
+    if (older := header_of(path)) is None:
+        raise FileExistsError(f"{path} exists and is not a change file. Choose another path.")
+    if older["export"] == shipment.export:
+        whose, is_needed = "this export", older["number"] != shipment.number + 1
+    else:
+        others = (record.shipment for record in shipments.all_records())
+        whose = "another model's export"
+        is_needed = any(s.export == older["export"] and not _alike(s, shipment) for s in others)
+    if is_needed:
+        raise FileExistsError(
+            f"{path} is change file {older['number']} of {whose}, which a server needs when it "
+            "starts again. Give each file a different path. No change has been lost."
+        )
+
+
+def _alike(one: Shipment, other: Shipment) -> bool:
+    """Whether one model may be the other, built again."""
+    same_layers = not blueprint.changes(one.layers, other.layers)
+    return same_layers and (one.model_name, one.forms) == (other.model_name, other.forms)
 
 
 class _Stream(io.RawIOBase):
@@ -79,17 +128,17 @@ class _Stream(io.RawIOBase):
         return len(content)
 
 
-def write(path: str, entries: Mapping[str, np.ndarray]) -> None:
-    """The file appears all at once, so a server may watch for it."""
+@contextlib.contextmanager
+def drafted(path: str, entries: Mapping[str, np.ndarray]) -> Iterator[str]:
+    """Writes the file beside its path, and yields where. It is deleted unless it is moved."""
     folder, name = os.path.split(path)
     draft = gfile.join(folder, f".{name}.tf_sparse-draft")
     gfile.makedirs(folder or ".")
     try:
         with gfile.GFile(draft, "wb") as file:
-            np.savez(_Stream(file), allow_pickle=False, **entries)
+            np.savez(_Stream(file), **entries)
         files.flush(draft)
-        gfile.rename(draft, path, overwrite=True)
+        yield draft
     finally:
         if gfile.exists(draft):
             gfile.remove(draft)
-    files.flush(folder or ".")

@@ -1,25 +1,25 @@
-"""The serving form of a dynamic table: its held keys in order, which a stock op searches."""
+"""The serving forms of a dynamic table: its held keys, which stock ops search, and their rows."""
 
+import secrets
 from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.internals.hash_table import HashTable
+from tf_sparse.ops import checks
+from tf_sparse.ops.host import HOST
 from tf_sparse.serving.arrays import ServedArray, scatter
 from tf_sparse.serving.encodings import Encoding
 from tf_sparse.serving.report import TableReport
+from tf_sparse.storage.devices import create_plainly
 from tf_sparse.storage.keyed_span import KeyedSpan
-
-# TensorFlow slices a matrix without a copy only if its rows are multiples of 64 bytes long.
-_ALIGNED = 8
-_NO_ROW = -1
 
 
 class KeyedArray(ServedArray):
-    """The nth key has the nth row. One more, the largest int64, ends every search and has zeros."""
+    """The keys ascend, and the nth has the nth row. One more row has zeros, for any other key."""
 
-    _GROWS = False
     _BYTES_A_KEY = 8
 
     def fill(self) -> list[TableReport]:
@@ -27,127 +27,127 @@ class KeyedArray(ServedArray):
         assert isinstance(source.span, KeyedSpan)
         keys = source.span.keys(source.stack.processes.add_up)
         self.size = len(keys)
-        self._allocate(len(keys) + 1, self._GROWS)
+        self._allocate(len(keys) + 1)
         if self.parts:
-            self._create_index(keys)
+            keys = self._create_index(keys)
             spare = self.encoding.encode(np.zeros([1, self.encoding.width], np.float32))
             self._write(len(keys), range(1), spare)
         error = source.read(keys, self.encoding, partial(self._write, 0))
         size = len(keys) * (self.encoding.row_bytes + self._BYTES_A_KEY)
         return [TableReport(source.name, self.encoding.name, len(keys), size, error)]
 
-    def _create_index(self, keys: np.ndarray) -> None:
-        self._index = self._new(np.append(keys, tf.int64.max), [len(keys) + 1], False)
+    def _create_index(self, keys: np.ndarray) -> np.ndarray:
+        """Takes the keys in ascending order, and returns them in the order of their rows."""
+        self._keys = self._new(np.append(keys, tf.int64.max), False)  # which ends every search
+        return keys
+
+    def _rows_of(self, keys: tf.Tensor) -> tf.Tensor:
+        # Once anything has gathered from the variable itself, each read of it would be a copy.
+        held = self._keys.read_value()
+        places = tf.searchsorted(held, keys, out_type=tf.int64)
+        return tf.where(tf.equal(tf.gather(held, places), keys), places, self.size)
 
     def read(self, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
         """Takes keys."""
-        return self._read_keys(rows) if self.parts else super().read(rows)
-
-    def _read_keys(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
-        # Once anything has gathered from the variable itself, each read of it would be a copy.
-        held = self._index.read_value()
-        places = tf.searchsorted(held, keys, out_type=tf.int64)
-        return super().read(tf.where(tf.equal(tf.gather(held, places), keys), places, self.size))
+        return super().read(self._rows_of(rows) if self.parts else rows)
 
 
 class ChangingKeyedArray(KeyedArray):
-    """The same for an updatable export, where a key keeps its row while others come and go.
+    """The same for an updatable export, where a change file costs only the keys that it names.
 
-    The index has the keys above their rows' numbers, and an update replaces it whole. A lookup may
-    hold the older index while a dropped key's row goes to a new key. So each row records the number
-    of the change file that gave it away, before it is written. A lookup reads that after the row,
-    and takes a row that is newer than itself for absent: which its key then is.
+    A key of the export keeps its row until it is dropped. Then both are erased, and the row is
+    never used again, so no lookup can read another key's. Keys that come later live in a hash
+    table, with their rows. Thus no variable changes its shape, as `TFSMLayer` requires.
+
+    A key could not be erased from a sorted array, so they are in order of their hashes' buckets.
+    If the buckets hold [7, 2], [] and [5], the keys are [7, 2, 5] and the starts [0, 2, 2]. A
+    search compares as many keys from its bucket's start as the largest bucket has.
     """
 
-    _GROWS = True
-    _BYTES_A_KEY = 20
+    _BYTES_A_KEY = 16
 
-    def __init__(self, encoding: Encoding, history: tf.Variable) -> None:
-        """`history` has an entry for the export, and one for each change file that is complete."""
+    def __init__(self, encoding: Encoding, history: object = None) -> None:
         super().__init__(encoding, tracked=True)
-        self._history = history
+        (part,) = encoding.parts
+        self._later = _LaterRows(part)
 
-    def _create_index(self, keys: np.ndarray) -> None:
-        self._index = self._new(
-            lambda: _index_of(keys, tf.range(len(keys), dtype=tf.int64)), [2, None], False
+    def _create_index(self, keys: np.ndarray) -> np.ndarray:
+        # It marks an erased key. It also salts the hash, so that no choice of ids fills one bucket.
+        self._blank = secrets.randbits(63)
+        while self._blank in keys:
+            self._blank = secrets.randbits(63)
+        with tf.device(HOST):
+            buckets = self._buckets_of(tf.constant(keys)).numpy()
+        keys, counts = keys[buckets.argsort()], np.bincount(buckets, minlength=self.size + 1)
+        self._window = max(int(counts.max()), 1)
+        self._starts = self._new(counts.cumsum() - counts, False)
+        self._keys = self._new(np.append(keys, [self._blank] * self._window), False)
+        return keys
+
+    def _buckets_of(self, keys: tf.Tensor) -> tf.Tensor:
+        hashes = tf.fingerprint(tf.bitwise.bitwise_xor(keys, tf.constant(self._blank, tf.int64)))
+        return tf.bitcast(hashes, tf.int64) % (self.size + 1)
+
+    def _rows_of(self, keys: tf.Tensor) -> tf.Tensor:
+        starts = self._starts.sparse_read(self._buckets_of(keys))
+        places = starts[:, None] + np.arange(self._window)
+        matches = tf.equal(self._keys.sparse_read(places), keys[:, None])
+        found = tf.reduce_min(tf.where(matches, places, self.size), 1)
+        return tf.where(tf.not_equal(keys, self._blank), found, self.size)
+
+    def read(self, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """Takes keys. The first trace reads the hash table too, so that the export saves it."""
+        if not self.parts:
+            return self.encoding.decode([self._later.read(rows)]), None
+        keys, rows = rows, self._rows_of(rows)
+        others = tf.where(tf.equal(rows, self.size))
+        stored = tf.tensor_scatter_nd_update(
+            self.parts[0].sparse_read(rows), others, self._later.read(tf.gather_nd(keys, others))
         )
-        self._given_by = self._new(np.zeros(len(keys) + 1, np.int32), [None], False)
-
-    def _read_keys(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
-        next_file = tf.size(self._history.read_value())
-        with tf.control_dependencies([next_file]):
-            rows = _rows_of(self._index.read_value(), keys)
-        held, rows = rows != _NO_ROW, tf.maximum(rows, 0)
-        stored = self.parts[0].sparse_read(rows)
-        with tf.control_dependencies([stored]):
-            held &= self._given_by.sparse_read(rows) < next_file
-        return self.encoding.decode([stored]), held
+        return self.encoding.decode([stored]), None
 
     def change_specs(self) -> dict[str, tf.TensorSpec]:
         return {**super().change_specs(), "dropped": tf.TensorSpec([None], tf.int64)}
 
+    def conditions(self, changes: Mapping[str, tf.Tensor]) -> list[checks.Check]:
+        return []
+
     def apply(self, changes: Mapping[str, tf.Tensor]) -> tf.Operation:
-        """The function orders the ops on each variable. If it fails, it can be run again."""
-        index, keys, number = self._index.read_value(), changes["ids"], tf.size(self._history)
-        rows = _rows_of(index, keys)
-        is_new = tf.equal(rows, _NO_ROW)
-        new_keys = tf.boolean_mask(keys, is_new)
-
-        dropped = _rows_of(index, changes["dropped"])
-        kept = tf.boolean_mask(index, index[1] != _NO_ROW, axis=1)
-        room = tf.size(self._given_by, tf.int64)
-        in_use = tf.tensor_scatter_nd_update(
-            tf.scatter_nd(kept[1, :, None], tf.ones_like(kept[1], tf.int32), [room]),
-            dropped[dropped != _NO_ROW][:, None],
-            tf.zeros_like(dropped[dropped != _NO_ROW], tf.int32),
+        """If this fails half way it can be run again, because a row is erased before its key."""
+        (stored,), dropped, keys = self.parts, changes["dropped"], changes["ids"]
+        gone, rows = self._rows_of(dropped), self._rows_of(keys)
+        gone, exported = gone[gone < self.size], rows < self.size
+        zeros = tf.zeros([tf.size(gone), stored.shape[1]], stored.dtype)  # in every encoding
+        with tf.control_dependencies([scatter(stored, gone, zeros)]):
+            erased = scatter(self._keys, gone, tf.zeros_like(gone) + self._blank)
+        return tf.group(
+            erased,
+            self._later.remove(dropped),
+            scatter(stored, rows[exported], changes["rows"][exported]),
+            self._later.write(keys[~exported], changes["rows"][~exported]),
         )
-        kept = tf.boolean_mask(kept, tf.gather(in_use, kept[1]) > 0, axis=1)
-        wanted = tf.size(new_keys, tf.int64)
-        free = tf.concat([tf.where(tf.equal(in_use, 0))[:, 0], room + tf.range(wanted)], 0)[:wanted]
-
-        needed = tf.size(kept[0], tf.int64) + wanted
-        grown = tf.cond(needed > room, partial(self._grow, needed + needed // 8), tf.no_op)
-        with tf.control_dependencies([grown]):
-            marked = scatter(self._given_by, free, tf.fill([wanted], number))
-        with tf.control_dependencies([marked]):
-            rows = tf.tensor_scatter_nd_update(rows, tf.where(is_new), free)
-            written = scatter(self.parts[0], rows, changes["rows"])
-        with tf.control_dependencies([written]):
-            merged = _merged(kept, tf.stack([new_keys, free]))
-            return self._index.assign(_index_of(*tf.unstack(merged, 2)), read_value=False)
-
-    def _grow(self, room: tf.Tensor) -> tf.Operation:
-        """The new rows are copies of the last, and no key leads to them."""
-        grown: list[tf.Operation] = []
-        for variable in (self.parts[0], self._given_by):  # the second says how many there are
-            last = tf.raw_ops.VariableShape(input=variable.handle, out_type=tf.int64)[0] - 1
-            with tf.control_dependencies(grown):
-                longer = variable.sparse_read(tf.minimum(tf.range(room), last))
-            grown = [variable.assign(longer, read_value=False)]
-        return tf.group(grown)
 
 
-def _index_of(keys: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    padding = [_ALIGNED - tf.size(keys) % _ALIGNED]
-    ends = (tf.fill(padding, tf.constant(value, tf.int64)) for value in (tf.int64.max, _NO_ROW))
-    return tf.reshape(tf.concat([keys, next(ends), rows, next(ends)], 0), [2, -1])
+class _LaterRows:
+    """Encoded rows by key, in a hash table. That has no small dtypes, so it holds their bytes."""
 
+    def __init__(self, part: tf.TensorSpec) -> None:
+        self._dtype, self._width = part.dtype, part.shape[0]
+        self._in_a_word = tf.int32.size // part.dtype.size
+        self._words = -(-self._width // self._in_a_word)
+        absent = np.zeros(self._words, np.int32)
+        self._table = create_plainly(partial(HashTable, tf.int64, tf.int32, absent), HOST)
 
-def _rows_of(index: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
-    places = tf.searchsorted(index[:1], keys[None], out_type=tf.int64)[0]
-    found, rows = tf.unstack(tf.gather(index, places, axis=1), 2)
-    return tf.where(tf.equal(found, keys), rows, tf.constant(_NO_ROW, tf.int64))
+    def read(self, keys: tf.Tensor) -> tf.Tensor:
+        """A key that it lacks reads zeros."""
+        values = tf.bitcast(self._table.lookup(keys), self._dtype)
+        return tf.reshape(values, [-1, self._words * self._in_a_word])[:, : self._width]
 
+    def write(self, keys: tf.Tensor, rows: tf.Tensor) -> tf.Operation:
+        if self._in_a_word > 1:
+            rows = tf.pad(rows, [[0, 0], [0, -self._width % self._in_a_word]])
+            rows = tf.reshape(rows, [-1, self._words, self._in_a_word])
+        return self._table.insert(keys, tf.bitcast(rows, tf.int32))
 
-def _merged(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-    """Both have distinct ascending keys in their first rows, and so has the result."""
-    both = tf.concat([old, new], 1)
-    places = tf.concat(
-        [
-            tf.range(tf.size(own[0]))
-            + tf.searchsorted(tf.concat([other[0], [tf.int64.max]], 0), own[0])
-            for own, other in ((old, new), (new, old))
-        ],
-        0,
-    )
-    return tf.gather(both, tf.math.invert_permutation(places), axis=1)
+    def remove(self, keys: tf.Tensor) -> tf.Operation:
+        return self._table.remove(keys)

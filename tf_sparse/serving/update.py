@@ -1,17 +1,23 @@
 """The endpoint that applies a change file to a running model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse.internals.graphs import opaque
 from tf_sparse.ops import checks
 from tf_sparse.ops.host import HOST
 from tf_sparse.serving import change_file
 from tf_sparse.serving.arrays import ServedArray
 from tf_sparse.serving.change_file import table_entry, weight_entry
 from tf_sparse.storage.devices import create_plainly
+
+Entries = Mapping[str, tf.Tensor]
+
+# Further calls fail at once.
+_MOST_WAITING = 1024
 
 
 def new_history() -> tf.Variable:
@@ -23,21 +29,25 @@ def new_history() -> tf.Variable:
 def endpoint(
     export: int, history: tf.Variable, arrays: Sequence[ServedArray], weights: Mapping[int, Any]
 ) -> Any:
-    """`weights` are the model's other variables, by their positions."""
+    """Returns the function `update`. `weights` are the model's other variables, by position."""
     specs = dict.fromkeys(change_file.HEADER, tf.TensorSpec([], tf.int64))
+    counted_by: dict[str, str] = {}  # an entry of rows, and that of their ids
     for index, array in enumerate(arrays):
-        specs |= {table_entry(index, field): own for field, own in array.change_specs().items()}
+        specs |= {table_entry(index, field): spec for field, spec in array.change_specs().items()}
+        if array.tracked:
+            counted_by[table_entry(index, "rows")] = table_entry(index, "ids")
     for position, weight in weights.items():
         dtype = change_file.stored_dtype(weight.dtype)
         specs[weight_entry(position)] = tf.TensorSpec(weight.shape, dtype)
 
-    def write(entries: Mapping[str, tf.Tensor]) -> tf.Tensor:
-        written = [
-            array.apply(
-                {field: entries[table_entry(index, field)] for field in array.change_specs()}
-            )
+    def by_array(entries: Entries) -> list[tuple[ServedArray, Entries]]:
+        return [
+            (array, {field: entries[table_entry(index, field)] for field in array.change_specs()})
             for index, array in enumerate(arrays)
         ]
+
+    def write(entries: Entries) -> tf.Tensor:
+        written = [array.apply(changes) for array, changes in by_array(entries)]
         for position, weight in weights.items():
             value = entries[weight_entry(position)]
             value = value if value.dtype == weight.dtype else tf.bitcast(value, weight.dtype)
@@ -49,28 +59,78 @@ def endpoint(
         with tf.control_dependencies([counted]):
             return tf.constant(True)
 
-    def update(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        entries = dict(zip(specs, tensors, strict=True))
-        # Updates take turns. TensorFlow frees the lock if this one fails.
-        lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name=f"update_{export}"))
-        with tf.control_dependencies([lock]):
-            known = history.read_value()
-        with tf.control_dependencies(checks.enforce(_conditions(entries, export, known))):
+    def write_if_next(entries: Entries) -> dict[str, tf.Tensor]:
+        known = history.read_value()
+        conditions = _conditions(entries, export, known)
+        conditions += [c for array, changes in by_array(entries) for c in array.conditions(changes)]
+        with tf.control_dependencies(checks.enforce(conditions)):
             is_next = tf.equal(entries["number"], tf.size(known, tf.int64))
             applied = tf.cond(is_next, partial(write, entries), lambda: tf.constant(False))
-        with tf.control_dependencies([applied]):
-            freed = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
-        with tf.control_dependencies([freed]):
-            number = tf.size(known, tf.int64) - 1 + tf.cast(applied, tf.int64)
-            return {"applied": tf.identity(applied), "number": number}
+        number = tf.size(known, tf.int64) - 1 + tf.cast(applied, tf.int64)
+        return {"applied": applied, "number": number}
+
+    def update(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+        entries = _with_checked_shapes(dict(zip(specs, tensors, strict=True)), specs, counted_by)
+        return _in_turn(partial(write_if_next, entries))
 
     named = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in specs.items()]
     return tf.function(update, named, autograph=False)
 
 
-def _conditions(
-    entries: Mapping[str, tf.Tensor], export: int, known: tf.Tensor
-) -> list[checks.Check]:
+def _in_turn(work: Callable[[], Entries]) -> dict[str, tf.Tensor]:
+    """Runs `work`, which returns scalars, once all earlier calls have ended or failed.
+
+    A batching op with one thread and batches of one does that. MutexLock does not: when a waiting
+    call is cancelled, as a server's is at its deadline, it frees the lock that another call holds.
+    """
+
+    @tf.nondifferentiable_batch_function(
+        num_batch_threads=1,
+        max_batch_size=1,
+        batch_timeout_micros=0,
+        max_enqueued_batches=_MOST_WAITING,
+        autograph=False,
+        enable_large_batch_splitting=False,
+    )
+    def as_batch(_: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {name: scalar[None] for name, scalar in work().items()}
+
+    return {name: tf.reshape(batch, []) for name, batch in as_batch(tf.zeros([1])).items()}
+
+
+def _with_checked_shapes(
+    entries: Entries, specs: Mapping[str, tf.TensorSpec], counted_by: Mapping[str, str]
+) -> Entries:
+    """Returns the entries in the shapes of their specs, and raises if one has another.
+
+    A server's session checks no shape. JSON cannot give the sizes that follow a 0, so [0] stands
+    for [0, 8] too.
+    """
+    # TensorFlow would believe the signature's shapes, and fold these checks away.
+    given = {name: opaque(tensor) for name, tensor in entries.items()}
+    shapes, conditions = {}, []
+    for name, spec in specs.items():
+        sizes = spec.shape.as_list()
+        if None in sizes:
+            count = tf.size(given[counted_by.get(name, name)])
+            shapes[name] = tf.stack([count, *sizes[1:]])
+            in_json = tf.where(count > 0, _as_text(shapes[name]), "[0]")
+        else:
+            shapes[name] = tf.constant(sizes, tf.int32)
+            in_json = _as_text(tf.constant(sizes[: sizes.index(0) + 1])) if 0 in sizes else ""
+        found, wanted = _as_text(tf.shape(given[name])), _as_text(shapes[name])
+        message = [f"The change file is damaged: {name} has shape ", found, ", and not ", wanted]
+        fits = tf.equal(found, wanted) | tf.equal(found, in_json)
+        conditions.append(checks.Check(fits, partial(list, [*message, "."])))
+    with tf.control_dependencies(checks.enforce(conditions)):
+        return {name: tf.reshape(given[name], shape) for name, shape in shapes.items()}
+
+
+def _as_text(shape: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.StringFormat(inputs=[shape], summarize=-1)
+
+
+def _conditions(entries: Entries, export: int, known: tf.Tensor) -> list[checks.Check]:
     number, last = entries["number"], tf.size(known, tf.int64) - 1
     is_repeat = number <= last
     same_line = tf.equal(
