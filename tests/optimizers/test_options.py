@@ -19,7 +19,15 @@ from helpers import (
 )
 from reference import Reference
 
-from tf_sparse import DistEmbedding, LossScaleOptimizer, SparseAdagrad, SparseAdam, SparseSGD
+from tf_sparse import (
+    DistEmbedding,
+    DistEmbeddingCollection,
+    LossScaleOptimizer,
+    SparseAdagrad,
+    SparseAdam,
+    SparseSGD,
+    Table,
+)
 
 OPTIONS = {
     "plain": {},
@@ -141,6 +149,32 @@ def test_table_with_no_gradient_or_an_empty_one_stays(name, mode):
         step([None, slices([], np.zeros((0, 2))), tf.ones([3, 2])])
     np.testing.assert_array_equal(variables[:2], 1)
     assert np.all(variables[2] < 1)
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist", "ignore:.*whole table")
+@pytest.mark.parametrize("constraint", [keras.constraints.UnitNorm(axis) for axis in (0, 1)])
+@pytest.mark.parametrize("name", ["global_clipnorm", "accumulation", "ema_overwrite"])
+def test_a_resting_table_of_a_collection_stays(name, constraint):
+    tables = {name: Table(5, 2, embeddings_constraint=constraint) for name in ("busy", "resting")}
+    layer = DistEmbeddingCollection(tables)
+    before = layer.get_table("resting")
+    optimizer = LossScaleOptimizer(SparseAdam(0.1, l2=0.1, **OPTIONS[name]))
+    for _ in range(4):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(layer({"busy": [1]})["busy"])
+        optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+    optimizer.finalize_variable_values(layer.weights)
+    np.testing.assert_array_equal(layer.get_table("resting"), before)
+
+
+def test_a_frozen_table_is_not_overwritten_by_its_average():
+    layer, optimizer = DistEmbedding(2, 1, weights=np.ones((2, 1))), SparseSGD(use_ema=True)
+    for _ in range(2):
+        optimizer.apply([slices([0], [[1.0]])], layer.weights)
+    layer.set_table([[5.0], [6.0]])
+    layer.trainable = False
+    optimizer.finalize_variable_values(layer.trainable_weights)
+    np.testing.assert_array_equal(layer.get_table(), [[5], [6]])
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")

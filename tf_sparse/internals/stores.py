@@ -1,8 +1,15 @@
-"""Looks around in the file behind the store that Keras hands to `load_own_variables`."""
+"""Reads what Keras and TensorFlow keep to themselves about a file that is in use."""
 
 import posixpath
 import re
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
+
+from keras.src.saving import saving_lib
 
 from tf_sparse.internals.models import default_name
 
@@ -34,3 +41,23 @@ class Entry:
 def saved_name(store: Any) -> str:
     """Returns the name of the layer or optimizer that wrote the entry, if the file has it."""
     return getattr(getattr(store, "_h5_entry_group", None), "attrs", {}).get("name", "")
+
+
+def restore_number(variable: Any) -> int:
+    """Returns a number that is the same for all that one `tf.train.Checkpoint.restore` writes."""
+    return variable._update_uid
+
+
+def running_file_operation() -> Callable[[], bool] | None:
+    """Returns a function by which any thread can ask if the calling save or load still runs.
+
+    It returns None unless the caller is inside Keras's saving or loading of a file.
+    """
+    thread = threading.get_ident()
+
+    def frames() -> list[FrameType]:
+        innermost = sys._current_frames().get(thread)
+        return [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+
+    of_keras = [f for f in frames() if f.f_globals.get("__name__") == saving_lib.__name__]
+    return (lambda: of_keras[-1] in frames()) if of_keras else None

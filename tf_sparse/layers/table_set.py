@@ -135,5 +135,7 @@ class TableSet:
         if table.weights is None:
             initializer.fill()
         else:
-            span.write(table.weights)
+            span.check_range(np.asarray(table.weights))
+            with span.given():
+                span.write(table.weights)
             table.weights = None

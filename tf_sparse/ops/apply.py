@@ -58,6 +58,32 @@ def apply(
     )
 
 
+class _Descent:
+    """Plain gradient descent, as a `Rule`."""
+
+    name = "sgd"
+    hyperparameters = ()
+
+    def update(
+        self, g: tf.Tensor, w: tf.Tensor, state: list[tf.Tensor], learning_rate: tf.Tensor
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        return w - g * tf.cast(learning_rate, g.dtype), []
+
+
+def write_rounded(
+    variable: tf.Variable, ids: tf.Tensor | None, values: tf.Tensor, rounding: tf.Tensor | None
+) -> tf.Operation | None:
+    """Writes distinct rows, or all. With a `rounding` key it rounds them as a step does.
+
+    It takes a step of the whole difference, so that the noise is the same under any sharding.
+    """
+    if rounding is None:
+        return rows.write(variable, ids, values)
+    difference = tf.cast(rows.read(variable, ids), tf.float32) - tf.cast(values, tf.float32)
+    gradient = difference if ids is None else tf.IndexedSlices(difference, ids)
+    return apply(Step(_Descent(), 1.0, rounding=rounding, checked=True), variable, [], gradient)
+
+
 def apply_kernel(
     step: Step, variable: tf.Variable, states: Sequence[tf.Variable], gradient: rows.Gradient
 ) -> tf.Operation | None:

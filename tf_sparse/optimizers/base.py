@@ -11,11 +11,12 @@ from tf_sparse.cluster import compression as compressions
 from tf_sparse.internals import call_stack
 from tf_sparse.ops.apply import Rule
 from tf_sparse.ops.rows import Gradient, no_slices
+from tf_sparse.optimizers.options.averaging import check_swappable
 from tf_sparse.optimizers.options.loss_scale import LossScaleOptimizer
 from tf_sparse.optimizers.state import StatefulOptimizer
 from tf_sparse.optimizers.target import Target, is_table
-from tf_sparse.optimizers.writer import Writer, warn_once
-from tf_sparse.storage.devices import placed
+from tf_sparse.optimizers.writer import Writer, overwrite_with_averages, warn_once
+from tf_sparse.storage import given_rows, turns
 from tf_sparse.storage.shard import Weight, name_of, shards_of
 from tf_sparse.transport.stack import stack_of
 from tf_sparse.transport.update import DeliveryOptions, WeightGradient
@@ -94,14 +95,20 @@ class SparseOptimizer(StatefulOptimizer):
         options = DeliveryOptions(
             self.duplicates == "mean", self.compression, self.loss_scale_factor or 1.0
         )
+        _record_training(self, weights)
         transport.deliver(weights, options, writer_of(self).check_and_write)
 
     def finalize_variable_values(self, var_list: Sequence[Weight] | None) -> None:
         """With `use_ema`, overwrites the variables with their averages, as `fit` does last."""
-        for target in self._state.all_targets():
-            if target.average:
-                with placed(target.device):
-                    target.average.overwrite_weights()
+        if not self.use_ema:
+            return
+        if not tf.executing_eagerly():
+            overwrite_with_averages(self)
+            return
+        with turns.between_steps(self._state.tables()):
+            self._state.transport.finish_steps()
+            with turns.uninterrupted():
+                overwrite_with_averages(self)
 
     def build(self, var_list: Sequence[Weight]) -> None:
         tables = [variable for variable in var_list if is_table(variable)]
@@ -116,6 +123,9 @@ class SparseOptimizer(StatefulOptimizer):
                 raise ValueError(f"{start} cannot check a dynamic table's gradient. {remedy}")
             if tables:
                 warn_once(self, f"{start} allocates a whole table at every step. {remedy}")
+        if self.use_ema and _fit_swaps_averages():  # which would fail only after an epoch
+            for variable in var_list:
+                check_swappable(variable)
         super().build(var_list)
         for table in tables:
             if getattr(table, "regularizer", None):
@@ -174,11 +184,14 @@ def gradients_by_weight(
         stack = stack_of(weight)
         if stack and not stack.array.keys and any(isinstance(g, tf.Tensor) for g in own):
             warn_once(optimizer, _DENSE_GRADIENT.format(name_of(weight)))
-        if stack and stack.is_tied and optimizer.duplicates == "mean":
-            raise ValueError(
-                f"'{name_of(weight)}' is called with `reverse=True`, so its gradient has no number "
-                'of occurrences for duplicates="mean" to divide by. Use duplicates="sum".'
-            )
+        if stack and stack.is_tied:
+            stack.is_tied = False  # the next backward pass through the logits sets it again
+            if optimizer.duplicates == "mean":
+                raise ValueError(
+                    f"'{name_of(weight)}' is called with `reverse=True`, so its gradient has no "
+                    'number of occurrences for duplicates="mean" to divide by. Use '
+                    'duplicates="sum".'
+                )
         targets = [target for shard in shards for target in optimizer._targets(shard)]
         result.append(WeightGradient(weight, own, targets))
     return result
@@ -187,3 +200,20 @@ def gradients_by_weight(
 def _is_stock_loss_scaler(optimizer: keras.Optimizer) -> bool:
     is_scaler = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     return is_scaler and not isinstance(optimizer, LossScaleOptimizer)
+
+
+def _fit_swaps_averages() -> bool:
+    given = call_stack.variable_of_fit("callbacks")
+    callbacks = keras.tree.flatten(getattr(given, "callbacks", given))
+    return any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in callbacks)
+
+
+def _record_training(optimizer: SparseOptimizer, weights: Sequence[WeightGradient[Target]]) -> None:
+    """Tells each table of its optimizer, so that a checkpoint can find that."""
+    trained = optimizer._state.trained
+    for stack in (stack_of(gradient.weight) for gradient in weights):
+        if stack and stack not in trained:
+            *_, outermost = optimizer, *call_stack.calling_optimizers()
+            stack.array.optimizers[outermost] = None
+            given_rows.note_training(stack.array)
+            trained.add(stack)

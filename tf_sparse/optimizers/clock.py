@@ -1,10 +1,12 @@
 """The scalars that a step reads from its optimizer."""
 
+import enum
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from tf_sparse.ops import host
+from tf_sparse.ops.rounding import is_half
 from tf_sparse.optimizers.state import StatefulOptimizer
 from tf_sparse.optimizers.target import Target
 
@@ -40,3 +42,26 @@ class Clock(NamedTuple):
 def divides(period: int, count: tf.Tensor) -> tf.Tensor:
     with host.on_host():
         return tf.equal(tf.cast(count, tf.int64) % period, 0)
+
+
+class Writing(enum.IntEnum):
+    """The writes of one step, each of which must round with noise of its own."""
+
+    RULE = 0
+    CONSTRAINT = 1 << 24
+    AVERAGE = 2 << 24
+
+
+def rounding_key(target: Target, step: tf.Tensor, writing: Writing) -> tf.Tensor | None:
+    """Returns the key for stochastic rounding, or None for a variable that needs none.
+
+    It has no state, so a resumed run rounds as an uninterrupted one does.
+    """
+    if not is_half(target.variable.dtype):
+        return None
+    # A collection goes by its shards' rows, which are the same for all copies of a table.
+    ids = None if target.shard is None else target.shard.held_ids
+    first, stride = (ids.start, ids.step) if isinstance(ids, range) else (0, 1)
+    with host.on_host():
+        seed = target.weight_index + writing.value
+        return tf.stack([seed, tf.cast(step - 1, tf.int64), first, stride])

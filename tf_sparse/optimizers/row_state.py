@@ -1,41 +1,84 @@
 """Keeps an optimizer's state in step with rows that a user changes between steps."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import tensorflow as tf
 
 from tf_sparse.optimizers.options.averaging import MovingAverage
+from tf_sparse.optimizers.target import Slot
+from tf_sparse.storage import given_rows
 from tf_sparse.storage.devices import placed
+from tf_sparse.storage.key_index import KEY
 from tf_sparse.storage.keyed_span import KeyedSpan, spans_of
-from tf_sparse.storage.row_span import RowSpan, TableSpan, pieces
+from tf_sparse.storage.row_span import TableSpan, as_tensor, piece_length, pieces
 from tf_sparse.storage.sharded_array import ShardedArray
 
 
 @dataclass(eq=False)
 class StackState:
-    """All that one optimizer keeps for one stack."""
+    """All that one optimizer keeps for one stack. It is a `given_rows.Follower`."""
 
     weights: ShardedArray
-    arrays: list[tuple[ShardedArray, float]] = field(default_factory=list)  # with initial values
+    arrays: list[tuple[ShardedArray, Slot]] = field(default_factory=list)
     averages: list[MovingAverage] = field(default_factory=list)
 
-    def before_rows_change(self, table_index: int, ids: np.ndarray) -> None:
-        """An average counts on its row having stayed as it is since the average's date."""
-        for variable, rows, _ in spans_of(self.weights)[table_index].local_rows(ids):
+    def came_with(self, load: object) -> bool:
+        return any(given_rows.of(array).last_load == load for array, _ in self.arrays)
+
+    def before_rows_change(self, table_index: int, ids: np.ndarray | None) -> None:
+        """Updates the rows' averages, which count on a row having stayed as it is."""
+        if not self.averages:
+            return
+        for variable, rows in _rows_in_pieces(spans_of(self.weights)[table_index], ids):
             for average in self.averages:
                 if average.weights is variable:
                     with placed(variable.device):
-                        average.catch_up(tf.constant(rows))
+                        average.catch_up(rows)
 
-    def before_given(self, span: RowSpan) -> None:
-        for table in [span] if isinstance(span, TableSpan) else spans_of(self.weights):
-            if self.averages and not isinstance(table, KeyedSpan):
+    def start_from_rows(self, table_index: int, ids: np.ndarray | None) -> None:
+        """Tells a rule that computes weights from its state that these rows were given."""
+        for array, slot in self.arrays:
+            if slot.given_value is not None:
+                _fill(spans_of(array)[table_index], ids, slot.given_value)
+
+    def start_from_earlier_rows(self) -> None:
+        """Calls `start_from_rows` for all that was given before the optimizer was built."""
+        if all(slot.given_value is None for _, slot in self.arrays):
+            return
+        given = given_rows.of(self.weights)
+        for table in spans_of(self.weights):
+            index = table.table_index
+            if given.trained or isinstance(table, KeyedSpan):  # which starts with no keys
+                self.start_from_rows(index, None)
+            elif index in given.whole or index in given.exceptions:
                 for piece in pieces(*table.shape):
-                    self.before_rows_change(table.table_index, np.arange(piece.start, piece.stop))
+                    self.start_from_rows(index, given.among(index, piece))
 
     def reset_rows(self, table_index: int, ids: np.ndarray) -> None:
-        for array, value in self.arrays:
-            spans_of(array)[table_index].write_ids(
-                ids, np.full((len(ids), *array.row_shape), value)
-            )
+        for array, slot in self.arrays:
+            _fill(spans_of(array)[table_index], ids, slot.initial_value)
+
+
+def _rows_in_pieces(
+    table: TableSpan, ids: np.ndarray | None
+) -> Iterator[tuple[tf.Variable, tf.Tensor]]:
+    if ids is not None:
+        for piece in pieces(len(ids), *table.shape[1:]):
+            for variable, rows, _ in table.local_rows(ids[piece.start : piece.stop]):
+                yield variable, tf.constant(rows)
+    elif not isinstance(table, KeyedSpan):  # whose state starts afresh when it is replaced
+        for variable, run in table.local_pieces():
+            yield variable, as_tensor(run)
+
+
+def _fill(table: TableSpan, ids: np.ndarray | None, value: float) -> None:
+    if ids is not None:
+        table.write_ids(ids, np.broadcast_to(value, (len(ids), *table.shape[1:])))
+    elif isinstance(table, KeyedSpan):
+        for shard in table.local_shards:
+            for records in table.records(shard, piece_length(*table.shape[1:])):
+                _fill(table, records[:, KEY], value)
+    else:
+        table.fill(value)

@@ -1,10 +1,8 @@
 """Creates, saves and loads an optimizer's state."""
 
-import weakref
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -12,64 +10,29 @@ import tensorflow as tf
 
 from tf_sparse.cluster.allocator import keep_freed_memory
 from tf_sparse.cluster.compression import Compression, keeps_remainders
-from tf_sparse.cluster.remainder import Remainder
 from tf_sparse.internals.hooks import OptimizerHooks
+from tf_sparse.internals.stores import saved_name
 from tf_sparse.ops import library
 from tf_sparse.ops.rows import Candidates, compute_dtype
 from tf_sparse.optimizers.options.accumulation import Accumulator
 from tf_sparse.optimizers.options.averaging import CurrentAverages, MovingAverage
-from tf_sparse.optimizers.row_state import StackState
+from tf_sparse.optimizers.records import State
 from tf_sparse.optimizers.target import Slot, Target, is_table
-from tf_sparse.storage import keras_store
+from tf_sparse.storage import keras_store, table_patterns
 from tf_sparse.storage.devices import DeviceMap, create_plainly, placed
 from tf_sparse.storage.layout import Layout
 from tf_sparse.storage.partition import Partition
-from tf_sparse.storage.row_span import RowSpan, followers_of
+from tf_sparse.storage.row_span import RowSpan
 from tf_sparse.storage.shard import Shard, Weight, backing, name_of, shards_of, without_later_shards
 from tf_sparse.storage.sharded_array import ShardedArray
-from tf_sparse.transport.base import Transport
 from tf_sparse.transport.choice import current_transport
-from tf_sparse.transport.stack import Stack, stack_of
-
-
-class PendingGradients(Protocol):
-    """Gradients that wait outside the optimizer, and that no checkpoint holds."""
-
-    def forget(self) -> None: ...
-
-
-@dataclass
-class State:
-    """One optimizer's records. Keras and TensorFlow would search plain containers for variables."""
-
-    transport: Transport
-    targets: dict[Hashable, list[Target]] = field(default_factory=dict)  # by `variable_key`
-    arrays: list[keras.Variable] = field(default_factory=list)
-    stacks: dict[Stack, StackState] = field(default_factory=dict)
-    warnings: set[str] = field(default_factory=set)
-    pending: weakref.WeakSet[PendingGradients] = field(default_factory=weakref.WeakSet)
-
-    def of_stack(self, stack: Stack) -> StackState:
-        state = self.stacks.setdefault(stack, StackState(stack.array))
-        stack.optimizer_states.add(state)
-        followers_of(stack.array).add(state)
-        return state
-
-    def all_targets(self) -> list[Target]:
-        return [target for targets in self.targets.values() for target in targets]
-
-    def forget_unsent(self) -> None:
-        """Drops gradients of weights that a checkpoint is about to replace."""
-        for gradients in self.pending:
-            gradients.forget()
-        for variable in self.arrays:
-            if isinstance(variable, Remainder):
-                variable.assign(tf.zeros(variable.shape, variable.dtype))
+from tf_sparse.transport.stack import stack_of
 
 
 class StatefulOptimizer(OptimizerHooks):
     """Keras sees one variable for each stack and each state array, whatever the sharding."""
 
+    stock_name: ClassVar[str]  # what Keras calls its optimizer of the same rule, in lower case
     compression: Compression | None
     duplicates: str
     l2: float
@@ -93,6 +56,8 @@ class StatefulOptimizer(OptimizerHooks):
         if self._state.transport.steps_run_here:
             keep_freed_memory()
         weights = without_later_shards(variables)
+        for shard in (weight for weight in weights if isinstance(weight, Shard)):
+            table_patterns.check_optimizer_map(self, shard.array, shard.path)
         with tf.init_scope(), self._state.transport.scope():
             super().build(weights)
             for index, weight in enumerate(weights):
@@ -138,6 +103,7 @@ class StatefulOptimizer(OptimizerHooks):
         remainders = self._remainders(weight)
         if stack:
             self._state.of_stack(stack).averages += averages
+            self._state.of_stack(stack).start_from_earlier_rows()
         for i, variable in enumerate(_plain_variables(weight)):
             if table and not stack:
                 library.use_huge_pages(variable)
@@ -151,7 +117,7 @@ class StatefulOptimizer(OptimizerHooks):
                 weight_index=index,
                 is_table=table,
                 states=[state[i] for state in states],
-                decays=self.decays(weight),
+                decays=self._decays_by_table(weight),
                 constraint=weight.constraint,
                 accumulator=accumulators[i] if accumulators else None,
                 average=averages[i] if averages else None,
@@ -159,11 +125,17 @@ class StatefulOptimizer(OptimizerHooks):
             key = self.variable_key(stack.shards[i] if stack else weight)
             self._state.targets.setdefault(key, []).append(target)
 
+    def _decays_by_table(self, weight: Weight) -> tuple[bool, ...]:
+        if not (isinstance(weight, Shard) and self.decays(weight)):
+            return (self.decays(weight),)
+        return tuple(not named for named in table_patterns.excluded_from_decay(self, weight.array))
+
     def _accumulators(self, index: int, weight: Weight) -> list[Accumulator]:
         if not self.gradient_accumulation_steps:
             return []
         self._state.transport.check_accumulation()
         counts = self._add_slot(weight, Slot.of_counts("gradient_count"))
+        self._state.only_ours.append(counts)
         # A list of touched rows is safe only if loading the counts can say that it is out of date.
         listed = isinstance(counts, Shard)
         arrays = map(_plain_variables, (self.gradient_sums()[index], counts))
@@ -179,6 +151,7 @@ class StatefulOptimizer(OptimizerHooks):
         if not self.use_ema:
             return []
         dates = self._add_slot(weight, Slot.of_counts("average_date"))
+        self._state.only_ours.append(dates)
         arrays = map(_plain_variables, (weight, self.moving_averages()[index], dates))
         clock = (self.step_counter(), self.ema_momentum, self.gradient_accumulation_steps or 1)
         return [
@@ -195,6 +168,7 @@ class StatefulOptimizer(OptimizerHooks):
         )
         self.track(variable)
         self._state.arrays.append(variable)
+        self._state.only_ours.append(variable)
         return _plain_variables(variable)
 
     def _add_slot(self, weight: Weight, slot: Slot) -> keras.Variable:
@@ -208,7 +182,7 @@ class StatefulOptimizer(OptimizerHooks):
             array = ShardedArray(name, like.layout, shape[1:], dtype, like.devices, keys=like.keys)
             variable = self._add_array(array, slot)
             if stack := stack_of(weight):
-                self._state.of_stack(stack).arrays.append((array, slot.initial_value))
+                self._state.of_stack(stack).arrays.append((array, slot))
         elif not wrapped and (is_table(weight) or (slot.by_row and shape)):
             layout = Layout.of(Partition(shape[0]))
             array = ShardedArray(name, layout, shape[1:], dtype, DeviceMap((device,)))
@@ -253,10 +227,22 @@ class StatefulOptimizer(OptimizerHooks):
             variable.assign(weight)
 
     def save_own_variables(self, store: keras_store.Store) -> None:
-        keras_store.save_variables(self.variables, store)
+        keras_store.save_variables(self.variables, store, self._state.tables())
 
     def load_own_variables(self, store: keras_store.Store) -> None:
-        keras_store.load_optimizer_variables(self.variables, store, self.name)
+        """Also takes the state of Keras's optimizer of the same rule and options."""
+        state, variables = self._state, self.variables
+        only_ours = {id(shard) for variable in state.only_ours for shard in shards_of(variable)}
+        in_keras = [variable for variable in variables if id(variable) not in only_ours]
+        from_keras = (
+            only_ours
+            and saved_name(store).lower().startswith(self.stock_name)
+            and keras_store.has_entries_for(in_keras, store)
+        )
+        wanted = in_keras if from_keras else variables
+        keras_store.load_optimizer_variables(wanted, store, self.name, state.tables())
+        if from_keras:
+            state.complete_stock_state()
 
 
 def state_of(optimizer: StatefulOptimizer) -> State:

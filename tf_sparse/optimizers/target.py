@@ -20,6 +20,7 @@ class Slot:
     initial_value: float = 0.0
     by_row: bool = False
     counts: bool = False  # whether it holds int64, and not floats
+    given_value: float | None = None  # what it gets for a row that is given, if that matters
 
     @classmethod
     def of_counts(cls, name: str) -> "Slot":
@@ -33,7 +34,7 @@ class Target(Destination):
     weight_index: int  # the same for all the shards of a stack, and all the copies of a weight
     is_table: bool
     states: list[tf.Variable]
-    decays: bool
+    decays: tuple[bool, ...]  # for each table of a stack, or else one for the whole weight
     constraint: Constraint | None
     accumulator: Accumulator | None
     average: MovingAverage | None

@@ -6,16 +6,16 @@ count the step.
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import tensorflow as tf
 
 from tf_sparse.internals.graphs import compiling_with_xla
 from tf_sparse.ops import checks, host, rows
 from tf_sparse.ops.apply import Rule, Step, apply
-from tf_sparse.ops.rounding import is_half
 from tf_sparse.optimizers import admission
-from tf_sparse.optimizers.clock import Clock, divides
-from tf_sparse.optimizers.options import clipping
+from tf_sparse.optimizers.clock import Clock, Writing, divides, rounding_key
+from tf_sparse.optimizers.options import clipping, decay
 from tf_sparse.optimizers.options.constraints import acts_on_each_row, constrain
 from tf_sparse.optimizers.state import StatefulOptimizer, state_of
 from tf_sparse.optimizers.target import Target
@@ -88,7 +88,10 @@ class Writer:
         optimizer = self._optimizer
         if optimizer.gradient_accumulation_steps or optimizer.use_ema or clipping.clips(optimizer):
             return True
-        return any(u.target.constraint or u.occurrences is not None for u in updates)
+        return any(
+            u.target.constraint or u.occurrences is not None or decay.is_mixed(u.target)
+            for u in updates
+        )
 
     def _accumulate(
         self, updates: Updates, scale: float, clock: Clock, due: tf.Tensor
@@ -132,11 +135,10 @@ class Writer:
                 rules[target.is_table],
                 clock.learning_rate_of(target),
                 gradient_scale=scale,
-                weight_decay=optimizer.weight_decay if target.decays else 0.0,
                 l2=optimizer.l2,
                 duplicates=optimizer.duplicates,
                 table=target.name,
-                rounding=self._rounding_key(target, clock),
+                rounding=rounding_key(target, clock.step, Writing.RULE),
                 checked=checked,
             )
             with placed(target.device):
@@ -145,20 +147,13 @@ class Writer:
                     [target.average.catch_up(rows.ids_of(gradient))] if target.average else []
                 )
                 with tf.control_dependencies(averaged):
-                    written.append(apply(step, target.variable, target.states, gradient))
+                    for decays, part in decay.split(target, gradient):
+                        step = replace(step, weight_decay=optimizer.weight_decay if decays else 0.0)
+                        written.append(apply(step, target.variable, target.states, part))
                 if target.constraint:
-                    constrain(target.variable, target.constraint, rows.ids_of(gradient))
+                    rounding = rounding_key(target, clock.step, Writing.CONSTRAINT)
+                    constrain(target.variable, target.constraint, rows.ids_of(gradient), rounding)
         return tf.group(written)
-
-    def _rounding_key(self, target: Target, clock: Clock) -> tf.Tensor | None:
-        """It needs no state of its own, so a resumed run rounds as an uninterrupted one does."""
-        if not is_half(target.variable.dtype):
-            return None
-        # A collection goes by its shards' own rows, which are the same for all copies of a table.
-        ids = None if target.shard is None else target.shard.held_ids
-        first, stride = (ids.start, ids.step) if isinstance(ids, range) else (0, 1)
-        with host.on_host():
-            return tf.stack([target.weight_index, tf.cast(clock.step - 1, tf.int64), first, stride])
 
     def _count_step(self, clock: Clock) -> None:
         optimizer = self._optimizer
@@ -166,7 +161,17 @@ class Writer:
         due = divides(overwrites, clock.step) if overwrites else None
         optimizer.step_counter().assign_add(1, read_value=False)
         if due is not None:
-            tf.cond(due, lambda: optimizer.finalize_variable_values(None), lambda: None)
+            tf.cond(due, lambda: overwrite_with_averages(optimizer), lambda: None)
+
+
+def overwrite_with_averages(optimizer: StatefulOptimizer) -> None:
+    """Gives every weight its moving average, except for tables that have been frozen."""
+    for target in state_of(optimizer).all_targets():
+        if target.average and (target.shard is None or target.shard.trainable):
+            calls = tf.convert_to_tensor(optimizer.step_counter())
+            rounding = rounding_key(target, calls, Writing.AVERAGE)
+            with placed(target.device):
+                target.average.overwrite_weights(rounding)
 
 
 def warn_once(optimizer: StatefulOptimizer, message: str) -> None:

@@ -2,15 +2,18 @@
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 import keras
 
-from tf_sparse.storage import keyed_entries
+from tf_sparse.storage import keyed_entries, turns
+from tf_sparse.storage.keras_visit import Visit, visiting
 from tf_sparse.storage.keyed_span import KeyedSpan, spans_of
 from tf_sparse.storage.row_span import RowSpan
 from tf_sparse.storage.shard import Shard, without_later_shards
+from tf_sparse.storage.sharded_array import ShardedArray
 
 # What is stored, by the name of its entry.
 Holders: TypeAlias = Mapping[str, keras.Variable | RowSpan]
@@ -48,27 +51,43 @@ def entry_names(holders: Holders) -> set[str]:
     }
 
 
-def save(holders: Holders, store: Store) -> None:
-    for name, holder in holders.items():
-        if isinstance(holder, KeyedSpan):
-            for entry, values in keyed_entries.read(holder, name):
-                store[entry] = values
-        else:
-            store[name] = holder.read() if isinstance(holder, RowSpan) else holder.numpy()
+def _arrays(holders: Holders) -> list[ShardedArray]:
+    return list(dict.fromkeys(h.array for h in holders.values() if isinstance(h, RowSpan)))
 
 
-def load(holders: Holders, store: Store) -> None:
-    """The reverse of `save`. Writes nothing unless everything fits."""
-    for write in [_checked(holder, store, name) for name, holder in holders.items()]:
-        write()
+def save(holders: Holders, store: Store, state_of: Sequence[ShardedArray] = ()) -> None:
+    """Writes whole tables, or with `state_of` an optimizer's state for those tables."""
+    tables = state_of or _arrays(holders)
+    with visiting(store, tables, loads=False):
+        turns.require_whole(tables, "saved")
+        for name, holder in holders.items():
+            if isinstance(holder, KeyedSpan):
+                for entry, values in keyed_entries.read(holder, name):
+                    store[entry] = values
+            else:
+                store[name] = holder.read() if isinstance(holder, RowSpan) else holder.numpy()
 
 
-def _checked(holder: keras.Variable | RowSpan, store: Store, name: str) -> Callable[[], object]:
+def load(holders: Holders, store: Store, state_of: Sequence[ShardedArray] = ()) -> None:
+    """Reads what `save` wrote. It writes nothing unless everything fits."""
+    tables = state_of or _arrays(holders)
+    with visiting(store, tables, loads=True) as visit:
+        writes = [_checked(holder, store, name, visit) for name, holder in holders.items()]
+        with turns.overwriting(tables, "load_weights", whole=not state_of):
+            for holder, write in zip(holders.values(), writes, strict=True):
+                with holder.given(visit) if isinstance(holder, RowSpan) else nullcontext():
+                    write()
+
+
+def _checked(
+    holder: keras.Variable | RowSpan, store: Store, name: str, visit: Visit
+) -> Callable[[], object]:
     if isinstance(holder, KeyedSpan):
-        return keyed_entries.checked(holder, store, name)
+        return keyed_entries.checked(holder, store, name, visit)
     source = store[name]
     if isinstance(holder, RowSpan):
         holder.check_shape(source.shape)
+        holder.check_range(source)
         return partial(holder.write, source)
     if holder.shape != source.shape:
         raise ValueError(
@@ -77,9 +96,15 @@ def _checked(holder: keras.Variable | RowSpan, store: Store, name: str) -> Calla
     return partial(holder.assign, source)
 
 
-def save_variables(variables: Sequence[keras.Variable], store: Store) -> None:
-    """Keras's `save_own_variables`."""
-    save(_numbered(variables), store)
+def save_variables(
+    variables: Sequence[keras.Variable], store: Store, state_of: Sequence[ShardedArray] = ()
+) -> None:
+    """Does the work of Keras's `save_own_variables`."""
+    save(_numbered(variables), store, state_of)
+
+
+def has_entries_for(variables: Sequence[keras.Variable], store: Store) -> bool:
+    return set(store.keys()) == entry_names(_numbered(variables))
 
 
 def load_variables(variables: Sequence[keras.Variable], store: Store, owner: str) -> None:
@@ -91,16 +116,22 @@ def load_variables(variables: Sequence[keras.Variable], store: Store, owner: str
     load(holders, store)
 
 
-def load_optimizer_variables(variables: Sequence[keras.Variable], store: Store, owner: str) -> None:
-    """As in Keras, a file from another optimizer, or from none, gives the model's weights alone."""
+def load_optimizer_variables(
+    variables: Sequence[keras.Variable],
+    store: Store,
+    owner: str,
+    state_of: Sequence[ShardedArray] = (),
+) -> None:
+    """Loads an optimizer's state. As in Keras, that of another optimizer is skipped."""
     holders = _numbered(variables)
-    if set(store.keys()) == (expected := entry_names(holders)):
-        load(holders, store)
+    if has_entries_for(variables, store):
+        load(holders, store, state_of)
     else:
         warnings.warn(
-            f"Skipping variable loading for optimizer '{owner}', because it has {len(expected)} "
-            f"arrays whereas the file has {len(store.keys())}. To resume training, compile with "
-            "the same optimizer and call `model.optimizer.build(model.trainable_weights)` before "
-            "loading.",
+            f"Skipping variable loading for optimizer '{owner}', because it has "
+            f"{len(entry_names(holders))} arrays whereas the file has {len(store.keys())}. To "
+            "resume training, compile with the same optimizer and options, use_ema and "
+            "gradient_accumulation_steps among them, and call "
+            "`model.optimizer.build(model.trainable_weights)` before loading.",
             stacklevel=2,
         )

@@ -5,24 +5,18 @@ records of the "waiting" keys, and its census as "totals" and "shards".
 """
 
 import dataclasses
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from tf_sparse.storage.keras_visit import Visit
 from tf_sparse.storage.key_index import KEY, RECORD_FIELDS
 from tf_sparse.storage.keyed_span import Census, KeyedSpan
 from tf_sparse.storage.restoration import Restoration
 from tf_sparse.storage.row_span import piece_length, pieces
 
 _TOTALS = 5  # how many of a census's fields are not by shard
-
-# Keras may come to an optimizer before its table, whose loading starts all state afresh. So for as
-# long as a file is being read, this has the writes of state that it has given, to be done again.
-_state_writes: weakref.WeakKeyDictionary[Any, list[tuple[KeyedSpan, Callable[[], None]]]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 def names(span: KeyedSpan, name: str) -> list[str]:
@@ -48,15 +42,15 @@ def read(span: KeyedSpan, name: str) -> Iterator[tuple[str, np.ndarray]]:
     return zip(names(span, name), entries, strict=True)
 
 
-def checked(span: KeyedSpan, store: Any, name: str) -> Callable[[], None]:
+def checked(span: KeyedSpan, store: Any, name: str, visit: Visit) -> Callable[[], None]:
     """Returns the function that writes the entries."""
     rows, records, *others = (store[entry] for entry in names(span, name))
-    earlier = _state_writes.setdefault(store, [])
     if rows.shape != (len(records), *span.shape[1:]):
         raise ValueError(
             f"'{span.path}' has rows of shape {span.shape[1:]}, but for {len(records)} keys the "
             f"file has an array of shape {rows.shape}."
         )
+    span.check_range(rows)
 
     def in_pieces(source: Any) -> Iterator[np.ndarray]:
         return (source[p.start : p.stop] for p in pieces(len(source), *span.shape[1:]))
@@ -67,7 +61,7 @@ def checked(span: KeyedSpan, store: Any, name: str) -> Callable[[], None]:
         span.array.notify_written()
 
     if span.is_state:
-        earlier.append((span, write_state))
+        visit.state_writes.append((span, write_state))
         return write_state
     waiting, totals, shards = others
     census = Census(*np.asarray(totals).tolist(), *np.asarray(shards).tolist())
@@ -85,7 +79,7 @@ def checked(span: KeyedSpan, store: Any, name: str) -> Callable[[], None]:
             restoration.add(part, values)
         for part in in_pieces(waiting):
             restoration.add(part, None)
-        for state, write_again in earlier:
+        for state, write_again in visit.state_writes:
             if state.index is span.index and state.table_index == span.table_index:
                 write_again()
 

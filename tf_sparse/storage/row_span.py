@@ -1,10 +1,10 @@
 """Reads and writes one table of a sharded array, or all of it, in bounded pieces."""
 
+import itertools
 import math
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from tf_sparse.ops import library, rows
 from tf_sparse.ops.host import on_host
+from tf_sparse.storage import given_rows
 from tf_sparse.storage.devices import placed
 from tf_sparse.storage.layout import Section
 from tf_sparse.storage.sharded_array import ShardedArray
@@ -61,21 +62,6 @@ def part_of(source: Any, ids: range) -> Any:
         return source[ids.start : ids.stop]
 
 
-class Follower(Protocol):
-    """Optimizer state that depends on the values of an array's rows."""
-
-    def before_given(self, span: "RowSpan") -> None: ...
-
-
-_followers: weakref.WeakKeyDictionary[ShardedArray, weakref.WeakSet[Follower]] = (
-    weakref.WeakKeyDictionary()
-)
-
-
-def followers_of(array: ShardedArray) -> weakref.WeakSet[Follower]:
-    return _followers.setdefault(array, weakref.WeakSet())
-
-
 class RowSpan:
     """Consecutive stack ids of an array. Id 0 here is the span's first, not the stack's."""
 
@@ -95,23 +81,39 @@ class RowSpan:
             for shard_rows, positions in self.array.layout.overlap(shard, stack_ids):
                 yield variable, shard_rows, positions
 
+    def _table_indices(self) -> Sequence[int]:
+        return range(len(self.array.layout.sections))
+
     @contextmanager
-    def given(self) -> Iterator[None]:
-        """Goes around a write of all the span's rows that brings no optimizer state with it."""
-        for follower in followers_of(self.array):
-            follower.before_given(self)
+    def given(self, load: object = None) -> Iterator[None]:
+        """Goes around a write of all the span's rows that brings no optimizer state with it.
+
+        State that is written afterwards replaces what this did. A reader that may come to the
+        state first names its `load`, with the same value around the state's write and the table's.
+        """
+        record, tables = given_rows.of(self.array), self._table_indices()
+        followers = [f for f in record.followers if load is None or not f.came_with(load)]
+        for follower, table in itertools.product(followers, tables):
+            follower.before_rows_change(table, None)
         yield
+        record.last_load = load
+        for table in tables:
+            record.note_table(table)
+        for follower, table in itertools.product(followers, tables):
+            follower.start_from_rows(table, None)
 
     def holds_any(self, ids: range) -> bool:
         return next(self._local_parts(ids), None) is not None
 
+    def local_pieces(self) -> Iterator[tuple[tf.Variable, range]]:
+        """Yields all the rows that this process holds, a bounded part of a variable at a time."""
+        for variable, shard_rows, _ in self._local_parts(range(self.shape[0])):
+            for piece in pieces(len(shard_rows), *self.shape[1:]):
+                yield variable, shard_rows[piece.start : piece.stop]
+
     def fill(self, value: float) -> None:
-        with tf.init_scope():
-            for variable, shard_rows, _ in self._local_parts(range(self.shape[0])):
-                for piece in pieces(len(shard_rows), *self.shape[1:]):
-                    write_variable_rows(
-                        variable, shard_rows[piece.start : piece.stop], np.float64(value)
-                    )
+        for variable, shard_rows in self.local_pieces():
+            write_variable_rows(variable, shard_rows, np.float64(value))
 
     def write_rows(self, ids: range, values: tf.Tensor | np.ndarray) -> None:
         """Overwrites those of the rows that this process holds, in place to keep huge pages."""
@@ -128,6 +130,21 @@ class RowSpan:
                 f"'{self.path}' has shape {self.shape}, but the array to load into it has shape "
                 f"{tuple(shape)}."
             )
+
+    def check_range(self, values: np.ndarray) -> None:
+        """Raises if the array's dtype would turn a finite value of these rows into infinity."""
+        dtype = self.array.dtype
+        if np.can_cast(values.dtype, dtype.as_numpy_dtype):
+            return
+        for piece in pieces(*values.shape):
+            part = values[piece.start : piece.stop]
+            with np.errstate(over="ignore"):
+                lost = np.isinf(part.astype(dtype.as_numpy_dtype)) & np.isfinite(part)
+            if lost.any():
+                raise ValueError(
+                    f"The rows for '{self.path}' have values too large for {dtype.name}, such as "
+                    f"{part[lost][0]}. Scale them down, or give the table a wider `table_dtype`."
+                )
 
     def write(self, source: Any) -> None:
         """Overwrites all rows from anything that can be sliced, such as a data set on disk."""
@@ -162,6 +179,9 @@ class TableSpan(RowSpan):
         """What the ids of a dynamic table carry beside their keys. See ops/keys.py."""
         return self.table_index if len(self.array.layout.sections) > 1 else None
 
+    def _table_indices(self) -> Sequence[int]:
+        return [self.table_index]
+
     def ids_of(self, ids: np.ndarray) -> tf.Tensor:
         """Returns the stack ids of a vector of the table's own."""
         return tf.constant(self.first + ids, tf.int64)
@@ -186,6 +206,9 @@ class TableSpan(RowSpan):
 
     def write_ids(self, ids: np.ndarray, values: np.ndarray) -> None:
         """Overwrites the rows of distinct ids, in every copy that this process holds."""
-        values = np.asarray(values, self.array.dtype.as_numpy_dtype)
-        for variable, shard_rows, held in self.local_rows(ids):
-            write_variable_rows(variable, shard_rows, values[held])
+        values = np.asarray(values)
+        for piece in pieces(len(ids), *self.shape[1:]):
+            part = slice(piece.start, piece.stop)
+            cast = np.asarray(values[part], self.array.dtype.as_numpy_dtype)
+            for variable, shard_rows, held in self.local_rows(ids[part]):
+                write_variable_rows(variable, shard_rows, cast[held])

@@ -33,6 +33,12 @@ class Accumulator:
     def forget_touched_rows(self) -> tf.Operation | None:
         return self._incomplete.assign(True, read_value=False)
 
+    def count_rows_with_sums(self) -> None:
+        """Counts each row once whose sum is not zero, for sums that came without counts."""
+        has_sum = tf.reduce_any(self._sums != 0, list(range(1, self._sums.shape.rank)))
+        rows.write(self._counts, None, has_sum)
+        self.forget_touched_rows()
+
     def add(self, gradient: tf.Tensor | Merged) -> tf.Operation | None:
         if not isinstance(gradient, Merged):
             return tf.group(

@@ -13,6 +13,8 @@ import tensorflow as tf
 
 from tf_sparse.internals.graphs import compiling_with_xla
 from tf_sparse.ops import rows
+from tf_sparse.ops.apply import write_rounded
+from tf_sparse.ops.rounding import is_half
 from tf_sparse.storage.devices import placed
 from tf_sparse.storage.row_span import pieces
 from tf_sparse.storage.shard import Shard, Weight, name_of
@@ -42,7 +44,7 @@ class MovingAverage:
         kept = tf.pow(tf.constant(self.momentum, tf.float64), tf.cast(self.now - dates, tf.float64))
         kept = rows.along_rows(tf.cast(kept, stored.dtype), stored)
         dated = rows.along_rows(dates >= self.first_date, stored)
-        average = tf.where(dated, kept * stored + (1 - kept) * weights, weights)
+        average = tf.where(dated, weights + kept * (stored - weights), weights)
         written = [
             rows.write(self.average, ids, average),
             rows.write(self.dates, ids, tf.fill(tf.shape(dates), self.now)),
@@ -50,8 +52,12 @@ class MovingAverage:
         with tf.control_dependencies([op for op in written if op is not None]):
             return tf.identity(average)
 
-    def overwrite_weights(self) -> None:
-        """Outside XLA this scans the dates, and reads only rows changed since the last time."""
+    def mark_current(self) -> None:
+        """Declares the stored averages up to date, as those of Keras's optimizers always are."""
+        rows.write(self.dates, None, tf.fill(self.dates.shape, self.now))
+
+    def overwrite_weights(self, rounding: tf.Tensor | None) -> None:
+        """Gives the weights their averages. Outside XLA it reads only the rows that changed."""
         if self.weights.shape.rank == 0 or compiling_with_xla():
             batches = [None]
         else:
@@ -62,8 +68,22 @@ class MovingAverage:
                     changed[p.start : p.stop] for p in pieces(len(changed), *self.weights.shape[1:])
                 ]
         for ids in batches:
-            rows.write(self.weights, ids, self.catch_up(ids))
+            write_rounded(self.weights, ids, self.catch_up(ids), rounding)
             rows.write(self.dates, ids, tf.zeros(self.dates.shape if ids is None else [], tf.int64))
+
+
+def check_swappable(weight: Weight) -> None:
+    """Raises if `keras.callbacks.SwapEMAWeights` cannot swap the weight with its average."""
+    remedy = "Leave it out: `fit` still ends with the averaged weights."
+    if isinstance(weight, Shard):
+        weight.array.require_fixed("SwapEMAWeights", "the averages that `fit` ends with")
+        if weight.array.devices.beside_distributed_variables:
+            raise ValueError(f"SwapEMAWeights cannot swap a table that a strategy shards. {remedy}")
+    if is_half(dtype := tf.as_dtype(weight.dtype)):
+        raise ValueError(
+            f"SwapEMAWeights swaps by adding and subtracting, which in {dtype.name} would lose the "
+            f"last updates of '{name_of(weight)}'. {remedy}"
+        )
 
 
 class CurrentAverages:
@@ -79,13 +99,7 @@ class CurrentAverages:
 
     def __getitem__(self, index: int) -> keras.Variable | None:
         weight, variable, copies = self._entries[index]
-        if isinstance(variable, Shard):
-            variable.array.require_fixed("SwapEMAWeights", "the averages that `fit` ends with")
-        if isinstance(variable, Shard) and variable.array.devices.beside_distributed_variables:
-            raise ValueError(
-                "SwapEMAWeights cannot swap a table that a strategy shards. Leave it out: `fit` "
-                "still ends with the averaged weights."
-            )
+        check_swappable(weight)
         if isinstance(variable, Shard) and variable.stays_off_the_gpu:
             warnings.warn(_SWAPS_ON_THE_GPU.format(name_of(weight)), stacklevel=2)
         for copy in copies:
@@ -94,4 +108,6 @@ class CurrentAverages:
         return variable
 
     def __iter__(self) -> Iterator[keras.Variable | None]:
+        for weight, _, _ in self._entries:  # before any is swapped
+            check_swappable(weight)
         return (self[index] for index in range(len(self)))

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.ops import rows
+from tf_sparse.ops.apply import write_rounded
 
 Constraint: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
 
@@ -24,8 +25,15 @@ def acts_on_each_row(constraint: Constraint | None, rank: int = 2) -> bool:
 
 
 def constrain(
-    variable: tf.Variable, constraint: Constraint, ids: tf.Tensor | None
-) -> tf.Operation | None:
-    if not acts_on_each_row(constraint, variable.shape.rank):
-        ids = None
-    return rows.write(variable, ids, constraint(rows.read(variable, ids)))
+    variable: tf.Variable, constraint: Constraint, ids: tf.Tensor | None, rounding: tf.Tensor | None
+) -> None:
+    """Constrains the variable after an update of these rows, in the dtype of that update."""
+
+    def write(wanted: tf.Tensor | None) -> None:
+        values = tf.cast(rows.read(variable, wanted), rows.compute_dtype(variable.dtype))
+        write_rounded(variable, wanted, constraint(values), rounding)
+
+    if ids is None or acts_on_each_row(constraint, variable.shape.rank):
+        write(ids)
+    else:  # an update of no rows must leave the table as it is
+        tf.cond(tf.reduce_any(ids < variable.shape[0]), lambda: write(None), lambda: None)

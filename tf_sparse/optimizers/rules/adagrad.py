@@ -64,6 +64,8 @@ class SparseAdagrad(SparseOptimizer):
         **kwargs: The options of `keras.Optimizer`, such as `clipnorm` and `weight_decay`.
     """
 
+    stock_name = "adagrad"
+
     def __init__(
         self,
         learning_rate: LearningRate = 1e-3,

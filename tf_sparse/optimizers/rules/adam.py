@@ -81,6 +81,8 @@ class SparseAdam(SparseOptimizer):
         **kwargs: The options of `keras.Optimizer`, such as `clipnorm` and `weight_decay`.
     """
 
+    stock_name = "adam"
+
     def __init__(
         self,
         learning_rate: LearningRate = 1e-3,

@@ -21,6 +21,9 @@ _OPTIONS = (
     "beta",
 )
 
+# The linear term of a weight that was given, until its next step: see kGiven in cc/core/rules.h.
+_GIVEN = 2.0**-100
+
 
 @dataclass(frozen=True)
 class FtrlRule:
@@ -42,10 +45,20 @@ class FtrlRule:
         self, g: tf.Tensor, w: tf.Tensor, state: list[tf.Tensor], learning_rate: tf.Tensor
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         rate, n = tf.cast(learning_rate, g.dtype), state[0] + g * g
-        before, after = (tf.pow(own, self.exponent) for own in (state[0], n))
-        z = state[1] + g + 2 * self.shrinkage * w - (after - before) / rate * w
-        divisor = tf.maximum((after + self.beta) / rate + 2 * self.l2, np.finfo("float32").tiny)
-        return (tf.clip_by_value(z, -self.l1, self.l1) - z) / divisor, [n, z]
+        before, after = (tf.pow(squares, self.exponent) for squares in (state[0], n))
+        divisor = (after + self.beta) / rate + 2 * self.l2
+        given = tf.equal(state[1], _GIVEN)
+        z = tf.where(
+            given,
+            g - w * divisor - tf.sign(w) * self.l1,
+            state[1] + g + 2 * self.shrinkage * w - (after - before) / rate * w,
+        )
+        beyond_l1 = tf.clip_by_value(z, -self.l1, self.l1) - z
+        computed = beyond_l1 / tf.maximum(divisor, np.finfo("float32").tiny)
+        rests = tf.math.is_inf(1 / rate)
+        stays = rests | (given & tf.equal(divisor, 0))
+        new_state = [tf.where(rests, state[0], n), tf.where(stays, state[1], z)]
+        return tf.where(stays, w, computed), new_state
 
 
 @keras.saving.register_keras_serializable("tf_sparse")
@@ -59,8 +72,13 @@ class SparseFtrl(SparseOptimizer):
         w = (clip(z, -l1, l1) - z) / ((n^p + beta) / learning_rate + 2 l2)
 
     That is the step of `keras.optimizers.Ftrl` on the dense gradient, except that 0 / 0 is 0 here.
-    A weight follows from `z` and `n` alone, so a row loses most of its initial value at its first
-    update. Other rows stay as they are, whereas Keras sets them to zero at its first step.
+    Other rows stay as they are, whereas Keras sets them to zero at its first step. A step at a
+    learning rate of 0 changes nothing.
+
+    A weight follows from `z` and `n` alone, so a row from the initializer loses most of its value
+    at its first update. A row of one of tf_sparse's layers that was set, loaded without this state
+    or trained by an earlier optimizer is kept: it gets the `z` with which a zero gradient would
+    leave it as it is.
 
     >>> table = tf.Variable(tf.zeros([3, 1]))
     >>> optimizer = SparseFtrl(0.1, initial_accumulator_value=0, l1_regularization_strength=1.5)
@@ -69,7 +87,7 @@ class SparseFtrl(SparseOptimizer):
     [0.0, -0.05, 0.0]
 
     Args:
-        learning_rate: A number, a Keras schedule or a callable. It must stay above 0.
+        learning_rate: A number above 0, a Keras schedule or a callable.
         learning_rate_power: 0 or less. Any but the default costs two powers for each weight.
         initial_accumulator_value: Where `n` starts.
         l1_regularization_strength: `l1`. A weight is exactly zero while `|z|` is at most this.
@@ -82,6 +100,8 @@ class SparseFtrl(SparseOptimizer):
             gradients that replicas exchange.
         **kwargs: The options of `keras.Optimizer`, such as `clipnorm` and `weight_decay`.
     """
+
+    stock_name = "ftrl"
 
     def __init__(
         self,
@@ -118,10 +138,20 @@ class SparseFtrl(SparseOptimizer):
             setattr(self, name, arguments.number(name, value))
 
     def _slots(self, is_table: bool) -> list[Slot]:
-        return [Slot("accumulator", self.initial_accumulator_value), Slot("linear")]
+        linear = Slot("linear", given_value=_GIVEN)
+        return [Slot("accumulator", self.initial_accumulator_value), linear]
 
     def _rule(self, is_table: bool, step: tf.Tensor) -> FtrlRule:
         return FtrlRule(-self.learning_rate_power, *(getattr(self, name) for name in _OPTIONS[2:]))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **{name: getattr(self, name) for name in _OPTIONS}}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "SparseFtrl":
+        """Also takes a rate of 0, which a callback may have reached before the model was saved."""
+        if config.get("learning_rate") != 0:
+            return super().from_config(config, custom_objects)
+        optimizer = super().from_config({**config, "learning_rate": 1.0}, custom_objects)
+        optimizer.learning_rate = 0.0
+        return optimizer

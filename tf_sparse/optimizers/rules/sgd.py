@@ -63,6 +63,8 @@ class SparseSGD(SparseOptimizer):
         **kwargs: The options of `keras.Optimizer`, such as `clipnorm` and `weight_decay`.
     """
 
+    stock_name = "sgd"
+
     def __init__(
         self,
         learning_rate: LearningRate = 0.01,

@@ -1,0 +1,70 @@
+"""Which rows of an array were given to it, and the optimizer state that must hear of such rows.
+
+A row is given if it came from a user or a file, and not from the initializer or from a step.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from tf_sparse.storage.sharded_array import ShardedArray
+
+
+class Follower(Protocol):
+    """One optimizer's state for a stack. `ids` are distinct ids of one table, or None for all."""
+
+    def came_with(self, load: object) -> bool:
+        """Whether this load has already written the state."""
+
+    def before_rows_change(self, table_index: int, ids: np.ndarray | None) -> None: ...
+
+    def start_from_rows(self, table_index: int, ids: np.ndarray | None) -> None: ...
+
+    def reset_rows(self, table_index: int, ids: np.ndarray) -> None: ...
+
+
+@dataclass
+class GivenRows:
+    """What an optimizer that is built later must know about the rows of one array."""
+
+    followers: weakref.WeakSet[Follower] = field(default_factory=weakref.WeakSet)
+    last_load: object = None
+    trained: bool = False  # to a new optimizer, the work of an earlier one is given too
+    # By the index of a fixed table: whether it was given as a whole, and a mask of the ids for
+    # which the opposite has since become true.
+    whole: set[int] = field(default_factory=set)
+    exceptions: dict[int, np.ndarray] = field(default_factory=dict)
+
+    def note_table(self, table_index: int) -> None:
+        self.whole.add(table_index)
+        self.exceptions.pop(table_index, None)
+
+    def note_ids(self, table_index: int, size: int, ids: np.ndarray, given: bool) -> None:
+        is_exception = given != (table_index in self.whole)
+        if is_exception and table_index not in self.exceptions:
+            self.exceptions[table_index] = np.zeros(size, bool)
+        if table_index in self.exceptions:
+            self.exceptions[table_index][ids] = is_exception
+
+    def among(self, table_index: int, ids: range) -> np.ndarray:
+        """Returns those of a fixed table's ids whose rows were given."""
+        mask = np.full(len(ids), table_index in self.whole)
+        if table_index in self.exceptions:
+            mask ^= self.exceptions[table_index][ids.start : ids.stop]
+        return ids.start + np.flatnonzero(mask)
+
+
+_records: weakref.WeakKeyDictionary[ShardedArray, GivenRows] = weakref.WeakKeyDictionary()
+
+
+def of(array: ShardedArray) -> GivenRows:
+    if array not in _records:
+        _records[array] = GivenRows()
+    return _records[array]
+
+
+def note_training(array: ShardedArray) -> None:
+    """Records that some optimizer applies gradients to the array."""
+    of(array).trained = True
