@@ -10,11 +10,13 @@ import tensorflow as tf
 
 from tf_sparse import arguments
 from tf_sparse.cluster.processes import Processes
+from tf_sparse.cluster.shuffling import shuffled_alike
 from tf_sparse.cluster.workers import DEFAULT_TIMEOUT, Workers
 from tf_sparse.internals import call_stack, strategies
 from tf_sparse.internals.models import all_layers
 from tf_sparse.layers.base import TableLayer
 from tf_sparse.transport import keras_loops
+from tf_sparse.transport.idle_replicas import Averaged
 from tf_sparse.transport.multi_worker import has_several_workers
 
 
@@ -53,10 +55,12 @@ class MultiWorkerMirroredStrategy(
     def run(
         self, fn: Callable[..., Any], args: Any = (), kwargs: Any = None, options: Any = None
     ) -> Any:
-        return keras_loops.run_step(super().run, fn, args, kwargs, options)
+        return keras_loops.run_step(self, super().run, fn, args, kwargs, options)
 
     @tf.autograph.experimental.do_not_convert
     def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
+        if isinstance(value, Averaged):
+            return value.value
         if call_stack.keras_is_peeking_at_a_batch():
             return keras_loops.first_replicas_batch(self, value)
         if axis == 0 and _is_scalar(self.experimental_local_results(value)[0]):
@@ -71,6 +75,7 @@ class MultiWorkerMirroredStrategy(
     def experimental_distribute_dataset(
         self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None = None
     ) -> tf.distribute.DistributedDataset:
+        dataset = self._shuffled_alike(dataset, self._divides_elements)
         distributed = super().experimental_distribute_dataset(dataset, options)
         if (length := self._common_length(dataset.cardinality)) is not None:
             strategies.set_length_in_keras_loop(length)
@@ -81,8 +86,32 @@ class MultiWorkerMirroredStrategy(
         dataset_fn: Callable[[tf.distribute.InputContext], tf.data.Dataset],
         options: tf.distribute.InputOptions | None = None,
     ) -> tf.distribute.DistributedDataset:
-        distributed = super().distribute_datasets_from_function(dataset_fn, options)
-        return self._with_common_length(distributed)
+        def make(context: tf.distribute.InputContext) -> tf.data.Dataset:
+            return self._shuffled_alike(dataset_fn(context), lambda _: False)
+
+        return self._with_common_length(super().distribute_datasets_from_function(make, options))
+
+    def _shuffled_alike(
+        self, dataset: tf.data.Dataset, is_divided: Callable[[tf.data.Dataset], bool]
+    ) -> tf.data.Dataset:
+        is_made = isinstance(dataset, tf.data.Dataset) and tf.executing_eagerly()
+        if self._processes.count == 1 or not is_made:
+            return dataset
+        return shuffled_alike(dataset, self._processes, functools.partial(is_divided, dataset))
+
+    def _divides_elements(self, dataset: tf.data.Dataset) -> bool:
+        """Whether TensorFlow deals out the elements. Where it can, it deals out files instead."""
+        policies = tf.data.experimental.AutoShardPolicy
+        policy = dataset.options().experimental_distribute.auto_shard_policy
+        if policy != policies.AUTO:
+            return policy == policies.DATA
+        by_file = tf.data.Options()
+        by_file.experimental_distribute.auto_shard_policy = policies.FILE
+        try:
+            super().experimental_distribute_dataset(dataset.with_options(by_file))
+        except tf.errors.OpError:
+            return True
+        return False
 
     def _with_common_length(
         self, dataset: tf.distribute.DistributedDataset

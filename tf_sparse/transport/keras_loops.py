@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import keras
 import tensorflow as tf
 
 from tf_sparse.internals import call_stack, graphs
+from tf_sparse.transport import idle_replicas
 
 T = TypeVar("T")
 
@@ -25,9 +27,22 @@ def first_replicas_batch(strategy: tf.distribute.Strategy, batch: Any) -> Any:
     return strategy.experimental_local_results(batch)[0]
 
 
-def run_step(run: Callable[..., Any], fn: Callable[..., Any], args: Any, *others: Any) -> Any:
+def run_step(
+    strategy: tf.distribute.Strategy,
+    run: Callable[..., Any],
+    fn: Callable[..., Any],
+    args: Any,
+    *others: Any,
+) -> Any:
     """Calls the stock `run` of a strategy."""
-    return for_any_steps_per_execution(run(fn, _with_empty_batches_hidden(args), *others))
+    if not call_stack.called_by_keras_loop():
+        return run(fn, args, *others)
+    args = _with_empty_batches_hidden(args)
+    if isinstance(getattr(fn, "__self__", None), keras.Model):  # `predict` passes no method
+        result = idle_replicas.run_step(strategy, lambda step: run(step, args, *others), fn, *args)
+    else:
+        result = run(fn, args, *others)
+    return for_any_steps_per_execution(result)
 
 
 def for_any_steps_per_execution(result: T) -> T:
@@ -42,7 +57,7 @@ def _with_empty_batches_hidden(arguments: Any) -> Any:
 
     Keras does not reduce a loss that is known to be empty, and then logs NaN.
     """
-    if tf.executing_eagerly() or not call_stack.called_by_keras_loop():
+    if tf.executing_eagerly():
         return arguments
     parts = tf.nest.flatten(arguments, expand_composites=True)
     if not any(_has_rows(part) and part.shape[0] == 0 for part in parts):
@@ -83,7 +98,7 @@ def prepare(strategy: tf.distribute.Strategy) -> None:
         return stock_reduce(reduce_op, value, *args, **kwargs)
 
     def run(fn: Callable[..., Any], args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
-        return run_step(stock_run, fn, args, kwargs, options)
+        return run_step(strategy, stock_run, fn, args, kwargs, options)
 
     strategy.reduce = tf.autograph.experimental.do_not_convert(reduce)
     strategy.run = run

@@ -1,12 +1,13 @@
 """The transport of several processes that step together. Ids and rows go through collectives."""
 
 import dataclasses
-import zlib
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.cluster.announcement import Announcement, digest
 from tf_sparse.cluster.collectives import Collectives
 from tf_sparse.cluster.route import Route, agree, swap
 from tf_sparse.cluster.wire import Wire
@@ -26,6 +27,8 @@ from tf_sparse.transport.stack_gradient import Arrived, Parcel
 
 # What a route is for. With the stacks' numbers, this shows workers that are out of step.
 _LOOKUP, _GRADIENT = range(2)
+# How many times each graph has sent gradients so far in its trace.
+_sends: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +37,8 @@ class _Trip:
 
     route: Route
     ids: Picked
+    announcement: Announcement  # of the lookup, which must tell of every use of the route
+    earlier_sends: int
 
 
 def has_several_workers(strategy: tf.distribute.Strategy) -> bool:
@@ -89,14 +94,15 @@ class MultiWorkerTransport(MirroredTransport):
         collectives: Collectives,
         ids: Sequence[tuple[Stack, tf.Tensor]],
         conditions: Sequence[Check],
-        purpose: int,
+        purpose: object,
+        announced: int | tf.Tensor = 0,
     ) -> list[Route]:
         owners = [
             stack.array.devices.process_of(stack.index.shard_of(own, stack.shards[0].index))
             for stack, own in ids
         ]
-        subject = zlib.crc32(repr([purpose, *(stack.number for stack, _ in ids)]).encode()) >> 1
-        return agree(collectives, self._workers.index, owners, conditions, subject)
+        subject = digest([purpose, *(stack.number for stack, _ in ids)])
+        return agree(collectives, self._workers.index, owners, conditions, subject, announced)
 
     def _fetch_distinct(self, lookups: Sequence[Lookup], wires: Sequence[Wire]) -> list[Fetched]:
         if not tf.executing_eagerly() and call_stack.in_parallel_dataset_function():
@@ -108,17 +114,29 @@ class MultiWorkerTransport(MirroredTransport):
         ids = [(stack, request.ids) for stack, request, _ in lookups]
         conditions = [condition for own in lookups for condition in own.request.conditions]
         words = [keys.words(own) for _, own in ids]
+        # An owner answers as its own lookup would read, which for a new key depends on `training`.
+        modes = [
+            tf.is_tensor(request.training) or repr(request.training)
+            for stack, request, _ in lookups
+            if stack.array.keys
+        ]
         trips: list[_Trip | None] = []
+        announcement = Announcement(self._workers.host)
+        sends = _sends.get(tf.compat.v1.get_default_graph(), 0)
 
         def ask(collectives: Collectives) -> list[Picked]:
-            routes = self._agree(collectives, ids, conditions, _LOOKUP)
+            routes = self._agree(
+                collectives, ids, conditions, (_LOOKUP, modes), announcement.read()
+            )
             asked = swap(collectives, list(map(Route.grid, routes, words)))
             grids, for_overflow = [], []
             for lookup, wire, route, own, grid in zip(
                 lookups, wires, routes, words, asked, strict=True
             ):
                 trips.append(
-                    _Trip(route, route.arrived(grid, own)) if _may_go_again(lookup) else None
+                    _Trip(route, route.arrived(grid, own), announcement, sends)
+                    if _may_go_again(lookup)
+                    else None
                 )
                 padded = route.with_filler(grid, _any_local_id(lookup.stack) or 0)
                 grids.append(wire.encode(_read(lookup, padded)))
@@ -133,14 +151,15 @@ class MultiWorkerTransport(MirroredTransport):
         known = [p.gradients[0].trip if len(p.gradients) == 1 else None for p in parcels]
         new = [i for i, trip in enumerate(known) if trip is None]
         conditions = [condition for i in new for condition in parcels[i].conditions]
+        contents = [(p.stack.number, p.is_counted, i in new) for i, p in enumerate(parcels)]
+        _announce(known, contents)
 
         def send(collectives: Collectives) -> list[Arrived]:
             routes = {i: trip.route for i, trip in enumerate(known) if isinstance(trip, _Trip)}
             if new:
                 ids = [(parcels[i].stack, merged[i].ids) for i in new]
-                routes.update(
-                    zip(new, self._agree(collectives, ids, conditions, _GRADIENT), strict=True)
-                )
+                agreed = self._agree(collectives, ids, conditions, (_GRADIENT, contents))
+                routes.update(zip(new, agreed, strict=True))
             items = {(i, "ids"): keys.words(merged[i].ids) for i in new}
             for i, (parcel, own) in enumerate(zip(parcels, merged, strict=True)):
                 items[i, "rows"] = parcel.stack.wire.encode(own.sums)
@@ -161,6 +180,15 @@ class MultiWorkerTransport(MirroredTransport):
             return arrived
 
         return self._workers.exchange(send)
+
+
+def _announce(trips: Sequence[object], contents: object) -> None:
+    """Tells each lookup which of the following sends takes its route, and what else that holds."""
+    graph = tf.compat.v1.get_default_graph()
+    _sends[graph] = _sends.get(graph, 0) + 1
+    for position, trip in enumerate(trips):
+        if isinstance(trip, _Trip):
+            trip.announcement.add((_sends[graph] - trip.earlier_sends, position, contents))
 
 
 def _may_go_again(lookup: Lookup) -> bool:
@@ -185,7 +213,9 @@ def _read(lookup: Lookup, words: tf.Tensor) -> tf.Tensor:
     """Returns the rows of ids that this worker owns. If it owns none, these are only padding."""
     stack, request, back_end = lookup
     if _any_local_id(stack) is None:
-        return tf.zeros([tf.shape(words)[0], *stack.array.row_shape], stack.array.dtype)
+        return tf.zeros(
+            [tf.shape(words)[0], stack.fetched_width(request.training)], stack.array.dtype
+        )
     asked = Request(keys.from_words(words), [], training=request.training)
     return gather.gather(stack, asked, back_end)
 

@@ -14,7 +14,7 @@ from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import Gradient
 from tf_sparse.storage.devices import placed
 from tf_sparse.storage.row_span import as_tensor
-from tf_sparse.transport import keyed_gradients
+from tf_sparse.transport import idle_replicas, keyed_gradients
 from tf_sparse.transport.stack import Stack, StackShard, stack_of
 from tf_sparse.transport.update import D, Update, WeightGradient
 
@@ -64,7 +64,7 @@ def _merged(stack: Stack, slices: tf.IndexedSlices) -> Merged:
     count, *row_shape = stack.array.gradient_shape()
     with placed(stack.lookup_device):
         merged = merge(slices, count, stack.array.path)
-        sums = tf.ensure_shape(merged.sums, [None, *row_shape])
+        (sums,) = idle_replicas.finite_if_idle([tf.ensure_shape(merged.sums, [None, *row_shape])])
     if library.is_on_gpu(stack.shards[0].variable) and library.has_kernel(sums.dtype):
         # The host routes the rows, and need not wait for the GPU to learn which they are.
         with on_host():
