@@ -1,13 +1,46 @@
 """The forms in which `ParameterServerTrainer` takes data."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tf_sparse.cluster import shuffling
+
 _KERAS_BATCH_SIZE = 32
+
+
+def make_share(dataset_fn: Callable[..., Any], workers: int, index: tf.Tensor) -> tf.data.Dataset:
+    """Makes one worker's dataset, in a graph that all workers run.
+
+    If it shuffles without a seed before a `shard`, as `list_files` does, the shares would overlap.
+    It is then made again with a seed.
+    """
+    dataset = make_dataset(dataset_fn, workers, index)
+    if not shuffling.is_unseeded(shuffling.seeds_in(shuffling.before_shards(dataset))):
+        return dataset
+    with _seeded():
+        return make_dataset(dataset_fn, workers, index)
+
+
+def make_in_one_order(dataset_fn: Callable[..., Any]) -> tf.data.Dataset:
+    """Makes a whole dataset in a graph, in the same order wherever and whenever that runs."""
+    with _seeded():
+        return make_dataset(dataset_fn)
+
+
+@contextlib.contextmanager
+def _seeded() -> Iterator[None]:
+    graph = tf.compat.v1.get_default_graph()
+    given = graph.seed
+    graph.seed = shuffling.new_seed() if given is None else given
+    try:
+        yield
+    finally:
+        graph.seed = given
 
 
 def make_dataset(

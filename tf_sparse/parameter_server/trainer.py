@@ -16,11 +16,14 @@ from tf_sparse.optimizers.base import SparseOptimizer, build_once, gradients_by_
 from tf_sparse.optimizers.state import state_of
 from tf_sparse.optimizers.target import Target
 from tf_sparse.parameter_server import steps
-from tf_sparse.parameter_server.datasets import as_dataset, make_dataset
+from tf_sparse.parameter_server.datasets import as_dataset, make_in_one_order, make_share
 from tf_sparse.parameter_server.failures import naming_lost_servers
 from tf_sparse.parameter_server.push_rules import PushRules
 from tf_sparse.parameter_server.pushes import Pushes
+from tf_sparse.parameter_server.scheduling import take_turns_at
 from tf_sparse.parameter_server.tally import Tally
+from tf_sparse.storage import turns
+from tf_sparse.storage.sharded_array import ShardedArray
 from tf_sparse.transport.servers import ServerTransport
 from tf_sparse.transport.stack_gradient import unmoved_updates
 from tf_sparse.transport.update import Update
@@ -75,7 +78,12 @@ class ParameterServerTrainer:
         if not self.model.built:
             raise ValueError(f"Model '{self.model.name}' has no weights yet. Call it on a batch.")
         build_once(self._optimizer, self.model.trainable_weights)
+        take_turns_at(self._coordinator, self._trained_arrays())
         return Pushes(self._optimizer, self._rules)
+
+    def _trained_arrays(self) -> list[ShardedArray]:
+        targets = state_of(self._optimizer).all_targets()
+        return list({target.shard.array: None for target in targets if target.shard is not None})
 
     @property
     def version(self) -> int | tf.Tensor:
@@ -111,7 +119,7 @@ class ParameterServerTrainer:
         gradients = [_as_tensors(gradient) for gradient in gradients]
         # This names a wrong shape, which the function may no longer know when it is traced.
         self._updates(gradients)
-        with naming_lost_servers():
+        with turns.between_steps(self._trained_arrays()), naming_lost_servers():
             accepted, version = self._eager_push(gradients, version)
             return bool(accepted), int(version)
 
@@ -156,7 +164,7 @@ class ParameterServerTrainer:
 
         def of_a_worker() -> tf.data.Dataset:
             index = tf.distribute.coordinator.experimental_get_current_worker_index()
-            return make_dataset(dataset_fn, self._workers, index).repeat()
+            return make_share(dataset_fn, self._workers, index).repeat()
 
         dataset = self._coordinator.create_per_worker_dataset(of_a_worker)
         tally, step = self._training_step(dataset.element_spec)
@@ -209,9 +217,8 @@ class ParameterServerTrainer:
         """Keras's `evaluate`. Each batch counts once, even if a worker is lost.
 
         Args:
-            data: A function that makes the whole `tf.data.Dataset`, in the same order each time;
-                the workers share its batches. A dataset itself, or a tuple of arrays, is
-                evaluated on the chief.
+            data: A function that makes the whole `tf.data.Dataset`, whose batches the workers
+                share. A dataset itself, or a tuple of arrays, is evaluated on the chief.
             steps: At most how many batches to take.
             callbacks, return_dict, verbose: As in Keras, but the whole is reported as one batch.
         """
@@ -291,11 +298,11 @@ class ParameterServerTrainer:
         limit = -1 if limit is None else arguments.positive_integer("steps", limit)
         model, coordinator = self.model, self._coordinator
         if callable(data):
-            whole = tf.function(lambda: make_dataset(data).take(limit))
+            whole = tf.function(lambda: make_in_one_order(data).take(limit))
             tally = self._build(whole.get_concrete_function().structured_outputs.element_spec)
             part = tf.function(
                 lambda index: steps.test_on(
-                    model, tally, make_dataset(data).take(limit).shard(self._workers, index)
+                    model, tally, make_in_one_order(data).take(limit).shard(self._workers, index)
                 )
             )
 

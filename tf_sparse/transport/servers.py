@@ -5,12 +5,14 @@ A step's gradients become a push, which only `ParameterServerTrainer` can judge 
 
 import contextlib
 import contextvars
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse.cluster.leftovers import ShardList
 from tf_sparse.internals import call_stack
 from tf_sparse.internals.strategies import cluster_of, partitions_variables
 from tf_sparse.ops import library
@@ -39,6 +41,17 @@ _receiver: contextvars.ContextVar[Receiver | None] = contextvars.ContextVar(
 _checked: weakref.WeakSet[tf.distribute.Strategy] = weakref.WeakSet()
 
 
+@dataclasses.dataclass(frozen=True)
+class _Servers(DeviceMap):
+    """The parameter servers, which list this chief's shards for the next chief to free."""
+
+    chief: str | None = None  # its address, unless the cluster leaves that to TensorFlow
+
+    def note_allocation(self, variable: tf.Variable) -> None:
+        if self.chief:
+            ShardList.of(self.chief, variable.device).add(variable)
+
+
 class ServerTransport(Transport):
     allows_replicated_tables = False  # a copy on another server would be no nearer to a worker
     steps_run_here = False
@@ -48,7 +61,11 @@ class ServerTransport(Transport):
             _check_cluster(strategy)
             _name_remedy_in_keras(strategy)
             _checked.add(strategy)
-        servers = DeviceMap(_devices_of(strategy, "ps"), beside_distributed_variables=True)
+        cluster, devices = cluster_of(strategy), _devices_of(strategy, "ps")
+        chief = cluster.task_address("chief", 0) if "chief" in cluster.jobs else None
+        for device in devices if chief else ():
+            ShardList.of(chief, device)  # before this chief allocates anything
+        servers = _Servers(devices, beside_distributed_variables=True, chief=chief)
         super().__init__(strategy, servers)
         self._strategy = strategy
         self.worker_count = len(_devices_of(strategy, "worker"))
