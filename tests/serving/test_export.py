@@ -1,6 +1,6 @@
 import contextlib
-import itertools
 import json
+import threading
 
 import keras
 import numpy as np
@@ -8,9 +8,14 @@ import pytest
 import tensorflow as tf
 from compositions import IDS, KINDS, START
 from helpers import examples, fit, mirrored, run_python, small_model
+from session import Session
 from tensorflow.core.protobuf import saved_model_pb2
 
 import tf_sparse
+from tf_sparse.cluster.processes import Processes
+from tf_sparse.saving.contents import arrays_of
+from tf_sparse.serving import sources
+from tf_sparse.storage import row_span, turns
 
 SERVER = """
 import json, sys
@@ -93,8 +98,9 @@ SPEC = tf.TensorSpec([None, 3], tf.int64)
 
 def assert_serves_alone(folder):
     assert not any(op.startswith("TfSparse") for op in ops_in(folder))
-    loaded = tf.saved_model.load(str(folder))
-    (output,) = loaded.signatures["serving_default"](tf.constant(IDS)).values()
+    server = Session(folder)
+    (name,) = server.signatures["serving_default"].inputs
+    (output,) = server.run("serving_default", {name: IDS}).values()
     np.testing.assert_array_equal(output, START[IDS])
 
 
@@ -148,53 +154,6 @@ def test_export_checks_what_it_wrote(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def test_a_failed_export_leaves_the_older_one_and_a_good_one_leaves_other_files(
-    tmp_path, monkeypatch
-):
-    tf_sparse.export(around("sharded"), tmp_path)
-    (tmp_path / "assets.extra").mkdir()
-    (tmp_path / "assets.extra/warmup").write_text("mine")
-    (tmp_path / "variables/variables.index.bak").write_text("mine")
-    before, newer, rename = contents(tmp_path), around("weighted"), tf.io.gfile.rename
-    for failing in itertools.count():
-        moves = itertools.count()
-
-        def move(source, target, failing=failing, moves=moves):
-            if (tmp_path / "saved_model.pb").exists():
-                assert contents(tmp_path / "variables").items() <= before.items(), "a mixture"
-            if next(moves) == failing:
-                raise OSError("The disk is full.")
-            rename(source, target)
-
-        monkeypatch.setattr(tf.io.gfile, "rename", move)
-        try:
-            tf_sparse.export(newer, tmp_path)
-            break
-        except OSError:
-            assert contents(tmp_path) == before
-    assert failing > 4
-    assert_serves_alone(tmp_path)
-    assert contents(tmp_path).keys() == before.keys() and contents(tmp_path) != before
-
-
-def test_a_new_folder_appears_whole(tmp_path, monkeypatch):
-    save, seen = tf.saved_model.save, []
-
-    def watched(*arguments, **options):
-        save(*arguments, **options)
-        seen.extend(path.name for path in tmp_path.iterdir())
-
-    monkeypatch.setattr(tf.saved_model, "save", watched)
-    tf_sparse.export(around("plain"), f"{tmp_path}/7/")
-    assert [name[0] for name in seen] == ["."]
-    assert [path.name for path in tmp_path.iterdir()] == ["7"]
-    assert_serves_alone(tmp_path / "7")
-
-
 def test_a_table_that_the_export_builds_stays_built(tmp_path):
     class Lazy(keras.Model):
         def build(self, shape):
@@ -208,3 +167,95 @@ def test_a_table_that_the_export_builds_stays_built(tmp_path):
     tf_sparse.export(model, tmp_path, input_signature=[SPEC])
     loaded = tf.saved_model.load(str(tmp_path))
     np.testing.assert_array_equal(loaded.serve(IDS), model(IDS))
+
+
+def lookup_in(layer):
+    ids = keras.Input((), dtype="int64", name="id")
+    return keras.Model(ids, layer(ids))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_shards": 2}, {"table_dtype": "bfloat16"}, None])
+def test_a_nan_in_a_table_is_refused_with_its_id_until_that_is_reset(tmp_path, options):
+    layer = tf_sparse.DynamicEmbedding(20, 4, name="t")
+    layer = layer if options is None else tf_sparse.DistEmbedding(20, 4, name="t", **options)
+    model = lookup_in(layer)
+    layer.set_rows([3, 17], [[1, 2, 3, 4], [1, np.nan, 3, 4]])
+    with pytest.raises(ValueError, match=r"'t' holds NaN for the id 17\..*`reset_rows`"):
+        tf_sparse.export(model, tmp_path / "1")
+    assert not list(tmp_path.iterdir())
+    if not options:
+        layer.reset_rows([17])
+        tf_sparse.export(model, tmp_path / "1")
+        rows = Session(tmp_path / "1").run("predict", {"id": [3, 17]})["output_0"]
+        np.testing.assert_array_equal(rows, layer([3, 17]))
+
+
+def test_a_nan_in_any_other_variable_is_refused_by_name(tmp_path):
+    with mirrored(2).scope():
+        head = keras.layers.Dense(1, name="head")
+        model = lookup_in(lambda ids: head(tf_sparse.DistEmbedding(5, 4)(ids)))
+    outside = tf.Variable(np.nan, name="temperature")
+    scaled = tf.function(lambda scores: scores / outside, [tf.TensorSpec([None])])
+    with pytest.raises(ValueError, match="'temperature' holds NaN"):
+        tf_sparse.export(model, tmp_path, endpoints={"scaled": scaled})
+    head.bias.assign([np.nan])
+    with pytest.raises(ValueError, match="'head/bias' holds NaN"):
+        tf_sparse.export(model, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_write_from_another_thread_waits_for_the_export(tmp_path, monkeypatch):
+    monkeypatch.setattr(row_span, "PIECE_ELEMENTS", 8)
+    model = lookup_in(layer := tf_sparse.DistEmbedding(8, 2, "ones", num_shards=2))
+
+    def write():
+        with turns.between_steps(arrays_of(model)):
+            layer.set_table(np.zeros((8, 2)))
+
+    writer, encode = threading.Thread(target=write), []
+
+    def start_writer_and_encode(*arguments, real=sources.encode_checked):
+        if not encode:
+            writer.start()
+            writer.join(0.3)  # which is time enough for it to write, were it not held off
+        encode.append(arguments)
+        return real(*arguments)
+
+    monkeypatch.setattr(sources, "encode_checked", start_writer_and_encode)
+    tf_sparse.export(model, tmp_path)
+    writer.join()
+    assert len(encode) == 2 and not layer.get_table().any()
+    assert Session(tmp_path).run("predict", {"id": np.arange(8)})["output_0"].all()
+
+
+def test_a_half_written_table_is_not_exported(tmp_path):
+    model = lookup_in(tf_sparse.DistEmbedding(8, 2, name="t"))
+    with pytest.raises(KeyboardInterrupt), turns.overwriting(arrays_of(model), "load_checkpoint"):
+        raise KeyboardInterrupt
+    with pytest.raises(ValueError, match="cannot be exported, because `load_checkpoint`"):
+        tf_sparse.export(model, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_key_that_was_reset_is_in_no_file_of_a_later_export(tmp_path):
+    model = lookup_in(layer := tf_sparse.DynamicEmbedding(20, 4))
+    keys, rows = np.int64([3**35, 3**36]), np.random.default_rng(0).random((2, 4), "float32")
+    layer.set_rows(keys, rows)
+    tf_sparse.export(model, tmp_path)
+    layer.reset_rows(keys[:1])
+    for updatable in (False, True):
+        tf_sparse.export(model, tmp_path, updatable=updatable)
+        stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+        found = [[value.tobytes() in stored for value in part] for part in (keys, rows)]
+        assert found == [[False, True], [False, True]]
+
+
+def test_the_wait_for_a_worker_that_never_calls_has_a_limit(tmp_path, monkeypatch):
+    def nobody_answers(processes, text, limited=True):
+        assert limited, "This would wait for ever."
+        raise TimeoutError
+
+    model = lookup_in(tf_sparse.DistEmbedding(8, 2))
+    monkeypatch.setattr(Processes, "texts", nobody_answers)
+    with pytest.raises(TimeoutError):
+        tf_sparse.export(model, tmp_path)

@@ -8,13 +8,14 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
 
 from tf_sparse.internals.graphs import new_trackable, owners_of_captures
-from tf_sparse.serving import shipping
-from tf_sparse.serving.draft import GRAPH_FILE
+from tf_sparse.saving import nans
+from tf_sparse.serving import draft, shipping
 from tf_sparse.serving.endpoints import Endpoint
+from tf_sparse.serving.sources import NOTHING_WRITTEN
 from tf_sparse.serving.tables import ServedTables, sources_of
+from tf_sparse.storage.row_span import pieces
 from tf_sparse.storage.shard import Shard
 
 # How the names of ops begin that a server lacks, or that wait for other workers.
@@ -68,6 +69,26 @@ class Archive:
             if variable.trainable and id(variable) not in known:
                 raise shipping.outside_the_model(variable.name.split(":")[0])
 
+    def refuse_nans(self) -> None:
+        """Checks the variables that are saved as they are. Copied rows were checked on the way."""
+        served = {id(variable) for array in self._tables.arrays for variable in array.variables}
+        saved, checked = served | self._used.keys(), set()
+        sources = [*self._tables.sources, *sources_of(self._model)]
+        for source in {(s.stack, s.table): s for s in sources}.values():
+            shards = {id(shard.variable) for shard in source.stack.shards}
+            checked |= shards
+            for ids in pieces(*source.span.shape) if shards & saved else []:
+                nans.refuse(source.name, source.span.read(ids), ids, NOTHING_WRITTEN)
+        named = [(v.path, v.value) for v in self._model.variables if not isinstance(v, Shard)]
+        named += [(v.name.split(":")[0], v) for v in self._used.values()]
+        for name, variable in named:
+            if id(variable) not in checked:
+                checked |= set(map(id, _parts_of(variable)))
+                # Reading all of a strategy's copies could need the other workers.
+                is_copied = isinstance(variable, tf.distribute.DistributedValues)
+                value = (variable.values[0] if is_copied else variable).read_value()
+                nans.refuse(name, value, None, NOTHING_WRITTEN)
+
     def write(self, directory: str, options: tf.saved_model.SaveOptions) -> None:
         variables = self._variables()
         listed = {id(part) for variable, _ in variables for part in _parts_of(variable)}
@@ -99,8 +120,7 @@ def _parts_of(variable: tf.Variable) -> list[tf.Variable]:
 
 
 def _check_ops(directory: str) -> None:
-    with tf.io.gfile.GFile(tf.io.gfile.join(directory, GRAPH_FILE), "rb") as file:
-        (meta_graph,) = saved_model_pb2.SavedModel.FromString(file.read()).meta_graphs
+    (meta_graph,) = draft.graphs_in(directory)
     graph = meta_graph.graph_def
     nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
     if found := sorted({node.op for node in nodes if node.op.startswith(_UNSERVABLE)}):

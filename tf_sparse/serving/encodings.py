@@ -149,7 +149,8 @@ def encode_checked(
     with np.errstate(all="ignore"):
         wide = rows.astype(np.promote_types(rows.dtype, np.float32), copy=False)
         parts = encoding.encode(wide)
-        errors = tf.abs(tf.cast(encoding.decode(parts), wide.dtype) - wide).numpy()
+        errors = np.asarray(encoding.decode(parts)) - wide
+        np.abs(errors, out=errors)
     if np.isfinite(error := errors.max()):
         return parts, float(error)
     bad = int(np.argmin(np.isfinite(errors).all(1)))

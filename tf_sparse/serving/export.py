@@ -2,18 +2,20 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tf_sparse.saving import shipments
-from tf_sparse.saving.contents import check_built, transport_of
+from tf_sparse.saving.contents import arrays_of, check_built, transport_of
+from tf_sparse.serving import draft, shipping, update
 from tf_sparse.serving import endpoints as endpoint_rules
-from tf_sparse.serving import shipping, update
 from tf_sparse.serving.archive import Archive
-from tf_sparse.serving.draft import check_directory, draft_of
 from tf_sparse.serving.report import ExportReport
 from tf_sparse.serving.tables import ServedTables, TableDtype, sources_of
+from tf_sparse.storage import turns
 from tf_sparse.storage.row_span import TableSpan
 
 
@@ -30,11 +32,12 @@ def export(
 
     Its `serve` takes what the model takes, and treats bad ids as the model does. The signature
     `predict` is the same with a plain tensor for each feature's name. Across workers, every worker
-    must call this, and the chief writes. An export that fails leaves the folder as it was.
+    must call this, and the chief writes. An export that fails or is interrupted leaves the folder
+    with its old model or the new one. A weight that holds NaN is refused.
 
     Args:
         model: A built Keras model.
-        directory: Where to write; any path that `tf.io.gfile` takes.
+        directory: Where to write; any path that `tf.io.gfile` takes and that has no `[` or `\\`.
         input_signature: A `tf.TypeSpec`, or a nest of them, for each argument of the model. A
             subclassed model needs it to take integer ids: Keras would assume float32.
         table_dtype: `"float16"`, `"bfloat16"`, `"int8"` or `"int4"` makes the tables smaller, and
@@ -50,43 +53,65 @@ def export(
         any worker but the chief.
     """
     check_built(model)
-    directory, transport = os.fspath(directory), transport_of(model)
-    transport.finish_steps()
+    transport = transport_of(model)
     processes = transport.processes
-    history = update.new_history() if updatable else None
+    with turns.between_steps(arrays_of(model)):
+        transport.finish_steps()
+        processes.wait_for_all()
+        history = update.new_history() if updatable else None
+        with processes.together():
+            directory = draft.checked_directory(directory)
+            if processes.is_chief:
+                draft.check_is_no_file(directory)
+            tables = ServedTables(table_dtype, history)
+            main = endpoint_rules.of_model(model, input_signature)
+            others = endpoint_rules.of_user(endpoints)
+        archive = Archive(model, main, others, tables)  # which may build layers, with other workers
+    # An endpoint may also use tables that are not in the model. Waiting for those within the
+    # first turn could deadlock with another export.
+    arrays = [*arrays_of(model), *(source.stack.array for source in tables.sources)]
+    with turns.between_steps(arrays):
+        transport.finish_steps()
+        with processes.together():
+            turns.require_whole(arrays, "exported")
+            tables.check_names(sources_of(model))
+            if updatable:
+                shipping.check_can_begin(model, tables.arrays)
+        try:
+            reports = [report for array in tables.arrays for report in array.fill()]
+            _write(model, archive, tables, history, directory)
+        finally:
+            for array in tables.arrays:
+                array.release()
+    return ExportReport(reports if processes.is_chief else [])
+
+
+def _write(
+    model: keras.Model,
+    archive: Archive,
+    tables: ServedTables,
+    history: tf.Variable | None,
+    directory: str,
+) -> None:
+    """Writes the filled tables. With a `history`, the export begins a series of change files."""
+    transport = transport_of(model)
+    processes = transport.processes
+    record = None if history is None else shipping.begin(model, tables.arrays, processes)
+
+    def keep_record() -> None:
+        if record:
+            shipments.keep(record)
+
     with processes.together():
         if processes.is_chief:
-            check_directory(directory)
-        tables = ServedTables(table_dtype, history)
-        main, others = (
-            endpoint_rules.of_model(model, input_signature),
-            endpoint_rules.of_user(endpoints),
-        )
-    archive = Archive(model, main, others, tables)  # which may build layers, with other workers
-    with processes.together():
-        tables.check_names(sources_of(model))
-        if updatable:
-            shipping.check_can_begin(model, tables.arrays)
-    try:
-        reports = [report for array in tables.arrays for report in array.fill()]
-        record = shipping.begin(model, tables.arrays, processes) if updatable else None
-        with processes.together():
-            if processes.is_chief:
-                archive.check_variables(updatable)
-                if record and history is not None:
-                    holders = enumerate(shipping.holders_of(model).values())
-                    weights = {
-                        at: own.value for at, own in holders if not isinstance(own, TableSpan)
-                    }
-                    function = update.endpoint(
-                        record.shipment.export, history, tables.arrays, weights
-                    )
-                    archive.add_update(function, history)
-                with draft_of(directory) as draft:
-                    archive.write(draft, transport.save_options())
-    finally:
-        for array in tables.arrays:
-            array.release()
-    if record:
-        shipments.keep(record)
-    return ExportReport(reports if processes.is_chief else [])
+            archive.check_variables(updatable=record is not None)
+            archive.refuse_nans()
+            if record and history is not None:
+                holders = enumerate(shipping.holders_of(model).values())
+                weights = {at: w.value for at, w in holders if not isinstance(w, TableSpan)}
+                function = update.endpoint(record.shipment.export, history, tables.arrays, weights)
+                archive.add_update(function, history)
+            write = partial(archive.write, options=transport.save_options())
+            draft.publish(directory, write, on_arrival=keep_record)
+    if not processes.is_chief:
+        keep_record()

@@ -1,5 +1,6 @@
 """Brings a live table's rows to the chief, encoded, in bounded pieces."""
 
+import ctypes
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,10 +9,14 @@ import tensorflow as tf
 
 from tf_sparse.layers.table_set import TableSet
 from tf_sparse.ops.host import HOST
+from tf_sparse.saving import nans
 from tf_sparse.serving.encodings import Encoding, encode_checked
 from tf_sparse.storage import fingerprints
 from tf_sparse.storage.row_span import TableSpan, pieces
 from tf_sparse.transport.stack import Stack
+
+NOTHING_WRITTEN = "Nothing was exported."
+_PIECES_BETWEEN_TRIMS = 4
 
 
 class Source(NamedTuple):
@@ -50,7 +55,7 @@ class Source(NamedTuple):
         stack, span, transport = self.stack, self.span, self.tables.transport
         processes, largest = stack.processes, 0.0
         count = len(ids) if isinstance(ids, range) else processes.integers([len(ids)])[0][0]
-        for piece in pieces(count, *span.shape[1:]):
+        for number, piece in enumerate(pieces(count, *span.shape[1:]), 1):
             own = ids[piece.start : piece.stop]
             if isinstance(own, range):
                 rows = transport.read_table(stack, span, own, processes.is_chief)
@@ -61,6 +66,19 @@ class Source(NamedTuple):
             with processes.together(), tf.device(HOST):
                 if processes.is_chief:
                     parts, error = encode_checked(encoding, rows, own, self.name)
+                    nans.refuse(self.name, rows, own, NOTHING_WRITTEN)
                     write(piece, parts)
                     largest = max(largest, error)
+            if number % _PIECES_BETWEEN_TRIMS == 0:
+                _trim_heap()
         return largest
+
+
+def _trim_heap() -> None:
+    """Gives the memory of freed tensors back to the system, if the allocator is glibc's.
+
+    Before 2.38, glibc seldom fits an aligned block into the hole that one of the same size has
+    left. So the tensors of hundreds of pieces would stay in memory.
+    """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
