@@ -12,9 +12,11 @@ import pytest
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from exported import predict
+from session import Session
 from tf2onnx import convert
 
 import tf_sparse
+from tf_sparse.storage import row_span
 
 IDS = np.int64([[3, 0, 8], [0, 0, 0], [1, 1, 5]])
 SPLITS = {3: [0, 0, 4, 9], 1: [0, 3], 0: [0, 0]}  # for that many of those rows, as ragged bags
@@ -68,11 +70,11 @@ CASES = {
 def test_converted_exports_answer_alike(tmp_path, monkeypatch, case, runtime):
     _, ragged, options, table_dtype = CASES[case]
     tf_sparse.export(build(ragged, **options), tmp_path, table_dtype=table_dtype)
-    loaded, run = tf.saved_model.load(tmp_path), runtime(tmp_path, monkeypatch)
+    server, run = Session(tmp_path), runtime(tmp_path, monkeypatch)
 
     def assert_alike(ids):
         answers = run(**request(ids, ragged))
-        for name, expected in predict(loaded, request(ids, ragged)).items():
+        for name, expected in predict(server, request(ids, ragged)).items():
             np.testing.assert_allclose(answers[name], expected, atol=1e-6, strict=True)
 
     assert_alike(IDS)
@@ -86,3 +88,13 @@ def test_converted_exports_answer_alike(tmp_path, monkeypatch, case, runtime):
         else:
             with pytest.raises(Exception, match=r"out of (data )?bounds"):
                 run(**request(ids, ragged))
+
+
+@pytest.mark.parametrize("runtime", BOTH)
+def test_tied_logits_convert(tmp_path, monkeypatch, runtime):
+    monkeypatch.setattr(row_span, "PIECE_ELEMENTS", 24)  # which makes two blocks
+    ids, table = keras.Input((3,), dtype="int64", name="ids"), tf_sparse.DistEmbedding(9, 4)
+    tf_sparse.export(keras.Model(ids, table(table(ids), reverse=True)), tmp_path)
+    rows = table.get_table()
+    answer = runtime(tmp_path, monkeypatch)(ids=IDS)["output_0"]
+    np.testing.assert_allclose(answer, rows[IDS] @ rows.T, atol=1e-7)

@@ -5,13 +5,19 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from exported import predict, update
+from session import Session
 
 import tf_sparse
 from tf_sparse import DistEmbedding, Table
 
 
-def inputs_of(loaded, signature):
-    return sorted(loaded.signatures[signature].structured_input_signature[1])
+def inputs_of(server, signature):
+    return sorted(server.signatures[signature].inputs)
+
+
+def served(model, folder, **options):
+    tf_sparse.export(model, folder, **options)
+    return Session(folder)
 
 
 def exported(model, folder, **options):
@@ -26,8 +32,8 @@ def test_predict_names_inputs_by_feature_and_the_default_keeps_its_names(tmp_pat
     }
     table = DistEmbedding(9, 2, combiner="sum", weights=np.arange(18.0).reshape(9, 2))
     model = keras.Model(inputs, table(inputs["history"]) + 100 * table(inputs["2 tags!"]))
-    loaded = exported(model, tmp_path)
-    assert inputs_of(loaded, "serving_default") == [
+    server = served(model, tmp_path)
+    assert inputs_of(server, "serving_default") == [
         f"inputs_0{suffix}" for suffix in ("", "_1", "_2", "_3", "_4")
     ]
     request = {
@@ -37,15 +43,15 @@ def test_predict_names_inputs_by_feature_and_the_default_keeps_its_names(tmp_pat
         "input_2_tags__values": np.int64([4]),
         "input_2_tags__dense_shape": np.int64([2, 4]),
     }
-    np.testing.assert_equal(predict(loaded, request), {"output_0": [[800, 900], [6, 8]]})
+    np.testing.assert_equal(predict(server, request), {"output_0": [[800, 900], [6, 8]]})
 
 
 def test_inputs_without_a_dict_go_by_their_own_names(tmp_path):
     inputs = [keras.Input((), dtype="int64", name=name) for name in ("user", "item")]
     table = DistEmbedding(9, 2)
-    loaded = exported(keras.Model(inputs, table(inputs[0]) - table(inputs[1])), tmp_path)
-    assert inputs_of(loaded, "predict") == inputs_of(loaded, "serving_default") == ["item", "user"]
-    answer = predict(loaded, {"user": np.int64([1]), "item": np.int64([2])})["output_0"]
+    server = served(keras.Model(inputs, table(inputs[0]) - table(inputs[1])), tmp_path)
+    assert inputs_of(server, "predict") == inputs_of(server, "serving_default") == ["item", "user"]
+    answer = predict(server, {"user": np.int64([1]), "item": np.int64([2])})["output_0"]
     np.testing.assert_array_equal(answer, table.get_rows([1]) - table.get_rows([2]))
 
 
@@ -55,7 +61,7 @@ def test_an_ordered_dict_and_reserved_words_keep_their_features(tmp_path):
     inputs["bag"] = keras.Input((None,), dtype="int64", ragged=True)
     table = DistEmbedding(9, 1, combiner="sum", weights=np.arange(9.0)[:, None])
     digits = [10**place * table(inputs[name]) for place, name in enumerate(names)]
-    loaded = exported(keras.Model(inputs, keras.layers.Add()(digits)), tmp_path)
+    server = served(keras.Model(inputs, keras.layers.Add()(digits)), tmp_path)
     request = {
         "user": [1],
         "self_": [2],
@@ -63,7 +69,7 @@ def test_an_ordered_dict_and_reserved_words_keep_their_features(tmp_path):
         "bag_values": [4],
         "bag_row_splits": [0, 1],
     }
-    answer = predict(loaded, {name: np.int64(own) for name, own in request.items()})
+    answer = predict(server, {name: np.int64(own) for name, own in request.items()})
     assert answer["output_0"].tolist() == [[4321]]
 
 
@@ -72,9 +78,9 @@ def test_any_name_of_an_input_works_and_a_plain_one_keeps_its_feature(tmp_path):
     inputs = [keras.Input((), dtype="int64", name=name) for name in names]
     table = DistEmbedding(9, 1, weights=np.arange(9.0)[:, None])
     digits = [10**place * table(own) for place, own in enumerate(inputs)]
-    loaded = exported(keras.Model(inputs, keras.layers.Add()(digits)), tmp_path)
+    server = served(keras.Model(inputs, keras.layers.Add()(digits)), tmp_path)
     request = {name: np.int64([digit]) for digit, name in enumerate(names.values(), 1)}
-    assert predict(loaded, request)["output_0"].tolist() == [[4321]]
+    assert predict(server, request)["output_0"].tolist() == [[4321]]
 
 
 def test_an_endpoint_may_look_up_in_advance_and_leaves_the_layer_untied(tmp_path):
@@ -219,7 +225,7 @@ def test_joined_features_answer_as_the_model_does(tmp_path, ragged, options):
 
 
 def test_joined_features_name_the_one_at_fault(tmp_path):
-    loaded = exported(collection((None,), ragged=True, combiner="sum"), tmp_path)
+    server = served(collection((None,), ragged=True, combiner="sum"), tmp_path)
     good = {f"{name}_values": [1, 2] for name in SIZES}
     good |= {f"{name}_row_splits": [0, 1, 2] for name in SIZES}
     for change, message in [
@@ -232,4 +238,119 @@ def test_joined_features_name_the_one_at_fault(tmp_path):
         ),
     ]:
         with pytest.raises(tf.errors.InvalidArgumentError, match=message):
-            predict(loaded, {name: np.int64(own) for name, own in (good | change).items()})
+            predict(server, {name: np.int64(own) for name, own in (good | change).items()})
+
+
+# A server's session checks no shape, and JSON cannot show the axes after one of length 0.
+
+
+@pytest.fixture(scope="module")
+def every_form(tmp_path_factory):
+    """Each output is the sum of its feature's ids, times their weights."""
+    specs = {
+        "dense": lambda dtype: tf.TensorSpec([None, 3], dtype),
+        "padded": lambda dtype: tf.TensorSpec([None, None, 2], dtype),
+        "pairs": lambda dtype: tf.RaggedTensorSpec([None, None, 2], dtype, ragged_rank=1),
+        "sparse": lambda dtype: tf.SparseTensorSpec([None, None], dtype),
+    }
+
+    class Sums(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.table = DistEmbedding(9, 1, combiner="sum", weights=np.arange(9.0)[:, None])
+            self.built = True
+
+        def call(self, features):
+            return {name: self.table(features[name], features[f"{name}_w"]) for name in specs}
+
+    signature = {name: spec(tf.int64) for name, spec in specs.items()}
+    signature |= {f"{name}_w": spec(tf.float32) for name, spec in specs.items()}
+    return served(Sums(), tmp_path_factory.mktemp("forms"), input_signature=[signature])
+
+
+def request_with_weights(**inputs):
+    """Each id is its own weight."""
+    parts = (name.partition("_") for name in inputs)
+    return inputs | {
+        f"{name}_w{line}{part}": inputs[name + line + part] for name, line, part in parts
+    }
+
+
+ONE_EACH = {
+    "dense": [[1, 2, 3]],
+    "padded": [[[1, 2]]],
+    "pairs_values": [[2, 3]],
+    "pairs_row_splits": [0, 1],
+    "sparse_indices": [[0, 1]],
+    "sparse_values": [4],
+    "sparse_dense_shape": [1, 2],
+}
+
+
+def test_what_json_makes_of_empty_inputs_is_taken(every_form):
+    empty = {"dense": [], "padded": [[], []], "pairs_values": [], "pairs_row_splits": [0, 0]}
+    empty |= {"sparse_indices": [], "sparse_values": [], "sparse_dense_shape": [1, 0]}
+    full = predict(every_form, request_with_weights(**ONE_EACH))
+    sums = {name: full[name].item() for name in ("dense", "padded", "pairs_values", "sparse")}
+    assert sums == {"dense": 14, "padded": 5, "pairs_values": 13, "sparse": 16}
+    answer = predict(every_form, request_with_weights(**empty))
+    assert answer.pop("pairs_row_splits").tolist() == [0, 0] and answer["sparse"].item() == 0
+    shapes = {name: output.shape for name, output in answer.items()}
+    assert shapes == {
+        "dense": (0, 1),
+        "padded": (2, 0, 1),
+        "pairs_values": (0, 1),
+        "sparse": (1, 1),
+    }
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"dense": [[1, 2, 3, 4, 5, 6]]},
+        {"dense": [1, 2, 3]},
+        {"dense": [[[1, 2, 3]]]},
+        {"padded": [[1, 2]]},
+        {"pairs_values": [[1, 2, 3]]},
+        {"pairs_row_splits": [[0, 1]]},
+        {"sparse_indices": [[0, 1, 0]]},
+        {"sparse_values": [[4]]},
+        {"sparse_dense_shape": [1, 2, 3]},
+    ],
+    ids=str,
+)
+def test_an_input_of_another_shape_is_refused_by_name(every_form, change):
+    (name,) = change
+    with pytest.raises(tf.errors.InvalidArgumentError, match=name.replace("_", "_(w_)?")):
+        predict(every_form, request_with_weights(**ONE_EACH | change))
+
+
+def test_the_default_signature_takes_json_and_checks_shapes_too(tmp_path):
+    tags = keras.Input((None,), dtype="int64", sparse=True)
+    server = served(keras.Model(tags, DistEmbedding(9, 2, combiner="mean")(tags)), tmp_path)
+    request = {"inputs_0": [], "inputs_0_1": [], "inputs_0_2": [1, 5]}
+    assert predict(server, request, "serving_default")["output_0"].tolist() == [[0, 0]]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not compatible"):
+        predict(server, request | {"inputs_0": [[0, 1, 1]], "inputs_0_1": [3]}, "serving_default")
+
+
+def test_ragged_and_sparse_outputs_come_in_named_parts(tmp_path):
+    words = keras.Input((None,), dtype="string", ragged=True, name="words")
+    table = tf_sparse.DynamicEmbedding(9, 1)
+    model = keras.Model(words, table(words))
+    table.set_rows(["a", "b"], [[1], [2]])
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 2])])
+    def others(x):
+        twice = tf.RaggedTensor.from_nested_row_splits(x[0], [[0, 2], [0, 0, 2]])
+        return {"s": tf.sparse.from_dense(x), "s_values": -x, "twice": twice}
+
+    server = served(model, tmp_path, endpoints={"others": others})
+    answer = predict(server, {"words_values": ["b", "c", "a"], "words_row_splits": [0, 0, 3]})
+    np.testing.assert_equal(
+        answer, {"output_0_values": [[2], [0], [1]], "output_0_row_splits": [0, 0, 3]}
+    )
+    expected = {"s_indices": [[0, 1]], "s_values_": [5], "s_dense_shape": [1, 2]}
+    expected |= {"s_values": [[0, -5]], "twice_values": [0, 5]}
+    expected |= {"twice_row_splits_0": [0, 2], "twice_row_splits_1": [0, 0, 2]}
+    np.testing.assert_equal(predict(server, {"x": [[0, 5]]}, "others"), expected)

@@ -1,11 +1,16 @@
+import os
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from exported import KEYS, ROWS, without_the_plugin
+from session import Session
 
 import tf_sparse
 from tf_sparse import DistEmbedding, DynamicEmbedding, DynamicTable, Feature, Table
+from tf_sparse.serving.arrays import ServedArray
 from tf_sparse.storage import row_span
 
 DTYPES = [None, "float16", "bfloat16", "int8", "int4"]
@@ -167,3 +172,46 @@ def test_tied_weights_are_decoded_but_the_bare_variable_is_refused(tmp_path):
     (model := Tied(True))(ids)
     with pytest.raises(ValueError, match="reads the variable of 't' directly"):
         tf_sparse.export(model, tmp_path, **options)
+
+
+def products_before(op):
+    earlier = [*op.control_inputs, *(tensor.op for tensor in op.inputs)]
+    return set([op] if op.type == "MatMul" else []).union(*map(products_before, earlier))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shards", "updatable"), [(None, 1, False), ("bfloat16", 2, False), ("int4", 3, True)]
+)
+def test_tied_logits_read_one_block_at_a_time(tmp_path, monkeypatch, dtype, shards, updatable):
+    monkeypatch.setattr(row_span, "PIECE_ELEMENTS", 8 * 6)
+    model = alone(np.random.default_rng(0).normal(size=(20, 6)), num_shards=shards)
+    read, blocks = ServedArray.read, set()
+
+    def noted(array, rows):
+        blocks.add((len(products_before(rows.op)), int(tf.get_static_value(rows.op.inputs[1]))))
+        return read(array, rows)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None, 6])])
+    def logits(hidden):
+        with monkeypatch.context() as patch:
+            patch.setattr(ServedArray, "read", noted)
+            return model.get_layer("t")(hidden, reverse=True)
+
+    options = {"table_dtype": dtype, "updatable": updatable, "endpoints": {"logits": logits}}
+    tf_sparse.export(model, tmp_path, **options)
+    assert blocks == {(0, 8), (1, 16), (2, 20)}  # how many each block waits for, and where it ends
+    server, hidden = Session(tmp_path), np.random.default_rng(1).normal(size=(2, 3, 6))
+    rows = server.run("predict", {model.input.name: np.arange(20)})["output_0"]
+    answer = server.run("logits", {"hidden": hidden})["output_0"]
+    np.testing.assert_allclose(answer, hidden @ rows.T, atol=1e-5)
+
+
+def test_the_pieces_of_a_table_do_not_stay_in_memory(tmp_path):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    ids = keras.Input((), dtype="int64")
+    model = keras.Model(ids, DistEmbedding(2**19, 64, "ones")(ids))
+    before = resident()
+    tf_sparse.export(model, tmp_path, table_dtype="int8")
+    assert resident() - before < 2**19 * 64 * 4

@@ -1,4 +1,4 @@
-"""The functions of an export, and the names of their inputs."""
+"""The functions of an export, and the names of their inputs and outputs."""
 
 import inspect
 import keyword
@@ -27,6 +27,9 @@ class Endpoint(NamedTuple):
         """Returns a `tf.function` whose lookups go to the server. It takes ragged inputs whole."""
 
         def call(arguments: Sequence[Any]) -> Any:
+            parts = tf.nest.flatten(arguments, expand_composites=True)
+            parts = list(map(_as_declared, parts, self._part_names()))
+            arguments = tf.nest.pack_sequence_as(arguments, parts, expand_composites=True)
             # A nested tf.function must neither use a trace from training, nor leave one for
             # training or for the next export.
             with served.by(server), separate_traces():
@@ -40,22 +43,64 @@ class Endpoint(NamedTuple):
         )
 
     def by_name(self, function: Any) -> Any:
-        """Returns a form of the function that takes a plain tensor for each name."""
-        wanted = [
-            name + suffix
-            for name, spec in zip(self.names, tf.nest.flatten(self.specs), strict=True)
-            for suffix in _suffixes(spec)
-        ]
+        """Returns a form of the function that takes and returns a plain tensor for each name."""
         parts = tf.nest.flatten(self.specs, expand_composites=True)
         named = [
             tf.TensorSpec(part.shape, part.dtype, name)
-            for part, name in zip(parts, _distinct_words(wanted), strict=True)
+            for part, name in zip(parts, self._part_names(), strict=True)
         ]
 
-        def call(*tensors: tf.Tensor) -> Any:
-            return function(*tf.nest.pack_sequence_as(self.specs, tensors, expand_composites=True))
+        def call(*tensors: tf.Tensor) -> dict[str, Any]:
+            arguments = tf.nest.pack_sequence_as(self.specs, tensors, expand_composites=True)
+            return _in_plain_tensors(_named_outputs(function(*arguments)))
 
         return tf.function(call, named, autograph=False)
+
+    def _part_names(self) -> list[str]:
+        """Returns a name for each plain tensor of the inputs, in `tf.nest`'s order."""
+        specs = zip(self.names, tf.nest.flatten(self.specs), strict=True)
+        return _distinct_words([name + end for name, spec in specs for end in _suffixes(spec)])
+
+
+def _as_declared(tensor: tf.Tensor, name: str) -> tf.Tensor:
+    """Makes an input have the shape of its spec, or raise. A server's session checks no shape.
+
+    JSON cannot show the axes after one of length 0, so they are put back: where the spec is
+    [None, 2], the shape [0] becomes [0, 2].
+    """
+    if (declared := tensor.shape).rank is None:
+        return tensor
+    if declared.rank > 1:
+        given = tf.raw_ops.Shape(input=tensor)  # `tf.shape` and `tf.size` would trust the spec
+        missing = tf.constant([size or 0 for size in declared])[tf.raw_ops.Size(input=given) :]
+        tensor = tf.reshape(tensor, tf.concat([given, missing], 0), f"{name}_with_all_axes")
+    return tf.ensure_shape(tensor, declared, f"{name}_as_declared")
+
+
+def _named_outputs(outputs: Any) -> Mapping[str, Any]:
+    """Names the outputs as TensorFlow does those of a signature."""
+    if isinstance(outputs, Mapping):
+        return outputs
+    if hasattr(outputs, "_asdict"):
+        return dict(outputs._asdict())
+    listed = outputs if isinstance(outputs, Sequence) else [outputs]
+    return {f"output_{place}": output for place, output in enumerate(listed)}
+
+
+def _in_plain_tensors(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Splits ragged and sparse outputs, which a server cannot fetch. Others keep their names."""
+    kinds = tf.RaggedTensor | tf.SparseTensor
+    composite = {name: output for name, output in outputs.items() if isinstance(output, kinds)}
+    plain = {name: output for name, output in outputs.items() if name not in composite}
+    for name in sorted(composite):
+        parts = tf.nest.flatten(composite[name], expand_composites=True)
+        suffixes = _suffixes(tf.type_spec_from_value(composite[name]))
+        for suffix, part in zip(suffixes, parts, strict=True):
+            wanted = name + suffix
+            while wanted in plain:
+                wanted += "_"
+            plain[wanted] = part
+    return plain
 
 
 def _is_reserved(name: str) -> bool:

@@ -20,10 +20,13 @@ def of_rows(array: ServedArray, rows: range, hidden: tf.Tensor) -> tf.Tensor:
     width = array.encoding.width
     vectors = tf.reshape(hidden, [-1, width])
     length = max(piece_length(width), math.ceil(len(rows) / _MOST_BLOCKS))
+    # From constant row numbers, TensorFlow would work out every block's in advance, and keep them.
+    zero = tf.minimum(tf.size(vectors, tf.int64), 0)
     products: list[tf.Tensor] = []
     for start in rows[::length]:
         with tf.control_dependencies(products[-1:]):  # so that one block is in memory at a time
-            block, _ = array.read(tf.range(start, min(start + length, rows.stop), dtype=tf.int64))
+            numbers = tf.range(zero + start, min(start + length, rows.stop))
+        block, _ = array.read(numbers)
         products.append(tf.matmul(vectors, tf.cast(block, hidden.dtype), transpose_b=True))
     result = tf.reshape(tf.concat(products, 1), tf.concat([tf.shape(hidden)[:-1], [len(rows)]], 0))
     result.set_shape(hidden.shape[:-1].concatenate([len(rows)]))
