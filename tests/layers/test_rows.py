@@ -126,7 +126,7 @@ def test_a_stock_optimizers_state_is_reset_too(kind):
     layer, optimizer = DistEmbedding(3, 2, "ones"), kind(0.1, use_ema=True)
     layer.build()
     for _ in range(2):
-        optimizer.apply([slices([0, 2], np.ones((2, 2)))], layer.weights)
+        optimizer.apply([tf.constant([[1.0, 1], [0, 0], [1, 1]])], layer.weights)
     layer.reset_rows([0])
     for variable in (*layer.weights, *optimizer.variables[2:]):
         reset, untouched, trained = variable.numpy()

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import examples, small_model
+from helpers import examples, slices, small_model
 
 from tf_sparse import LossScaleOptimizer, SparseAdagrad, SparseAdam, SparseSGD
 
@@ -16,7 +16,10 @@ def step(model, start=0):
     ids, labels = (array[start : start + 8] for array in examples())
     with tf.GradientTape() as tape:
         loss = tf.reduce_sum((model(ids) - labels) ** 2)
-    model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+    gradients = tape.gradient(loss, model.trainable_weights)
+    if isinstance(model.get_layer("table"), keras.layers.Embedding):  # which would not merge ids
+        gradients = list(map(tf.convert_to_tensor, gradients))
+    model.optimizer.apply(gradients, model.trainable_weights)
 
 
 def built(optimizer, **options):
@@ -66,7 +69,7 @@ def test_a_table_knows_the_outermost_optimizers_that_trained_it():
     array, wrapper = model.weights[0].array, model.optimizer
     wrapper.build(model.trainable_weights)
     assert not array.optimizers
-    first.apply([tf.ones_like(weight) for weight in model.weights], model.weights)
+    first.apply([slices([0], np.ones((1, 4)))], model.weights[:1])
     step(model)
     assert list(array.optimizers) == [first, wrapper]
 

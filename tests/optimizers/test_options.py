@@ -289,6 +289,19 @@ def test_mixed_float16_warns_once_inside_keras_wrapper_and_not_inside_ours():
     assert "tf_sparse.LossScaleOptimizer(SparseAdagrad" in message
 
 
+@pytest.mark.parametrize("wrap", [LossScaleOptimizer, lambda optimizer: optimizer])
+def test_a_step_that_builds_its_optimizer_is_traced_once(wrap):
+    layer, bias = DistEmbedding(2, 1, weights=np.ones((2, 1))), tf.Variable(1.0)
+    optimizer, traces = wrap(SparseAdam(use_ema=True)), []
+
+    @tf.function(autograph=False)
+    def step():
+        traces.append(optimizer.apply([slices([0], [[1.0]]), 1.0 * bias], [*layer.weights, bias]))
+
+    step(), step()
+    assert len(traces) == 1 and optimizer.iterations == 2
+
+
 def test_multi_optimizer():
     mapping = keras.optimizers.OptimizerMap(
         keras.optimizers.Adagrad(0.1), {".*embeddings.*": SparseAdagrad(0.1)}

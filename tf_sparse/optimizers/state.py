@@ -14,6 +14,7 @@ from tf_sparse.internals.hooks import OptimizerHooks
 from tf_sparse.internals.stores import saved_name
 from tf_sparse.ops import library
 from tf_sparse.ops.rows import Candidates, compute_dtype
+from tf_sparse.optimizers.building import outside_tracing
 from tf_sparse.optimizers.options.accumulation import Accumulator
 from tf_sparse.optimizers.options.averaging import CurrentAverages, MovingAverage
 from tf_sparse.optimizers.records import State
@@ -58,7 +59,7 @@ class StatefulOptimizer(OptimizerHooks):
         weights = without_later_shards(variables)
         for shard in (weight for weight in weights if isinstance(weight, Shard)):
             table_patterns.check_optimizer_map(self, shard.array, shard.path)
-        with tf.init_scope(), self._state.transport.scope():
+        with outside_tracing(), self._state.transport.scope():
             super().build(weights)
             for index, weight in enumerate(weights):
                 if not getattr(weight, "overwrite_with_gradient", False):

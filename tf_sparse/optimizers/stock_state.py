@@ -36,13 +36,11 @@ def resetter(
         refuse(f"it cannot be rebuilt from its config ({error})")
 
     starts = []  # each array of state, with its first row or with None for a copy of the weights
-    for fresh in copy.variables:
-        if not fresh.name.startswith(_prefix(probe)):
-            continue
+    for fresh in (variable for variable in copy.variables if variable.shape):
+        if fresh.shape != probe.shape or not fresh.name.startswith(_prefix(probe)):
+            refuse("that does not have a row for each of the table's")
         slot = fresh.name.removeprefix(_prefix(probe))
         found = [state for state in optimizer.variables if state.name == _prefix(shard) + slot]
-        if fresh.shape != probe.shape:
-            refuse(f"its '{slot}' does not have a row for each of the table's")
         if len(found) != 1:
             refuse(f"it has {len(found)} variables named '{_prefix(shard)}{slot}'")
         row = fresh.numpy()[0]
