@@ -36,7 +36,7 @@ def resetter(
         refuse(f"it cannot be rebuilt from its config ({error})")
 
     starts = []  # each array of state, with its first row or with None for a copy of the weights
-    for fresh in (variable for variable in copy.variables if variable.shape):
+    for fresh in (variable for variable in copy.variables if variable.ndim):
         if fresh.shape != probe.shape or not fresh.name.startswith(_prefix(probe)):
             refuse("that does not have a row for each of the table's")
         slot = fresh.name.removeprefix(_prefix(probe))
