@@ -27,4 +27,6 @@ print("mapped:", libc.mallinfo2().values[3] > before)
     "setting", [{}, {"MALLOC_MMAP_THRESHOLD_": "131072"}, {"TF_SPARSE_KEEP_MEMORY": "0"}], ids=str
 )
 def test_large_blocks_stay_in_the_heap_unless_the_user_has_chosen(setting):
-    assert f"mapped: {bool(setting)}" in run_python("-c", SCRIPT, env={**os.environ, **setting})
+    read_at_the_start = "MALLOC_MMAP_THRESHOLD_" in setting
+    output = run_python("-c", SCRIPT, env={**os.environ, **setting}, fresh=read_at_the_start)
+    assert f"mapped: {bool(setting)}" in output

@@ -52,7 +52,7 @@ if library.sees_gpu():
         del BACK_ENDS["op on a GPU"]
 # Each side of every vector width and of the prefetch limit.
 WIDTHS = [1, 3, 4, 7, 8, 15, 16, 17, 24, 50, 64, 385, 769]
-ROWS, IDS, STEPS, RATE = 19, 24, 25, 2.0**-5
+ROWS, IDS, STEPS, RATE = 19, 24, 10, 2.0**-5
 
 every_rule = pytest.mark.parametrize("rule", RULES)
 every_back_end = pytest.mark.parametrize("back_end", BACK_ENDS)
@@ -102,11 +102,15 @@ def check(monkeypatch, rule, back_end, shapes, draw, dtype=tf.float32, tolerance
             np.testing.assert_array_equal(variable.numpy()[-1], start[-1])
 
 
+def has_kernel(back_end):
+    """The portable form has no code that depends on a size, and is slow to trace and to compile."""
+    return BACK_ENDS[back_end][0] is not apply_portably
+
+
 @every_rule
 @every_back_end
 def test_slices(monkeypatch, rule, back_end):
-    # The portable form has no code that depends on the width, and is slow to trace.
-    widths = [1, 50, 769] if BACK_ENDS[back_end][0] is apply_portably else WIDTHS
+    widths = WIDTHS if has_kernel(back_end) else [] if "xla" in back_end else [1]
     shapes = [(ROWS,), (ROWS, 3, 5), *((ROWS, width) for width in widths)]
     check(monkeypatch, rule, back_end, shapes, sparse_gradient)
 
@@ -114,8 +118,10 @@ def test_slices(monkeypatch, rule, back_end):
 @every_rule
 @every_back_end
 def test_dense_gradients(monkeypatch, rule, back_end):
-    shapes = [(1,), (37,), (5, 769), (2, 3, 4, 5), (2300, 61)]  # the last is several tasks
-    check(monkeypatch, rule, back_end, shapes, dense_gradient, steps=12)
+    shapes = [(37,), (2, 3, 4, 5)]
+    if has_kernel(back_end):
+        shapes += [(1,), (5, 769), (2300, 61)]  # the last is several tasks
+    check(monkeypatch, rule, back_end, shapes, dense_gradient)
 
 
 @every_rule

@@ -1,14 +1,16 @@
 import json
+import os
 import re
 from pathlib import Path
 
 from helpers import run_python
 
 FUZZER = Path(__file__).parents[1] / "programs/fuzz_ops.py"
+CALLS = 12_000 if os.environ.get("CI") else 4000  # which are the first of those
 
 
 def test_no_input_ends_the_process_or_leaves_a_partial_write():
-    counts = json.loads(re.search("COUNTS (.*)", run_python(FUZZER, 0, 12000))[1])
+    counts = json.loads(re.search("COUNTS (.*)", run_python(FUZZER, 0, CALLS))[1])
     del counts["use_huge_pages"]  # which takes any variable
     assert all(own["accepted"] > 10 and own["refused"] > 10 for own in counts.values()), counts
 

@@ -6,6 +6,7 @@ import functools
 import keras
 import numpy as np
 import tensorflow as tf
+import thrift
 
 from tf_sparse import DistEmbedding, DistEmbeddingCollection, SparseAdagrad, SparseAdam, Table
 
@@ -98,6 +99,7 @@ def data():
     return ids, random.normal(size=(count, 1)).astype("float32")
 
 
+@thrift.one_trace()
 def fit(model, epochs, bad=False):
     ids, labels = data()
     if bad:
@@ -105,6 +107,7 @@ def fit(model, epochs, bad=False):
     model.fit(ids, labels, BATCH, epochs, verbose=0, shuffle=False)
 
 
+@thrift.one_trace()
 def outcome(model):
     used = sorted(set(FEATURES.values()))
     if any(layer.name == "tables" for layer in model.layers):
@@ -118,5 +121,6 @@ def outcome(model):
 @functools.cache
 def separate(case, epochs):
     model = build(case, separately=True)
+    model.run_eagerly = True  # its few steps take less time than tracing would
     fit(model, epochs)
     return outcome(model)

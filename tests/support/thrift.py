@@ -1,12 +1,15 @@
-"""Settings that save time in every process of the tests, and change no graph and no result."""
+"""Ways to spend less time in TensorFlow's tracing, which is most of what the tests cost."""
 
+import contextlib
 import gc
+from unittest import mock
 
 import tensorflow as tf
 from tensorflow.python.util import tf_stack
 
 
 def apply():
+    """Makes the settings for a whole process. They change no graph and no result."""
     # Tracing makes millions of objects. Searching them for cycles would take a third of the time.
     gc.set_threshold(100_000, 20, 20)
     gc.freeze()
@@ -23,3 +26,33 @@ def _options_without_autotuning(make=tf.data.Options):
     options = make()
     options.autotune.enabled = False
     return options
+
+
+@contextlib.contextmanager
+def one_trace():
+    """Makes `fit`, `evaluate` and `predict` trace their step only for batches of any size.
+
+    Keras would trace it for a full batch first, and again for a short one. Tests whose batches
+    are all full do without this, and so cover the trace in which the size is known.
+    """
+
+    def function(step=None, *arguments, make=tf.function, **options):
+        traced = make(step, *arguments, **options)
+        if not getattr(step, "__name__", "").startswith("one_step_on_data"):
+            return traced
+
+        def call(batch):
+            if tf.executing_eagerly() and not traced.experimental_get_tracing_count():
+                traced.get_concrete_function(tf.nest.map_structure(_spec_of_any_size, batch))
+            return traced(batch)
+
+        return call
+
+    with mock.patch.object(tf, "function", function):
+        yield
+
+
+def _spec_of_any_size(value):
+    empty = tf.nest.map_structure(lambda part: part[:0], value, expand_composites=True)
+    full_spec, empty_spec = map(tf.type_spec_from_value, (value, empty))
+    return full_spec.most_specific_common_supertype([empty_spec])

@@ -1,10 +1,12 @@
 """Training runs that must end alike in one process and under any strategy."""
 
 import contextlib
+import functools
 
 import keras
 import numpy as np
 import tensorflow as tf
+import thrift
 
 from tf_sparse import DistEmbedding, LossScaleOptimizer, SparseAdagrad, SparseAdam, SparseSGD
 
@@ -66,10 +68,12 @@ def data(case="adam"):
     return ids, random.normal(size=(len(ids), 1)).astype("float32")
 
 
+@thrift.one_trace()
 def fit(model, case, epochs=3, **options):
     return model.fit(*data(case), BATCH, epochs, verbose=0, shuffle=False, **options)
 
 
+@thrift.one_trace()
 def outcome(model, case):
     unused = next(layer.table for layer in model.layers if isinstance(layer, Unused))
     tables = [
@@ -104,6 +108,18 @@ def trained(case, strategy=None, **compile_options):
     model = build(case, strategy, **compile_options)
     fit(model, case)
     return outcome(model, case)
+
+
+@functools.cache
+def trained_twin(case):
+    """Returns the lone model to compare with. Its few steps take less time than tracing would."""
+    fit(model := build(case, run_eagerly=True), case)
+    return model
+
+
+@functools.cache
+def twin(case):
+    return outcome(trained_twin(case), case)
 
 
 def custom_loop(case, strategy):

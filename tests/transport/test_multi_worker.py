@@ -1,6 +1,5 @@
 """Real processes on 127.0.0.1. Starting them is slow, so each cluster does several things."""
 
-import functools
 import re
 import shutil
 import time
@@ -19,21 +18,11 @@ import twins
 import two_towers
 from clusters import LIMIT, results
 from helpers import fit, mirrored, run_python, small_model, whole_weights, write_ratings
+from twins import trained_twin, twin
 
 import tf_sparse
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
-
-
-@functools.cache
-def trained_twin(case):
-    model = twins.build(case)
-    twins.fit(model, case)
-    return model
-
-
-def twin(case):
-    return twins.outcome(trained_twin(case), case)
 
 
 @pytest.mark.parametrize(
@@ -142,11 +131,10 @@ def test_two_towers_with_tied_outputs_and_ftrl(routes):
 
 def test_steps_per_execution(tmp_path):
     """Three does not divide the four batches, of which the last leaves a worker idle."""
-    twins.fit(twin := twins.build("adam"), "adam")
     for worker in results(tmp_path, 2, "plain", "steps_per_execution:adam"):
         weights, loss = worker["steps_per_execution:adam"]
-        twins.assert_alike(weights, twins.outcome(twin, "adam"))
-        assert loss == pytest.approx(twins.evaluated(twin, "adam"), rel=1e-5)
+        twins.assert_alike(weights, twin("adam"))
+        assert loss == pytest.approx(twins.evaluated(trained_twin("adam"), "adam"), rel=1e-5)
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,5 @@
 """Strategies within one process, on three logical CPUs."""
 
-import functools
-
 import collection_twins
 import keras
 import numpy as np
@@ -9,6 +7,7 @@ import pytest
 import tensorflow as tf
 import twins
 from helpers import cpus, examples, fit, mirrored, slices, small_model
+from twins import twin
 
 import tf_sparse
 
@@ -22,7 +21,6 @@ STRATEGIES = {
     "one_device": lambda: tf.distribute.OneDeviceStrategy("CPU:1"),
     "central": lambda: tf.distribute.experimental.CentralStorageStrategy(cpus(2), "CPU:2"),
 }
-twin = functools.cache(twins.trained)
 
 
 @pytest.mark.parametrize(
