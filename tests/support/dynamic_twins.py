@@ -1,10 +1,12 @@
 """Dynamic tables, and a twin with fixed ones over a vocabulary. They must train alike."""
 
 import contextlib
+import functools
 
 import keras
 import numpy as np
 import tensorflow as tf
+import thrift
 
 import tf_sparse
 from tf_sparse import LossScaleOptimizer, SparseAdagrad, SparseAdam, SparseSGD
@@ -84,6 +86,7 @@ def data(dynamic=True):
     return ids, random.normal(size=(len(ids), 1)).astype("float32")
 
 
+@thrift.one_trace()
 def fit(model, epochs=3, dynamic=True):
     model.fit(*data(dynamic), BATCH, epochs, verbose=0, shuffle=False)
     return model
@@ -99,8 +102,11 @@ def outcome(model, dynamic=True):
     ]
 
 
+@functools.cache
 def trained_twin(name):
-    return outcome(fit(twin(OPTIMIZERS[name]), dynamic=False), dynamic=False)
+    model = twin(OPTIMIZERS[name])
+    model.run_eagerly = True  # so few steps take less time than tracing them
+    return outcome(fit(model, dynamic=False), dynamic=False)
 
 
 def contents(model):
