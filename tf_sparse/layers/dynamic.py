@@ -37,8 +37,9 @@ class DynamicEmbedding(SingleTableLayer):
     ([-7], {'held': 1, 'waiting': 1, 'admitted': 1, 'expired': 0, 'evicted': 0})
 
     A lookup never changes the table: only an update that one of tf_sparse's optimizers applies
-    counts, admits, refreshes or evicts keys. A key that is not held reads zeros, except that with
-    `training=True` and `min_count=1` it reads the row that it will start with.
+    counts, admits, refreshes or evicts keys. A key that is not held reads zeros, and a gradient
+    that was taken at those zeros is dropped. While a table with `min_count=1` is being trained,
+    under a tape or with `training=True`, such a key instead reads the row that it will start with.
 
     Ids may be dense, ragged or, with a `combiner`, sparse, as for `DistEmbedding`. A string's key
     is `tf.strings.to_hash_bucket_fast(string, 2**63 - 1)`.
@@ -49,7 +50,8 @@ class DynamicEmbedding(SingleTableLayer):
         embeddings_initializer: A constant, or one of Keras's element-wise random initializers. A
             key's initial row depends on the key and the initializer's seed alone.
         min_count: How often a key must occur in updates before it gets a row.
-        ttl: Forgets a key that none of this many updates in a row has touched.
+        ttl: Forgets a key that none of this many updates in a row has touched. Only an update
+            that has some key for this table counts.
         eviction: Which key gives way to a new one in a full shard: `"lru"`, the one that was
             updated longest ago, or `"lfu"`, the one that has occurred least often.
         mask_zero: Whether 0 and `""` are padding, which reads zeros and is never held.
