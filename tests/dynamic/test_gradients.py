@@ -83,7 +83,8 @@ def test_a_frozen_table_of_a_collection_reads_as_it_is_served():
 def test_a_trace_that_reads_zeros_cannot_be_trained_through():
     layer = DynamicEmbedding(20, 4, "ones", name="users")
     forward = tf.function(lambda keys: layer(keys), autograph=False)
-    assert not forward(keys := tf.constant([1], tf.int64)).numpy().any()
+    keys = tf.constant([1], tf.int64)
+    assert not forward(keys).numpy().any()
     with pytest.raises(ValueError, match=r"users.*training=True"), tf.GradientTape() as tape:
         tape.gradient(forward(keys), layer.weights)
 

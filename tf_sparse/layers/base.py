@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike
 from tf_sparse.cluster.wire import Wire
+from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers import served
 from tf_sparse.layers.dynamic_table import DynamicTable
 from tf_sparse.layers.inputs.features import AnyTensor, Feature
@@ -78,13 +79,13 @@ class TableLayer(StockOptions):
 
     def _read(self, table: str) -> np.ndarray:
         self._require_fixed(table)
-        return self._built_tables().read(table)
+        return rows_of.get_table(self._built_tables(), table)
 
     def _write(self, table: str, array: ArrayLike, subject: str) -> None:
         self._require_fixed(table)
         values = checked_values(self._tables.options[table], array, subject)
         if self._tables.stacks:
-            self._span(table).write(values)
+            rows_of.set_table(self._tables, table, values)
         else:
             self._tables.options[table].weights = values
             self._built_tables()

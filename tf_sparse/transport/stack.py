@@ -1,11 +1,9 @@
 """A stack of tables, and what a layer asks of it."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
@@ -18,14 +16,6 @@ from tf_sparse.storage.keyed_span import spans_of
 from tf_sparse.storage.row_index import FixedIndex, HashedIndex, RowIndex
 from tf_sparse.storage.shard import Shard, Weight
 from tf_sparse.storage.sharded_array import ShardedArray
-
-
-class OptimizerState(Protocol):
-    """What an optimizer keeps for a stack. The ids are distinct, and number one of its tables."""
-
-    def before_rows_change(self, table_index: int, ids: np.ndarray) -> None: ...
-
-    def reset_rows(self, table_index: int, ids: np.ndarray) -> None: ...
 
 
 @dataclass(eq=False)
@@ -48,7 +38,6 @@ class Stack:
         self.number = self.processes.number_for_stack()
         self.shards = StackShard.create_all(self.array)  # those of this process
         self.tables = spans_of(self.array)
-        self.optimizer_states: weakref.WeakSet[OptimizerState] = weakref.WeakSet()
         for shard in self.shards:
             shard.stack = self
 
