@@ -1,12 +1,14 @@
+import contextlib
 import os
 import signal
 
 import keras
 import numpy as np
 import pytest
+from epochs import pretend_to_fit
 from helpers import ROWS, assert_same_weights, examples, fit, run_python, small_model
 
-from tf_sparse import DistEmbedding, SparseAdam, save_checkpoint
+from tf_sparse import DistEmbedding, DynamicEmbedding, SparseAdam, load_checkpoint, save_checkpoint
 from tf_sparse.callbacks import BackupAndRestore
 
 
@@ -101,11 +103,37 @@ def test_sigterm_is_not_swallowed_after_fit_has_failed(tmp_path):
     run_python("-c", AFTER_A_FAILED_FIT, tmp_path, status=-signal.SIGTERM)
 
 
-def test_an_ordinary_checkpoint_is_not_replaced_silently(tmp_path):
-    model = small_model(SparseAdam())
-    save_checkpoint(model, tmp_path)
-    with pytest.warns(UserWarning, match="is not a backup"):
-        fit(model, 1, callbacks=[BackupAndRestore(tmp_path)])
+@pytest.mark.parametrize("when", ["on_train_begin", "on_epoch_begin", "on_train_end"])
+def test_an_ordinary_checkpoint_is_neither_replaced_nor_deleted(tmp_path, when):
+    model, mine = small_model(SparseAdam()), small_model(num_shards=2)
+    saving = keras.callbacks.LambdaCallback(
+        **{when: lambda *_, **__: save_checkpoint(mine, tmp_path)}
+    )
+    refusal = pytest.raises(ValueError, match="is not a backup")
+    with contextlib.nullcontext() if when == "on_train_end" else refusal:
+        pretend_to_fit(model, [saving, BackupAndRestore(tmp_path)], [{}])
+    assert len(load_checkpoint(model, tmp_path).loaded) == 3
+    assert_same_weights(model, mine)
+
+
+@pytest.mark.parametrize("save_freq", ["epoch", 1, 1000])
+@pytest.mark.parametrize("terminates", [False, True])
+@pytest.mark.parametrize("kind", [DistEmbedding, DynamicEmbedding])
+def test_nan_neither_replaces_nor_deletes_the_backup(tmp_path, kind, terminates, save_freq):
+    def poison(*_, **__):
+        model.get_layer("table").set_rows([3, 7], [[0] * 4, [0, np.nan, 0, 0]])
+        model.stop_training = terminates
+
+    ids = keras.Input((), dtype="int64")
+    model = keras.Model(ids, kind(9, 4, "zeros", name="table", num_shards=2)(ids))
+    pretend_to_fit(model, [BackupAndRestore(tmp_path, delete_checkpoint=False)], [{}])
+    poisoning = keras.callbacks.LambdaCallback(on_train_batch_end=poison)
+    expect = pytest.warns if terminates else pytest.raises
+    message = r"'table/embeddings' holds NaN for the id 7\..*`reset_rows`"
+    with expect(UserWarning if terminates else ValueError, match=message):
+        pretend_to_fit(model, [poisoning, BackupAndRestore(tmp_path, save_freq)], [{}, {}])
+    load_checkpoint(model, tmp_path)
+    assert not model.get_layer("table").get_rows([7]).any()
 
 
 def test_a_forked_child_does_not_inherit_the_wait(tmp_path):

@@ -1,22 +1,28 @@
 import os
 
 import keras
+import numpy as np
 import pytest
+import tensorflow as tf
+from epochs import pretend_to_fit
 from helpers import assert_same_weights, examples, fit, small_model
 
-from tf_sparse import SparseAdam, load_checkpoint
-from tf_sparse.callbacks import ModelCheckpoint
+from tf_sparse import SparseAdam, load_checkpoint, save_checkpoint
+from tf_sparse.callbacks import BackupAndRestore, ModelCheckpoint
 
 NAN = float("nan")
 
 
-def run(keeper, values, name="val_loss"):
+def run(keeper, values, name="val_loss", first_epoch=0):
     """An epoch has five steps, and logs the next of the values."""
-    logging = keras.callbacks.LambdaCallback(
-        on_epoch_end=lambda epoch, logs: logs.update({name: values[epoch]})
-    )
-    model = small_model(SparseAdam())
-    fit(model, len(values), callbacks=[logging, keeper])
+
+    def step(*_, **__):
+        model.optimizer.apply([tf.ones(1)], [model.weights[-1]])
+
+    model, logs = small_model(SparseAdam()), [{name: value} for value in values]
+    model.optimizer.build(model.weights)
+    stepping = keras.callbacks.LambdaCallback(on_train_batch_end=step)
+    pretend_to_fit(model, [stepping, keeper], [{}] * first_epoch + logs, 5, first_epoch)
     return model
 
 
@@ -46,17 +52,83 @@ def test_keeps_the_best_and_the_latest(tmp_path, options, kept, best):
     assert (steps_in(keeper.latest), steps_in(keeper.best)) == (kept[-1], best)
 
 
-def test_a_later_run_keeps_the_best_and_clears_only_what_a_kill_left(tmp_path):
+def test_a_resumed_run_keeps_the_best_and_clears_only_what_a_kill_left(tmp_path):
     run(ModelCheckpoint(tmp_path), [1, 2])
     os.remove(tmp_path / "checkpoint-000002/manifest.json")
     (tmp_path / "checkpoint-000007").mkdir()
     (tmp_path / "checkpoint-000007/mine").touch()
     keeper = ModelCheckpoint(tmp_path, max_to_keep=1)
     assert keeper.latest == keeper.best == str(tmp_path / "checkpoint-000001")
-    model, loaded = run(keeper, [3, 2]), small_model()
+    model, loaded = run(keeper, [3, 2], first_epoch=1), small_model()
     assert sorted(path.name[-1] for path in tmp_path.iterdir()) == ["1", "7", "9"]
     load_checkpoint(loaded, keeper.latest)
     assert_same_weights(loaded, model)
+
+
+def losses(*values):
+    return [{"val_loss": value} for value in values]
+
+
+def numbers_in(folder):
+    return [int(path.name[-6:]) for path in sorted(folder.glob("checkpoint-*"))]
+
+
+@pytest.mark.parametrize("save_best_only", [False, True])
+def test_an_earlier_run_neither_competes_nor_is_deleted(tmp_path, save_best_only):
+    model, keeper = small_model(), ModelCheckpoint(tmp_path, "val_loss", "min", save_best_only)
+    keeper.max_to_keep = 1
+    pretend_to_fit(model, [keeper], losses(1))
+    load_checkpoint(model, keeper.latest)
+    pretend_to_fit(model, [keeper], losses(5, 3))
+    assert numbers_in(tmp_path) == [1, 3]
+    assert keeper.best == ModelCheckpoint(tmp_path).best == str(tmp_path / "checkpoint-000003")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("fails_in", [0, 1, 2])
+def test_a_backup_resumes_its_own_run(tmp_path, order, fails_in):
+    """In epoch 0, the latest checkpoint is still that of the earlier run."""
+
+    def callbacks():
+        return [BackupAndRestore(tmp_path / "backup", 1), ModelCheckpoint(tmp_path)][::order]
+
+    pretend_to_fit(small_model(), callbacks(), losses(1))
+    epochs = iter(range(3))
+    failing = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: 1 / (next(epochs) - fails_in)
+    )
+    with pytest.raises(ZeroDivisionError):
+        pretend_to_fit(small_model(), [*callbacks(), failing], losses(3, 4, 5))
+    pretend_to_fit(small_model(), callbacks(), losses(3, 4, 5))
+    assert numbers_in(tmp_path) == [1, 2, 3, 4]
+    assert ModelCheckpoint(tmp_path).best == str(tmp_path / "checkpoint-000002")
+
+
+def test_what_the_user_saved_among_its_folders_is_not_deleted(tmp_path):
+    def save_over(epoch, logs):
+        if epoch < 2:
+            save_checkpoint(model, tmp_path / f"checkpoint-00000{2 * epoch + 1}")
+
+    model, saving = small_model(), keras.callbacks.LambdaCallback(on_epoch_end=save_over)
+    keeper = ModelCheckpoint(tmp_path, max_to_keep=1)
+    pretend_to_fit(model, [keeper, saving], losses(4, 3, 2, 1))
+    assert numbers_in(tmp_path) == [1, 3, 5]
+
+
+@pytest.mark.parametrize("name", ["head/kernel", "head_kernel_momentum"])
+def test_nan_is_not_saved_in_place_of_the_last_checkpoint(tmp_path, name):
+    def poison(epoch, logs):
+        if epoch == 1:
+            (variable,) = (v for v in every if v.path.endswith(name))
+            variable.assign(np.full(variable.shape, NAN))
+
+    model, keeper = small_model(SparseAdam()), ModelCheckpoint(tmp_path, max_to_keep=1)
+    model.optimizer.build(model.weights)
+    every = [*model.weights, *model.optimizer.variables]
+    poisoning = keras.callbacks.LambdaCallback(on_epoch_begin=poison)
+    with pytest.raises(ValueError, match=f"{name}' holds NaN"):
+        pretend_to_fit(model, [poisoning, keeper], [{}, {}])
+    assert numbers_in(tmp_path) == [1]
 
 
 def test_auto_mode_follows_the_metric(tmp_path):

@@ -13,6 +13,7 @@ from helpers import mirrored
 
 import tf_sparse
 from tf_sparse.saving import contents as saved_contents
+from tf_sparse.storage import restoration
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is full")
 
@@ -102,6 +103,40 @@ def test_a_smaller_capacity_is_refused_or_keeps_the_freshest(tmp_path):
     for own in (model, other):
         own.fit(np.arange(30, 50), np.ones((20, 2)), verbose=0)
     np.testing.assert_array_equal(smaller(np.arange(30, 50)), layer(np.arange(30, 50)))
+
+
+@pytest.mark.parametrize("through", [through_checkpoint, through_weights])
+def test_keys_that_lay_far_apart_are_loaded_close_together(tmp_path, through, monkeypatch):
+    """Memory is taken by the page, so it follows the places that are used."""
+    monkeypatch.setattr(restoration, "_FIRST_BYTES", 0)
+    (model, layer), keys = lone(2000), np.arange(2000)
+    layer.set_rows(keys, np.stack([keys, -keys], 1))
+    cases.step(layer, model.optimizer, [0, 1999, 1999])
+    layer.reset_rows(keys[5:1995])
+    other = through(model, lambda: lone(2000)[0], tmp_path)
+    assert other.weights[0].array.keys.held_rows(0).numpy().tolist() == list(range(10))
+    for own in (model, other):
+        cases.step(own.layers[0], own.optimizer, [0, 1998, 1999])
+    np.testing.assert_array_equal(other(keys), model(keys))
+
+
+def test_a_key_that_was_reset_is_in_no_later_checkpoint(tmp_path):
+    held, waiting = 0x1122334455667788, 0x2233445566778811
+    model, layer = lone(9, min_count=2, num_shards=2)
+    model.compile(tf_sparse.SparseAdam(gradient_accumulation_steps=2, use_ema=True))
+    for keys in ([held, held, waiting, 5, 5], [held, 5], [held]):
+        cases.step(layer, model.optimizer, keys)
+    secrets = [np.int64(held).tobytes(), np.int64(waiting).tobytes()]
+    secrets.append(layer.get_rows([held]).tobytes())
+
+    def found():
+        tf_sparse.save_checkpoint(model, tmp_path)
+        stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+        return [secret in stored for secret in secrets]
+
+    assert all(found())
+    layer.reset_rows([held, waiting])
+    assert not any(found())
 
 
 def test_the_seed_is_saved_unless_the_user_chose_one(tmp_path):

@@ -1,18 +1,17 @@
 """Loading into a model that has changed since it was saved."""
 
-import contextlib
 import functools
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from helpers import ROWS, fit, model_for_formats, small_model
 
 import tf_sparse
 from tf_sparse import DistEmbedding, SparseAdam, Table, load_checkpoint, save_checkpoint
 
-pytestmark = pytest.mark.filterwarnings("error:Loading by order", "error:Layer .* old ids")
 VERSION_1 = Path(__file__).parents[1] / "fixtures/formats/1"
 
 
@@ -78,12 +77,13 @@ def test_a_named_model_vouches_for_its_unnamed_layers_and_a_layer_may_move_into_
     np.testing.assert_equal(bare.layers[-1].get_weights(), old.layers[-1].get_weights())
 
 
-def test_different_given_names_warn_or_are_skipped(tmp_path):
-    old = saved(towers(["user", "item"]), tmp_path)
-    renamed, replaced = towers(["user", "film"]), towers(["user", "film"])
-    with pytest.warns(UserWarning, match="'item/embeddings' into 'film/embeddings'"):
-        load_checkpoint(renamed, tmp_path)
-    np.testing.assert_equal(arrays(renamed, "film"), arrays(old, "item"))
+def test_different_given_names_are_refused_or_skipped(tmp_path):
+    saved(towers(["user", "item"]), tmp_path)
+    replaced = towers(["user", "film"])
+    before = replaced.get_weights()
+    with pytest.raises(ValueError, match="'item/embeddings' in place of 'film/embeddings'"):
+        load_checkpoint(replaced, tmp_path)
+    np.testing.assert_equal(replaced.get_weights(), before)
     initial = arrays(replaced, "film")[0]
     report = load_checkpoint(replaced, tmp_path, skip_mismatch=True)
     np.testing.assert_equal(arrays(replaced, "film"), [initial, 0 * initial, 0 * initial])
@@ -265,7 +265,7 @@ ENCODERS = {
 
 
 @pytest.mark.parametrize(
-    ("kind", "change", "warns"),
+    ("kind", "change", "is_refused"),
     [
         ("Hashing", {}, False),
         ("Hashing", {"num_bins": 200}, True),
@@ -282,15 +282,56 @@ ENCODERS = {
     ],
     ids=str,
 )
-def test_preprocessing_that_sends_old_values_to_other_rows_warns(tmp_path, kind, change, warns):
-    save_checkpoint(encoded(ENCODERS[kind](name="codes")), tmp_path)
+def test_preprocessing_that_sends_old_values_to_other_rows(tmp_path, kind, change, is_refused):
+    save_checkpoint(old := encoded(ENCODERS[kind](name="codes")), tmp_path)
     model = encoded(ENCODERS[kind](name="codes", **change))
-    with (
-        pytest.warns(UserWarning, match="Layer 'codes.* old ids")
-        if warns
-        else contextlib.nullcontext()
-    ):
-        load_checkpoint(model, tmp_path)
+    expected = (model if is_refused else old).get_weights()
+    if is_refused:
+        with pytest.raises(ValueError, match=r"Layer 'codes.* old ids"):
+            load_checkpoint(model, tmp_path)
+    assert len(load_checkpoint(model, tmp_path, skip_mismatch=is_refused).skipped) == is_refused
+    np.testing.assert_equal(model.get_weights(), expected)
+
+
+class Tower(keras.Layer):
+    def __init__(self, lookup, table):
+        super().__init__()
+        self.lookup, self.table = lookup, table
+
+    def call(self, words):
+        return self.table(self.lookup(words))
+
+
+def nested(lookup, table):
+    return lambda words: table(keras.Sequential([keras.Input((), dtype="string"), lookup])(words))
+
+
+@pytest.mark.parametrize("join", [Tower, nested, None], ids=["subclass", "nested", "collection"])
+def test_only_the_table_of_a_rebuilt_vocabulary_is_skipped(join, tmp_path):
+    def build(vocabularies, start):
+        words = keras.Input((), dtype="string")
+        lookups = {n: L.StringLookup(vocabulary=list(v), name=n * 2) for n, v in vocabularies}
+        if join:
+            rows = [join(lookups[n], DistEmbedding(4, 1, start, name=n))(words) for n in "ab"]
+            return keras.Model(words, rows)
+        tables = tf_sparse.DistEmbeddingCollection({n: Table(4, 1, start) for n in "ab"})
+        return keras.Model(words, [*tables({n: lookups[n](words) for n in "ab"}).values()])
+
+    save_checkpoint(build([("a", "xy"), ("b", "xy")], "ones"), tmp_path)
+    model = build([("a", "xy"), ("b", "yx")], "zeros")
+    report = load_checkpoint(model, tmp_path, skip_mismatch=True)
+    assert np.ravel(model(tf.constant(["x"]))).tolist() == [1, 0]
+    assert "bb' has a vocabulary that does not begin" in str(report)
+
+
+def test_a_layer_that_takes_one_hot_words_is_refused_too(tmp_path):
+    def build(words):
+        lookup = L.StringLookup(vocabulary=list(words), output_mode="one_hot")
+        return keras.Sequential([keras.Input((), dtype="string"), lookup, L.Dense(1, name="head")])
+
+    save_checkpoint(build("ab"), tmp_path)
+    with pytest.raises(ValueError, match=r"other rows of '.*head/kernel'"):
+        load_checkpoint(build("ba"), tmp_path)
 
 
 @pytest.mark.parametrize("names", ["ab", None])
@@ -301,9 +342,9 @@ def test_unnamed_encoders_go_with_their_tables(tmp_path, names):
     save_checkpoint(model([100, 50], names), tmp_path)
     if names:
         load_checkpoint(model([50, 100], "ba"), tmp_path)
-    with pytest.warns(UserWarning, match="old ids") as caught:
+    with pytest.raises(ValueError) as error:
         load_checkpoint(model([50, 100], names), tmp_path)
-    assert len(caught) == 2
+    assert str(error.value).count("old ids") == 2
 
 
 def test_a_name_that_looks_like_a_default_still_counts(tmp_path):
@@ -337,7 +378,54 @@ def test_skip_mismatch_does_not_guess_among_unnamed_tables_of_one_shape(tmp_path
     report = load_checkpoint(side_by_side((9, None)), tmp_path, skip_mismatch=True)
     assert report.loaded == [] and "unclear: name it" in str(report)
     named = side_by_side((9, "u"), (9, "i"), (7, "new"))
-    assert load_checkpoint(named, tmp_path, skip_mismatch=True).skipped == ["new/embeddings"]
+    assert load_checkpoint(named, tmp_path, skip_mismatch=True).loaded == []
+
+
+@pytest.mark.parametrize("kind", [DistEmbedding, tf_sparse.DynamicEmbedding])
+@pytest.mark.parametrize(
+    ("before", "after", "loads"),
+    [
+        ([20, 50], [20, 50], True),
+        ([20, 50], [20, 80], True),
+        ([20], [30], True),
+        ([20, 50], [50, 80], False),
+        ([20, 50], [55, 80], False),
+        ([20, 50], [50, 20], False),
+        ([20, 20], [20, 80], False),
+        ([20, 50], [50], False),
+        ([20, 50], [20, 50, 9], False),
+    ],
+    ids=str,
+)
+def test_unnamed_tables_load_only_in_a_whole_order(tmp_path, kind, before, after, loads):
+    def build(sizes, first_mark):
+        ids, tables = keras.Input((), dtype="int64"), [kind(size, 1) for size in sizes]
+        model = keras.Model(ids, [table(ids) for table in tables])
+        for mark, table in enumerate(tables, first_mark):
+            table.set_rows([3], [[mark]])
+        return model, lambda: [table.get_rows([3]).item() for table in tables]
+
+    (old, saved_marks), (new, marks) = build(before, 1), build(after, 10)
+    save_checkpoint(old, tmp_path)
+    expected = saved_marks() if loads else marks()
+    if not loads:
+        with pytest.raises(ValueError, match="does not fit the model"):
+            load_checkpoint(new, tmp_path)
+    load_checkpoint(new, tmp_path, skip_mismatch=not loads)
+    assert marks() == expected
+
+
+def test_a_layer_is_renamed_by_way_of_no_name(tmp_path):
+    def build(name):
+        (model := side_by_side((9, name))).compile(tf_sparse.SparseAdagrad(), "mse")
+        return model
+
+    (old := build("city")).optimizer.apply([tf.ones((9, 2))], old.weights)
+    save_checkpoint(old, tmp_path)
+    for name in (None, "town"):
+        load_checkpoint(new := build(name), tmp_path)
+        save_checkpoint(new, tmp_path)
+    np.testing.assert_equal(arrays(new, "town"), arrays(old, "city"))
 
 
 def test_version_1_says_when_names_overrule_order():

@@ -99,7 +99,7 @@ def test_stock_embedding_loads_into_ours_and_back(tmp_path):
 def test_other_optimizer_is_refused_and_none_is_fine(tmp_path):
     model, bare = saved(tmp_path), small_model()
     for optimizer, message in (
-        (SparseAdagrad(), "load before `compile`"),
+        (SparseAdagrad(), "pass optimizer=False"),
         (LossScaleOptimizer(SparseAdam()), "arrays"),
     ):
         other = small_model(optimizer)

@@ -1,9 +1,12 @@
 """What saving does to the checkpoint's folder, and to whatever else is in it."""
 
+import errno
 import os
 import shutil
+import stat
 from pathlib import Path
 
+import clusters
 import exported
 import pytest
 import tensorflow as tf
@@ -104,6 +107,48 @@ def test_a_file_url_is_flushed(tmp_path, monkeypatch):
     assert flushed >= {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*"))}
 
 
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOTSUP, errno.EIO])
+def test_a_folder_that_cannot_be_synced_is_no_failure_but_a_bad_disk_is(
+    tmp_path, monkeypatch, code
+):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    if code == errno.EIO:
+        with pytest.raises(OSError, match="Input/output error"):
+            save_checkpoint(small_model(), tmp_path)
+        assert not files_in(tmp_path)
+    else:
+        save_checkpoint(small_model(), tmp_path)
+        assert len(load_checkpoint(small_model(), tmp_path).loaded) == 3
+
+
+def test_a_load_from_remote_storage_never_searches_its_folder(tmp_path, monkeypatch):
+    """`RestoreV2` lists the folder of its prefix. Each pass may fetch each file once."""
+    monkeypatch.setattr(contents, "PIECE_BYTES", 64)
+    model, other, path = small_model(), small_model(), f"ram://{tmp_path.name}"
+    other.set_weights([0 * weight for weight in other.get_weights()])
+    save_checkpoint(model, path)
+    listed, fetched = [], []
+
+    def restore(real=tf.raw_ops.RestoreV2, **arguments):
+        listed.append(len(tf.io.gfile.listdir(os.path.dirname(arguments["prefix"]))))
+        return real(**arguments)
+
+    def copy(source, destination, real=tf.io.gfile.copy):
+        fetched.append(source)
+        real(source, destination)
+
+    monkeypatch.setattr(tf.raw_ops, "RestoreV2", restore)
+    monkeypatch.setattr(tf.io.gfile, "copy", copy)
+    load_checkpoint(other, path)
+    assert_same_weights(other, model)
+    pieces = [name for name in fetched if "/model0-" in name]
+    assert set(listed) == {2} and len(pieces) == 2 * len(set(pieces)) == 24
+
+
 def test_verbose_false_is_silent(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(contents, "PIECE_BYTES", 16)
     model = small_model(rows=40)
@@ -115,6 +160,8 @@ def test_verbose_false_is_silent(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize(("workers", "kills"), [(1, 15), (2, 8)])
 def test_killed_saves_leave_one_whole_checkpoint_and_need_room_for_two(tmp_path, workers, kills):
+    if workers > 1:
+        clusters.require_a_network()
     output = run_python(TESTS / "programs/killed_saves.py", tmp_path, workers, kills)
     assert output.count("left") == kills
     assert "left 2" in output, "no kill fell inside a save"

@@ -113,7 +113,6 @@ def test_pickled_weights_and_settings_open(folder):
     assert stored["compression"] == tf_sparse.distribute.TopK(0.25)
 
 
-@pytest.mark.filterwarnings("error:Layer")
 def test_checkpoints_of_version_2_open():
     folder = FORMATS / "2"
     test_training_resumes(folder, "checkpoint")
@@ -121,7 +120,7 @@ def test_checkpoints_of_version_2_open():
     model = hashing_model_for_formats()
     assert tf_sparse.load_checkpoint(model, folder / "run/checkpoint-000001").skipped == []
     assert tf_sparse.callbacks.ModelCheckpoint(folder / "run", "loss").best.endswith("000001")
-    with pytest.warns(UserWarning, match="'words' has a vocabulary that does not begin"):
+    with pytest.raises(ValueError, match="'words' has a vocabulary that does not begin"):
         tf_sparse.load_checkpoint(hashing_model_for_formats("ba"), folder / "run/checkpoint-000001")
 
 

@@ -63,7 +63,6 @@ def fill(model):
         variable.value.assign(tf.cast(tf.fill(variable.shape, 7), variable.dtype))
 
 
-@pytest.mark.filterwarnings("ignore:Loading by order")
 @pytest.mark.parametrize("version", ["1", "2"])
 @pytest.mark.parametrize(
     ("folder", "make"), [("", model_for_formats), ("collection", collection_for_formats)]

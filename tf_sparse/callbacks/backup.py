@@ -1,16 +1,13 @@
 """Lets a killed `fit` resume."""
 
 import os
-import warnings
 
-import tensorflow as tf
-
-from tf_sparse.callbacks.base import Logs, SavingCallback
+from tf_sparse.callbacks.base import Logs, SavingCallback, restored
 from tf_sparse.callbacks.termination import TerminationWatch
 from tf_sparse.internals.models import build_in_fit, resume_fit_at
-from tf_sparse.saving import files, folder, manifest
+from tf_sparse.saving import files, folder, manifest, snapshot
 from tf_sparse.saving.load import load_checkpoint
-from tf_sparse.saving.save import save
+from tf_sparse.saving.save import Occasion, save
 
 
 class BackupAndRestore(SavingCallback):
@@ -20,8 +17,11 @@ class BackupAndRestore(SavingCallback):
     leaves a whole backup. When any worker gets SIGTERM, all save after the same step and exit with
     status 143. Every worker must have the callback. Other callbacks' state is not restored.
 
+    A model that holds NaN never replaces the backup, nor is the backup deleted after it.
+
     Args:
-        backup_dir: A folder for this job alone, which all workers see.
+        backup_dir: A folder for this job alone, which all workers see. It must not hold a
+            checkpoint other than a backup.
         save_freq: `"epoch"`, or a number of batches. As in Keras, a job resumed from the middle of
             an epoch keeps its weights and starts that epoch again.
         delete_checkpoint: Whether to delete the backup when `fit` ends. One that is kept
@@ -46,22 +46,27 @@ class BackupAndRestore(SavingCallback):
     def _directory(self) -> str:
         return files.checked_path(self.backup_dir)
 
+    def _has_backup(self) -> bool:
+        """The chief decides, so that all workers do the same."""
+        processes = self._processes
+        with processes.together():
+            found = processes.is_chief and folder.holds_backup(self._directory)
+        return bool(processes.from_chief("yes" if found else ""))
+
     def on_train_begin(self, logs: Logs = None) -> None:
+        super().on_train_begin(logs)
         processes, epoch = self._processes, None
-        if processes.from_chief(
-            "yes" if tf.io.gfile.exists(manifest.path(self._directory)) else ""
-        ):
+        restored.discard(self.model)
+        processes.wait_for_all()
+        with processes.together():
+            folder.check_free_to_save(self._directory, as_backup=True)
+        if self._has_backup():
             if not self.model.built:
                 build_in_fit(self.model)
             load_checkpoint(self.model, self._directory, verbose=self._verbose)
             with processes.together():
                 epoch = manifest.Manifest.read(self._directory).epoch
-            if epoch is None:
-                warnings.warn(
-                    f"The checkpoint in {self.backup_dir} is not a backup, but BackupAndRestore "
-                    "will replace it. To keep it, stop now and give the callback another folder.",
-                    stacklevel=2,
-                )
+            restored.add(self.model)
         resume_fit_at(self.model, epoch)
         self._epoch, self._saved_to_exit = (epoch or 0) - 1, False
         self._termination.begin(processes)
@@ -79,11 +84,13 @@ class BackupAndRestore(SavingCallback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         """The exit waits until the other callbacks have seen this epoch, which will not recur."""
+        super().on_epoch_end(epoch, logs)
         self._save(epoch + 1, self.save_freq == "epoch", self._termination.is_asked_for(now=True))
 
     def _save(self, epoch: int, is_due: bool, exits: bool) -> None:
         if is_due or exits:
-            save(self.model, self._directory, self._verbose, epoch)
+            with self._stopping_at_nan():
+                save(self.model, self._directory, self._verbose, Occasion(self._run, epoch))
             self._saved_to_exit = exits or self._termination.is_asked_for(now=True)
 
     def on_train_end(self, logs: Logs = None) -> None:
@@ -93,7 +100,18 @@ class BackupAndRestore(SavingCallback):
         if self._saved_to_exit:
             self._termination.exit()
         self._termination.end()
-        processes = self._processes
-        with processes.together():
-            if self.delete_checkpoint and processes.is_chief:
-                folder.remove_checkpoint(self._directory)
+        restored.discard(self.model)
+        if self.delete_checkpoint:
+            with self._stopping_at_nan():
+                self._delete_backup()
+
+    def _delete_backup(self) -> None:
+        if self._has_backup():
+            snapshot.refuse_nan(self.model, f"The backup in {self.backup_dir} has been kept.")
+        with self._processes.together():
+            if self._processes.is_chief:
+                folder.remove_checkpoint(self._directory, _is_backup_or_unfinished)
+
+
+def _is_backup_or_unfinished(directory: str) -> bool:
+    return folder.holds_backup(directory) or folder.is_unfinished(directory)

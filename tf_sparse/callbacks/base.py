@@ -1,18 +1,31 @@
 """What the callbacks that save checkpoints share."""
 
+import contextlib
+import uuid
+import warnings
+import weakref
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import keras
 
 from tf_sparse import arguments
 from tf_sparse.cluster.processes import Processes
+from tf_sparse.saving import history
 from tf_sparse.saving.contents import transport_of
+from tf_sparse.saving.nans import NanError
 
 Logs: TypeAlias = dict[str, Any] | None
 
+# The models that BackupAndRestore has restored in their current `fit`, perhaps to epoch 0.
+restored: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+
 
 class SavingCallback(keras.callbacks.Callback):
-    """Counts batches for `save_freq`."""
+    """Counts batches for `save_freq`, and tells a new run from one that is being resumed.
+
+    A `fit` resumes a run if BackupAndRestore restores it, or if its `initial_epoch` is above 0.
+    """
 
     def __init__(self, save_freq: str | int) -> None:
         super().__init__()
@@ -22,6 +35,7 @@ class SavingCallback(keras.callbacks.Callback):
             )
         self.save_freq = save_freq
         self._epoch = self._batch = self._unsaved = 0
+        self._is_first_epoch = False
 
     @property
     def _processes(self) -> Processes:
@@ -32,8 +46,30 @@ class SavingCallback(keras.callbacks.Callback):
         """Whether `fit` itself shows progress bars."""
         return (self.params or {}).get("verbose") in (1, "auto")
 
+    @property
+    def _run(self) -> str:
+        return history.runs.get(self.model) or ""
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._is_first_epoch = True
+
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._epoch, self._batch = epoch, -1
+        if self._is_first_epoch and epoch == 0 and self.model not in restored:
+            history.runs[self.model] = uuid.uuid4().hex
+        self._epoch, self._batch, self._is_first_epoch = epoch, -1, False
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        restored.discard(self.model)
+
+    @contextlib.contextmanager
+    def _stopping_at_nan(self) -> Iterator[None]:
+        """A NaN ends `fit` with an error, unless a callback such as TerminateOnNaN has ended it."""
+        try:
+            yield
+        except NanError as error:
+            if not self.model.stop_training:
+                raise
+            warnings.warn(str(error), stacklevel=4)
 
     def _is_due_after(self, batch: int) -> bool:
         self._unsaved += batch - self._batch  # several, with `steps_per_execution`

@@ -1,5 +1,6 @@
 """Keeps the best and the latest checkpoints of a run."""
 
+import contextlib
 import math
 import os
 import re
@@ -11,9 +12,9 @@ import tensorflow as tf
 from tf_sparse import arguments
 from tf_sparse.callbacks.base import Logs, SavingCallback
 from tf_sparse.internals.models import mode_of_metric
-from tf_sparse.saving import files, folder, manifest
-from tf_sparse.saving.manifest import Manifest, Score
-from tf_sparse.saving.save import save
+from tf_sparse.saving import files, folder, history, locks
+from tf_sparse.saving.manifest import Manifest, Score, content_in
+from tf_sparse.saving.save import Occasion, save
 
 _NAME = re.compile(r"checkpoint-(\d{6,})")
 
@@ -22,17 +23,21 @@ class ModelCheckpoint(SavingCallback):
     """Saves checkpoints during `fit`, under any strategy. Every worker must have it.
 
     Each goes to a folder of its own in `directory`, from `checkpoint-000001` on. `latest` and
-    `best` are read from there, so they work in a later run, and a restarted job keeps its best.
+    `best` are read from there, so they work in another program too.
+
+    Only checkpoints of one run compete, and only those are ever deleted. Each `fit` begins a new
+    run, unless `BackupAndRestore` restores it or its `initial_epoch` is above 0. A model that holds
+    NaN is not saved.
 
     Args:
-        directory: A folder for this run's checkpoints, which all workers see.
+        directory: A folder for the checkpoints, which all workers see.
         monitor: The name of the loss or metric that decides which is best.
         mode: `"min"`, `"max"`, or `"auto"` to go by the kind of metric, as Keras does.
         save_best_only: Whether to save only when `monitor` has improved.
         save_freq: `"epoch"`, or a number of batches. An epoch that improves `monitor` is saved at
             its end in any case.
-        max_to_keep: How many of the latest checkpoints to keep, or None for all. The best is always
-            kept, beside those.
+        max_to_keep: How many of the run's latest checkpoints to keep, or None for all. Its best is
+            always kept, beside those.
     """
 
     def __init__(
@@ -55,32 +60,46 @@ class ModelCheckpoint(SavingCallback):
             max_to_keep = arguments.positive_integer("max_to_keep", max_to_keep)
         self.max_to_keep = max_to_keep
         self._scores: dict[str, Score | None] = {}  # by folder, oldest first, during `fit`
+        self._last_run: str | None = None  # that this callback took part in
 
     @property
     def latest(self) -> str | None:
         """The folder of the latest checkpoint, for `load_checkpoint`, or None."""
-        return next(reversed(self._read_scores()), None)
+        return next(reversed(self._read_occasions()), None)
 
     @property
     def best(self) -> str | None:
-        """That of the earliest checkpoint with the best value of `monitor`, or None."""
-        return self._best_of(self._read_scores())
+        """That of the run's earliest checkpoint with the best value of `monitor`, or None.
+
+        Before this callback has been in a `fit`, the run is that of the latest checkpoint.
+        """
+        return self._best_of(self._scores_of(self._last_run)[1])
 
     def _folders(self) -> dict[int, str]:
         """Returns all that have one of our names, even if they are unfinished, oldest first."""
         found = filter(None, map(_NAME.fullmatch, files.listing(self.directory)))
         return dict(sorted((int(m[1]), tf.io.gfile.join(self.directory, m[0])) for m in found))
 
-    def _read_scores(self) -> dict[str, Score | None]:
-        scores = {}
+    def _read_occasions(self) -> dict[str, tuple[str | None, Score | None]]:
+        """Returns each whole checkpoint's run and score, by its folder."""
+        occasions = {}
         for path in self._folders().values():
             try:
-                scores[path] = Manifest.read(path).score
+                manifest = Manifest.read(path)
             except FileNotFoundError:
                 continue  # it is unfinished
             except ValueError as error:
                 warnings.warn(f"ModelCheckpoint ignores a folder, because {error}", stacklevel=3)
-        return scores
+                continue
+            occasions[path] = manifest.run, manifest.score
+        return occasions
+
+    def _scores_of(self, run: str | None) -> tuple[str, dict[str, Score | None]]:
+        """Returns the run, which by default is the latest, and its scores by folder."""
+        occasions = self._read_occasions()
+        if run is None:
+            run = next((r for r, _ in reversed(occasions.values()) if r is not None), "")
+        return run, {path: score for path, (other, score) in occasions.items() if other == run}
 
     def _best_of(self, scores: dict[str, Score | None]) -> str | None:
         badness = {
@@ -93,18 +112,32 @@ class ModelCheckpoint(SavingCallback):
         return min(badness, key=badness.__getitem__, default=None)
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        processes = self._processes
+        super().on_train_begin(logs)
+        processes, self._last_run = self._processes, None
         processes.wait_for_all()
         with processes.together():
             if processes.is_chief:
                 tf.io.gfile.makedirs(self.directory)  # so that a bad path fails now
-                self._scores = self._read_scores()
+
+    def _join_run(self) -> None:
+        """Runs after the first batch, by when every callback has had its say about the run."""
+        if self._last_run is not None:
+            return
+        processes, run = self._processes, ""
+        processes.wait_for_all()
+        with processes.together():
+            if processes.is_chief:
+                run, self._scores = self._scores_of(history.runs.get(self.model))
+        history.runs[self.model] = self._last_run = processes.from_chief(run)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self._join_run()
         if self._is_due_after(batch):
             self._consider(self._score(logs), always=not self.save_best_only)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        self._join_run()
         always = self.save_freq == "epoch" and not self.save_best_only
         # Whoever only wants the latest need not validate.
         wants_best = self.save_best_only or self.monitor != "val_loss"
@@ -132,18 +165,22 @@ class ModelCheckpoint(SavingCallback):
         """The chief decides, because the workers' logs might differ in their last bits."""
         processes, name = self._processes, ""
         processes.wait_for_all()
-        with processes.together():
-            if processes.is_chief and (always or self._best_of({**self._scores, "": score}) == ""):
-                for path in self._folders().values():
-                    if not tf.io.gfile.exists(manifest.path(path)):
-                        folder.remove_checkpoint(path)  # what a killed save has left
-                name = f"checkpoint-{max(self._folders(), default=0) + 1:06}"
-        if not (name := processes.from_chief(name)):
-            return
-        path = tf.io.gfile.join(self.directory, name)
-        save(self.model, path, self._verbose, score=score)
-        with processes.together():
-            if processes.is_chief:
+        with self._stopping_at_nan(), contextlib.ExitStack() as held:
+            with processes.together():
+                is_wanted = always or self._best_of({**self._scores, "": score}) == ""
+                if processes.is_chief and is_wanted:
+                    held.enter_context(locks.writing(self.directory))  # the number is ours alone
+                    for path in self._folders().values():  # what a killed save has left
+                        if folder.is_unfinished(path):
+                            folder.remove_checkpoint(path, folder.is_unfinished)
+                    name = f"checkpoint-{max(self._folders(), default=0) + 1:06}"
+            if name := processes.from_chief(name):
+                self._save(tf.io.gfile.join(self.directory, name), score)
+
+    def _save(self, path: str, score: Score | None) -> None:
+        save(self.model, path, self._verbose, Occasion(self._run, score=score))
+        with self._processes.together():
+            if self._processes.is_chief:
                 self._scores[path] = score
                 self._remove_older()
 
@@ -151,5 +188,9 @@ class ModelCheckpoint(SavingCallback):
         best = self._best_of(self._scores)
         for path in list(self._scores)[: -self.max_to_keep] if self.max_to_keep else []:
             if path != best:
-                folder.remove_checkpoint(path)
+                folder.remove_checkpoint(path, self._is_of_this_run)
                 del self._scores[path]
+
+    def _is_of_this_run(self, path: str) -> bool:
+        """The user may have saved another checkpoint over ours."""
+        return (content_in(path) or {}).get("run", "") == self._run

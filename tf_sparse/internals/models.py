@@ -85,6 +85,25 @@ def layers_after(layer: keras.Layer) -> Iterator[keras.Operation]:
                 yield later
 
 
+def first_with_weights_after(layer: keras.Layer) -> Iterator[tuple[keras.Layer, list[str]]]:
+    """Yields the layers with weights that its output reaches first, in a functional model.
+
+    With each come the keys under which it gets that output, if it is called on a dict.
+    """
+    passed = [layer]
+    for earlier in passed:
+        for node in earlier._outbound_nodes:
+            if getattr(node.operation, "weights", None):
+                given = next(iter(node.arguments.args), None)
+                origins = {
+                    key: getattr(value, "_keras_history", [None])[0]
+                    for key, value in (given.items() if isinstance(given, dict) else [])
+                }
+                yield node.operation, [key for key in origins if origins[key] is earlier]
+            elif node.operation not in passed:
+                passed.append(node.operation)
+
+
 def default_name(kind: type) -> str:
     """Keras names a layer of this class so, and adds a number from the second on."""
     return naming.to_snake_case(kind.__name__)
@@ -113,12 +132,17 @@ def mode_of_metric(model: keras.Model, name: str) -> str:
     return "max" if judge.monitor_op(1, 0) else "min"
 
 
+def has_call(model: keras.Model) -> bool:
+    """Whether it can be called. A subclass may have only a `train_step`."""
+    return type(model).call is not keras.Model.call
+
+
 def build_in_fit(model: keras.Model) -> None:
     """Builds the model as its first step would, from a callback of its `fit`. Trains nothing."""
     if (data := call_stack.variable_of_fit("epoch_iterator")) is None:
         return
     dataset = data._distributed_dataset
-    if model.run_eagerly:
+    if model.run_eagerly and has_call(model):
         model(keras.utils.unpack_x_y_sample_weight(next(iter(dataset)))[0])
     else:
         tf.function(model.train_step).get_concrete_function(dataset.element_spec)

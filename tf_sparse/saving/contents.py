@@ -1,21 +1,24 @@
 """What of a model is saved, described as a manifest describes it."""
 
+import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
 
 from tf_sparse.cluster.remainder import Remainder
-from tf_sparse.internals.models import all_layers, trained_by
+from tf_sparse.internals.models import all_layers, child_layers
 from tf_sparse.layers.base import TableLayer, tables_of
-from tf_sparse.saving import slots
-from tf_sparse.saving.manifest import Array
+from tf_sparse.saving import optimizers, slots
+from tf_sparse.saving.manifest import Array, OptimizerEntry
 from tf_sparse.saving.names import given_names
+from tf_sparse.saving.optimizers import Found
 from tf_sparse.storage.key_index import RECORD_FIELDS
 from tf_sparse.storage.keyed_span import KeyedSpan, spans_of
 from tf_sparse.storage.row_span import TableSpan
-from tf_sparse.storage.shard import Shard, without_later_shards
+from tf_sparse.storage.shard import Shard, Weight, backing, name_of, without_later_shards
 from tf_sparse.storage.sharded_array import ShardedArray
 from tf_sparse.transport.base import Transport
 from tf_sparse.transport.choice import transport_for
@@ -28,25 +31,54 @@ Holder: TypeAlias = keras.Variable | TableSpan
 
 class Contents(NamedTuple):
     weights: list[Array]  # and after them the seeds of layers such as Dropout
-    state: list[Array]
+    state: list[Array]  # of one optimizer after the other
+    optimizers: list[OptimizerEntry]
     holders: dict[str, Holder]  # by key
-    trained: set[str]  # the keys of the weights that the optimizer was built for
+    variables: dict[str, keras.Variable]  # of each weight by key; for a table, the first shard
 
 
-def contents_of(model: keras.Model, optimizer: keras.Optimizer | None) -> Contents:
+def contents_of(model: keras.Model, found: Sequence[Found] | None) -> Contents:
+    """Describes the model's weights, and the state of the optimizers that were `found`."""
     known = {id(variable) for variable in (*model.weights, *model.metrics_variables)}
     seeds = [variable for variable in model.variables if id(variable) not in known]
-    weights = list(_describe("model", [*model.weights, *seeds], given_names(model)))
-    state = list(_describe("optimizer", optimizer.variables if optimizer else [], None))
-    built_for = {id(v) for inner in unwrapped(optimizer) for v in trained_by(inner)}
-    trained = {array.key for array, _, variable in weights if id(variable) in built_for}
-    arrays = [array for array, _, _ in weights]
-    return Contents(
-        arrays,
-        slots.with_weights([array for array, _, _ in state], arrays, trained),
-        {array.key: holder for array, holder, _ in weights + state},
-        trained,
-    )
+    result, by_variable = Contents([], [], [], {}, {}), defaultdict(list)
+    for array, holder, variable in _describe("model", [*model.weights, *seeds], given_names(model)):
+        result.weights.append(array)
+        result.holders[array.key], result.variables[array.key] = holder, variable
+        by_variable[id(backing(variable))].append(array)
+    for optimizer, attribute in found or []:
+        trained = without_later_shards(optimizers.variables_of(optimizer))
+        state = list(_state_of(optimizer, trained, by_variable))
+        for array, holder in state:
+            key = f"optimizer{len(result.state)}"
+            result.state.append(dataclasses.replace(array, key=key))
+            result.holders[key] = holder
+        keys = [array.key for v in trained for array in by_variable.get(id(backing(v)), [])]
+        kind, name = optimizers.kind_of(optimizer), optimizers.given_name(optimizer)
+        result.optimizers.append(OptimizerEntry(kind, attribute, name, keys, len(state)))
+    return result
+
+
+def _state_of(
+    optimizer: keras.Optimizer, trained: Sequence[Weight], by_variable: Mapping[int, list[Array]]
+) -> Iterator[tuple[Array, Holder]]:
+    """Leaves out the state of another model's tables, which belongs in that one's checkpoint."""
+    weights, other_tables = [], set()
+    for number, variable in enumerate(trained):
+        if id(backing(variable)) in by_variable:
+            weights += by_variable[id(backing(variable))]
+        elif isinstance(variable, Shard):
+            other_tables.add(id(variable.array.layout))
+        else:
+            weights.append(slots.outside(number, name_of(variable)))
+    variables = [
+        variable
+        for variable in optimizer.variables
+        if not (isinstance(variable, Shard) and id(variable.array.layout) in other_tables)
+    ]
+    described = list(_describe("optimizer", variables, None))
+    state = slots.with_weights([a for a, _, _ in described], weights, {a.key for a in weights})
+    return zip(state, (holder for _, holder, _ in described), strict=True)
 
 
 def _describe(
@@ -95,24 +127,20 @@ def arrays_of(model: keras.Model) -> list[ShardedArray]:
 
 
 def check_built(model: object) -> None:
+    """A model whose `train_step` uses its layers directly is never called, and need not be."""
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a keras.Model. Received: {type(model).__name__}")
-    if not model.built:
-        raise ValueError(f"Model '{model.name}' has no weights yet. Call it on a batch first.")
-
-
-def _wrapped_by(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
-    if hasattr(optimizer, "inner_optimizer"):
-        return [optimizer.inner_optimizer]
-    return list(getattr(optimizer, "optimizers", []))
-
-
-def unwrapped(optimizer: keras.Optimizer | None) -> list[keras.Optimizer]:
-    if optimizer is None:
-        return []
-    return [own for inner in _wrapped_by(optimizer) for own in unwrapped(inner)] or [optimizer]
-
-
-def optimizer_kind(optimizer: keras.Optimizer) -> str:
-    inner = ", ".join(map(optimizer_kind, _wrapped_by(optimizer)))
-    return type(optimizer).__name__ + (f"({inner})" if inner else "")
+    if model.built:
+        return
+    waiting = [
+        layer.name
+        for layer in all_layers(model)
+        if not (layer.built or layer.weights or child_layers(layer))
+        and type(layer).build is not keras.Layer.build
+    ]
+    if waiting or not model.weights:
+        where = f" in its layers {waiting}" if waiting and model.weights else ""
+        raise ValueError(
+            f"Model '{model.name}' has no weights yet{where}. Call it on a batch first, or call "
+            "each layer's `build`. If those layers are never used, set `model.built = True`."
+        )

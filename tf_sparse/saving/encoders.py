@@ -75,8 +75,11 @@ def fingerprints(model: keras.Model) -> list[Encoder]:
     return [encoder.fingerprint() for encoder in _encoders(model)]
 
 
-def changes(saved: Sequence[Encoder], model: keras.Model) -> Iterator[str]:
-    """Layers go by name, and the rest in order, unless some were added or dropped."""
+def changes(saved: Sequence[Encoder], model: keras.Model) -> Iterator[tuple[keras.Layer, str]]:
+    """Yields each layer that has changed, and says how.
+
+    Layers go by name, and the rest in order, unless some were added or dropped.
+    """
     old_rest, new_rest, pairs = list(saved), _encoders(model) if saved else [], []
 
     def pair_off(belong_together: Callable[[Encoder, _Current], bool]) -> None:
@@ -92,4 +95,4 @@ def changes(saved: Sequence[Encoder], model: keras.Model) -> Iterator[str]:
     pair_off(lambda old, new: True)
     for old, new in pairs:
         if change := new.change_since(old):
-            yield f"Layer '{new.name}' {change}"
+            yield new.layer, f"Layer '{new.name}' {change}"

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
@@ -34,7 +35,7 @@ def checked_path(directory: str | os.PathLike[str]) -> str:
     path = os.fsdecode(directory).removeprefix("file://")
     if not path:
         raise ValueError("The checkpoint's folder must not be an empty string.")
-    if not _is_local(path) and _WILDCARDS.search(path):
+    if not is_local(path) and _WILDCARDS.search(path):
         raise ValueError(
             f"TensorFlow cannot read a checkpoint from {path}. Outside the local file system, its "
             "path must have none of the characters * ? [ \\."
@@ -42,7 +43,7 @@ def checked_path(directory: str | os.PathLike[str]) -> str:
     return path
 
 
-def _is_local(path: str) -> bool:
+def is_local(path: str) -> bool:
     return not re.match(r"[a-zA-Z][a-zA-Z0-9.]*://", path)
 
 
@@ -63,8 +64,8 @@ def flush(*paths: str) -> None:
     Otherwise a power cut could keep a manifest and lose its data. An error of the disk is raised.
     """
     for path in paths:
-        if _is_local(path) and os.access(path, os.R_OK):  # an object store has it once it is closed
-            with _opened(path) as descriptor:
+        if is_local(path) and os.access(path, os.R_OK):  # an object store has it once it is closed
+            with descriptor_of(path) as descriptor:
                 try:
                     os.fsync(descriptor)
                 except OSError as error:
@@ -73,7 +74,7 @@ def flush(*paths: str) -> None:
 
 
 @contextlib.contextmanager
-def _opened(path: str) -> Iterator[int]:
+def descriptor_of(path: str) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         yield descriptor
@@ -112,52 +113,80 @@ def write(
     flush(*(tf.io.gfile.join(folder, name) for name in names_of(bundle)))
 
 
-@contextlib.contextmanager
-def _reading(folder: str, bundle: str) -> Iterator[str]:
-    """Yields the prefix to read a bundle by."""
-    index, data = (tf.io.gfile.join(folder, name) for name in names_of(bundle))
-    with contextlib.ExitStack() as stack, naming_io_errors(data):
-        if _WILDCARDS.search(folder):
-            folder = f"/proc/self/fd/{stack.enter_context(_opened(folder))}"
-        try:
-            yield tf.io.gfile.join(folder, bundle)
-        except _DAMAGE as error:
+class Bundle:
+    """A bundle that is ready to be read. Get one from `opened`."""
+
+    def __init__(self, folder: str, name: str, prefix: str) -> None:
+        self._folder, self._name, self._prefix = folder, name, prefix
+
+    def keys(self) -> set[str]:
+        with _naming_errors(self._folder, self._name):
+            try:
+                reader = tf.compat.v1.train.NewCheckpointReader(self._prefix)
+                return set(reader.get_variable_to_shape_map()) - {_LABEL}
+            except RuntimeError as error:  # as which this reader raises any other error
+                raise tf.errors.UnknownError(None, None, str(error)) from None
+
+    def read(self, key: str, spec: tf.TensorSpec, rows: range | None = None) -> tf.Tensor:
+        """With `rows`, the bundle must say that it holds just those."""
+        folder, bundle = self._folder, self._name
+        names = {_LABEL: tf.string, key: spec.dtype, **({} if rows is None else {_ROWS: tf.int64})}
+        with _naming_errors(folder, bundle), tf.device("CPU:0"):
+            label, tensor, *stated = tf.raw_ops.RestoreV2(
+                prefix=self._prefix,
+                tensor_names=list(names),
+                shape_and_slices=[""] * len(names),
+                dtypes=list(names.values()),
+            )
+        found = range(*stated[0].numpy().tolist()) if stated else None
+        if label != _label(folder, bundle) or tensor.shape != spec.shape or found != rows:
+            index, data = (tf.io.gfile.join(folder, name) for name in names_of(bundle))
             raise ValueError(
-                f"The checkpoint's file {data}, or its index {index}, is cut short, damaged or "
-                f"from another checkpoint: {error.message}"
-            ) from None
+                f"The checkpoint's files {data} and {index} are not what its manifest describes. "
+                f"They were written as {label.numpy().decode()} with "
+                f"{_extent(tensor.shape, found)}, and should have {_extent(spec.shape, rows)}."
+            )
+        return tensor
 
 
-def keys_in(folder: str, bundle: str) -> set[str]:
-    with _reading(folder, bundle) as prefix:
-        try:
-            reader = tf.compat.v1.train.NewCheckpointReader(prefix)
-            return set(reader.get_variable_to_shape_map()) - {_LABEL}
-        except RuntimeError as error:  # as which this reader raises any other error
-            raise tf.errors.UnknownError(None, None, str(error)) from None
+@contextlib.contextmanager
+def opened(folder: str, bundle: str) -> Iterator[Bundle]:
+    """Yields a bundle, which is read from a temporary copy if it is not on the local file system.
+
+    TensorFlow looks for a bundle by listing its whole folder. On an object store, that would make
+    the requests of a load grow with the square of its pieces.
+    """
+    with contextlib.ExitStack() as stack:
+        source = folder
+        if not is_local(folder):
+            source = stack.enter_context(tempfile.TemporaryDirectory(prefix="tf_sparse-"))
+            with _naming_errors(folder, bundle):
+                for name in names_of(bundle):
+                    tf.io.gfile.copy(tf.io.gfile.join(folder, name), os.path.join(source, name))
+        if _WILDCARDS.search(source):
+            source = f"/proc/self/fd/{stack.enter_context(descriptor_of(source))}"
+        yield Bundle(folder, bundle, os.path.join(source, bundle))
 
 
 def read(
     folder: str, bundle: str, key: str, spec: tf.TensorSpec, rows: range | None = None
 ) -> tf.Tensor:
-    """With `rows`, the bundle must say that it holds just those."""
-    names = {_LABEL: tf.string, key: spec.dtype, **({} if rows is None else {_ROWS: tf.int64})}
-    with _reading(folder, bundle) as prefix, tf.device("CPU:0"):
-        label, tensor, *stated = tf.raw_ops.RestoreV2(
-            prefix=prefix,
-            tensor_names=list(names),
-            shape_and_slices=[""] * len(names),
-            dtypes=list(names.values()),
-        )
-    found = range(*stated[0].numpy().tolist()) if stated else None
-    if label != _label(folder, bundle) or tensor.shape != spec.shape or found != rows:
-        index, data = (tf.io.gfile.join(folder, name) for name in names_of(bundle))
-        raise ValueError(
-            f"The checkpoint's files {data} and {index} are not what its manifest describes. They "
-            f"were written as {label.numpy().decode()} with {_extent(tensor.shape, found)}, and "
-            f"should have {_extent(spec.shape, rows)}."
-        )
-    return tensor
+    """Reads one array of a bundle. For several, `opened` spares copies."""
+    with opened(folder, bundle) as source:
+        return source.read(key, spec, rows)
+
+
+@contextlib.contextmanager
+def _naming_errors(folder: str, bundle: str) -> Iterator[None]:
+    index, data = (tf.io.gfile.join(folder, name) for name in names_of(bundle))
+    with naming_io_errors(data):
+        try:
+            yield
+        except _DAMAGE as error:
+            raise ValueError(
+                f"The checkpoint's file {data}, or its index {index}, is cut short, damaged or "
+                f"from another checkpoint: {error.message}"
+            ) from None
 
 
 def _extent(shape: tf.TensorShape, rows: range | None) -> str:

@@ -3,10 +3,11 @@
 import os
 import re
 import uuid
+from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_sparse.saving import files, manifest, schema
+from tf_sparse.saving import files, locks, manifest, schema
 
 gfile = tf.io.gfile
 
@@ -21,14 +22,40 @@ def new_generation() -> str:
     return f"tf_sparse-{uuid.uuid4().hex}"
 
 
-def check_free_to_save(directory: str) -> None:
+def create(directory: str) -> None:
     if gfile.exists(directory) and not gfile.isdir(directory):
         raise NotADirectoryError(f"{directory} is a file, so a checkpoint cannot go there.")
-    if gfile.exists(manifest.path(directory)) and manifest.content_in(directory) is None:
+    gfile.makedirs(directory)
+
+
+def check_free_to_save(directory: str, as_backup: bool) -> None:
+    """A backup is deleted when its `fit` ends, so it may replace only another backup."""
+    if not gfile.exists(manifest.path(directory)):
+        return
+    if manifest.content_in(directory) is None:
         raise FileExistsError(
             f"Saving would overwrite {manifest.path(directory)}, which is damaged or is not a "
             "tf_sparse checkpoint's. Save to another folder, or move that file away."
         )
+    if as_backup and not holds_backup(directory):
+        raise ValueError(
+            f"The checkpoint in {directory} is not a backup, and BackupAndRestore would replace it "
+            "and then delete it. Give the callback a folder of its own. To train on from this "
+            "checkpoint, call tf_sparse.load_checkpoint before `fit`."
+        )
+
+
+def holds_backup(directory: str) -> bool:
+    return (manifest.content_in(directory) or {}).get("epoch") is not None
+
+
+def is_unfinished(directory: str) -> bool:
+    return not gfile.exists(manifest.path(directory))
+
+
+def generation_in(directory: str) -> object:
+    """Returns what the folder's manifest gives as its generation, if it has one."""
+    return (manifest.content_in(directory) or {}).get("generation")
 
 
 def remove_unused_generations(directory: str) -> None:
@@ -58,19 +85,25 @@ def remove_generation(directory: str, generation: str) -> None:
     for name in files.listing(folder):
         if _BUNDLE_FILE.fullmatch(name) or name == manifest.FILE_NAME:
             gfile.remove(gfile.join(folder, name))
-    _remove_if_empty(folder)
+    remove_if_empty(folder)
 
 
-def _remove_if_empty(folder: str) -> None:
+def remove_if_empty(folder: str) -> None:
     if gfile.isdir(folder) and not os.path.islink(folder) and not files.listing(folder):
         gfile.rmtree(folder)
 
 
-def remove_checkpoint(directory: str) -> None:
-    """Deletes a whole or an unfinished checkpoint, and its folder if that leaves it empty."""
-    if manifest.content_in(directory) is not None:
-        gfile.remove(manifest.path(directory))
-    elif not any(_is_generation(directory, name) for name in files.listing(directory)):
-        return
-    remove_unused_generations(directory)
-    _remove_if_empty(directory)
+def remove_checkpoint(directory: str, only_if: Callable[[str], bool] = lambda _: True) -> None:
+    """Deletes a whole or an unfinished checkpoint, and its folder if that leaves it empty.
+
+    `only_if` is asked about the folder at a moment when nobody else is saving to it.
+    """
+    with locks.writing(directory):
+        if not only_if(directory):
+            return
+        if manifest.content_in(directory) is not None:
+            gfile.remove(manifest.path(directory))
+        elif not any(_is_generation(directory, name) for name in files.listing(directory)):
+            return
+        remove_unused_generations(directory)
+        remove_if_empty(directory)

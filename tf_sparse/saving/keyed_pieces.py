@@ -4,6 +4,7 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +17,9 @@ from tf_sparse.storage.restoration import Restoration
 
 # A table's own bundles hold whole records under this name, and those of its state only the keys.
 _RECORDS = "records"
+
+# What one bundle holds, by name.
+Tensors: TypeAlias = dict[str, tf.Tensor]
 
 
 def as_saved(array: Array, span: KeyedSpan, add_up: AddUp) -> Array:
@@ -30,22 +34,32 @@ def as_saved(array: Array, span: KeyedSpan, add_up: AddUp) -> Array:
     )
 
 
-def writes(array: Array, span: KeyedSpan, folder: str) -> Iterator[Callable[[], None]]:
-    """Yields a function for each of this process's bundles. They must be called in order."""
+def reads(array: Array, span: KeyedSpan) -> Iterator[tuple[Piece, Callable[[], Tensors]]]:
+    """Yields each local piece, with a function that reads it. They must be called in order."""
 
-    def write(piece: Piece, listed: Iterator[np.ndarray], waiting: bool) -> None:
-        records = next(listed)
+    def read(piece: Piece, listed: Iterator[np.ndarray], waiting: bool) -> Tensors:
+        records = next(listed, None)
+        if records is None or len(records) != len(piece.rows):
+            raise RuntimeError(
+                f"The keys of '{span.path}' changed while it was being saved, so nothing was "
+                "saved. Save from the thread that trains, for example in a callback."
+            )
         tensors = {_RECORDS: records[:, :1] if span.is_state else records}
         if not waiting:
             tensors[array.key] = span.rows_at(span.owners[piece.shard], records)
-        files.write(folder, piece.bundle, tensors, piece.rows)
+        return tensors
 
     assert array.piece_rows is not None
     for waiting, pieces in ((False, array.pieces()), (True, array.waiting_pieces())):
         listed = {s: span.records(s, array.piece_rows, waiting) for s in span.local_shards}
         for piece in pieces:
             if (shard := span.owners[piece.shard]) in listed:
-                yield partial(write, piece, listed[shard], waiting)
+                yield piece, partial(read, piece, listed[shard], waiting)
+
+
+def keys_among(tensors: Tensors) -> np.ndarray:
+    """Returns the keys of a piece that `reads` has read."""
+    return tensors[_RECORDS][:, KEY]
 
 
 class KeyedSource:
@@ -55,7 +69,7 @@ class KeyedSource:
         self._array, self._span, self._folder = array, span, folder
         self._restoration = None
         if array.census:
-            self._restoration = Restoration(span, array.census, map(self.records, array.pieces()))
+            self._restoration = Restoration(span, array.census, map(self._records, array.pieces()))
 
     def check_capacity(self, skip_mismatch: bool) -> str | None:
         """Returns what to say of the keys that will be lost, if that is allowed."""
@@ -71,23 +85,26 @@ class KeyedSource:
         warnings.warn(f"{cause} The {lost:,} stalest are left out.", stacklevel=3)
         return f"the freshest {saved - lost:,} of {saved:,} keys"
 
-    def _own(self, pieces: Iterator[Piece]) -> list[Piece]:
+    def _needed(self, pieces: Iterator[Piece]) -> list[Piece]:
         """Under as many shards as saved it, a key has the same owner."""
         span = self._span
         moved = self._array.shards != len(span.owners)
         return [piece for piece in pieces if moved or span.owners[piece.shard] in span.local_shards]
 
     def pieces(self) -> list[Piece]:
-        return self._own(self._array.pieces())
+        return self._needed(self._array.pieces())
 
     def waiting(self) -> Iterator[np.ndarray]:
-        return map(self.records, self._own(self._array.waiting_pieces()))
+        return map(self._records, self._needed(self._array.waiting_pieces()))
 
-    def records(self, piece: Piece) -> np.ndarray:
-        spec = tf.TensorSpec(
-            [len(piece.rows), RECORD_FIELDS if self._array.census else 1], tf.int64
-        )
-        return files.read(self._folder, piece.bundle, _RECORDS, spec, piece.rows).numpy()
+    def _records(self, piece: Piece) -> np.ndarray:
+        with files.opened(self._folder, piece.bundle) as bundle:
+            return self.records_in(bundle, piece)
+
+    def records_in(self, bundle: files.Bundle, piece: Piece) -> np.ndarray:
+        fields = RECORD_FIELDS if self._array.census else 1
+        spec = tf.TensorSpec([len(piece.rows), fields], tf.int64)
+        return bundle.read(_RECORDS, spec, piece.rows).numpy()
 
     def begin(self) -> None:
         if self._restoration:
@@ -96,8 +113,8 @@ class KeyedSource:
                 self._restoration.add(records, None)
         self._span.array.notify_written()
 
-    def write(self, piece: Piece, rows: tf.Tensor) -> None:
+    def write(self, records: np.ndarray, rows: tf.Tensor) -> None:
         if self._restoration:
-            self._restoration.add(self.records(piece), rows.numpy())
+            self._restoration.add(records, rows.numpy())
         else:
-            self._span.write_ids(self.records(piece)[:, KEY], rows.numpy())
+            self._span.write_ids(records[:, KEY], rows.numpy())

@@ -2,9 +2,10 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,9 +15,11 @@ from tf_sparse.saving import files, schema
 from tf_sparse.storage.keyed_span import Census
 from tf_sparse.storage.partition import Partition
 
-FORMAT, VERSION, FILE_NAME = "tf_sparse checkpoint", 2, "manifest.json"
+FORMAT, VERSION, FILE_NAME = "tf_sparse checkpoint", 3, "manifest.json"
 # Holds every array that has no pieces of its own.
 COMMON_BUNDLE = "common"
+# The attribute that holds the optimizer of a compiled model.
+COMPILED = "optimizer"
 
 
 class Piece(NamedTuple):
@@ -98,6 +101,29 @@ class Array:
 
 
 @dataclass(frozen=True)
+class OptimizerEntry:
+    """One optimizer, with any that it wraps."""
+
+    kind: str
+    attribute: str | None  # where the model holds it, if it does
+    name: str | None  # if the user gave one
+    weights: list[str]  # the keys of those that it was built for
+    arrays: int  # how many arrays of state it has
+
+    def __str__(self) -> str:
+        if self.name:
+            return f"{self.kind} '{self.name}'"
+        held = self.attribute not in (None, COMPILED)
+        return f"{self.kind} in '{self.attribute}'" if held else self.kind
+
+
+def by_optimizer(entries: Sequence[OptimizerEntry], state: Sequence[Array]) -> list[list[Array]]:
+    """Cuts the state of all optimizers into that of each."""
+    arrays = iter(state)
+    return [list(itertools.islice(arrays, entry.arrays)) for entry in entries]
+
+
+@dataclass(frozen=True)
 class Encoder:
     """The fingerprint of a layer that turns raw values into ids."""
 
@@ -150,11 +176,12 @@ class Manifest:
     generation: str  # the folder, beside this file, that holds the bundles
     model: list[Array]
     optimizer: list[Array]
-    optimizer_kind: str | None
+    optimizers: list[OptimizerEntry]
     epoch: int | None  # for BackupAndRestore
     encoders: list[Encoder] = field(default_factory=list)
     score: Score | None = None
     shipments: list[Shipment] = field(default_factory=list)
+    run: str | None = None  # the training run, if a callback saved it
     version: int = VERSION
 
     def commit(self, directory: str) -> None:
@@ -188,15 +215,25 @@ class Manifest:
         if problem:
             raise ValueError(f"{path(directory)} is damaged: {problem}.")
         del content["format"]
+        if version in (1, 2):
+            _upgrade(content)
         for fields in content["model"]:
             fields["census"] = Census(**fields["census"]) if fields.get("census") else None
         for fields in content.get("shipments", []):
             fields["arrays"] = [ShippedArray(**own) for own in fields["arrays"]]
-        kinds = {"model": Array, "optimizer": Array, "encoders": Encoder, "shipments": Shipment}
+        kinds: dict[str, type] = {"model": Array, "optimizer": Array, "encoders": Encoder}
+        kinds |= {"optimizers": OptimizerEntry, "shipments": Shipment}
         for part, kind in kinds.items():
             content[part] = [kind(**fields) for fields in content.get(part, [])]
         content["score"] = Score(**content["score"]) if content.get("score") else None
         return cls(**content)
+
+
+def _upgrade(content: dict[str, Any]) -> None:
+    """Versions 1 and 2 held only the compiled optimizer, and did not tell runs apart."""
+    kind, count = content.pop("optimizer_kind"), len(content["optimizer"])
+    entry = OptimizerEntry(kind, COMPILED, None, [], count)
+    content["optimizers"], content["run"] = [dataclasses.asdict(entry)] if kind else [], ""
 
 
 def path(directory: str) -> str:

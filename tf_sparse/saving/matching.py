@@ -1,19 +1,24 @@
 """Decides which saved array goes into which of a model's, without reading or writing any."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import TypeVar
 
-import tensorflow as tf
-
-from tf_sparse.saving.alignment import aligned
+from tf_sparse.saving import order, slots
 from tf_sparse.saving.manifest import Array
 
 K = TypeVar("K", bound=Hashable)
 
 _FOR_WEIGHTS = "Pass skip_mismatch=True to load the rest, and leave those as they are."
-_FOR_OPTIMIZER = "For the weights alone, pass optimizer=False or load before `compile`."
+_FOR_OPTIMIZER = "For the weights alone, pass optimizer=False."
 _FOR_STATE = f"{_FOR_OPTIMIZER} With skip_mismatch=True, the state that fits is loaded too."
+_FOR_NAMES = (
+    "To name or rename a layer, load the checkpoint into the model as it was saved but with no "
+    "name on that layer, or with a name where it had none, and save that."
+)
+_FOR_IDS = (
+    "Build that layer with the saved settings and vocabulary, and only append to the vocabulary."
+)
 _MOST_NAMED = 20
 
 
@@ -23,34 +28,52 @@ class Matching:
         self.sources: dict[str, Array] = {}  # the saved array, by the key of the model's
         self.reasons: dict[str, str] = {}  # why one of the model's is not loaded, by its key
         self.remarks: dict[str, str] = {}  # what was left out of a saved array, by its key
-        self.renamed: list[str] = []
+        self.unused: dict[str, str] = {}  # why a saved array went nowhere, by its key
         self._problems: list[str] = []
+        self._remedies: dict[str, None] = {}
 
-    def match_weights(self, saved: Sequence[Array], own: Sequence[Array]) -> None:
-        """Goes by the names that users gave, and for the rest by order."""
-        saved_groups, own_groups = (
-            _grouped(arrays, lambda a: tuple(a.layers)) for arrays in (saved, own)
-        )
+    def match_weights(
+        self, saved: Sequence[Array], current: Sequence[Array], other_ids: Mapping[str, str]
+    ) -> None:
+        """Goes by the names that users gave, and for the rest by order.
+
+        `other_ids` says, by the key of a weight, why its ids now mean something else.
+        """
+        saved_groups, groups = (_grouped(a, lambda a: tuple(a.layers)) for a in (saved, current))
         by_name = set()
-        for saved_names, own_names in _same_names(saved_groups, own_groups):
-            self._match_in_order(saved_groups[saved_names], own_groups[own_names], by_name=True)
-            by_name |= {id(a) for a in saved_groups[saved_names] + own_groups[own_names]}
+        for saved_names, names in _same_names(saved_groups, groups):
+            self._match_group(saved_groups[saved_names], groups[names], by_name=True)
+            by_name |= {id(a) for a in saved_groups[saved_names] + groups[names]}
         # A collection's table goes only to one of its own name.
-        saved_rest, own_rest = (
+        saved_rest, rest = (
             _grouped([a for a in arrays if id(a) not in by_name], lambda a: a.table)
-            for arrays in (saved, own)
+            for arrays in (saved, current)
         )
-        for table in {**own_rest, **saved_rest}:
-            self._match_in_order(saved_rest[table], own_rest[table], by_name=False)
+        for table in filter(None, {**rest, **saved_rest}):
+            self._match_group(saved_rest[table], rest[table], by_name=False)
+        self._match_group(saved_rest[None], rest[None], by_name=False)
+        for array in current:
+            if array.key in other_ids and self.sources.pop(array.key, None):
+                self.reasons[array.key] = change = other_ids[array.key]
+                problem = f"{change}, so old ids would read other rows of '{array.full_name}'."
+                self._add_problem(problem, _FOR_IDS)
         self._raise_problems(_FOR_WEIGHTS)
 
     def match_state(
-        self, saved: Sequence[Array], own: Sequence[Array], trained: Collection[str]
+        self, saved: Sequence[Array], current: Sequence[Array], trained: Collection[str]
     ) -> None:
-        """State follows its weight. `trained` has the keys of the model's that are not frozen."""
-        available = {(array.weight, array.slot): array for array in saved}
+        """State follows its weight. `trained` has the keys of those that the optimizer trains."""
+        outside = [[a for a in arrays if slots.is_outside(a)] for arrays in (saved, current)]
+        if [(a.slot, a.shape) for a in outside[0]] == [(a.slot, a.shape) for a in outside[1]]:
+            for pair in zip(*outside, strict=True):
+                self._pair(*pair)
+        else:
+            reason = "its variable is not in the model"
+            self.unused |= {array.key: reason for array in outside[0]}
+            self.reasons |= {array.key: reason for array in outside[1]}
+        available = {(a.weight, a.slot): a for a in saved if not slots.is_outside(a)}
         with_state = {array.weight for array in saved if not array.parts} - {None}
-        for array in own:
+        for array in (array for array in current if not slots.is_outside(array)):
             source = self.sources.get(array.weight or "")
             if array.weight and source is None:
                 self.reasons[array.key] = "its weight was not loaded"
@@ -68,62 +91,86 @@ class Matching:
                 self._left_over(array)
         self._raise_problems(_FOR_STATE)
 
-    def refuse_state(self, own: Sequence[Array], saved_kind: str | None, own_kind: str) -> None:
-        self._problems.append(f"It has the state of {saved_kind}, but the model has {own_kind}.")
-        self.reasons |= {array.key: f"the checkpoint is of {saved_kind}" for array in own}
+    def refuse_state(self, problem: str) -> None:
+        self._add_problem(problem)
         self._raise_problems(_FOR_OPTIMIZER)
 
-    def _match_in_order(self, saved: list[Array], own: list[Array], by_name: bool) -> None:
-        if len(saved) == len(own) and not self.skip_mismatch:
-            pairs = list(zip(saved, own, strict=True))
+    def _match_group(self, saved: list[Array], current: list[Array], by_name: bool) -> None:
+        """Takes the arrays that have the same names, or else those that no name has matched."""
+        tables = [[a for a in arrays if order.is_table(a)] for arrays in (saved, current)]
+        table_pairs = list(zip(*tables, strict=False))
+        weights = ([a for a in arrays if not order.is_seed(a)] for arrays in (saved, current))
+        # Without a name, only the order of a whole model that fits can tell which table is which.
+        trusted = order.fit_in_order(*weights) and len(tables[0]) == len(tables[1])
+        trusted &= by_name or not self._problems or all(a.table for a in current)
+        trusted = trusted and not order.could_have_moved(table_pairs)
+        if trusted and order.fit_in_order(saved, current):
+            pairs = list(zip(saved, current, strict=True))
+        elif by_name and (in_layer := order.by_variable_name(saved, current)) is not None:
+            pairs = in_layer
         else:
-            pairs = aligned(saved, own)
-            if not by_name and len(saved) != len(own):  # order cannot say what was renamed
-                pairs = [pair for pair in pairs if not _names_differ(*pair)]
-        for source, array in pairs:
-            if by_name or not _names_differ(source, array):
-                self._pair(source, array)
-            elif self.skip_mismatch:
-                self.reasons[array.key] = f"the checkpoint has '{source.full_name}' in its place"
-            else:
-                self.renamed.append(f"'{source.full_name}' into '{array.full_name}'")
-                self._pair(source, array)
+            others = ([a for a in arrays if not order.is_table(a)] for arrays in (saved, current))
+            is_alone = by_name and len(tables[0]) == len(tables[1]) == 1
+            pairs = (table_pairs if trusted or is_alone else []) + order.by_shapes(*others)
+            self._explain_order(saved, current)
+        for pair in pairs:
+            self._pair(*pair)
         paired = {id(array) for pair in pairs for array in pair}
         unused = [array for array in saved if id(array) not in paired]
-        for array in (array for array in own if id(array) not in paired):
-            self._missing(array)
-            if any(s.shape == array.shape and not _names_differ(s, array) for s in unused):
-                self.reasons[array.key] = "its place among the saved arrays is unclear: name it"
+        for array in (array for array in current if id(array) not in paired):
+            if any(order.fits(s, array) and not order.names_differ(s, array) for s in unused):
+                self._unclear(array)
+            else:
+                self._missing(array)
         for array in unused:
             self._left_over(array)
 
+    def _explain_order(self, saved: list[Array], current: list[Array]) -> None:
+        """Names the arrays that stand in each other's place, and cannot be paired."""
+        for source, array in zip(saved, current, strict=True) if len(saved) == len(current) else []:
+            if order.names_differ(source, array):
+                self._add_problem(
+                    f"The checkpoint has '{source.full_name}' in place of '{array.full_name}', and "
+                    "different names are never paired.",
+                    _FOR_NAMES,
+                )
+            elif not order.fits(source, array):
+                self._add_problem(_misfit(source, array))
+
     def _pair(self, source: Array, array: Array) -> None:
-        if _fits(source, array):
+        if order.fits(source, array):
             self.sources[array.key] = source
-            return
-        saved = _described(source)
-        self.reasons[array.key] = f"the checkpoint has {saved}"
-        self._problems.append(
-            f"'{array.full_name}' is {_described(array)}, but the "
-            f"checkpoint has '{source.full_name}' in its place, which is {saved}."
-        )
+        else:
+            self.reasons[array.key] = f"the checkpoint has {_described(source)}"
+            self._add_problem(_misfit(source, array))
 
     def _missing(self, array: Array) -> None:
         self.reasons[array.key] = "it is not in the checkpoint"
-        self._problems.append(f"'{array.full_name}' is not among the checkpoint's arrays.")
+        self._add_problem(f"'{array.full_name}' is not among the checkpoint's arrays.")
+
+    def _unclear(self, array: Array) -> None:
+        self.reasons[array.key] = "its place among the saved arrays is unclear: name it"
+        self._add_problem(
+            f"No name tells which saved array is '{array.full_name}', and the model has changed "
+            "too much for their order to tell.",
+            _FOR_NAMES,
+        )
 
     def _left_over(self, array: Array) -> None:
-        self._problems.append(
-            f"The checkpoint's '{array.full_name}' is not among the model's arrays."
-        )
+        self._add_problem(f"The checkpoint's '{array.full_name}' is not among the model's arrays.")
+
+    def _add_problem(self, problem: str, remedy: str | None = None) -> None:
+        self._problems.append(problem)
+        if remedy:
+            self._remedies[remedy] = None
 
     def _raise_problems(self, remedy: str) -> None:
         if self._problems and not self.skip_mismatch:
-            lines, more = self._problems[:_MOST_NAMED], len(self._problems) - _MOST_NAMED
+            problems = list(dict.fromkeys(self._problems))
+            lines, more = problems[:_MOST_NAMED], len(problems) - _MOST_NAMED
             lines += [f"There are {more} more like these."] if more > 0 else []
-            raise ValueError(
-                "\n  ".join(["The checkpoint does not fit the model.", *lines]) + f"\n{remedy}"
-            )
+            listed = "\n  ".join(["The checkpoint does not fit the model.", *lines])
+            raise ValueError("\n".join([listed, *self._remedies, remedy]))
 
 
 def _grouped(arrays: Sequence[Array], key: Callable[[Array], K]) -> dict[K, list[Array]]:
@@ -148,31 +195,17 @@ def _same_names(
     return equal + [(old, new) for old, new in moved if olds.count(old) == news.count(new) == 1]
 
 
-def _names_differ(source: Array, array: Array) -> bool:
-    """For arrays that were not matched by name. Gaining or losing a name is no difference."""
-    both = bool(source.layers and array.layers) and source.is_named == array.is_named
-    return both and source.layers != array.layers
+def _misfit(source: Array, array: Array) -> str:
+    return (
+        f"'{array.full_name}' is {_described(array)}, but the checkpoint has "
+        f"'{source.full_name}' in its place, which is {_described(source)}."
+    )
 
 
 def _described(array: Array) -> str:
     if array.keyed:
         return f"{array.dtype} rows by key, of shape {tuple(array.shape[1:])}"
     return f"{array.dtype} of shape {tuple(array.shape)}"
-
-
-def _fits(source: Array, array: Array) -> bool:
-    """One of our tables, or its state, may have more rows than were saved. It may change dtype."""
-    grew = (
-        array.piece_rows
-        and source.shape[1:] == array.shape[1:]
-        and [] < source.shape[:1] < array.shape[:1]
-    )
-    floats = all(tf.as_dtype(own.dtype).is_floating for own in (source, array))
-    casts = floats and (source.piece_rows or array.piece_rows)
-    if source.keyed or array.keyed:  # whether the capacity is enough depends on the keys
-        same_rows = source.keyed == array.keyed and source.shape[1:] == array.shape[1:]
-        return same_rows and (source.dtype == array.dtype or floats)
-    return bool((source.shape == array.shape or grew) and (source.dtype == array.dtype or casts))
 
 
 def _is_learning_rate(array: Array) -> bool:

@@ -6,6 +6,10 @@ import tensorflow as tf
 _MOST_NAMED = 5
 
 
+class NanError(ValueError):
+    """Values were not written to a file, because they hold NaN."""
+
+
 def find(name: str, values: tf.Tensor | np.ndarray, ids: range | np.ndarray | None) -> str | None:
     """Returns sentences that name the weight and the remedy, or None if `values` have no NaN.
 
@@ -35,4 +39,4 @@ def refuse(
 ) -> None:
     """Raises what `find` says. `outcome` is a sentence such as "Nothing was exported."."""
     if message := find(name, values, ids):
-        raise ValueError(f"{message} {outcome}")
+        raise NanError(f"{message} {outcome}")

@@ -1,22 +1,36 @@
 """Reads the arrays that a model takes from a checkpoint, a piece at a time."""
 
+import collections
+import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_sparse.cluster.remainder import Remainder
-from tf_sparse.saving import files
+from tf_sparse.saving import files, slots
 from tf_sparse.saving.contents import Holder
 from tf_sparse.saving.keyed_pieces import KeyedSource
 from tf_sparse.saving.manifest import COMMON_BUNDLE, FILE_NAME, Array, Manifest, Piece
-from tf_sparse.saving.progress import with_progress
+from tf_sparse.saving.progress import progress_bar
 from tf_sparse.storage.keyed_span import KeyedSpan
 from tf_sparse.storage.row_span import TableSpan
 
 
+class _Part(NamedTuple):
+    """What was read of one piece, or of an array that has none."""
+
+    rows: range | None
+    values: tf.Tensor
+    records: np.ndarray | None  # of a dynamic table's keys
+
+
 class Reader:
+    """`pairs` has each saved array with where it goes. The weights come first, and then state."""
+
     def __init__(
         self, manifest: Manifest, folder: str, pairs: Sequence[tuple[Array, Holder]], verbose: bool
     ) -> None:
@@ -29,44 +43,70 @@ class Reader:
         for array, holder in self._pairs:
             if isinstance(holder, KeyedSpan):
                 self.keyed[array.key] = KeyedSource(array, holder, self._folder)
-        for array, holder, piece in with_progress(self._work(), "piece checked", self._verbose):
-            self._read(array, holder, piece)
-            if piece and array.keyed:
-                self.keyed[array.key].records(piece)
-        for _ in itertools.chain(self._own_parts(), *(s.waiting() for s in self.keyed.values())):
-            pass
+        with self._one_pass("piece checked") as parts_of:
+            parts = itertools.chain.from_iterable(itertools.starmap(parts_of, self._pairs))
+            waiting = (source.waiting() for source in self.keyed.values())
+            collections.deque(itertools.chain(parts, self._remainders(), *waiting), maxlen=0)
 
-    def write(self) -> None:
-        try:
-            self._write()
-        except (OSError, ValueError) as error:
-            error.add_note("The model is partly loaded. Load it again before you use it.")
-            raise
+    def write(self, before_counters: Callable[[], None]) -> None:
+        """Writes the optimizers' step counters last, so that until then they can show a step."""
+        state = {array.key for array in self._manifest.optimizer}
+        with_state = {array.weight for array, _ in self._pairs}
+        counters = [(a, h) for a, h in self._pairs if a.key in state and slots.is_step_counter(a)]
+        later = {array.key for array, _ in counters}
+        with self._one_pass("piece loaded") as parts_of:
+            for array, holder in (pair for pair in self._pairs if pair[0].key not in later):
+                with contextlib.ExitStack() as stack:
+                    if isinstance(holder, TableSpan) and array.key not in state:
+                        # The new rows of a larger table were not given, and keep their state.
+                        grew = not array.keyed and array.shape[0] < holder.shape[0]
+                        if not (grew and array.key in with_state):
+                            stack.enter_context(holder.given())
+                    self._write(array, holder, parts_of(array, holder))
+            for part, values in self._remainders():
+                part.assign(values)
+            before_counters()
+            for array, holder in counters:
+                self._write(array, holder, parts_of(array, holder))
 
-    def _write(self) -> None:
+    def _write(self, array: Array, holder: Holder, parts: Iterator[_Part]) -> None:
+        if array.keyed:
+            self.keyed[array.key].begin()
         whole = None
-        for source in self.keyed.values():
-            source.begin()
-        # The weights come first, so a key is held before its state arrives.
-        for array, holder, piece in with_progress(self._work(), "piece loaded", self._verbose):
-            values = self._read(array, holder, piece)
-            if piece and array.keyed:
-                self.keyed[array.key].write(piece, values)
+        for rows, values, records in parts:
+            if records is not None:
+                self.keyed[array.key].write(records, values)
             elif isinstance(holder, TableSpan):
-                holder.write_rows(piece.rows if piece else range(array.shape[0]), values)
+                holder.write_rows(range(array.shape[0]) if rows is None else rows, values)
                 holder.array.notify_written()
-            elif piece is None:
+            elif rows is None:
                 holder.assign(values)
             else:  # one of our tables, into a stock layer
                 if whole is None:
-                    whole, due = np.empty(array.shape, values.dtype.as_numpy_dtype), array.shape[0]
-                whole[piece.rows.start : piece.rows.stop : piece.rows.step] = values
-                if (due := due - len(piece.rows)) == 0:
-                    holder.assign(whole)
-                    whole = None
+                    whole = np.empty(array.shape, values.dtype.as_numpy_dtype)
+                whole[rows.start : rows.stop : rows.step] = values
             del values
-        for part, values in self._own_parts():
-            part.assign(values)
+        if whole is not None:
+            assert isinstance(holder, keras.Variable)
+            holder.assign(whole)
+
+    @contextlib.contextmanager
+    def _one_pass(self, title: str) -> Iterator[Callable[[Array, Holder], Iterator[_Part]]]:
+        """Yields a function that reads this process's parts of an array, one at a time."""
+
+        def parts_of(array: Array, holder: Holder) -> Iterator[_Part]:
+            for piece in pieces[array.key]:
+                if piece is None:
+                    yield self._read(common, array, holder, None)
+                else:
+                    with files.opened(self._folder, piece.bundle) as bundle:
+                        yield self._read(bundle, array, holder, piece)
+                bar.add(1)
+
+        pieces = {array.key: self._pieces(array, holder) for array, holder in self._pairs}
+        bar = progress_bar(sum(map(len, pieces.values())), title, self._verbose)
+        with files.opened(self._folder, COMMON_BUNDLE) as common:
+            yield parts_of
 
     def _check_files(self) -> None:
         """Compares the folder with the manifest, which in version 1 has no checksum."""
@@ -86,7 +126,9 @@ class Reader:
             if name.startswith(("model", "optimizer"))
         }
         common = {array.key for array in arrays if array.piece_rows is None}
-        if strays := strays | (files.keys_in(self._folder, COMMON_BUNDLE) ^ common):
+        with files.opened(self._folder, COMMON_BUNDLE) as bundle_of_all:
+            strays |= bundle_of_all.keys() ^ common
+        if strays:
             raise ValueError(
                 f"The checkpoint's {FILE_NAME} is damaged: it and the files in {self._folder} "
                 f"disagree about {min(strays)}."
@@ -99,11 +141,6 @@ class Reader:
                 raise FileNotFoundError(f"The checkpoint's file {path} is missing.")
         return files.names_of(bundle)
 
-    def _work(self) -> list[tuple[Array, Holder, Piece | None]]:
-        return [
-            (a, holder, piece) for a, holder in self._pairs for piece in self._pieces(a, holder)
-        ]
-
     def _pieces(self, array: Array, holder: Holder) -> Sequence[Piece | None]:
         """Returns those that this process needs. None stands for an array without pieces."""
         if array.keyed:
@@ -113,14 +150,18 @@ class Reader:
         is_table = isinstance(holder, TableSpan)
         return [piece for piece in array.pieces() if not is_table or holder.holds_any(piece.rows)]
 
-    def _read(self, array: Array, holder: Holder, piece: Piece | None) -> tf.Tensor:
-        """Returns the values in the holder's dtype."""
+    def _read(
+        self, bundle: files.Bundle, array: Array, holder: Holder, piece: Piece | None
+    ) -> _Part:
         if piece is None:
-            values = files.read(self._folder, COMMON_BUNDLE, array.key, _spec(array, array.shape))
-        else:
-            spec = _spec(array, [len(piece.rows), *array.shape[1:]])
-            rows = piece.rows if self._manifest.version > 1 else None
-            values = files.read(self._folder, piece.bundle, array.key, spec, rows)
+            values = bundle.read(array.key, _spec(array, array.shape))
+            return _Part(None, self._cast(values, array, holder), None)
+        spec = _spec(array, [len(piece.rows), *array.shape[1:]])
+        values = bundle.read(array.key, spec, piece.rows if self._manifest.version > 1 else None)
+        records = self.keyed[array.key].records_in(bundle, piece) if array.keyed else None
+        return _Part(piece.rows, self._cast(values, array, holder), records)
+
+    def _cast(self, values: tf.Tensor, array: Array, holder: Holder) -> tf.Tensor:
         dtype = holder.array.dtype if isinstance(holder, TableSpan) else tf.as_dtype(holder.dtype)
         if dtype == values.dtype:
             return values
@@ -133,7 +174,7 @@ class Reader:
                 )
         return cast
 
-    def _own_parts(self) -> Iterator[tuple[tf.Variable, tf.Tensor]]:
+    def _remainders(self) -> Iterator[tuple[tf.Variable, tf.Tensor]]:
         """On as many replicas as saved it, each gets its own remainder, and resumes exactly."""
         for array, holder in self._pairs:
             if isinstance(holder, Remainder) and array.parts == holder.part_count > 1:

@@ -28,7 +28,11 @@ class LoadReport:
                 for a in own
                 if a.key not in sources
             ),
-            *((array.full_name, "unused", "") for array in saved if array.key not in used),
+            *(
+                (array.full_name, "unused", matching.unused.get(array.key, ""))
+                for array in saved
+                if array.key not in used
+            ),
         ]
         self.loaded, self.skipped, self.unused = (
             [name for name, outcome, _ in self._lines if outcome == wanted]

@@ -2,29 +2,37 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
-from functools import partial
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
-from tf_sparse.cluster.remainder import Remainder
-from tf_sparse.saving import contents, encoders, files, folder, keyed_pieces, shipments
-from tf_sparse.saving.contents import Holder
-from tf_sparse.saving.manifest import COMMON_BUNDLE, Array, Manifest, Piece, Score
-from tf_sparse.saving.progress import with_progress
-from tf_sparse.storage.keyed_span import KeyedSpan
-from tf_sparse.storage.row_span import TableSpan
+from tf_sparse.saving import contents, encoders, files, folder, history, locks, shipments
+from tf_sparse.saving.manifest import COMMON_BUNDLE, Manifest, Score
+from tf_sparse.saving.progress import progress_bar
+from tf_sparse.saving.snapshot import Snapshot, raise_any_nan
+from tf_sparse.storage import turns
+
+_NOT_SAVED = "Nothing was saved, and any earlier checkpoint is as it was."
+
+
+class Occasion(NamedTuple):
+    """What a callback records with its checkpoint."""
+
+    run: str
+    epoch: int | None = None  # where BackupAndRestore resumes
+    score: Score | None = None
 
 
 def save_checkpoint(
     model: keras.Model, directory: str | os.PathLike[str], *, verbose: bool = True
 ) -> None:
-    """Saves the model's weights and its optimizer's state. Every worker must call this.
+    """Saves the model's weights and the state of its optimizers. Every worker must call this.
 
-    An earlier checkpoint in `directory` stays whole until this one is, and is then deleted. Any
-    other files there are left alone.
+    Those are the compiled one, any that the model or its layers hold as attributes, and any that a
+    training loop has applied to its weights. An earlier checkpoint in `directory` stays whole until
+    this one is, and is then deleted. Any other files there are left alone.
 
     Args:
         model: A built Keras model.
@@ -35,103 +43,90 @@ def save_checkpoint(
 
 
 def save(
-    model: keras.Model,
-    directory: str,
-    verbose: bool,
-    epoch: int | None = None,
-    score: Score | None = None,
+    model: keras.Model, directory: str, verbose: bool, occasion: Occasion | None = None
 ) -> None:
+    """A callback gives its `occasion`. It replaces checkpoints unasked, so it may save no NaN."""
     contents.check_built(model)
-    transport = contents.transport_of(model)
-    transport.finish_steps()
-    processes, optimizer = transport.processes, getattr(model, "optimizer", None)
-    optimizer = optimizer if optimizer and optimizer.built else None
-    weights, state, holders, _ = contents.contents_of(model, optimizer)
-    weights, state = (
-        [_as_saved(a, holders[a.key], processes) for a in part] for part in (weights, state)
-    )
-    generation = processes.from_chief(folder.new_generation())
-    with processes.together():
-        kind = contents.optimizer_kind(optimizer) if optimizer else None
-        fingerprints = encoders.fingerprints(model) if processes.is_chief else []
-        records = shipments.within({array.key: holders[array.key] for array in weights})
-        shipped = [record.shipment for record in records]
-        manifest = Manifest(generation, weights, state, kind, epoch, fingerprints, score, shipped)
-        if processes.is_chief:
-            folder.check_free_to_save(directory)
-            folder.remove_unused_generations(directory)
-
-    try:
-        _write(manifest, holders, records, directory, processes, verbose and processes.is_chief)
-    except Exception:
-        if processes.is_chief:
-            with contextlib.suppress(OSError, tf.errors.OpError):  # the next save tries again
+    transport, tables = contents.transport_of(model), contents.arrays_of(model)
+    processes = transport.processes
+    run, epoch, score = occasion or (None, None, None)
+    with turns.between_steps(tables), contextlib.ExitStack() as held:
+        transport.finish_steps()
+        snapshot = Snapshot(model, processes)
+        generation = processes.from_chief(folder.new_generation())
+        with processes.together():
+            state = [v for found in snapshot.found for v in found.optimizer.variables]
+            history.require_loaded_whole([*model.variables, *state], "saved")
+            turns.require_whole(tables, "saved")
+            records = shipments.within({a.key: snapshot.holders[a.key] for a in snapshot.weights})
+            manifest = Manifest(
+                generation,
+                snapshot.weights,
+                snapshot.state,
+                snapshot.optimizers,
+                epoch,
+                encoders.fingerprints(model) if processes.is_chief else [],
+                score,
+                [record.shipment for record in records],
+                run,
+            )
+            if processes.is_chief:
+                is_new = not tf.io.gfile.exists(directory)
+                folder.create(directory)
+                held.enter_context(locks.writing(directory))
+                folder.check_free_to_save(directory, as_backup=epoch is not None)
+                history.check_state_is_kept(model, snapshot.optimizers, directory)
                 folder.remove_unused_generations(directory)
-        raise
+                held.callback(_remove_unless_committed, directory, generation, is_new)
+
+        data = tf.io.gfile.join(directory, generation)
+        with processes.together():
+            tf.io.gfile.makedirs(data)
+            nan = _write(snapshot, data, verbose and processes.is_chief, occasion is not None)
+            if processes.is_chief:
+                shipments.write(data, records)
+            snapshot.watch.check("saved", _NOT_SAVED)
+        raise_any_nan(nan, processes, _NOT_SAVED)
+        _commit(manifest, directory, processes)
 
 
-def _as_saved(array: Array, holder: Holder, processes: Processes) -> Array:
-    if not isinstance(holder, KeyedSpan):
-        return array
-    sharing = processes if holder.array.devices.spans_processes else Processes()
-    return keyed_pieces.as_saved(array, holder, sharing.add_up)
+def _write(snapshot: Snapshot, data: str, verbose: bool, stops_at_nan: bool) -> str | None:
+    """Writes this process's bundles. If it stops at a NaN, it returns where that is."""
+    sources = list(snapshot.sources())
+    bar = progress_bar(len(sources), "piece saved", verbose)
+    for source in sources:
+        tensors = source.read()
+        if stops_at_nan and (message := snapshot.nan_in(source, tensors)):
+            return message
+        files.write(data, source.bundle, tensors, source.rows)
+        del tensors
+        bar.add(1)
+    return None
 
 
-def _piece_writes(array: Array, span: TableSpan, data: str) -> Iterator[Callable[[], None]]:
-    def write(piece: Piece) -> None:
-        rows = span.read_from_shard(piece.shard, piece.start, len(piece.rows))
-        files.write(data, piece.bundle, {array.key: rows}, piece.rows)
-
-    if isinstance(span, KeyedSpan):
-        return keyed_pieces.writes(array, span, data)
-    return (partial(write, own) for own in array.pieces() if own.shard in span.array.variables)
-
-
-def _write(
-    manifest: Manifest,
-    holders: dict[str, Holder],
-    records: list[shipments.Record],
-    directory: str,
-    processes: Processes,
-    verbose: bool,
-) -> None:
-    data, arrays = (
-        tf.io.gfile.join(directory, manifest.generation),
-        manifest.model + manifest.optimizer,
-    )
-    # Reading a variable that is summed across workers on reading needs them all.
-    common = {a.key: tf.convert_to_tensor(holders[a.key]) for a in arrays if a.piece_rows is None}
-    own_pieces = [
-        write
-        for array in arrays
-        if isinstance(span := holders[array.key], TableSpan)
-        and (processes.is_chief or span.array.devices.spans_processes)
-        for write in _piece_writes(array, span, data)
-    ]
-    with processes.together():
-        tf.io.gfile.makedirs(data)
-        if processes.is_chief:
-            files.write(data, COMMON_BUNDLE, common)
-            shipments.write(data, records)
-        for write in with_progress(own_pieces, "piece saved", verbose):
-            write()
-        for array in arrays:
-            if isinstance(remainder := holders[array.key], Remainder) and remainder.part_count > 1:
-                for number, part in remainder.parts().items():
-                    files.write(data, array.part_bundle(number), {array.key: part.read_value()})
+def _commit(manifest: Manifest, directory: str, processes: Processes) -> None:
     with processes.together():
         if processes.is_chief:
-            _check_all_written(manifest, data)
-            manifest.commit(directory)
+            _check_all_written(manifest, tf.io.gfile.join(directory, manifest.generation))
+            with turns.uninterrupted():
+                manifest.commit(directory)
             folder.remove_unused_generations(directory)
+
+
+def _remove_unless_committed(directory: str, generation: str, is_new: bool) -> None:
+    with contextlib.suppress(OSError, tf.errors.OpError):  # the next save tries again
+        if folder.generation_in(directory) != generation:
+            folder.remove_generation(directory, generation)
+            if is_new:
+                folder.remove_if_empty(directory)
 
 
 def _check_all_written(manifest: Manifest, data: str) -> None:
     present = files.listing(data)
-    for array in manifest.model + manifest.optimizer:
-        for bundle in array.bundles():
-            if not present.issuperset(files.names_of(bundle)):
-                raise FileNotFoundError(
-                    f"The chief cannot see {bundle} in {data}, which another worker wrote. "
-                    "All workers must save to one folder on a shared file system."
-                )
+    arrays = manifest.model + manifest.optimizer
+    for bundle in (COMMON_BUNDLE, *(bundle for array in arrays for bundle in array.bundles())):
+        if not present.issuperset(files.names_of(bundle)):
+            raise FileNotFoundError(
+                f"The chief cannot see {bundle} in {data}, which another worker wrote. All workers "
+                "must save to one folder on a shared file system, and no other job may save there."
+            )

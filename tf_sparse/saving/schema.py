@@ -12,6 +12,7 @@ Rule = Callable[[Any], object]
 
 # The names of the folders that hold the bundles, by version.
 GENERATIONS = {1: re.compile(r"data-[0-9a-f]{32}"), 2: re.compile(r"tf_sparse-[0-9a-f]{32}")}
+GENERATIONS[3] = GENERATIONS[2]
 
 
 def _text(value: object) -> bool:
@@ -60,6 +61,12 @@ _ARRAY: dict[str, Rule] = {
     "boundaries": _optional(_list(_integer(0))),
     "table": _optional(_text),
     "parts": _optional(_integer(1)),
+}
+_OPTIMIZER: dict[str, Rule] = {
+    "kind": _text,
+    **dict.fromkeys(["attribute", "name"], _optional(_text)),
+    "weights": _list(_text),
+    "arrays": _integer(0),
 }
 _ENCODER: dict[str, Rule] = {
     "name": _text,
@@ -115,6 +122,10 @@ _ARRAYS = {
 }
 _DEFAULTS = {1: {"table": None, "parts": None}, 2: {"keyed": False, "census": None}}
 
+_MANIFESTS[3] = {**_MANIFESTS[2], "optimizers": _list(_record), "run": _optional(_text)}
+del _MANIFESTS[3]["optimizer_kind"]
+_ARRAYS[3], _DEFAULTS[3] = _ARRAYS[2], {}
+
 
 def problems(content: dict[str, Any]) -> Iterator[str]:
     """Take only the first: each check relies on those before it."""
@@ -127,8 +138,10 @@ def problems(content: dict[str, Any]) -> Iterator[str]:
     )
     if not GENERATIONS[version].fullmatch(content["generation"]):
         yield f"`generation` cannot be {reprlib.repr(content['generation'])}"
-    if bool(content["optimizer"]) != bool(content["optimizer_kind"]):
+    if version < 3 and bool(content["optimizer"]) != bool(content["optimizer_kind"]):
         yield "`optimizer` and `optimizer_kind` contradict each other"
+    for index, entry in enumerate(content.get("optimizers", [])):
+        yield from _fields(entry, _OPTIMIZER, f"optimizers[{index}].")
     for part in ("model", "optimizer"):
         for index, array in enumerate(content[part]):
             place = f"{part}[{index}]."

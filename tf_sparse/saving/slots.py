@@ -14,6 +14,22 @@ from tf_sparse.saving.manifest import Array
 # The arrays of one variable, by the name of the table. A lone array has the name None.
 _Tables = dict[str | None, Array]
 
+_OUTSIDE = "outside"
+
+
+def outside(number: int, name: str) -> Array:
+    """Stands for an optimizer's `number`th variable, where that is no weight of the model."""
+    return Array(f"{_OUTSIDE} {number}", name, "float32", [])
+
+
+def is_outside(state: Array) -> bool:
+    """Whether it is the state of such a variable."""
+    return (state.slot or "").startswith(_OUTSIDE)
+
+
+def is_step_counter(state: Array) -> bool:
+    return state.weight is None and state.variable == "iteration"
+
 
 def with_weights(
     state: Sequence[Array], weights: Sequence[Array], trained: Collection[str]
@@ -37,6 +53,8 @@ def with_weights(
                 seen[name, array.table] += 1
                 weight, slot = _owner(array, tables, name[len(prefix) + 1 :])
         slot = f"{optimizer}/{slot}"
+        if weight and weight.startswith(_OUTSIDE):
+            weight, slot = None, f"{_OUTSIDE} {slot}"
         seen[weight, slot] += 1
         slot += f" {seen[weight, slot]}" if seen[weight, slot] > 1 else ""
         result.append(dataclasses.replace(array, weight=weight, slot=slot))

@@ -1,6 +1,7 @@
 """Brings a dynamic table's saved keys back, under any sharding and into any capacity."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,6 +9,11 @@ import numpy as np
 from tf_sparse.storage import key_spread
 from tf_sparse.storage.key_index import KEY, PLACE
 from tf_sparse.storage.keyed_span import Census, KeyedSpan
+
+# A key gets its saved place back if that is within so many times the places that its shard needs,
+# or within the shard's first bytes. Further ones would each take a page of memory to themselves.
+_SPREAD, _FIRST_BYTES = 4, 4 << 20
+_RECORD_BYTES = 16
 
 
 class Restoration:
@@ -27,6 +33,8 @@ class Restoration:
             fits = sum(needed_here) <= capacity
             limits = key_spread.limits_for(capacity, needed_here if fits else [0] * len(rooms))
         self.lost = sum(max(own - limit, 0) for own, limit in zip(needed, limits, strict=True))
+        row_bytes = math.prod(span.shape[1:]) * span.array.dtype.size + _RECORD_BYTES
+        self._kept_places = max(_SPREAD * max(needed), _FIRST_BYTES // row_bytes)
         seed = census.seed if span.rules.fixed_seed is None else span.rules.fixed_seed
         self._census = dataclasses.replace(census, limits=limits, seed=seed)
 
@@ -43,11 +51,12 @@ class Restoration:
     def add(self, records: np.ndarray, rows: np.ndarray | None) -> None:
         """Takes held keys with their rows, or without rows waiting ones.
 
-        Stochastic rounding goes by a key's place, so a run resumes exactly only if that is kept.
+        Stochastic rounding goes by a key's place, so a run resumes bit for bit only if that is
+        kept. It is, unless the table has shrunk to a small part of what it once held.
         """
-        if rows is None or not self.same_shards:
-            records = np.array(records)
-            records[:, PLACE] = -1
+        records = np.array(records)
+        kept_places = self._kept_places if rows is not None and self.same_shards else 0
+        records[records[:, PLACE] >= kept_places, PLACE] = -1
         self._span.restore(records, waiting=rows is None)
         if rows is not None:
             self._span.write_ids(records[:, KEY], rows)

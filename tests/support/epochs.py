@@ -1,0 +1,20 @@
+"""Calls callbacks as `fit` does, for tests that need no training and so no trace."""
+
+import keras
+
+from tf_sparse.internals.models import resumed_epoch
+
+
+def pretend_to_fit(model, callbacks, logs, steps=1, initial_epoch=0):
+    """`logs` has those of each epoch, from epoch 0 on."""
+    callbacks, model.stop_training = keras.callbacks.CallbackList(callbacks, model=model), False
+    model._initial_epoch = None
+    callbacks.on_train_begin()
+    for epoch in range(resumed_epoch(model) or initial_epoch, len(logs)):
+        callbacks.on_epoch_begin(epoch)
+        for step in range(steps):
+            callbacks.on_train_batch_end(step)
+        callbacks.on_epoch_end(epoch, dict(logs[epoch]))
+        if model.stop_training:
+            break
+    callbacks.on_train_end()

@@ -1,0 +1,149 @@
+"""Finds every optimizer that trains a model, whether or not the model was compiled with it."""
+
+import gc
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import keras
+
+from tf_sparse.internals.models import trained_by
+from tf_sparse.saving.manifest import COMPILED
+from tf_sparse.saving.names import named_layers
+from tf_sparse.storage.shard import Shard, Weight, backing
+
+# Optimizers are looked for in lists and dicts within these bounds. Longer ones are vocabularies.
+_DEEPEST, _LONGEST = 3, 1000
+
+
+class Found(NamedTuple):
+    optimizer: keras.Optimizer
+    attribute: str | None  # where the model holds it, such as "tower/optimizers/1", if it does
+
+
+def known_to(model: keras.Model) -> list[Found]:
+    """Returns those that the model holds, and then those that have trained its tables."""
+    found = []
+    for layer, names in named_layers(model):
+        owner = names if names or layer is model else ["<layer>"]
+        for attribute, value in list(vars(layer).items()):
+            found += _inside(value, [*owner, attribute], _DEEPEST)
+    found.sort(key=lambda entry: entry.attribute != COMPILED)
+    shards = (weight for weight in model.weights if isinstance(weight, Shard))
+    found += [Found(used, None) for shard in shards for used in list(shard.array.optimizers)]
+    return _outermost(found)
+
+
+def all_of(model: keras.Model, processes: int) -> list[Found]:
+    """Also returns those that a loop applies only to weights other than tables.
+
+    Such weights do not tell us who writes them, so this asks Python's collector for the optimizers
+    that are alive. That takes a moment, and is left out if the model holds one for each weight.
+    """
+    known = known_to(model)
+    trained = {id(backing(v)) for entry in known for v in variables_of(entry.optimizer)}
+    if all(entry.attribute for entry in known) and trained.issuperset(
+        id(backing(variable)) for variable in model.trainable_weights
+    ):
+        return known
+    found = _outermost([*known, *_alive_for(model)])
+    if any(not entry.attribute for entry in found) and max(len(found), processes) > 1:
+        del known, found
+        gc.collect()  # or one that was replaced would be found until the collector happens to run
+        return _outermost([*known_to(model), *_alive_for(model)])
+    return found
+
+
+def _inside(value: object, path: list[str], depth: int) -> Iterator[Found]:
+    if isinstance(value, keras.Optimizer):
+        yield Found(value, "/".join(path))
+    elif depth and isinstance(value, Mapping | list | tuple) and len(value) <= _LONGEST:
+        for key, item in list(value.items() if isinstance(value, Mapping) else enumerate(value)):
+            if isinstance(item, keras.Optimizer | Mapping | list | tuple):
+                yield from _inside(item, [*path, str(key)], depth - 1)
+
+
+def _alive_for(model: keras.Model) -> list[Found]:
+    """Returns those that have updated the model, in the order of the first weight of each."""
+    kinds = [keras.Optimizer]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    positions = {id(backing(weight)): index for index, weight in enumerate(model.weights)}
+    alive = []
+    for candidate in gc.get_referrers(*kinds):  # an object refers to its class
+        if type(candidate) in kinds and getattr(candidate, "built", False):
+            trained = (id(backing(variable)) for variable in variables_of(candidate))
+            places = [positions[key] for key in trained if key in positions]
+            if places and any(steps_of([candidate])[0]):
+                alive.append((min(places), kind_of(candidate), candidate))
+    return [Found(optimizer, None) for *_, optimizer in sorted(alive, key=lambda a: a[:2])]
+
+
+def _outermost(found: Sequence[Found]) -> list[Found]:
+    """Leaves each once, and none that another one wraps."""
+    seen = {id(inner) for entry in found for inner in _nested(entry.optimizer)[1:]}
+    result = []
+    for entry in found:
+        if id(entry.optimizer) not in seen:
+            seen.add(id(entry.optimizer))
+            result.append(entry)
+    return result
+
+
+def _wrapped_by(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    if hasattr(optimizer, "inner_optimizer"):
+        return [optimizer.inner_optimizer]
+    return list(getattr(optimizer, "optimizers", []))
+
+
+def _nested(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    return [optimizer, *(each for inner in _wrapped_by(optimizer) for each in _nested(inner))]
+
+
+def unwrapped(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Returns the optimizers that do this one's work: itself, unless it is a wrapper."""
+    return [inner for inner in _nested(optimizer) if not _wrapped_by(inner)]
+
+
+def variables_of(optimizer: keras.Optimizer) -> list[Weight]:
+    """Returns the variables that it was built for, in the order of their state."""
+    return [variable for inner in unwrapped(optimizer) for variable in trained_by(inner)]
+
+
+def kind_of(optimizer: keras.Optimizer) -> str:
+    inner = ", ".join(map(kind_of, _wrapped_by(optimizer)))
+    return type(optimizer).__name__ + (f"({inner})" if inner else "")
+
+
+def given_name(optimizer: keras.Optimizer) -> str | None:
+    """Returns its name, unless that is a default one such as "adamw" or "sparse_adam_1"."""
+    stem = re.sub(r"_\d+$|_", "", optimizer.name).lower()
+    defaults = {kind.__name__.lower() for kind in type(optimizer).__mro__}
+    return None if stem in defaults else optimizer.name
+
+
+def steps_of(optimizers: Iterable[keras.Optimizer]) -> list[list[int]]:
+    """Returns how often each has been applied, and each that it wraps."""
+    counters = ([inner.variables[0] for inner in _nested(outer)] for outer in optimizers)
+    return [[int(counter.numpy()) for counter in nested] for nested in counters]
+
+
+class StepWatch:
+    """Notices steps that do not wait for their turn: those of stock optimizers, and under XLA."""
+
+    def __init__(self, model: keras.Model, found: Sequence[Found]) -> None:
+        self._model, self._found = model, found
+        self._before = self._progress()
+
+    def _progress(self) -> dict[int, tuple[list[int], int]]:
+        optimizers = [entry.optimizer for entry in (*self._found, *known_to(self._model))]
+        counts = zip(optimizers, steps_of(optimizers), strict=True)
+        return {id(optimizer): (steps, len(optimizer.variables)) for optimizer, steps in counts}
+
+    def check(self, action: str, outcome: str) -> None:
+        if any(self._before.get(key) != now for key, now in self._progress().items()):
+            raise RuntimeError(
+                f"Another thread trained the model '{self._model.name}' while it was being "
+                f"{action}, with a stock optimizer or under XLA, whose steps do not wait. "
+                f"{outcome} Do this in the thread that trains, for example in a callback."
+            )

@@ -1,0 +1,114 @@
+"""Reads what a checkpoint of a model holds, a bundle at a time."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_sparse.cluster.processes import Processes
+from tf_sparse.cluster.remainder import Remainder
+from tf_sparse.saving import contents, keyed_pieces, nans, optimizers
+from tf_sparse.saving.keyed_pieces import Tensors
+from tf_sparse.saving.manifest import COMMON_BUNDLE, Array, Piece
+from tf_sparse.storage import turns
+from tf_sparse.storage.keyed_span import KeyedSpan
+from tf_sparse.storage.row_span import TableSpan
+
+
+class Source(NamedTuple):
+    """One bundle that this process writes."""
+
+    bundle: str
+    rows: range | None
+    read: Callable[[], Tensors]
+
+
+class Snapshot:
+    """The model between two steps. Every process makes one, and uses it within the same turn."""
+
+    def __init__(self, model: keras.Model, processes: Processes) -> None:
+        self._processes = processes
+        found = optimizers.all_of(model, processes.count)
+        self.watch = optimizers.StepWatch(model, found)
+        self.found = [entry for entry in found if entry.optimizer.built]
+        weights, state, self.optimizers, self.holders, _ = contents.contents_of(model, self.found)
+        self._check_same_everywhere()
+        self.weights, self.state = (list(map(self._as_saved, part)) for part in (weights, state))
+        self._arrays = {array.key: array for array in self.weights + self.state}
+        # Reading a variable that is summed across workers on reading needs them all.
+        self._common = {
+            key: tf.convert_to_tensor(self.holders[key])
+            for key, array in self._arrays.items()
+            if array.piece_rows is None
+        }
+
+    def _check_same_everywhere(self) -> None:
+        described = repr([(entry.kind, entry.weights, entry.arrays) for entry in self.optimizers])
+        if len(set(self._processes.texts(hashlib.sha256(described.encode()).hexdigest()))) > 1:
+            raise ValueError(
+                "The workers have different optimizers, so they cannot save one checkpoint. This "
+                f"one has {[str(entry) for entry in self.optimizers]}."
+            )
+
+    def _as_saved(self, array: Array) -> Array:
+        if not isinstance(span := self.holders[array.key], KeyedSpan):
+            return array
+        sharing = self._processes if span.array.devices.spans_processes else Processes()
+        return keyed_pieces.as_saved(array, span, sharing.add_up)
+
+    def sources(self) -> Iterator[Source]:
+        """Yields this process's bundles, the tables' first. They must be read in this order."""
+        is_chief = self._processes.is_chief
+        for key, array in self._arrays.items():
+            holder = self.holders[key]
+            if isinstance(holder, TableSpan) and (is_chief or holder.array.devices.spans_processes):
+                yield from (Source(p.bundle, p.rows, read) for p, read in _reads(array, holder))
+        if is_chief:
+            yield Source(COMMON_BUNDLE, None, self._common.copy)
+        for key, array in self._arrays.items():
+            if isinstance(holder := self.holders[key], Remainder) and holder.part_count > 1:
+                for number, part in holder.parts().items():
+                    yield Source(array.part_bundle(number), None, partial(_read_part, key, part))
+
+    def nan_in(self, source: Source, tensors: Tensors) -> str | None:
+        """Says where a bundle's tensors hold NaN, if they do."""
+        for key, values in tensors.items():
+            if array := self._arrays.get(key):
+                ids = keyed_pieces.keys_among(tensors) if array.keyed else source.rows
+                if message := nans.find(array.full_name, values, ids):
+                    return message
+        return None
+
+
+def _reads(array: Array, span: TableSpan) -> Iterator[tuple[Piece, Callable[[], Tensors]]]:
+    def read(piece: Piece) -> Tensors:
+        return {array.key: span.read_from_shard(piece.shard, piece.start, len(piece.rows))}
+
+    if isinstance(span, KeyedSpan):
+        return keyed_pieces.reads(array, span)
+    return ((p, partial(read, p)) for p in array.pieces() if p.shard in span.array.variables)
+
+
+def _read_part(key: str, part: tf.Variable) -> Tensors:
+    return {key: part.read_value()}
+
+
+def raise_any_nan(message: str | None, processes: Processes, outcome: str) -> None:
+    """Raises on every process if any has found NaN."""
+    if found := next(filter(None, processes.texts(message or "")), None):
+        raise nans.NanError(f"{found} {outcome}")
+
+
+def refuse_nan(model: keras.Model, outcome: str) -> None:
+    """Raises if a checkpoint of the model would hold NaN. Every process must call this."""
+    transport = contents.transport_of(model)
+    with turns.between_steps(contents.arrays_of(model)):
+        transport.finish_steps()
+        snapshot = Snapshot(model, transport.processes)
+        with transport.processes.together():
+            messages = (snapshot.nan_in(source, source.read()) for source in snapshot.sources())
+            message = next(filter(None, messages), None)
+    raise_any_nan(message, transport.processes, outcome)
