@@ -64,14 +64,16 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("case", "runtime"), [(name, runtime) for name, own in CASES.items() for runtime in own[0]]
-)
-def test_converted_exports_answer_alike(tmp_path, monkeypatch, case, runtime):
-    _, ragged, options, table_dtype = CASES[case]
+@pytest.mark.parametrize("case", CASES)
+def test_converted_exports_answer_alike(tmp_path, monkeypatch, case):
+    runtimes, ragged, options, table_dtype = CASES[case]
     tf_sparse.export(build(ragged, **options), tmp_path, table_dtype=table_dtype)
-    server, run = Session(tmp_path), runtime(tmp_path, monkeypatch)
+    server = Session(tmp_path)
+    for runtime in runtimes:
+        assert_answers_alike(server, runtime(tmp_path, monkeypatch), ragged, options)
 
+
+def assert_answers_alike(server, run, ragged, options):
     def assert_alike(ids):
         answers = run(**request(ids, ragged))
         for name, expected in predict(server, request(ids, ragged)).items():
@@ -90,11 +92,11 @@ def test_converted_exports_answer_alike(tmp_path, monkeypatch, case, runtime):
                 run(**request(ids, ragged))
 
 
-@pytest.mark.parametrize("runtime", BOTH)
-def test_tied_logits_convert(tmp_path, monkeypatch, runtime):
+def test_tied_logits_convert(tmp_path, monkeypatch):
     monkeypatch.setattr(row_span, "PIECE_ELEMENTS", 24)  # which makes two blocks
     ids, table = keras.Input((3,), dtype="int64", name="ids"), tf_sparse.DistEmbedding(9, 4)
     tf_sparse.export(keras.Model(ids, table(table(ids), reverse=True)), tmp_path)
     rows = table.get_table()
-    answer = runtime(tmp_path, monkeypatch)(ids=IDS)["output_0"]
-    np.testing.assert_allclose(answer, rows[IDS] @ rows.T, atol=1e-7)
+    for runtime in BOTH:
+        answer = runtime(tmp_path, monkeypatch)(ids=IDS)["output_0"]
+        np.testing.assert_allclose(answer, rows[IDS] @ rows.T, atol=1e-7)

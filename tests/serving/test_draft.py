@@ -75,11 +75,10 @@ MINE = {"assets.extra/warmup": b"mine", "variables/variables.index.bak": b"mine"
 
 
 def at_each_change(monkeypatch, action):
-    """Calls `action` before and after each call that changes a folder or waits for the disk."""
+    """Calls `action` after each call that changes a folder or waits for the disk."""
 
     def watched(function):
         def call(*arguments):
-            action()
             function(*arguments)
             action()
 

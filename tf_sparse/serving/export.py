@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tf_sparse.saving import shipments
 from tf_sparse.saving.contents import arrays_of, check_built, transport_of
@@ -58,12 +57,11 @@ def export(
     with turns.between_steps(arrays_of(model)):
         transport.finish_steps()
         processes.wait_for_all()
-        history = update.new_history() if updatable else None
         with processes.together():
             directory = draft.checked_directory(directory)
             if processes.is_chief:
                 draft.check_is_no_file(directory)
-            tables = ServedTables(table_dtype, history)
+            tables = ServedTables(table_dtype, updatable)
             main = endpoint_rules.of_model(model, input_signature)
             others = endpoint_rules.of_user(endpoints)
         archive = Archive(model, main, others, tables)  # which may build layers, with other workers
@@ -79,7 +77,7 @@ def export(
                 shipping.check_can_begin(model, tables.arrays)
         try:
             reports = [report for array in tables.arrays for report in array.fill()]
-            _write(model, archive, tables, history, directory)
+            _write(model, archive, tables, directory, updatable)
         finally:
             for array in tables.arrays:
                 array.release()
@@ -90,13 +88,13 @@ def _write(
     model: keras.Model,
     archive: Archive,
     tables: ServedTables,
-    history: tf.Variable | None,
     directory: str,
+    updatable: bool,
 ) -> None:
-    """Writes the filled tables. With a `history`, the export begins a series of change files."""
+    """Writes the filled tables. An updatable export begins a series of change files."""
     transport = transport_of(model)
     processes = transport.processes
-    record = None if history is None else shipping.begin(model, tables.arrays, processes)
+    record = shipping.begin(model, tables.arrays, processes) if updatable else None
 
     def keep_record() -> None:
         if record:
@@ -104,9 +102,10 @@ def _write(
 
     with processes.together():
         if processes.is_chief:
-            archive.check_variables(updatable=record is not None)
+            archive.check_variables(updatable)
             archive.refuse_nans()
-            if record and history is not None:
+            if record:
+                history = update.new_history()
                 holders = enumerate(shipping.holders_of(model).values())
                 weights = {at: w.value for at, w in holders if not isinstance(w, TableSpan)}
                 function = update.endpoint(record.shipment.export, history, tables.arrays, weights)

@@ -33,12 +33,11 @@ def sources_of(model: keras.Model) -> list[Source]:
 class ServedTables:
     """It answers the lookups of an export's traces, and notes each table at its first."""
 
-    def __init__(self, table_dtype: TableDtype, history: tf.Variable | None) -> None:
-        """An updatable export has a `history`."""
+    def __init__(self, table_dtype: TableDtype, updatable: bool) -> None:
         by_name = table_dtype if isinstance(table_dtype, Mapping) else {}
         self._by_name = {name: _checked(dtype) for name, dtype in by_name.items()}
         self._default = None if isinstance(table_dtype, Mapping) else _checked(table_dtype)
-        self._history = history
+        self._updatable = updatable
         self._arrays: dict[Hashable, ServedArray] = {}
 
     @property
@@ -68,14 +67,14 @@ class ServedTables:
         return encodings.chosen(next(given, self._default), span.array.dtype, span.shape[1])
 
     def _array_of(self, source: Source) -> ServedArray:
-        span, history, dtype = source.span, self._history, self.encoding_of(source)
+        span, dtype = source.span, self.encoding_of(source)
         keyed = isinstance(span, KeyedSpan)
-        tracked = history is not None and source.tables.options[source.table].track_changes
+        tracked = self._updatable and source.tables.options[source.table].track_changes
         key = source.stack, source.table if keyed else None, dtype, tracked
         if key not in self._arrays:
-            encoding = encodings.named(dtype, span.shape[1], history is not None)
-            if keyed and history is not None:
-                self._arrays[key] = ChangingKeyedArray(encoding, history)
+            encoding = encodings.named(dtype, span.shape[1], self._updatable)
+            if keyed and self._updatable:
+                self._arrays[key] = ChangingKeyedArray(encoding)
             else:
                 self._arrays[key] = (KeyedArray if keyed else ServedArray)(encoding, tracked)
         self._arrays[key].add(source)
