@@ -15,6 +15,8 @@ from setuptools.command.build_ext import build_ext
 SOURCES = runpy.run_path("build_support/sources.bzl")
 CUDA = runpy.run_path("build_support/cuda.py")
 OLDEST_TENSORFLOW = "2.21"
+KERAS = "keras>=3.16,<4"  # importing checks the private names, which any release may move
+NUMPY = "numpy>=2,<3"  # Keras converts a variable with copy=None, which NumPy 1 refuses
 OPS, CORE = "tf_sparse.ops._ops", "tf_sparse.ops._core"
 
 
@@ -130,7 +132,7 @@ needs_tensorflow = [f"{distribution}>={OLDEST_TENSORFLOW}"] if distribution else
 
 setup(
     setup_requires=[] if installed else needs_tensorflow,
-    install_requires=[*needs_tensorflow, "keras>=3.16", "numpy"],
+    install_requires=[*needs_tensorflow, KERAS, NUMPY],
     ext_modules=[
         Extension(OPS, SOURCES["CORE_SOURCES"] + SOURCES["OP_SOURCES"]),
         Extension(CORE, SOURCES["PYTHON_SOURCES"]),

@@ -18,6 +18,8 @@ from tensorflow.python.data.ops import interleave_op, map_op
 
 T = TypeVar("T")
 
+_PICKING_WORDS = {"concat", "gather", "lookup", "scatter", "segment", "slice", "take"}
+
 
 def _frames() -> Iterator[FrameType]:
     frame = inspect.currentframe()
@@ -47,6 +49,12 @@ def calling_optimizers() -> Iterator[keras.Optimizer]:
     return _callers(keras.Optimizer)
 
 
+def optimizer_is_applying() -> bool:
+    """An optimizer asks a variable the same questions when it is only built, as for a load."""
+    calls = (frame for frame in _frames() if frame.f_code.co_name == "apply")
+    return any(isinstance(frame.f_locals.get("self"), keras.Optimizer) for frame in calls)
+
+
 def stock_optimizer_is_storing() -> bool:
     """`MultiOptimizer` stores its optimizers' variables, though those also store themselves.
 
@@ -54,6 +62,55 @@ def stock_optimizer_is_storing() -> bool:
     """
     own = keras.Optimizer.save_own_variables.__code__, keras.Optimizer.load_own_variables.__code__
     return any(frame.f_code in own for frame in _frames())
+
+
+def weights_being_set() -> list[tuple[keras.Variable, Any]]:
+    """Returns each variable of a running `set_weights` with its value, or else nothing.
+
+    Keras assigns them one by one, so an interrupt or a step could come between a table's shards.
+    """
+    for frame in _frames():
+        if frame.f_code is keras.Layer.set_weights.__code__:
+            given = frame.f_locals
+            return list(zip(given["layer_weights"], given["weights"], strict=True))
+    return []
+
+
+def running_get_weights() -> tuple[object, keras.Layer] | None:
+    """Returns something that stands for that call, and its layer. It too goes one by one."""
+    calls = (frame for frame in _frames() if frame.f_code is keras.Layer.get_weights.__code__)
+    return next(((frame, frame.f_locals["self"]) for frame in calls), None)
+
+
+def writing_legacy_file() -> bool:
+    """Keras's old .h5 format reads variables as NumPy does, and never asks their layer."""
+    return any(frame.f_code.co_name == "save_subset_weights_to_hdf5_group" for frame in _frames())
+
+
+def drawing_for_tensorboard() -> bool:
+    """The callback takes every weight for an array, and has no option to leave one out."""
+    return next(_callers(keras.callbacks.TensorBoard), None) is not None
+
+
+def drawing_an_image() -> bool:
+    """That callback fails on a weight without rows, but only when it makes an image of it."""
+    return any(frame.f_code.co_name == "_log_weight_as_image" for frame in _frames())
+
+
+def function_that_picks_rows() -> str | None:
+    """Names the function of TensorFlow's or Keras's that was called, if it goes by rows' numbers.
+
+    These convert a variable just as a sum does. They would take a shard's row 1 for id 1, and
+    `tf.nn.embedding_lookup` and `tf.concat` take a list of shards for consecutive runs of ids.
+    """
+    name = None
+    for frame in _frames():
+        if _module(frame).startswith(("keras.", "tensorflow.")):
+            if _PICKING_WORDS.intersection(frame.f_code.co_name.split("_")):
+                name = frame.f_code.co_name.removesuffix("_v2")
+        elif not _module(frame).startswith("tf_sparse."):
+            break
+    return name
 
 
 def calling_models() -> Iterator[keras.Model]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import stateless_scope
 
 _CHECKPOINT_KEY, _LABEL_KEY = "VARIABLE_VALUE", "LABEL"
 
@@ -39,6 +40,11 @@ class VariableHooks(keras.Variable):
             autocast=False,  # or mixed precision would cast the whole table at every step
             name=name,
         )
+
+    @property
+    def is_stateless(self) -> bool:
+        """Whether a `keras.StatelessScope` keeps what is assigned, and `store` is not called."""
+        return stateless_scope.in_stateless_scope()
 
     def store(self, value: tf.Tensor) -> None:
         raise NotImplementedError

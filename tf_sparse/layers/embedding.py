@@ -137,7 +137,10 @@ class DistEmbedding(SingleTableLayer):
         return self.variables[0]
 
     def get_table(self) -> np.ndarray:
-        """Returns a copy of the whole table, in id order. Every worker must call this."""
+        """Returns a copy of the whole table, in id order. Every worker must call this.
+
+        A bfloat16 table gives float32.
+        """
         return self._read(TABLE)
 
     def set_table(self, array: ArrayLike) -> None:

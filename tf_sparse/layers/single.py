@@ -47,14 +47,16 @@ class SingleTableLayer(TableLayer, StockOptions):
     def get_rows(self, ids: ArrayLike) -> np.ndarray:
         """Returns a copy of the row of each id. Every worker must call this, with any ids.
 
-        A key that a dynamic table does not hold reads zeros.
+        A key that a dynamic table does not hold reads zeros. A bfloat16 table gives float32.
         """
         return rows_of.get_rows(self._built_tables(), TABLE, ids)
 
     def set_rows(self, ids: ArrayLike, rows: ArrayLike) -> None:
         """Overwrites the row of each id, and leaves the optimizer's state as it is.
 
-        A repeated id gets its last row. A dynamic table admits the keys that it does not hold,
+        FTRL starts from the new rows. A repeated id gets its last row.
+
+        A dynamic table admits the keys that it does not hold,
         and evicts others if it must. Every worker must call this, with the same arguments.
         """
         rows_of.set_rows(self._built_tables(), TABLE, ids, rows)

@@ -155,7 +155,7 @@ class TableInitializer:
     def reset(self, ids: np.ndarray) -> None:
         """Takes distinct ids in ascending order."""
         if (constant := _constant(self._initializer)) is not None:
-            self._table.write_ids(ids, np.full((len(ids), self._table.shape[1]), constant))
+            self._table.write_ids(ids, np.broadcast_to(constant, (len(ids), self._table.shape[1])))
             return
         with on_host(self._is_on_host):
             for drawn, values in self._draw(np.unique(ids // self._block_rows).tolist()):

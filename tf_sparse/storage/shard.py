@@ -4,24 +4,26 @@ What they store is the whole array in order of stack id, so that it loads under 
 """
 
 import json
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from functools import partial
+from typing import Any, ClassVar, NoReturn, TypeAlias, TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.internals import call_stack, graphs
+from tf_sparse.internals import call_stack, graphs, stores
 from tf_sparse.internals.hooks import VariableHooks
+from tf_sparse.internals.opaque import OpaqueVariable
 from tf_sparse.ops import library
 from tf_sparse.ops.autodiff import attach_gradient
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.rounding import is_half
 from tf_sparse.ops.rows import Gradient
+from tf_sparse.storage import stock_training, turns, whole_arrays
 from tf_sparse.storage.devices import placed
-from tf_sparse.storage.row_span import RowSpan, as_tensor, part_of, pieces, write_variable_rows
+from tf_sparse.storage.row_span import RowSpan, part_of, pieces, write_variable_rows
 from tf_sparse.storage.sharded_array import ShardedArray
 
 # What an optimizer may be given to update.
@@ -73,7 +75,11 @@ class Shard(VariableHooks):
         by_table = {section.name: section.rows_of(index) for section in array.layout.sections}
         self.held_ids: HeldIds = by_table.get(None, by_table)
         name = array.name if array.is_one_variable else f"{array.name}_{index}"
-        super().__init__(self.variable, name, self.variable.trainable)
+        # What users get as `value`. A dynamic table's rows lie in places that say nothing of keys.
+        self._shown = self.variable
+        if array.keys:
+            self._shown = OpaqueVariable(self.variable, partial(_refuse_access, array))
+        super().__init__(self._shown, name, self.variable.trainable)
 
     @classmethod
     def create_all(cls: type[S], array: ShardedArray) -> list[S]:
@@ -90,7 +96,12 @@ class Shard(VariableHooks):
     @property
     def has_stand_in(self) -> bool:
         """Whether a tensor stands in for the variable, as during Keras's `stateless_call`."""
-        return self.value is not self.variable
+        return self.value is not self._shown
+
+    @property
+    def device(self) -> str:
+        """`tf.nn.embedding_lookup_sparse` asks for it."""
+        return self.variable.device
 
     @property
     def stays_off_the_gpu(self) -> bool:
@@ -99,40 +110,37 @@ class Shard(VariableHooks):
 
     @property
     def overwrite_with_gradient(self) -> bool:
-        # Every optimizer asks this before it writes. A stock one would clip each shard by itself,
-        # add up different shards across replicas, and save state that loads as other rows.
-        array = self.array
-        optimizer = next(call_stack.calling_optimizers(), None)
-        wrapper = hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "optimizers")
-        if optimizer is None or wrapper or getattr(optimizer, "trains_shards", False):
-            return False
-        obstacles = {
-            "is a dynamic table": array.keys,
-            "is sharded": not array.is_one_variable or array.devices.beside_distributed_variables,
-            "has a `learning_rate_scale`": self.learning_rate_scale != 1,
-        }
-        for obstacle in filter(obstacles.get, obstacles):
-            raise ValueError(
-                f"{type(optimizer).__name__} cannot train '{array.path}', which {obstacle}. "
-                "Use tf_sparse.SparseAdam, SparseAdagrad, SparseFtrl or SparseSGD, for the whole "
-                "model or through keras.optimizers.MultiOptimizer."
-            )
-        if optimizer not in array.stock_optimizers and self.stays_off_the_gpu:
-            warnings.warn(
-                f"'{array.path}' is on the host, but {type(optimizer).__name__} keeps its state on "
-                "the GPU and moves the whole table at every step. Use an optimizer of tf_sparse.",
-                stacklevel=2,
-            )
-        array.stock_optimizers.add(optimizer)
+        # Every optimizer asks this when it is built, and before it writes.
+        scales_rate = self.learning_rate_scale != 1
+        stock_training.admit_caller(self.array, self.path, scales_rate, self.stays_off_the_gpu)
         return False
 
     def _beside(self) -> AbstractContextManager[None]:
         """Reading ends in an op on the default device, which would take a host table to a GPU."""
         return placed(self.variable.device)
 
+    @property
+    def _rows_are_ids(self) -> bool:
+        array = self.array
+        return array.is_one_variable and len(array.layout.sections) == 1 and not array.keys
+
+    def _require_ids(self, action: str) -> None:
+        """Raises unless row i of the variable is that of id i."""
+        self.array.require_fixed(action, _BY_KEY)
+        if not self._rows_are_ids:
+            holds = "several tables" if self.array.is_one_variable else "one shard"
+            raise ValueError(
+                f"'{self.path}' holds {holds}, so {action} would take other rows than those of "
+                "the ids. Call the layer, or between steps use its `get_rows` and `get_table`."
+            )
+
+    def __getitem__(self, index: Any) -> tf.Tensor:
+        self._require_ids("indexing its variable")
+        return super().__getitem__(index)
+
     def sparse_read(self, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
         """`tf.gather` and `keras.ops.take` call this if they can, and else copy the whole table."""
-        self.array.require_fixed("gathering from its variable", _BY_KEY)
+        self._require_ids("gathering from its variable")
         found = tf.gather(self.value, indices, name=name)
 
         def as_slices(upstream: tf.Tensor) -> tf.IndexedSlices:
@@ -143,6 +151,10 @@ class Shard(VariableHooks):
         return self._with_float32_gradient(found, as_slices)
 
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
+        if self.array.keys and call_stack.drawing_for_tensorboard():
+            return whole_arrays.rows_to_draw(self.array, self.index)
+        if not self._rows_are_ids and (function := call_stack.function_that_picks_rows()):
+            self._require_ids(f"`{function}` on its variable")
         return self._with_float32_gradient(super().__tf_tensor__(dtype, name), tf.identity)
 
     def _with_float32_gradient(
@@ -150,7 +162,7 @@ class Shard(VariableHooks):
     ) -> tf.Tensor:
         """A tape could not add a half-precision gradient to that of the layer's own lookups."""
         taped = graphs.tape_is_recording() and not graphs.in_control_flow()
-        if not (is_half(read.dtype) and taped and self.value is self.variable):
+        if not (is_half(read.dtype) and taped) or self.has_stand_in:
             return read
         return attach_gradient(
             [read],
@@ -164,15 +176,20 @@ class Shard(VariableHooks):
                 return super().__repr__()
         return f"<Variable path={self.path}, shape={self.shape}, dtype={self.dtype}, rows by key>"
 
-    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         self.array.require_fixed("reading its variable", _BY_KEY)
-        with self._beside():
-            return super().__array__(*args, **kwargs)
+        return np.asarray(self.numpy(), dtype)
 
     def numpy(self) -> np.ndarray:
-        if self.array.keys and call_stack.stock_optimizer_is_storing():
+        array = self.array
+        if array.keys and call_stack.stock_optimizer_is_storing():
             return np.zeros(self._PLACEHOLDER_SHAPE, "float32")
-        self.array.require_fixed("`get_weights` or `numpy`", _BY_KEY)
+        array.require_fixed("`get_weights` or `numpy`", _BY_KEY)
+        if call_stack.writing_legacy_file():
+            whole_arrays.check_fits_legacy_file(array)
+        return whole_arrays.read_in_turn(self, Shard._read)
+
+    def _read(self) -> np.ndarray:
         with self._beside():
             values = super().numpy()
         ordinary = self.array.is_one_variable and isinstance(self.held_ids, range)
@@ -181,13 +198,31 @@ class Shard(VariableHooks):
     def check_exportable(self) -> None:
         self.array.require_fixed("this SavedModel", "tf_sparse.export")
         self.array.require_local("this SavedModel", "export")
+        turns.require_whole([self.array], "exported")
 
     def assign(self, value: Any) -> Any:
+        """At the first shard that a `set_weights` comes to, this writes all of that call's."""
         if self.array.keys and call_stack.stock_optimizer_is_storing():
             return None
+        if not tf.executing_eagerly() or self.is_stateless:
+            self._check_given(value)
+            return super().assign(value)
+        given = [pair for pair in call_stack.weights_being_set() if isinstance(pair[0], Shard)]
+        if given and given[0][0] is not self:
+            return value
+        given = given or [(self, value)]
+        for shard, values in given:
+            shard._check_given(values)
+        with whole_arrays.writing([shard for shard, _ in given]):
+            for shard, values in given:
+                shard._assign(values)
+        return value
+
+    def _check_given(self, value: Any) -> None:
         self.array.require_fixed("`set_weights` or `assign`", _BY_KEY)
-        given = getattr(value, "held", self.held_ids if self.array.is_one_variable else None)
-        if isinstance(value, np.ndarray) and given != self.held_ids:
+        unlabelled = self.held_ids if self.array.is_one_variable else None
+        given = value.held_ids if isinstance(value, Shard) else getattr(value, "held", unlabelled)
+        if isinstance(value, np.ndarray | Shard) and given != self.held_ids:
             source = (
                 "an array that does not say which it holds" if given is None else f"rows {given}"
             )
@@ -196,8 +231,30 @@ class Shard(VariableHooks):
                 f"{source}. `set_weights` takes what `get_weights` returned under the same "
                 "sharding; otherwise use the layer's `get_table` and `set_table`."
             )
-        with on_host(tf.executing_eagerly()):  # `store` moves it in pieces
+        shape = value.shape if hasattr(value, "shape") else np.shape(value)
+        if not self.shape.is_compatible_with(shape):
+            raise ValueError(f"'{self.path}' has shape {self.shape}, but was given shape {shape}.")
+        if isinstance(value, np.ndarray):
+            self.all_rows.check_range(value)
+
+    def _assign(self, value: Any) -> Any:
+        with on_host():  # `store` moves it in pieces
             return super().assign(value)
+
+    def assign_add(self, value: Any) -> Any:
+        self._require_full_precision("assign_add")
+        return super().assign_add(value)
+
+    def assign_sub(self, value: Any) -> Any:
+        self._require_full_precision("assign_sub")
+        return super().assign_sub(value)
+
+    def _require_full_precision(self, action: str) -> None:
+        if is_half(self.array.dtype):
+            raise ValueError(
+                f"'{self.path}' is {self.dtype}, so `{action}` would lose small updates. Apply "
+                "them with tf_sparse.SparseSGD, which rounds stochastically."
+            )
 
     def store(self, value: tf.Tensor) -> None:
         if tf.executing_eagerly():
@@ -209,11 +266,13 @@ class Shard(VariableHooks):
 
     def checkpoint_value(self) -> tf.Tensor:
         self.array.require_fixed("a tf.train.Checkpoint", _WHOLE_MODEL)
-        # A SavedModel is loaded into plain variables, one for each shard.
-        if call_stack.exporting():
-            return self.variable.read_value_no_copy()
-        if self is self.group[0]:
-            return _stitched(self.array)
+        with turns.between_steps([self.array]):
+            turns.require_whole([self.array], "saved")
+            # A SavedModel is loaded into plain variables, one for each shard.
+            if call_stack.exporting():
+                return self.variable.read_value_no_copy()
+            if self is self.group[0]:
+                return whole_arrays.stitched(self.array)
         return tf.zeros(self._PLACEHOLDER_SHAPE, self.array.dtype)
 
     def checkpoint_label(self) -> str | None:
@@ -233,9 +292,7 @@ class Shard(VariableHooks):
                 f"{label.numpy().decode()}, not {self.checkpoint_label()}."
             )
         if self is self.group[0]:
-            self.all_rows.write(
-                value if tf.executing_eagerly() else tf.ensure_shape(value, self.array.shape)
-            )
+            whole_arrays.restore(self.array, value, stores.restore_number(self))
         elif not value.shape.is_compatible_with(self._PLACEHOLDER_SHAPE):
             raise ValueError(
                 f"The checkpoint has a weight of shape {value.shape} in place of '{self.path}'. "
@@ -243,17 +300,9 @@ class Shard(VariableHooks):
             )
 
 
-def _stitched(array: ShardedArray) -> tf.Tensor:
-    """The whole array, in order of stack id."""
-    array.require_local("a tf.train.Checkpoint", "save_checkpoint")
-    parts = [variable.read_value_no_copy() for variable in array.variables.values()]
-    if len(parts) == 1:
-        return parts[0]
-    runs = [(part, run) for i, part in enumerate(parts) for run in array.layout.runs(i) if run.rows]
-    return tf.dynamic_stitch(
-        [tf.cast(as_tensor(run.rows), tf.int32) for _, run in runs],
-        [part[run.start : run.start + len(run.rows)] for part, run in runs],
-    )
+def _refuse_access(array: ShardedArray) -> NoReturn:
+    array.require_fixed("reading or writing its variable", _BY_KEY)
+    raise AssertionError("Only a dynamic table's variable is opaque.")
 
 
 def shards_of(weight: Weight) -> Sequence[Weight]:

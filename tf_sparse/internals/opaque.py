@@ -1,0 +1,44 @@
+"""A `tf.Variable` that stands for another one, but does not give its values away."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import tensorflow as tf
+
+_DESCRIPTIONS = ("aggregation", "constraint", "device", "dtype", "name", "shape", "trainable")
+_ACCESSES = (
+    *("value", "read_value", "numpy", "sparse_read", "gather_nd", "__array__", "__tf_tensor__"),
+    *("assign", "assign_add", "assign_sub", "batch_scatter_update", "_serialize_to_tensors"),
+    *(name for name in dir(tf.Variable) if name.startswith("scatter_")),
+)
+
+
+class OpaqueVariable(tf.Variable):
+    """Tapes and optimizers take it for the original. To read or write it calls `refuse`.
+
+    It is no `ResourceVariable`, because eager ops read those without calling any method.
+    """
+
+    _should_act_as_resource_variable = True
+    is_tensor_like = True
+
+    def __init__(self, original: tf.Variable, refuse: Callable[[], NoReturn]) -> None:
+        self._original, self._refuse = original, refuse
+        self.handle, self._unique_id = original.handle, original._unique_id
+
+    def __repr__(self) -> str:
+        return f"<opaque variable {self.name}, shape={self.shape}, dtype={self.dtype.name}>"
+
+
+def _described(name: str) -> property:
+    return property(lambda self: getattr(self._original, name))
+
+
+def _refused(self: OpaqueVariable, *args: Any, **kwargs: Any) -> NoReturn:
+    self._refuse()
+
+
+for _name in _DESCRIPTIONS:
+    setattr(OpaqueVariable, _name, _described(_name))
+for _name in _ACCESSES:
+    setattr(OpaqueVariable, _name, _refused)
