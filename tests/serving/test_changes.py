@@ -328,9 +328,9 @@ def test_a_file_needs_no_recent_numpy(tmp_path, monkeypatch):
     assert update(server, tmp_path / "1.npz") == (True, 1)
 
 
-@pytest.mark.parametrize("name", ["ranker", None])
-def test_no_checkpoint_holds_a_deleted_key_once_its_series_is_over(tmp_path, name):
-    def build(*later):
+@pytest.mark.parametrize("names", [("ranker", "ranker"), (None, None), ("ranker", "renamed")])
+def test_no_checkpoint_holds_a_deleted_key_once_its_series_is_over(tmp_path, names):
+    def build(name, *later):
         model = around(users := DynamicEmbedding(9, 1, name="users"), *later, name=name)
         return model, users
 
@@ -338,14 +338,14 @@ def test_no_checkpoint_holds_a_deleted_key_once_its_series_is_over(tmp_path, nam
         tf_sparse.save_checkpoint(model, tmp_path / "latest")
         return holds(tmp_path / "latest", key)
 
-    (old, users), key = build(), np.int64(0x1122334455667788)
+    (old, users), key = build(names[0]), np.int64(0x1122334455667788)
     users.set_rows([key], [[1]])
     server_of(old, tmp_path)
     users.reset_rows([key])
     assert is_saved(old)  # as a debt
     shutil.copytree(tmp_path / "latest", tmp_path / "old")
 
-    new, _ = build(keras.layers.Dense(1))
+    new, _ = build(names[1], keras.layers.Dense(1))
     tf_sparse.load_checkpoint(new, tmp_path / "old", skip_mismatch=True)
     server_of(new, tmp_path)
     assert not is_saved(new)
@@ -355,9 +355,20 @@ def test_no_checkpoint_holds_a_deleted_key_once_its_series_is_over(tmp_path, nam
     assert not is_saved(old)
 
 
-def test_a_new_export_of_the_whole_model_leaves_a_towers_series_alone(tmp_path):
+def test_a_new_export_leaves_the_series_of_another_model_on_its_weights_alone(tmp_path):
     tower = around(users := DynamicEmbedding(9, 1))
     server = server_of(tower, tmp_path / "tower")
     server_of(around(users, keras.layers.Dense(1)), tmp_path)
     export_changes(tower, tmp_path / "1.npz")
     assert update(server, tmp_path / "1.npz") == (True, 1)
+
+    # Two names for all the weights, of which a later job first exports one anew.
+    users = DynamicEmbedding(9, 1)
+    for name in ("first", "second"):
+        server = server_of(model := around(users, name=name), tmp_path / name)
+    tf_sparse.save_checkpoint(model, tmp_path / "checkpoint")
+    model = around(users := DynamicEmbedding(9, 1), keras.layers.Dense(1), name="first")
+    tf_sparse.load_checkpoint(model, tmp_path / "checkpoint", skip_mismatch=True)
+    server_of(model, tmp_path / "first")
+    export_changes(around(users, name="second"), tmp_path / "second.npz")
+    assert update(server, tmp_path / "second.npz") == (True, 1)

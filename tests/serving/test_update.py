@@ -1,6 +1,5 @@
 """The signature `update`, as a server calls it."""
 
-import gc
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -181,12 +180,30 @@ def test_a_dropped_key_and_its_row_leave_the_server(tmp_path):
     layer.set_rows(keys[:1], rows[:1])
     assert kept(3) == [[True, True, False, True]] * 2
 
-    (resource,) = (r.resource_handle for r in server._resources if hasattr(r, "resource_handle"))
-    assert tf.raw_ops.LookupTableSizeV2(table_handle=resource) == 2
-    server = None
-    gc.collect()
+    tf.saved_model.save(server, tmp_path / "again", server.signatures)
+    np.testing.assert_array_equal(rows_of(Session(tmp_path / "again"), keys), layer.get_rows(keys))
+
+
+def test_a_file_that_failed_half_way_can_be_followed_only_by_itself(tmp_path):
+    model, fork = (around(DynamicEmbedding(9, 1, name="t")) for _ in range(2))
+    model.get_layer("t").set_rows([1], [[1]])
+    tf_sparse.export(model, tmp_path / "export", updatable=True)
+    tf_sparse.save_checkpoint(model, tmp_path / "checkpoint")
+    tf_sparse.load_checkpoint(fork, tmp_path / "checkpoint")
+    export_changes(fork, tmp_path / "fork.npz")
+    model.get_layer("t").set_rows([1, 2], [[2], [3]])
+    export_changes(model, tmp_path / "1.npz")
+
+    server = tf.saved_model.load(tmp_path / "export")
+    (table,) = server._resources
+    tf.raw_ops.DestroyResourceOp(resource=table.resource_handle)
     with pytest.raises(tf.errors.NotFoundError):
-        tf.raw_ops.LookupTableSizeV2(table_handle=resource)
+        update(server, tmp_path / "1.npz")
+    with pytest.raises(tf.errors.InvalidArgumentError, match="does not follow"):
+        update(server, tmp_path / "fork.npz")
+    table._create_resource()
+    assert update(server, tmp_path / "1.npz") == (True, 1)
+    assert rows_of(server, [1, 2]).tolist() == [[2], [3]]
 
 
 @pytest.mark.parametrize("table_dtype", [None, "int8"])

@@ -1,13 +1,51 @@
-"""A stock hash table that gives its memory back."""
+"""A hash table of stock ops that an export can hold."""
+
+import uuid
+from collections.abc import Mapping
 
 import tensorflow as tf
 
 
-class HashTable(tf.lookup.experimental.MutableHashTable):
-    """A table that is freed with the model that was loaded with it.
+class HashTable(tf.saved_model.experimental.TrackableResource):
+    """Maps int64 keys to vectors of int32. Each op is atomic.
 
-    The stock one lasts as long as the process, and an anonymous one does not work in a session.
+    TensorFlow's `MutableHashTable` has the same ops, but pins them to the device of the process
+    that exports. Like that one, this lasts as long as its session, or in Python its process. It has
+    no `_destroy_resource`, because saving a loaded model again would call that on the live table.
     """
 
-    def _destroy_resource(self) -> None:
-        tf.raw_ops.DestroyResourceOp(resource=self.resource_handle, ignore_lookup_error=True)
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self._width, self._shared_name = width, f"rows_{uuid.uuid4().hex}"
+        self._resource_handle = self._create_resource()
+
+    def find(self, keys: tf.Tensor) -> tf.Tensor:
+        """A key that the table lacks reads zeros."""
+        absent = tf.zeros([self._width], tf.int32)
+        return tf.raw_ops.LookupTableFindV2(
+            table_handle=self.resource_handle, keys=keys, default_value=absent
+        )
+
+    def insert(self, keys: tf.Tensor, values: tf.Tensor) -> tf.Operation:
+        handle = self.resource_handle
+        return tf.raw_ops.LookupTableInsertV2(table_handle=handle, keys=keys, values=values)
+
+    def remove(self, keys: tf.Tensor) -> tf.Operation:
+        return tf.raw_ops.LookupTableRemoveV2(table_handle=self.resource_handle, keys=keys)
+
+    def _create_resource(self) -> tf.Tensor:
+        return tf.raw_ops.MutableHashTableOfTensorsV2(
+            key_dtype=tf.int64,
+            value_dtype=tf.int32,
+            value_shape=[self._width],
+            shared_name=self._shared_name,
+        )
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        keys, values = tf.raw_ops.LookupTableExportV2(
+            table_handle=self.resource_handle, Tkeys=tf.int64, Tvalues=tf.int32
+        )
+        return {"keys": keys, "values": values}
+
+    def _restore_from_tensors(self, restored_tensors: Mapping[str, tf.Tensor]) -> tf.Operation:
+        return tf.raw_ops.LookupTableImportV2(table_handle=self.resource_handle, **restored_tensors)

@@ -9,19 +9,21 @@ series, or every later checkpoint would keep those keys.
 """
 
 import dataclasses
-import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.internals.models import all_layers
 from tf_sparse.ops.host import HOST
 from tf_sparse.saving import files
 from tf_sparse.saving.contents import Holder
 from tf_sparse.saving.manifest import Shipment
+from tf_sparse.saving.names import given_name
 from tf_sparse.storage.keyed_span import KeyedSpan
 from tf_sparse.storage.row_span import TableSpan
 
@@ -37,11 +39,19 @@ class Record(NamedTuple):
     shipment: Shipment
     weights: list[Identity]  # in the order of the shipment's lists
     fingerprints: dict[int, np.ndarray]  # of each tracked table by position, only on the chief
-    model: Callable[[], object] = lambda: None  # weakly, the one that has shipped in this process
+    # Weak references to the model that has shipped for it in this process, and to one that has
+    # loaded it with a checkpoint of which it covers every weight.
+    model: Callable[[], object] = lambda: None
+    heir: Callable[[], object] = lambda: None
 
     @property
     def key(self) -> Key:
         return frozenset(self.weights), self.shipment.model_name
+
+    @property
+    def age(self) -> tuple[int, int]:
+        """It is greater for a later record."""
+        return self.shipment.started, self.shipment.number
 
 
 _records: dict[Key, Record] = {}
@@ -75,28 +85,40 @@ def all_records() -> list[Record]:
 
 def keep(record: Record) -> None:
     """Takes the record of a change file, or that of a new export, which ends the series before."""
-    replaced = _records.get(record.key)
+    earlier = all_records()
     _records[record.key] = record
-    if replaced and replaced.shipment.export == record.shipment.export:
-        return
-    for other in all_records():
-        # A series that began after this model's last one is not its forerunner, but a tower's.
-        is_later = replaced and other.shipment.started > replaced.shipment.started
-        if _has_same_name(record, other) or (_has_outgrown(record, other) and not is_later):
-            _records.pop(other.key, None)
+    if all(other.shipment.export != record.shipment.export for other in earlier):
+        for other in earlier:
+            if _succeeds(record, other, earlier):
+                _records.pop(other.key, None)
 
 
-def _has_same_name(new: Record, old: Record) -> bool:
-    """Whether both are of one named model, which has gained or lost weights in between."""
-    name, shared = new.shipment.model_name, set(new.weights) & set(old.weights)
-    return bool(name and name == old.shipment.model_name and shared and new.key != old.key)
+def _share_name(one: Record, other: Record) -> bool:
+    """Whether they have a weight in common, and the same name or both none."""
+    same_name = one.shipment.model_name == other.shipment.model_name
+    return same_name and not set(one.weights).isdisjoint(set(other.weights) - {MISSING})
 
 
-def _has_outgrown(new: Record, old: Record) -> bool:
-    """The same for models without names, where a tower that is in use keeps its series."""
-    unnamed = new.shipment.model_name is None and old.shipment.model_name is None
-    fewer = set(old.weights) - {MISSING} <= set(new.weights) and new.key != old.key
-    return unnamed and fewer and old.model() is None
+def _succeeds(new: Record, old: Record, peers: Sequence[Record]) -> bool:
+    """Whether a later export's model is an earlier one's, with other weights or another name.
+
+    It could also be a second model on the same weights, such as a tower, whose series must go on.
+    `peers` are the records that were known beside the earlier one.
+    """
+    if new.key == old.key or MISSING in new.weights:
+        return False
+    if _share_name(new, old) and new.shipment.model_name:
+        return True
+    if old.model() is not None:
+        return False
+    if _share_name(new, old):  # neither has one
+        began_first = (p.key == new.key and p.age < old.age for p in peers)
+        return set(old.weights) - {MISSING} <= set(new.weights) and not any(began_first)
+    model = new.model()
+    if model is None or model is not old.heir() or any(_share_name(new, p) for p in peers):
+        return False
+    inner = {given_name(layer) for layer in all_layers(model) if layer is not model}
+    return old.shipment.model_name not in inner - {None}
 
 
 # In a checkpoint.
@@ -106,7 +128,7 @@ def within(holders: Mapping[str, Holder]) -> list[Record]:
     """Takes a checkpoint's weights by key, and returns the records to save with them."""
     keys = {identity_of(holder): key for key, holder in holders.items()}
     found = []
-    for shipment, weights, fingerprints, _ in all_records():
+    for shipment, weights, fingerprints, *_ in all_records():
         if keys.keys() >= set(weights):
             known = (fingerprints.get(position) for position in range(len(weights)))
             lengths = [-1 if hashes is None else hashes.shape[1] for hashes in known]
@@ -144,22 +166,32 @@ def read(
     return records
 
 
-def adopt(records: Iterable[Record]) -> None:
-    """Keeps loaded records, unless later ones are known: a load does not take a server back."""
+def adopt(
+    records: Iterable[Record], model: keras.Model | None = None, saved_weights: int = 0
+) -> None:
+    """Keeps loaded records, unless later ones are known: a load does not take a server back.
 
-    def age(record: Record) -> tuple[int, int]:
-        return record.shipment.started, record.shipment.number
-
-    loaded = {record.key: record for record in records}
-    others = [record for record in all_records() if record.key not in loaded]
-    for record in loaded.values():
+    `model` has loaded them, from a checkpoint with so many `saved_weights`.
+    """
+    loaded = [
+        record._replace(heir=weakref.ref(model))
+        if model is not None and len(record.weights) == saved_weights
+        else record
+        for record in records
+    ]
+    others = [known for known in all_records() if all(known.key != r.key for r in loaded)]
+    # Earlier versions saved a named model's finished series beside its current one.
+    others += [record for record in loaded if record.shipment.model_name]
+    for record in loaded:
         known = _records.get(record.key, record)
-        is_over = known is record and any(
-            age(other) > age(record) and _has_outgrown(other, record) for other in others
-        )
-        if is_over or age(known) > age(record):
+        record = record._replace(model=known.model)
+        is_over = any(new.age > record.age and _succeeds(new, record, loaded) for new in others)
+        if known.age > record.age or is_over:
             continue
-        _records[record.key] = record._replace(model=known.model)
+        _records[record.key] = record
+        for old in all_records():
+            if old.age < record.age and old.shipment.model_name and _succeeds(record, old, loaded):
+                _records.pop(old.key, None)
         if known.shipment.export != record.shipment.export and MISSING not in record.weights:
             warnings.warn(
                 "This checkpoint records a later updatable export than the model's own, so "
@@ -167,6 +199,3 @@ def adopt(records: Iterable[Record]) -> None:
                 "the earlier export, load them with `load_weights` or `set_table` instead.",
                 stacklevel=3,
             )
-    for new, old in itertools.permutations(all_records(), 2):
-        if age(new) > age(old) and _has_same_name(new, old) and MISSING not in new.weights:
-            _records.pop(old.key, None)

@@ -135,12 +135,11 @@ class _LaterRows:
         self._dtype, self._width = part.dtype, part.shape[0]
         self._in_a_word = tf.int32.size // part.dtype.size
         self._words = -(-self._width // self._in_a_word)
-        absent = np.zeros(self._words, np.int32)
-        self._table = create_plainly(partial(HashTable, tf.int64, tf.int32, absent), HOST)
+        self._table = create_plainly(partial(HashTable, self._words), HOST)
 
     def read(self, keys: tf.Tensor) -> tf.Tensor:
         """A key that it lacks reads zeros."""
-        values = tf.bitcast(self._table.lookup(keys), self._dtype)
+        values = tf.bitcast(self._table.find(keys), self._dtype)
         return tf.reshape(values, [-1, self._words * self._in_a_word])[:, : self._width]
 
     def write(self, keys: tf.Tensor, rows: tf.Tensor) -> tf.Operation:

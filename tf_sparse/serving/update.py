@@ -21,8 +21,11 @@ _MOST_WAITING = 1024
 
 
 def new_history() -> tf.Variable:
-    """Returns the variable with the checksum of each change file that was applied, after a 0."""
-    make = partial(tf.Variable, [0], False, dtype=tf.int64, shape=[None], name="change_files")
+    """Returns the variable with the checksum of each change file that was applied, after a 0.
+
+    Its last entry is that of a file which is applied in part, or else 0.
+    """
+    make = partial(tf.Variable, [0, 0], False, dtype=tf.int64, shape=[None], name="change_files")
     return create_plainly(make, HOST)
 
 
@@ -46,26 +49,27 @@ def endpoint(
             for index, array in enumerate(arrays)
         ]
 
-    def write(entries: Entries) -> tf.Tensor:
-        written = [array.apply(changes) for array, changes in by_array(entries)]
-        for position, weight in weights.items():
-            value = entries[weight_entry(position)]
-            value = value if value.dtype == weight.dtype else tf.bitcast(value, weight.dtype)
-            written.append(tf.raw_ops.AssignVariableOp(resource=weight.handle, value=value))
+    def write(entries: Entries, known: tf.Tensor) -> tf.Tensor:
+        longer = tf.concat([known, [entries["checksum"]]], 0)
+        with tf.control_dependencies([history.assign(longer, read_value=False)]):
+            written = [array.apply(changes) for array, changes in by_array(entries)]
+            for position, weight in weights.items():
+                value = entries[weight_entry(position)]
+                value = value if value.dtype == weight.dtype else tf.bitcast(value, weight.dtype)
+                written.append(tf.raw_ops.AssignVariableOp(resource=weight.handle, value=value))
         with tf.control_dependencies(written):
-            counted = history.assign(
-                tf.concat([history, [entries["checksum"]]], 0), read_value=False
-            )
+            counted = history.assign(tf.pad(longer, [[0, 1]]), read_value=False)
         with tf.control_dependencies([counted]):
             return tf.constant(True)
 
     def write_if_next(entries: Entries) -> dict[str, tf.Tensor]:
-        known = history.read_value()
-        conditions = _conditions(entries, export, known)
+        checksums = history.read_value()
+        known = checksums[:-1]
+        conditions = _conditions(entries, export, known, checksums[-1])
         conditions += [c for array, changes in by_array(entries) for c in array.conditions(changes)]
         with tf.control_dependencies(checks.enforce(conditions)):
             is_next = tf.equal(entries["number"], tf.size(known, tf.int64))
-            applied = tf.cond(is_next, partial(write, entries), lambda: tf.constant(False))
+            applied = tf.cond(is_next, partial(write, entries, known), lambda: tf.constant(False))
         number = tf.size(known, tf.int64) - 1 + tf.cast(applied, tf.int64)
         return {"applied": applied, "number": number}
 
@@ -130,13 +134,16 @@ def _as_text(shape: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.StringFormat(inputs=[shape], summarize=-1)
 
 
-def _conditions(entries: Entries, export: int, known: tf.Tensor) -> list[checks.Check]:
+def _conditions(
+    entries: Entries, export: int, known: tf.Tensor, begun: tf.Tensor
+) -> list[checks.Check]:
     number, last = entries["number"], tf.size(known, tf.int64) - 1
     is_repeat = number <= last
     same_line = tf.equal(
         tf.gather(known, tf.clip_by_value(number, 0, last)),
         tf.where(is_repeat, entries["checksum"], entries["previous"]),
     )
+    same_line &= is_repeat | tf.equal(begun, 0) | tf.equal(begun, entries["checksum"])
     file = ["Change file ", number]
     return [
         checks.Check(
