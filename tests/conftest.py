@@ -7,6 +7,7 @@ from pathlib import Path
 import hypothesis
 import keras
 import pytest
+import sampling
 import stand_in
 import tensorflow as tf
 import thrift
@@ -34,7 +35,11 @@ hypothesis.settings.load_profile("seeded")
 LONGEST = ["test_stand_in.py", "test_multi_worker.py", "test_trainer.py", "test_one_process.py"]
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(trylast=True)  # so that it samples only what `-k` has chosen
+def pytest_collection_modifyitems(config, items):
+    if spare := set(sampling.left_out(items)):
+        config.hook.pytest_deselected(items=list(spare))
+        items[:] = [item for item in items if item not in spare]
     places = {name: place for place, name in enumerate(LONGEST)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
 

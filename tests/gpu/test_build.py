@@ -28,7 +28,8 @@ def test_every_op_of_a_step_has_a_gpu_kernel():
     for kernel in kernels.get_all_registered_kernels().kernel:
         if kernel.op.startswith("TfSparse"):
             devices.setdefault(kernel.op, set()).add(kernel.device_type)
-    assert devices.pop("TfSparseUseHugePages") == {"CPU"}
+    for op in ("UseHugePages", "TakeTurn", "EndTurn"):
+        assert devices.pop(f"TfSparse{op}") == {"CPU"}
     assert devices.pop("TfSparseCudaProblem") == {"GPU"}
     for op in re.findall(r'REGISTER_OP\("(\w+)', (ROOT / "cc/ops/key_ops.cc").read_text()):
         assert devices.pop(op) == {"CPU"}  # a dynamic table lives on the host
@@ -76,10 +77,10 @@ def test_without_them_a_gpu_gets_the_portable_form_and_one_warning(with_a_gpu):
         warnings.simplefilter("always")
         choose.get_concrete_function()
         assert not library.has_kernel(tf.float32, "/GPU:0")
-        assert tf_sparse.DistEmbedding(3, 2).supports_jit
+        assert not tf_sparse.DistEmbedding(3, 2).supports_jit  # XLA would let a bad id pass
     assert chosen == [False, True]
     (message,) = (str(w.message) for w in caught if "the driver is too old" in str(w.message))
-    assert "reads NaN. Pass jit_compile=False" in message
+    assert "slower portable form" in message
     assert not tf_sparse.DistEmbedding(3, 2, placement="host").supports_jit
 
 

@@ -32,6 +32,5 @@ def test_the_kernels_pass_the_ops_own_tests(run):
     run(files, f"not ({' or '.join(others)})")
 
 
-@pytest.mark.parametrize("part", ["training", "not training"])
-def test_models(run, part):
-    run(["programs/on_stand_in.py"], part)
+def test_models(run):
+    run(["programs/on_stand_in.py"], "")

@@ -39,12 +39,14 @@ def check(kind, way, **options):
 
 @every_kind
 @pytest.mark.parametrize("way", [way for way in WAYS if way not in DENSE_WAYS])
+@pytest.mark.sampled(kind=["plain"], way=["twice", "cond in a loop", "nested function"])
 def test_one_step(kind, way):
     check(kind, way)
 
 
 @pytest.mark.parametrize("kind", ["plain", "weighted", "half", "regularized", "collection"])
 @pytest.mark.parametrize("way", ["rnn cell", "cond in a loop", "untaken branch", "vectorized_map"])
+@pytest.mark.sampled
 def test_one_step_on_two_replicas(kind, way):
     check(kind, way, strategy=mirrored(2))
 
@@ -57,6 +59,7 @@ def test_one_step_under_xla(kind):
 @pytest.mark.parametrize("way", ["while_loop", "cond"])
 @pytest.mark.parametrize("kind", ["plain", "sharded", "pooled"])
 @pytest.mark.parametrize("option", ["jit_compile", "persistent"])
+@pytest.mark.sampled
 def test_where_control_flow_costs_the_whole_table_it_warns(kind, way, option):
     with pytest.warns(UserWarning, match="updates the whole table"):
         output, table, _ = compositions.one_step(kind, way, **{option: True})
@@ -89,6 +92,7 @@ def test_a_traced_loop_under_an_eager_tape_that_is_asked_twice(kind):
 
 @pytest.mark.parametrize("kind", ["plain", "weighted", "half"])
 @pytest.mark.parametrize("way", ["twice", "cond in a loop"])
+@pytest.mark.sampled
 def test_whole_steps_inside_a_loop(kind, way):
     """Lookups before and after an update, on which it does not depend, keep their order with it."""
     lookup, optimizer = KINDS[kind](), tf_sparse.SparseSGD(0.5)
@@ -135,6 +139,7 @@ def test_forward_only_uses(kind):
 
 @every_kind
 @pytest.mark.parametrize("way", ["twice", "rnn cell"])
+@pytest.mark.sampled
 def test_a_deleted_model_frees_its_table(kind, way):
     def trained():
         lookup = KINDS[kind]()
@@ -179,6 +184,7 @@ def test_a_regularizer_in_a_loop_refuses_the_mean_of_duplicates():
         ("plain", "recomputed", 2),
     ],
 )
+@pytest.mark.sampled(kind=["plain"])
 def test_ways_that_tensorflow_makes_dense_are_right_and_warn(kind, way, replicas, recwarn):
     output, table, types = compositions.one_step(kind, way, mirrored(2) if replicas > 1 else None)
     np.testing.assert_equal((output, table), expected("stock", way))

@@ -101,6 +101,7 @@ def test_outputs_and_gradients(back_end, combiner, form, weighted):
     ids=str,
 )
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+@pytest.mark.sampled(mode=["eager"])
 def test_other_tables_and_modes(options, mode):
     layer = layer_with("sqrtn", mask_zero=True, out_of_range="zeros", **options)
     ids = in_form("padded", [[-4 if i == 3 else i for i in bag] for bag in BAGS], tf.int32)

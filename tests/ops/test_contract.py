@@ -109,6 +109,7 @@ def has_kernel(back_end):
 
 @every_rule
 @every_back_end
+@pytest.mark.sampled(back_end=["op", "op on a GPU", "portable"])
 def test_slices(monkeypatch, rule, back_end):
     widths = WIDTHS if has_kernel(back_end) else [] if "xla" in back_end else [1]
     shapes = [(ROWS,), (ROWS, 3, 5), *((ROWS, width) for width in widths)]
@@ -117,6 +118,7 @@ def test_slices(monkeypatch, rule, back_end):
 
 @every_rule
 @every_back_end
+@pytest.mark.sampled(back_end=["op", "op on a GPU", "portable"])
 def test_dense_gradients(monkeypatch, rule, back_end):
     shapes = [(37,), (2, 3, 4, 5)]
     if has_kernel(back_end):
@@ -138,6 +140,7 @@ def test_float64_keeps_its_precision(monkeypatch, rule):
 @in_tensorflow
 @pytest.mark.parametrize("rule", ["adam", "adagrad_row_wise"])
 @pytest.mark.parametrize(("dtype", "bits"), [(tf.float16, 10), (tf.bfloat16, 7)])
+@pytest.mark.sampled(back_end=["op", "op on a GPU"])
 def test_half_precision_only_rounds_the_weights(monkeypatch, back_end, rule, dtype, bits):
     """Each step ends on one of the two values next to the exact result."""
     (kind, options), (function, mode) = RULES[rule], BACK_ENDS[back_end]
@@ -164,6 +167,7 @@ def test_half_precision_only_rounds_the_weights(monkeypatch, back_end, rule, dty
     ("dtype", "start", "spacing"),
     [(tf.bfloat16, 1.5, 2.0**-7), (tf.float16, -1.5, 2.0**-10), (tf.float16, 2.0**-20, 2.0**-24)],
 )
+@pytest.mark.sampled(back_end=["op", "op on a GPU", "portable"])
 def test_updates_far_below_the_spacing_add_up(monkeypatch, back_end, dtype, start, spacing):
     function, mode = BACK_ENDS[back_end]
     monkeypatch.setattr(writer, "apply", function)

@@ -123,8 +123,13 @@ def flag():
 
 
 def read_keys():
-    arguments = indexed(ids=keys(), training=np.array(flag()))
+    arguments = indexed(ids=keys(), training=np.array(flag()), marks=flag())
     return {**arguments, "dtype": arguments["variable"].dtype}
+
+
+def ends():
+    """For both tables, or for each."""
+    return np.array(random.choice([flag(), [flag(), flag()]]))
 
 
 KEY_CALLS = {
@@ -135,8 +140,8 @@ KEY_CALLS = {
     "attach_state": lambda: indexed(state=table("float32"), value=np.array(0.5)),
     "read_keys": read_keys,
     "find_keys": lambda: indexed(ids=keys()),
-    "excess_keys": lambda: indexed(ids=keys()),
-    "admit_keys": lambda: indexed(ids=keys(), occurrences=np.arange(4), ends=np.array(flag())),
+    "excess_keys": lambda: indexed(ids=keys(), counts=flag()),
+    "admit_keys": lambda: indexed(ids=keys(), occurrences=np.arange(4), ends=ends()),
     "clear_keys": lambda: one_table(ledger=np.array([2, 1, 9, 3, 2, 1])),
     "key_ledger": one_table,
     "list_keys": lambda: one_table(first_place=np.array(0), count=np.array(2), waiting=flag()),
@@ -163,7 +168,8 @@ VALID_CALLS = {
     },
     "use_huge_pages": lambda: {"variable": table()},
 }
-WITHOUT_INPUTS = {"cuda_problem"}
+# These take no tensor that could be damaged. storage/test_turns.py has the last two.
+WITHOUT_INPUTS = {"cuda_problem", "take_turn", "end_turn"}
 
 
 def damaged(value):

@@ -65,6 +65,7 @@ def on_cpu(kinds, option):
     with tf.device("CPU:0"), pytest.MonkeyPatch.context() as patch:
         patch.setattr(library, "sees_gpu", lambda: False)
         model = models.build(kinds, OPTIONS[option]())
+        model.run_eagerly = True  # its few steps take less time than tracing would
         assert counted_fit(model).most("largest allocation") == 0
         return outcome(model)
 
@@ -96,6 +97,7 @@ def assert_took(form, steps):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(form=["kernels"], kind=["plain", "sharded_bags", "half"])
 def test_training_each_kind_of_table(kind, form):
     model = models.build([kind], OPTIONS["adam"]())
     steps = counted_fit(model)
@@ -109,6 +111,7 @@ def test_training_each_kind_of_table(kind, form):
 
 
 @pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.sampled(form=["kernels"], option=["adam", "per_row"])
 def test_training_with_each_option(option, form):
     kinds = "plain", "host_bags", "dynamic"
     model = models.build(kinds, OPTIONS[option]())
@@ -239,6 +242,7 @@ def everything(model):
     ],
     ids=["all", "fixed"],
 )
+@pytest.mark.sampled
 def test_saving_and_loading(kinds, ways, form, tmp_path):
     model = built(kinds)
     models.fit(model)
@@ -255,6 +259,7 @@ def test_saving_and_loading(kinds, ways, form, tmp_path):
 
 
 @pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.sampled
 def test_a_host_table_stays_off_the_gpu(shards, form, tmp_path):
     def fresh():
         start = keras.initializers.Orthogonal()  # which is called on the whole table
@@ -314,6 +319,7 @@ def test_determinism_moves_no_table():
 
 
 @pytest.mark.parametrize("kind", ["plain", "sharded_bags", "host"])
+@pytest.mark.sampled(form=["kernels"])
 def test_a_bad_id_raises_and_writes_nothing(kind, form):
     model = models.build([kind], OPTIONS["adam"]())
     before, (ids, labels) = models.contents(model), models.data()

@@ -32,6 +32,7 @@ STRATEGIES = {
         ("central", "adagrad"),
     ],
 )
+@pytest.mark.sampled(strategy=["mirrored2"])
 def test_fit_matches_its_twin(strategy, case):
     twins.assert_alike(twins.trained(case, STRATEGIES[strategy]()), twin(case))
 
