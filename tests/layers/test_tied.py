@@ -62,6 +62,36 @@ def test_padding_is_left_out_of_the_loss_and_the_metrics(masks_itself):
     np.testing.assert_allclose([loss, metric], expected.mean(), rtol=1e-5)
 
 
+def gru(**options):
+    return keras.layers.GRU(4, return_sequences=True, unroll=True, **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*mask")
+@pytest.mark.parametrize(
+    ("encode", "is_masked"),
+    [
+        (lambda x: keras.layers.Dense(4)(gru()(gru(return_state=True)(x)[0])), True),
+        (lambda x: keras.layers.Add()([x, keras.layers.Bidirectional(gru(), "sum")(x)]), True),
+        (lambda x: keras.layers.TimeDistributed(keras.layers.Dense(4))(x), True),
+        (lambda x: gru(return_state=True)(x)[1], False),
+        (lambda x: gru(go_backwards=True)(x), False),
+        (lambda x: keras.layers.Conv1D(4, 2)(gru()(x)), False),
+    ],
+    ids=["stacked", "residual", "distributed", "state", "backwards", "shortened"],
+)
+def test_logits_find_the_mask_that_a_recurrent_layer_drops(encode, is_masked):
+    ids, items = keras.Input((3,), dtype="int64"), DistEmbedding(50, 4, mask_zero=True)
+    model = keras.Model(ids, items(encode(items(ids)), reverse=True))
+    for each in (model, keras.Model.from_config(model.get_config())):
+        mask = getattr(each(np.array([[3, 4, 0]])), "_keras_mask", None)
+        assert np.array(mask).tolist() == ([[True, True, False]] if is_masked else None)
+
+
+def test_logits_take_a_mask_that_is_given():
+    logits = DistEmbedding(50, 4)(tf.ones([3, 4]), reverse=True, mask=IDS > 1)
+    assert logits._keras_mask.numpy().tolist() == [False, False, True]
+
+
 def gradient_of(layer, loss):
     with tf.GradientTape() as tape:
         value = loss(layer)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike, Identifier
+from tf_sparse.internals import masks
 from tf_sparse.layers import served, stock, tied
 from tf_sparse.layers.base import Input
 from tf_sparse.layers.feature import Feature, options_for
@@ -43,7 +44,7 @@ class DistEmbedding(SingleTableLayer):
     [[1.5, 1.5], [0.0, 0.0]]
 
     For tied weights, `layer(hidden, reverse=True)` multiplies by the transposed table, and so gives
-    a logit for every id. The logits keep the mask of `hidden`:
+    a logit for every id. The logits keep the mask of `hidden`, or take the call's `mask`:
 
     >>> layer(tf.ones([5, 4]), reverse=True).shape
     TensorShape([5, 1000])
@@ -149,6 +150,9 @@ class DistEmbedding(SingleTableLayer):
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:
+        if kwargs.get("reverse") and "mask" not in kwargs:
+            mask = masks.dropped_mask(inputs)
+            kwargs |= {} if mask is None else {"mask": mask}
         token = _reversing.set(bool(kwargs.get("reverse")))
         try:
             return super().__call__(inputs, weights, **kwargs)
@@ -157,7 +161,11 @@ class DistEmbedding(SingleTableLayer):
 
     @tf.autograph.experimental.do_not_convert
     def call(
-        self, inputs: AnyTensor, weights: AnyTensor | None = None, reverse: bool = False
+        self,
+        inputs: AnyTensor,
+        weights: AnyTensor | None = None,
+        reverse: bool = False,
+        mask: AnyTensor | None = None,
     ) -> AnyTensor:
         if not reverse:
             return self._look_up([Input(self.name, TABLE, self._table, inputs, weights)])[self.name]
@@ -207,6 +215,7 @@ class DistEmbedding(SingleTableLayer):
         weights: AnyTensor | None = None,
         training: bool | None = None,
         reverse: bool = False,
+        mask: AnyTensor | None = None,
     ) -> keras.KerasTensor:
         if not reverse:
             return super().compute_output_spec(inputs, weights)
