@@ -16,6 +16,7 @@ from tf_sparse import DistEmbedding, DistEmbeddingCollection, DynamicEmbedding, 
 trained_twin = functools.cache(cases.trained_twin)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("optimizer", cases.OPTIMIZERS)
 @pytest.mark.parametrize(("replicas", "shards"), [(1, None), (1, 3), (2, None), (3, 2)])
 def test_fit(optimizer, replicas, shards):
