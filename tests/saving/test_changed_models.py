@@ -324,6 +324,17 @@ def test_only_the_table_of_a_rebuilt_vocabulary_is_skipped(join, tmp_path):
     assert "bb' has a vocabulary that does not begin" in str(report)
 
 
+def test_a_vocabulary_that_the_model_holds_for_its_input_pipeline_counts(tmp_path):
+    def build(words):
+        model = side_by_side((4, "table"))
+        model.lookup = L.StringLookup(vocabulary=list(words))
+        return model
+
+    save_checkpoint(build("ab"), tmp_path)
+    with pytest.raises(ValueError, match="other rows of 'table/embeddings'"):
+        load_checkpoint(build("ba"), tmp_path)
+
+
 def test_a_layer_that_takes_one_hot_words_is_refused_too(tmp_path):
     def build(words):
         lookup = L.StringLookup(vocabulary=list(words), output_mode="one_hot")

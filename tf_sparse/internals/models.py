@@ -85,6 +85,11 @@ def layers_after(layer: keras.Layer) -> Iterator[keras.Operation]:
                 yield later
 
 
+def was_called_symbolically(layer: keras.Layer) -> bool:
+    """Whether it is part of a functional model's graph, and not only an attribute."""
+    return hasattr(layer, "input")
+
+
 def first_with_weights_after(layer: keras.Layer) -> Iterator[tuple[keras.Layer, list[str]]]:
     """Yields the layers with weights that its output reaches first, in a functional model.
 

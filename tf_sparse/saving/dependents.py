@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import keras
 
-from tf_sparse.internals.models import child_layers, first_with_weights_after, symbolic_inputs
+from tf_sparse.internals.models import child_layers, first_with_weights_after, symbolic_inputs, was_called_symbolically
 from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.saving.contents import Contents
 from tf_sparse.saving.manifest import Array
@@ -18,14 +18,14 @@ _Way: TypeAlias = list[keras.Layer]
 def weights_fed_by(encoder: keras.Layer, model: keras.Model, weights: Contents) -> list[Array]:
     """Returns the tables that take its ids or, if none does, the other weights that do.
 
-    Only a functional model shows where an output goes. In a subclass, all that it holds count.
+    Only a functional model shows where an output goes. Otherwise all that the holder has count.
     """
     tables: list[Array] = []
     others: list[Array] = []
     for way in _ways_to(encoder, [model]):
         reached: list[Array] = []
         for layer, parent in zip(way[::-1], way[-2::-1], strict=False):  # from the inside out
-            if symbolic_inputs(parent) is not None:
+            if symbolic_inputs(parent) is not None and was_called_symbolically(layer):
                 calls = first_with_weights_after(layer)
                 found = [a for later, features in calls for a in _of(later, features, weights)]
             else:
