@@ -4,8 +4,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from epochs import pretend_to_fit
-from helpers import assert_same_weights, examples, fit, small_model
+from epochs import fit, pretend_to_fit
+from helpers import assert_same_weights, examples, small_model
 
 from tf_sparse import SparseAdam, load_checkpoint, save_checkpoint
 from tf_sparse.callbacks import BackupAndRestore, ModelCheckpoint

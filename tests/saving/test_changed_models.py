@@ -7,7 +7,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import ROWS, fit, model_for_formats, small_model
+from epochs import fit
+from helpers import ROWS, model_for_formats, small_model
 
 import tf_sparse
 from tf_sparse import DistEmbedding, SparseAdam, Table, load_checkpoint, save_checkpoint

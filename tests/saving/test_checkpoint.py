@@ -4,7 +4,8 @@ import shutil
 import keras
 import numpy as np
 import pytest
-from helpers import ROWS, assert_same_weights, fit, small_model
+from epochs import fit
+from helpers import ROWS, assert_same_weights, small_model
 
 from tf_sparse import (
     DistEmbedding,

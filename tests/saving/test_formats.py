@@ -8,6 +8,7 @@ from pathlib import Path
 import dynamic_twins
 import exported
 import keras
+import loops
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -25,6 +26,7 @@ from helpers import (
 )
 
 import tf_sparse
+from tf_sparse.saving.contents import contents_of
 
 FORMATS = Path(__file__).parents[1] / "fixtures/formats"
 every_version = pytest.mark.parametrize("folder", [FORMATS / "1"], ids=lambda path: path.name)
@@ -124,16 +126,46 @@ def test_checkpoints_of_version_2_open():
         tf_sparse.load_checkpoint(hashing_model_for_formats("ba"), folder / "run/checkpoint-000001")
 
 
+def test_a_checkpoint_of_version_3_fills_a_loops_optimizers():
+    model, optimizers = loops.build(), loops.optimizers_for_formats()
+    given = [optimizer for optimizer, _ in optimizers]
+    report = tf_sparse.load_checkpoint(model, FORMATS / "3/loop/checkpoint", optimizer=given)
+    assert report.skipped == report.unused == []
+    loops.step(model, optimizers)
+    expected = np.load(FORMATS / "3/loop/after_another_step.npy")
+    np.testing.assert_allclose(model(loops.IDS), expected, atol=1e-6)
+
+
+def stored_by_key(checkpoint):
+    """Yields the keys and rows of each dynamic table and its state, read without our loader."""
+    manifest = json.loads((checkpoint / "manifest.json").read_text())
+    for array in (each for each in manifest["model"] + manifest["optimizer"] if each["keyed"]):
+        indexes = (checkpoint / manifest["generation"]).glob(f"{array['key']}-[0-9]*.index")
+        bundles = [tf.train.load_checkpoint(str(path.with_suffix(""))) for path in indexes]
+        keys, rows = (
+            np.concatenate([bundle.get_tensor(name) for bundle in bundles])
+            for name in ("records", array["key"])
+        )
+        yield array["key"], keys[:, 0], rows
+
+
 @pytest.mark.parametrize("name", ["model.keras", "checkpoint"])
 def test_dynamic_tables_resume(name):
+    """The rows of a day later were recorded when admitting a key also gave it a step."""
     folder = FORMATS / "2/dynamic"
     model = load(folder, name, lambda: dynamic_twins.churning(num_shards=2))
+    holders = contents_of(model, [(model.optimizer, None)]).holders
+    stored = list(stored_by_key(folder / "checkpoint"))
+    assert len(stored) == 4 * len(dynamic_twins.TABLES)
+    for key, keys, rows in stored:
+        loaded = np.full(rows.shape, np.nan)
+        for variable, places, held in holders[key].local_rows(keys):
+            loaded[held] = tf.gather(variable, places)
+        np.testing.assert_array_equal(loaded, rows)
     arrays, stats = dynamic_twins.a_day_later(model)
     expected, expected_stats = json.loads((folder / "a_day_later.json").read_text())
     tables = len(stats)
     assert (arrays[:tables], stats) == (expected[:tables], expected_stats)
-    for ours, theirs in zip(arrays[tables:], expected[tables:], strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
 def test_changes_go_on_for_an_export_that_is_being_served(tmp_path):

@@ -1,12 +1,13 @@
-"""Calls callbacks as `fit` does, for tests that need no training and so no trace."""
+"""Epochs that need no trace, for tests of checkpoints and callbacks."""
 
+import helpers
 import keras
 
 from tf_sparse.internals.models import resumed_epoch
 
 
 def pretend_to_fit(model, callbacks, logs, steps=1, initial_epoch=0):
-    """`logs` has those of each epoch, from epoch 0 on."""
+    """Calls the callbacks as `fit` does. `logs` has those of each epoch, from epoch 0 on."""
     callbacks, model.stop_training = keras.callbacks.CallbackList(callbacks, model=model), False
     model._initial_epoch = None
     callbacks.on_train_begin()
@@ -18,3 +19,9 @@ def pretend_to_fit(model, callbacks, logs, steps=1, initial_epoch=0):
         if model.stop_training:
             break
     callbacks.on_train_end()
+
+
+def fit(model, *arguments, **options):
+    """`helpers.fit` with eager steps, of which so few take less time than tracing them."""
+    model.run_eagerly = True
+    return helpers.fit(model, *arguments, **options)

@@ -5,7 +5,12 @@ from typing import TypeAlias
 
 import keras
 
-from tf_sparse.internals.models import child_layers, first_with_weights_after, symbolic_inputs, was_called_symbolically
+from tf_sparse.internals.models import (
+    child_layers,
+    first_with_weights_after,
+    symbolic_inputs,
+    was_called_symbolically,
+)
 from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.saving.contents import Contents
 from tf_sparse.saving.manifest import Array
