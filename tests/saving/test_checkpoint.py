@@ -4,8 +4,7 @@ import shutil
 import keras
 import numpy as np
 import pytest
-from epochs import fit
-from helpers import ROWS, assert_same_weights, small_model
+from helpers import ROWS, assert_same_weights, fit, small_model
 
 from tf_sparse import (
     DistEmbedding,

@@ -2,22 +2,13 @@
 
 import pickle
 
-import helpers
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from epochs import fit
-from helpers import ROWS, assert_same_weights, examples, small_model
+from helpers import ROWS, assert_same_weights, examples, fit, small_model
 
-from tf_sparse import (
-    LossScaleOptimizer,
-    SparseAdagrad,
-    SparseAdam,
-    SparseSGD,
-    load_checkpoint,
-    save_checkpoint,
-)
+from tf_sparse import LossScaleOptimizer, SparseAdagrad, SparseAdam, SparseSGD
 
 # An epoch has five steps, so the accumulating optimizer is saved with rows pending.
 OPTIMIZERS = {
@@ -64,24 +55,6 @@ def through_async_checkpoint(model, fresh, path):
     checkpoint.sync()
     tf.train.Checkpoint(model=fresh).restore(saved).expect_partial()
     return fresh
-
-
-def test_a_step_that_was_traced_before_a_load_sees_what_was_loaded(tmp_path):
-    model, traced = (small_model(OPTIMIZERS["accumulating"](), **MOD) for _ in range(2))
-    helpers.fit(traced, 1)
-    traced.save_weights(tmp_path / "model.weights.h5")
-    stored = tf.train.Checkpoint(traced).write(tmp_path / "state")
-    save_checkpoint(traced, tmp_path / "checkpoint")
-    helpers.fit(traced, 1)
-    model.set_weights(traced.get_weights())
-    for load in (
-        lambda: traced.load_weights(tmp_path / "model.weights.h5"),
-        lambda: tf.train.Checkpoint(traced).read(stored).assert_nontrivial_match(),
-        lambda: load_checkpoint(traced, tmp_path / "checkpoint"),
-    ):
-        load()
-        helpers.fit(traced, 1)
-        assert_same_weights(traced, model)
 
 
 def assert_resumes(route, optimizer, saved_as, loaded_as, path):

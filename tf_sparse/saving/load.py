@@ -100,7 +100,7 @@ def load_checkpoint(
                 _write(model, reader, state, watch)
             history.note_unclaimed(model, state.unclaimed)
             history.runs[model] = manifest.run
-            shipments.adopt(records)
+            shipments.adopt(records, model, len(manifest.model))
     saved = manifest.model + manifest.optimizer
     return LoadReport(matching, saved, current.weights + current.state)
 
