@@ -32,6 +32,7 @@ def in_mode(function, mode):
 
 @every_sharding
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+@pytest.mark.sampled
 def test_ids_of_any_rank(sharding, mode):
     look_up = in_mode(layer_with(**sharding), mode)
     for shape in [(), (0,), (7,), (2, 3, 4)]:
@@ -105,6 +106,7 @@ def test_ids_that_are_not_numbers():
     ("mode", "out_of_range", "filler"),
     [("graph", "zeros", 0), ("xla", "zeros", 0), ("xla", "error", np.nan)],
 )
+@pytest.mark.sampled
 def test_dropped_ids_touch_no_row(sharding, mode, out_of_range, filler):
     layer = layer_with(out_of_range=out_of_range, **sharding)
     optimizer = SparseSGD(0.5, weight_decay=1.0)

@@ -139,6 +139,7 @@ def test_one_tower_runs_and_exports_alone(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.sampled
 def test_a_tied_half_precision_table_only_rounds_its_update(dtype, replicas):
     start = START["words"].astype(tf.as_dtype(dtype).as_numpy_dtype)
 

@@ -70,7 +70,7 @@ def _flattened(shape: list[int], level: list[Any], table: str) -> tuple[list[int
 
 def _as_vector(values: list[Any], table: str, takes_keys: bool) -> np.ndarray:
     kinds = set(map(type, values))
-    if all(issubclass(kind, numbers.Integral) and kind is not bool for kind in kinds):
+    if bool not in kinds and all(issubclass(kind, numbers.Integral) for kind in kinds):
         return _as_integers(list(map(int, values)), table, takes_keys)
     if takes_keys and all(issubclass(kind, _TEXT) for kind in kinds):
         return np.array([v if isinstance(v, str) else bytes(v) for v in values], object)
