@@ -53,6 +53,7 @@ def our_warnings(action):
 @pytest.mark.filterwarnings("ignore:.*whole table")
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.sampled(mode=["graph"])
 def test_option_matches_the_reference(name, mode):
     random = np.random.default_rng(0)
     start = [random.normal(size=shape).astype("float32") for shape in [(30, 3), (9,), (2, 2), ()]]
@@ -142,6 +143,7 @@ def test_accumulated_rows_survive_a_missing_or_dense_gradient(second):
 @pytest.mark.filterwarnings("ignore:Gradients do not exist", "ignore:.*whole table")
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 @pytest.mark.parametrize("name", ["plain", "global_clipnorm", "accumulation", "ema"])
+@pytest.mark.sampled
 def test_table_with_no_gradient_or_an_empty_one_stays(name, mode):
     variables = [tf.Variable(tf.ones([3, 2])) for _ in range(3)]
     step = stepper(SparseAdam(0.1, l2=0.1, **OPTIONS[name]), variables, mode)
@@ -231,6 +233,18 @@ def test_row_constraint_acts_on_touched_rows_only():
         our_warnings(lambda: SparseSGD(1.0).apply([slices([1, 1], [[1.0], [1.0]])], [table])) == []
     )
     np.testing.assert_allclose(table.numpy()[:, 0], [5, 1, 5], rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*whole table")
+def test_the_average_follows_rows_that_only_a_column_constraint_changes():
+    table = keras.Variable(np.ones((2, 1), "f"))
+    table.constraint = keras.constraints.UnitNorm()
+    optimizer, average = SparseSGD(1.0, use_ema=True, ema_momentum=0.75), None
+    for _ in range(4):
+        optimizer.apply([slices([0], [[-1.0]])], [table])
+        average = table.numpy() if average is None else 0.75 * average + 0.25 * table.numpy()
+    optimizer.finalize_variable_values([table])
+    np.testing.assert_allclose(table.numpy(), average, rtol=1e-6)
 
 
 def test_column_constraint_acts_on_the_table_and_warns_once():

@@ -26,7 +26,7 @@ Stacking: TypeAlias = dict[str, dict[str, Section]]
 
 
 class TableSet:
-    """It is a plain object, because Keras and TensorFlow search containers for things to save."""
+    """A layer's tables and the stacks that store them. It is not trackable, so Keras skips it."""
 
     def __init__(self, tables: Mapping[str, Table], default_dtype: str, wire: Wire) -> None:
         self.options = {name: copy.copy(table) for name, table in tables.items()}
@@ -52,10 +52,6 @@ class TableSet:
     def find(self, table: str) -> tuple[Stack, TableSpan]:
         stack_index, table_index = self._positions[table]
         return self.stacks[stack_index], self.stacks[stack_index].tables[table_index]
-
-    def read(self, table: str) -> np.ndarray:
-        stack, span = self.find(table)
-        return self.transport.read_table(stack, span, range(span.shape[0]))
 
     def create(self, layer: str, stacking: Stacking) -> None:
         """Allocates and fills the stacks."""

@@ -12,7 +12,7 @@ from tf_sparse.optimizers.target import Target
 
 
 class Clock(NamedTuple):
-    """They are float64, and on the host if there is a GPU."""
+    """The learning rate and step numbers of one update, as float64 scalars on the host."""
 
     learning_rate: tf.Tensor
     calls: tf.Tensor  # of `apply`, with this one

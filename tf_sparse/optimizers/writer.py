@@ -143,9 +143,9 @@ class Writer:
             )
             with placed(target.device):
                 # The next update may give these rows to other keys, and waits only for the rule.
-                averaged = (
-                    [target.average.catch_up(rows.ids_of(gradient))] if target.average else []
-                )
+                by_row = acts_on_each_row(target.constraint, target.variable.shape.rank)
+                changing = rows.ids_of(gradient) if by_row else None
+                averaged = [target.average.catch_up(changing)] if target.average else []
                 with tf.control_dependencies(averaged):
                     for decays, part in decay.split(target, gradient):
                         step = replace(step, weight_decay=optimizer.weight_decay if decays else 0.0)
