@@ -66,7 +66,7 @@ class ChangingKeyedArray(KeyedArray):
 
     _BYTES_A_KEY = 16
 
-    def __init__(self, encoding: Encoding, history: object = None) -> None:
+    def __init__(self, encoding: Encoding) -> None:
         super().__init__(encoding, tracked=True)
         (part,) = encoding.parts
         self._later = _LaterRows(part)
