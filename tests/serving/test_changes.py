@@ -315,6 +315,23 @@ def test_files_from_several_threads_hold_whole_tables_and_form_one_series(tmp_pa
         assert len(np.unique(rows_of(server, ids))) == 1
 
 
+def test_a_step_that_does_not_wait_its_turn_stops_the_file(tmp_path, monkeypatch):
+    model, read = around(DistEmbedding(4, 1, track_changes=True)), Source.read
+    model.compile(keras.optimizers.SGD(), "mse", run_eagerly=True)
+    server = server_of(model, tmp_path)
+
+    def step_and_read(*arguments):
+        model.train_on_batch(np.arange(4), np.ones(4))
+        return read(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="Another thread"):
+        patch.setattr(Source, "read", step_and_read)
+        export_changes(model, tmp_path / "1.npz")
+    assert export_changes(model, tmp_path / "1.npz") == 1
+    update(server, tmp_path / "1.npz")
+    np.testing.assert_array_equal(rows_of(server, range(4)), model(np.arange(4)))
+
+
 def test_a_file_needs_no_recent_numpy(tmp_path, monkeypatch):
     """Before 2.2, `savez` stores each of its keyword arguments as an array."""
     savez, model = np.savez, around(keras.layers.Embedding(3, 1))
@@ -363,11 +380,11 @@ def test_a_new_export_leaves_the_series_of_another_model_on_its_weights_alone(tm
     assert update(server, tmp_path / "1.npz") == (True, 1)
 
     # Two names for all the weights, of which a later job first exports one anew.
-    users = DynamicEmbedding(9, 1)
+    users = DynamicEmbedding(9, 1, name="t")
     for name in ("first", "second"):
         server = server_of(model := around(users, name=name), tmp_path / name)
     tf_sparse.save_checkpoint(model, tmp_path / "checkpoint")
-    model = around(users := DynamicEmbedding(9, 1), keras.layers.Dense(1), name="first")
+    model = around(users := DynamicEmbedding(9, 1, name="t"), keras.layers.Dense(1), name="first")
     tf_sparse.load_checkpoint(model, tmp_path / "checkpoint", skip_mismatch=True)
     server_of(model, tmp_path / "first")
     export_changes(around(users, name="second"), tmp_path / "second.npz")

@@ -71,10 +71,11 @@ def ranker(**changes):
     }
     tables = {"a": Table(9, 2, **sharding), "b": Table(9, 2)}
     found = tf_sparse.DistEmbeddingCollection(tables, features, name="c")({"x": ids, "y": others})
-    hashed = [layers.Hashing(9, salt=salt)(ids) for salt in given("salts", (1, 2))]
     bags = [
-        DistEmbedding(9, 2, combiner=combiner, name=name)(hashes)
-        for name, combiner, hashes in zip("pq", given("bags", ("sum", "mean")), hashed, strict=True)
+        layers.Rescaling(scale)(DistEmbedding(9, 2, combiner=combiner, name=name)(ids))
+        for name, combiner, scale in zip(
+            "pq", given("bags", ("sum", "mean")), given("scales", (1, 2)), strict=True
+        )
     ]
     parts = [found[name] for name in given("order", "xy")] + [bags[0] * given("weight", 2), bags[1]]
     joined = layers.Dropout(given("rate", 0.1))(layers.Concatenate()(parts))
@@ -108,7 +109,7 @@ def shipped(tmp_path_factory):
         ({"pooling": "mean"}, "In 'c': combiner of feature 'x'"),
         ({"table": "a"}, "In 'c': table of feature 'y'"),
         ({"bags": ("mean", "sum")}, "In 'q': combiner. In 'p': combiner"),
-        ({"salts": (2, 1)}, "In 'hashing.*': salt"),
+        ({"scales": (2, 1)}, "In 'rescaling.*': scale"),
         ({"order": "yx"}, "In 'ranker': connections"),
         ({"weight": 3}, "In 'ranker': connections"),
         ({"output": "value"}, "In 'ranker': connections"),

@@ -63,6 +63,7 @@ def test_files_out_of_order_foreign_or_damaged_change_nothing(tmp_path):
     assert_as_fresh(server, model, tmp_path, None)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("table_dtype", [None, "int8"])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_lookups_during_updates_see_whole_rows_of_their_own_keys(tmp_path, dynamic, table_dtype):

@@ -157,11 +157,14 @@ def read(
         if MISSING in weights:
             records += [Record(shipment, weights, {})] if set(weights) != {MISSING} else []
             continue
-        holders, fingerprints = [loaded[key] for key in shipment.keys], {}
-        for at, (holder, length) in enumerate(zip(holders, shipment.lengths, strict=True)):
-            if is_chief and length >= 0:
-                spec = tf.TensorSpec([2 if isinstance(holder, KeyedSpan) else 1, length], tf.int64)
-                fingerprints[at] = files.read(folder, f"shipment{number}", str(at), spec).numpy()
+        fingerprints = {}
+        if is_chief:
+            with files.opened(folder, f"shipment{number}") as bundle:
+                for at, length in enumerate(shipment.lengths):
+                    if length >= 0:
+                        is_keyed = isinstance(loaded[shipment.keys[at]], KeyedSpan)
+                        spec = tf.TensorSpec([2 if is_keyed else 1, length], tf.int64)
+                        fingerprints[at] = bundle.read(str(at), spec).numpy()
         records.append(Record(shipment, weights, fingerprints))
     return records
 

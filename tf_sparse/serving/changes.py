@@ -13,9 +13,10 @@ import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.ops.host import HOST
-from tf_sparse.saving import files, nans, shipments
+from tf_sparse.saving import files, history, nans, shipments
 from tf_sparse.saving.contents import Holder, arrays_of, check_built, transport_of
 from tf_sparse.saving.manifest import ShippedArray
+from tf_sparse.saving.optimizers import StepWatch
 from tf_sparse.saving.shipments import Record, identity_of
 from tf_sparse.serving import change_file, encodings, shipping
 from tf_sparse.serving.sources import Source
@@ -24,6 +25,7 @@ from tf_sparse.storage import fingerprints, turns
 from tf_sparse.storage.keyed_span import KeyedSpan
 from tf_sparse.storage.row_span import TableSpan
 
+_NOT_WRITTEN = "No change file was written."
 # Models with tables take turns by those.
 _WITHOUT_TABLES = threading.RLock()
 
@@ -57,6 +59,8 @@ def export_changes(model: keras.Model, path: str | os.PathLike[str]) -> int:
         processes.wait_for_all()  # which has a time limit, unlike `together`
         with processes.together():
             turns.require_whole(arrays, "shipped")
+            history.require_loaded_whole(model.variables, "shipped")
+            watch = StepWatch(model, [])
             old, holders = shipping.resume(model, processes.is_chief)
             if processes.is_chief:
                 change_file.check_free_to_write(path, old.shipment)
@@ -64,6 +68,8 @@ def export_changes(model: keras.Model, path: str | os.PathLike[str]) -> int:
         number = processes.integers([old.shipment.number + 1])[0][0]
         new = old._replace(fingerprints={})
         entries = _entries(model, holders, old, new, processes)
+        with processes.together():
+            watch.check("shipped", _NOT_WRITTEN)
         header = old.shipment.export, number, old.shipment.checksum
         for name, value in zip(change_file.HEADER, header, strict=False):
             entries[name] = np.array(value, np.int64)
@@ -137,7 +143,7 @@ def _entries(
             entries[change_file.table_entry(index, field)] = values
     with processes.together():
         for position, values in weights.items():
-            nans.refuse(holders[position].path, values, None, "No change file was written.")
+            nans.refuse(holders[position].path, values, None, _NOT_WRITTEN)
             stored = change_file.stored_dtype(tf.as_dtype(values.dtype)).as_numpy_dtype
             entries[change_file.weight_entry(position)] = values.view(stored)
     return entries

@@ -65,8 +65,9 @@ def take(span: TableSpan, add_up: AddUp, wanted: bool) -> np.ndarray:
     """Every process must call this, and hashes its own shards. One that has `wanted` gets all."""
     if isinstance(span, KeyedSpan):
         shards = span.owners
-        own = {shard: _of_keyed_shard(span, shard) for shard in span.local_shards}
-        sizes = add_up(tf.constant([own[s].shape[1] if s in own else 0 for s in shards], tf.int64))
+        hashed = {shard: _of_keyed_shard(span, shard) for shard in span.local_shards}
+        lengths = [hashed[shard].shape[1] if shard in hashed else 0 for shard in shards]
+        sizes = add_up(tf.constant(lengths, tf.int64))
         # The shards take turns, so that a key keeps its column when another shard grows.
         ways = len(shards)
         columns = [range(i, ways * size, ways) for i, size in enumerate(sizes.numpy().tolist())]
@@ -75,17 +76,17 @@ def take(span: TableSpan, add_up: AddUp, wanted: bool) -> np.ndarray:
         shards = range(span.section.partition.shards)
         columns = [span.section.partition.rows_of(shard) for shard in shards]
         local = (shard for shard in shards if shard in span.array.variables)
-        own = {shard: _of_shard(span, shard, len(columns[shard]))[None] for shard in local}
+        hashed = {shard: _of_shard(span, shard, len(columns[shard]))[None] for shard in local}
         shape = 1, span.shape[0]
     spread = span.array.devices.spans_processes
     if len(shards) == 1 and not spread:
-        return own[shards[0]]
+        return hashed[shards[0]]
     result = np.zeros(shape if wanted else (shape[0], 0), np.int64)
     for shard, targets in zip(shards, columns, strict=True):
         for piece in pieces(len(targets), shape[0]):
             part = np.zeros([shape[0], len(piece)], np.int64)
-            if shard in own:
-                part = own[shard][:, piece.start : piece.stop]
+            if shard in hashed:
+                part = hashed[shard][:, piece.start : piece.stop]
             if spread:
                 part = add_up(tf.constant(part)).numpy()
             if wanted:
@@ -105,8 +106,8 @@ def changed_keys(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarr
     """
     common = min(old.shape[1], new.shape[1])
     moved = np.flatnonzero((old[:, :common] != new[:, :common]).any(0))
-    old, new = (np.concatenate([own[:, moved], own[:, common:]], 1) for own in (old, new))
-    old, new = (own[:, own[0] != 0] for own in (old, new))
+    old, new = (np.concatenate([side[:, moved], side[:, common:]], 1) for side in (old, new))
+    old, new = (side[:, side[0] != 0] for side in (old, new))
     both, in_old, in_new = np.intersect1d(old[1], new[1], assume_unique=True, return_indices=True)
     same = both[old[0, in_old] == new[0, in_new]]
     changed = np.setdiff1d(new[1], same, assume_unique=True)
