@@ -116,6 +116,7 @@ def test_an_ordinary_checkpoint_is_neither_replaced_nor_deleted(tmp_path, when):
     assert_same_weights(model, mine)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("save_freq", ["epoch", 1, 1000])
 @pytest.mark.parametrize("terminates", [False, True])
 @pytest.mark.parametrize("kind", [DistEmbedding, DynamicEmbedding])

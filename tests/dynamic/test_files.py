@@ -1,5 +1,6 @@
 """Keys and rows stay together in every kind of file."""
 
+import functools
 import json
 
 import dynamic_twins as cases
@@ -41,31 +42,35 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(saved_contents, "PIECE_BYTES", 500)
 
 
-@pytest.mark.parametrize("through", [through_checkpoint, through_weights, through_keras])
-def test_a_resumed_run_ends_bit_for_bit(tmp_path, through):
+def accumulating():
+    options = {"gradient_accumulation_steps": 5, "clipnorm": 1.0, "use_ema": True}
+    rules = {"capacity": 56, "min_count": 2, "ttl": 3, "eviction": "lfu", "num_shards": 2}
+    optimizer = lambda: tf_sparse.SparseAdam(0.02, **options)  # noqa: E731
+    return cases.build(optimizer, table_dtype="bfloat16", **rules)
+
+
+def test_a_resumed_run_ends_bit_for_bit(tmp_path):
     """It stops in the middle of an accumulated update."""
-
-    def make():
-        options = {"gradient_accumulation_steps": 5, "clipnorm": 1.0, "use_ema": True}
-        rules = {"capacity": 56, "min_count": 2, "ttl": 3, "eviction": "lfu", "num_shards": 2}
-        optimizer = lambda: tf_sparse.SparseAdam(0.02, **options)  # noqa: E731
-        return cases.build(optimizer, table_dtype="bfloat16", **rules)
-
-    model = train_on(train_on(make(), 0), 1)
-    resumed = through(model, make, tmp_path)
+    model = train_on(train_on(accumulating(), 0), 1)
+    routes = through_checkpoint, through_weights, through_keras
+    resumed = {route.__name__: route(model, accumulating, tmp_path) for route in routes}
     for day in (2, 3):
-        np.testing.assert_equal(*(contents(train_on(own, day)) for own in (model, resumed)))
+        expected = contents(train_on(model, day))
+        for route, other in resumed.items():
+            np.testing.assert_equal(contents(train_on(other, day)), expected, route)
     assert all(stats["evicted"] for stats in contents(model)[2][:3])
 
 
-@pytest.mark.parametrize("through", [through_checkpoint, through_weights])
-def test_training_goes_on_under_another_sharding_and_capacity(tmp_path, through):
+def test_training_goes_on_under_another_sharding_and_capacity(tmp_path):
     model = train_on(churning(capacity=300, num_shards=2), 0)
-    other = through(model, lambda: churning(mirrored(2), capacity=400, num_shards=3), tmp_path)
-    np.testing.assert_equal(contents(other), contents(model))
-    (keys, rows, stats), (*ours, our_stats) = (contents(train_on(m, 1)) for m in (model, other))
-    assert our_stats == stats
-    twins.assert_alike(ours[0] + ours[1], keys + rows)
+    make = functools.partial(churning, mirrored(2), capacity=400, num_shards=3)
+    others = [through(model, make, tmp_path) for through in (through_checkpoint, through_weights)]
+    np.testing.assert_equal([contents(other) for other in others], [contents(model)] * 2)
+    keys, rows, stats = contents(train_on(model, 1))
+    for other in others:
+        other_keys, other_rows, other_stats = contents(train_on(other, 1))
+        assert other_stats == stats
+        twins.assert_alike(other_keys + other_rows, keys + rows)
 
 
 def lone(capacity, initializer="uniform", kind=tf_sparse.DynamicEmbedding, width=2, **options):

@@ -55,7 +55,7 @@ def edited(text, chance):
 
 
 def values(model):
-    return [v.numpy().tobytes() for v in (*model.weights, *model.optimizer.variables)]
+    return [v.value.numpy().tobytes() for v in (*model.weights, *model.optimizer.variables)]
 
 
 def fill(model):
@@ -63,6 +63,7 @@ def fill(model):
         variable.value.assign(tf.cast(tf.fill(variable.shape, 7), variable.dtype))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("version", ["1", "2"])
 @pytest.mark.parametrize(
     ("folder", "make"), [("", model_for_formats), ("collection", collection_for_formats)]

@@ -66,6 +66,7 @@ def assert_resumes(route, optimizer, saved_as, loaded_as, path):
     assert int(resumed.optimizer.iterations) == int(model.optimizer.iterations)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize(
     "route",
@@ -76,6 +77,7 @@ def test_resumed_run_equals_uninterrupted_run(route, optimizer, tmp_path):
     assert_resumes(route, optimizer, MOD, RANGE, tmp_path)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("saved_as", "loaded_as"),
     [({}, {}), ({}, {"num_shards": 5}), ({"partition": [3, 9]}, {})],
