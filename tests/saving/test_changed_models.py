@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from epochs import fit
-from helpers import ROWS, model_for_formats, small_model
+from helpers import ROWS, model_for_formats, slices, small_model
 
 import tf_sparse
 from tf_sparse import DistEmbedding, SparseAdam, Table, load_checkpoint, save_checkpoint
@@ -432,7 +432,7 @@ def test_a_layer_is_renamed_by_way_of_no_name(tmp_path):
         (model := side_by_side((9, name))).compile(tf_sparse.SparseAdagrad(), "mse")
         return model
 
-    (old := build("city")).optimizer.apply([tf.ones((9, 2))], old.weights)
+    (old := build("city")).optimizer.apply([slices([1], [[1, 2]])], old.weights)
     save_checkpoint(old, tmp_path)
     for name in (None, "town"):
         load_checkpoint(new := build(name), tmp_path)

@@ -67,7 +67,7 @@ class Filling:
             self._build()
             self.contents = contents.contents_of(model, self.considered)
         self._match_state()
-        self.unclaimed = None
+        self.unclaimed: Unclaimed | None = None
         if given != [] and not matching.skip_mismatch:
             self._tell_of_the_rest(was_given=given is not None)
 

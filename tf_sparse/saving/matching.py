@@ -53,7 +53,8 @@ class Matching:
             self._match_group(saved_rest[table], rest[table], by_name=False)
         self._match_group(saved_rest[None], rest[None], by_name=False)
         for array in current:
-            if array.key in other_ids and self.sources.pop(array.key, None):
+            if array.key in other_ids and array.key in self.sources:
+                del self.sources[array.key]
                 self.reasons[array.key] = change = other_ids[array.key]
                 problem = f"{change}, so old ids would read other rows of '{array.full_name}'."
                 self._add_problem(problem, _FOR_IDS)

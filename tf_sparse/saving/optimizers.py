@@ -23,7 +23,7 @@ class Found(NamedTuple):
 
 def known_to(model: keras.Model) -> list[Found]:
     """Returns those that the model holds, and then those that have trained its tables."""
-    found = []
+    found: list[Found] = []
     for layer, names in named_layers(model):
         owner = names if names or layer is model else ["<layer>"]
         for attribute, value in list(vars(layer).items()):
