@@ -197,6 +197,7 @@ def collection(shape, ragged=False, **options):
     return keras.Model(inputs, tf_sparse.DistEmbeddingCollection(tables)(inputs))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "options",
     [

@@ -111,6 +111,7 @@ def ops_in(folder):
     return {node.op for f in graph.graph_def.library.function for node in f.node_def}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", OURS)
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_tensorflows_own_save_serves_or_names_the_remedy(tmp_path, kind, replicas):
@@ -226,6 +227,20 @@ def test_a_write_from_another_thread_waits_for_the_export(tmp_path, monkeypatch)
     writer.join()
     assert len(encode) == 2 and not layer.get_table().any()
     assert Session(tmp_path).run("predict", {"id": np.arange(8)})["output_0"].all()
+
+
+def test_a_stock_step_during_the_export_is_noticed(tmp_path, monkeypatch):
+    model = lookup_in(tf_sparse.DistEmbedding(8, 2))
+    optimizer, encode = keras.optimizers.SGD(), sources.encode_checked
+
+    def step_and_encode(*arguments):
+        optimizer.apply([tf.ones([8, 2])], model.trainable_weights)
+        return encode(*arguments)
+
+    monkeypatch.setattr(sources, "encode_checked", step_and_encode)
+    with pytest.raises(RuntimeError, match=r"trained the model .* while it was being exported"):
+        tf_sparse.export(model, tmp_path, table_dtype="float16")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_half_written_table_is_not_exported(tmp_path):

@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import keras
 
 from tf_sparse.saving import shipments
 from tf_sparse.saving.contents import arrays_of, check_built, transport_of
+from tf_sparse.saving.history import require_loaded_whole
+from tf_sparse.saving.optimizers import StepWatch, known_to
 from tf_sparse.serving import draft, shipping, update
 from tf_sparse.serving import endpoints as endpoint_rules
 from tf_sparse.serving.archive import Archive
 from tf_sparse.serving.report import ExportReport
+from tf_sparse.serving.sources import NOTHING_WRITTEN
 from tf_sparse.serving.tables import ServedTables, TableDtype, sources_of
 from tf_sparse.storage import turns
 from tf_sparse.storage.row_span import TableSpan
@@ -72,12 +74,14 @@ def export(
         transport.finish_steps()
         with processes.together():
             turns.require_whole(arrays, "exported")
+            require_loaded_whole(model.variables, "exported")
+            watch = StepWatch(model, known_to(model))
             tables.check_names(sources_of(model))
             if updatable:
                 shipping.check_can_begin(model, tables.arrays)
         try:
             reports = [report for array in tables.arrays for report in array.fill()]
-            _write(model, archive, tables, directory, updatable)
+            _write(model, archive, tables, directory, updatable, watch)
         finally:
             for array in tables.arrays:
                 array.release()
@@ -90,11 +94,16 @@ def _write(
     tables: ServedTables,
     directory: str,
     updatable: bool,
+    watch: StepWatch,
 ) -> None:
     """Writes the filled tables. An updatable export begins a series of change files."""
     transport = transport_of(model)
     processes = transport.processes
     record = shipping.begin(model, tables.arrays, processes) if updatable else None
+
+    def write(folder: str) -> None:
+        archive.write(folder, transport.save_options())
+        watch.check("exported", NOTHING_WRITTEN)
 
     def keep_record() -> None:
         if record:
@@ -110,7 +119,6 @@ def _write(
                 weights = {at: w.value for at, w in holders if not isinstance(w, TableSpan)}
                 function = update.endpoint(record.shipment.export, history, tables.arrays, weights)
                 archive.add_update(function, history)
-            write = partial(archive.write, options=transport.save_options())
             draft.publish(directory, write, on_arrival=keep_record)
     if not processes.is_chief:
         keep_record()
