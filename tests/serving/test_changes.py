@@ -21,6 +21,7 @@ from shipped import around, holds, rows_of, server_of, train
 
 import tf_sparse
 from tf_sparse import DistEmbedding, DynamicEmbedding, export_changes
+from tf_sparse.saving import shipments
 from tf_sparse.saving.contents import arrays_of
 from tf_sparse.serving import change_file, changes
 from tf_sparse.serving.sources import Source
@@ -370,6 +371,26 @@ def test_no_checkpoint_holds_a_deleted_key_once_its_series_is_over(tmp_path, nam
     assert not is_saved(new)
     export_changes(old, tmp_path / "1.npz")
     assert not is_saved(old)
+
+
+def test_a_finished_series_that_an_earlier_version_saved_ends_on_loading(tmp_path, monkeypatch):
+    def build():
+        layers = DynamicEmbedding(9, 1, name="users"), keras.layers.Dense(1)
+        return around(*layers, name="ranker"), layers[0]
+
+    (model, users), key = build(), np.int64(0x1122334455667788)
+    users.set_rows([key], [[1]])
+    server_of(around(users, name="ranker"), tmp_path)
+    users.reset_rows([key])
+    with monkeypatch.context() as patch:
+        patch.setattr(shipments, "_succeeds", lambda *_: False)
+        server_of(model, tmp_path)
+    tf_sparse.save_checkpoint(model, tmp_path / "checkpoint")
+    assert holds(tmp_path / "checkpoint", key)
+    tf_sparse.load_checkpoint(model := build()[0], tmp_path / "checkpoint")
+    tf_sparse.save_checkpoint(model, tmp_path / "checkpoint")
+    assert not holds(tmp_path / "checkpoint", key)
+    assert export_changes(model, tmp_path / "1.npz") == 1
 
 
 def test_a_new_export_leaves_the_series_of_another_model_on_its_weights_alone(tmp_path):

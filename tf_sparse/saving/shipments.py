@@ -169,17 +169,13 @@ def read(
     return records
 
 
-def adopt(
-    records: Iterable[Record], model: keras.Model | None = None, saved_weights: int = 0
-) -> None:
+def adopt(records: Iterable[Record], model: keras.Model, saved_weights: int) -> None:
     """Keeps loaded records, unless later ones are known: a load does not take a server back.
 
     `model` has loaded them, from a checkpoint with so many `saved_weights`.
     """
     loaded = [
-        record._replace(heir=weakref.ref(model))
-        if model is not None and len(record.weights) == saved_weights
-        else record
+        record._replace(heir=weakref.ref(model)) if len(record.weights) == saved_weights else record
         for record in records
     ]
     others = [known for known in all_records() if all(known.key != r.key for r in loaded)]

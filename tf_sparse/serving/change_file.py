@@ -129,7 +129,7 @@ class _Stream(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def drafted(path: str, entries: Mapping[str, np.ndarray]) -> Iterator[str]:
+def drafted(path: str, entries: Mapping[str, Any]) -> Iterator[str]:
     """Writes the file beside its path, and yields where. It is deleted unless it is moved."""
     folder, name = os.path.split(path)
     draft = gfile.join(folder, f".{name}.tf_sparse-draft")
