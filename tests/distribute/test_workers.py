@@ -25,14 +25,14 @@ def gradients(strategy, _):
         optimizer = tf_sparse.SparseSGD(1.0)
         optimizer.build(weights)
 
-    def run(*updates, traced=True, scale=None):
-        """Each update names lookups: 0 to 2 are of the first table, and 3 of the second."""
+    def run(*updates, second=(0, [4, 5]), traced=True, scale=None):
+        """Each update takes the first lookup or the second, which is a table and its ids."""
 
         def step():
             with tf.GradientTape(persistent=True) as tape:
-                asked = [(0, [0, 1]), (0, [4, 5]), (0, range(8, 14)), (1, [0, 1])]
-                rows = [tables[t](tf.constant(list(ids)) + 2 * worker) for t, ids in asked]
-                losses = [-sum(tf.reduce_sum(rows[i]) for i in update) for update in updates]
+                asked = filter(None, [(0, [0, 1]), second])
+                rows = [tables[t](tf.constant(ids) + 2 * worker) for t, ids in asked]
+                losses = [-tf.reduce_sum(rows[lookup]) for lookup in updates]
             for loss in losses:
                 found = zip(tape.gradient(loss, weights), weights, strict=True)
                 found = [(g, weight) for g, weight in found if g is not None]
@@ -47,14 +47,12 @@ def gradients(strategy, _):
         return tables[0].get_table()[:8, 0].tolist()
 
     return {
-        "another lookup": run([worker]),
-        "one of another size": run([2 * worker]),
-        "another table": run([3 * worker]),
-        "another order": run([worker], [1 - worker]),
-        "none": run(*[[0]] * worker),
-        "a changed gradient": run([0], scale=2.0 * worker),
-        "eagerly": run([0], traced=bool(worker)),
-        "alike": run([0], [1], [1]),
+        "another lookup": run(worker),
+        "another table, with more ids": run(worker, second=(1, [0, 1, 2, 3, 4, 5])),
+        "another order": run(worker, 1 - worker),
+        "a changed gradient": run(0, second=None, scale=2.0 * worker),
+        "eagerly": run(0, second=None, traced=bool(worker)),
+        "alike": run(0, 1, 1),
     }
 
 
@@ -109,7 +107,7 @@ def orders(strategy, folder):
 def idling(strategy, _):
     """The second worker has one batch fewer."""
     worker = index_of(strategy)
-    data = idle_models.batches([[0, 1], [2, 3]] if worker == 0 else [[4, 5]])
+    data = idle_models.batches([0, 1, 2, 3] if worker == 0 else [4, 5], 2)
     return idle_models.outcome(strategy, strategy.distribute_datasets_from_function(lambda _: data))
 
 

@@ -30,8 +30,10 @@ class Model(keras.Model):
         return {**super().test_step(data), "plain": tf.reduce_mean(tf.cast(data, tf.float32))}
 
 
-def batches(lists):
-    return tf.data.Dataset.from_tensor_slices(tf.reshape(lists, [-1])).batch(len(lists[0]))
+def batches(ids, size):
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return tf.data.Dataset.from_tensor_slices(list(ids)).batch(size).with_options(options)
 
 
 def outcome(strategy, data, **options):

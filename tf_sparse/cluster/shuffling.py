@@ -36,6 +36,7 @@ _OPS = {
     "RandomDatasetV2": _Inputs(0, 2),
 }
 _TENSOR_SHUFFLE = "RandomShuffle"  # which has its seeds in attributes
+_MAX_GRAPH_BYTES = 2**31 - 1
 _REFUSAL = (
     "The workers shuffle this dataset differently before they divide it, so some examples would be "
     "trained twice and others never. It cannot be seeded for you, because {}. Give every "
@@ -127,10 +128,17 @@ def _graph_of(variant: tf.Tensor) -> Any:
     return graph if graph.node else None
 
 
+def _bytes_in(dataset: tf.data.Dataset) -> int:
+    """Counts the arrays that it holds. TensorFlow would copy them thrice before it gave up."""
+    held = tf.nest.flatten([list(vars(stage).values()) for stage in datasets.stages(dataset)])
+    tensors = {id(one): one for one in held if isinstance(one, tf.Tensor)}.values()
+    return sum(one.shape.num_elements() * one.dtype.size for one in tensors)
+
+
 def _seeded(dataset: tf.data.Dataset, seed: int) -> tf.data.Dataset | None:
     """Returns a copy whose shuffles take their seeds from this one, or None if there is none."""
     variant = tf.data.experimental.to_variant(dataset)
-    if (graph := _graph_of(variant)) is None:
+    if _bytes_in(dataset) > _MAX_GRAPH_BYTES or (graph := _graph_of(variant)) is None:
         return None
     _set_seeds(graph.node, seed, in_function=False)
     for function in graph.library.function:

@@ -63,8 +63,9 @@ class ServerTransport(Transport):
             _checked.add(strategy)
         cluster, devices = cluster_of(strategy), _devices_of(strategy, "ps")
         chief = cluster.task_address("chief", 0) if "chief" in cluster.jobs else None
-        for device in devices if chief else ():
-            ShardList.of(chief, device)  # before this chief allocates anything
+        if chief:
+            for device in devices:
+                ShardList.of(chief, device)  # before this chief allocates anything
         servers = _Servers(devices, beside_distributed_variables=True, chief=chief)
         super().__init__(strategy, servers)
         self._strategy = strategy
