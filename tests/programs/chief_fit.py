@@ -72,6 +72,7 @@ def test_synchronous_fit_matches_its_twin(cluster, tmp_path, monkeypatch, build,
 
     rows = (BATCH * np.array(order, int)[:, None] + np.arange(BATCH)).ravel()
     seen = keras.tree.map_structure(lambda column: column[rows], data)
+    twin.run_eagerly = True  # its few steps take less time than tracing would
     twin.fit(*seen, 2 * BATCH, shuffle=False, verbose=0)
     expected = twin(data[0])
     twins.assert_alike([model(data[0])], [expected])
@@ -101,6 +102,7 @@ def test_dynamic_tables_match_their_twin(cluster, tmp_path, grads_to_wait):
     trainer.fit(lambda _: tf.data.Dataset.from_tensors(batch).repeat(), 1, 6, verbose=0)
     twin = dynamic_twins.twin(optimizer, loss="mse")
     ids, labels = (np.tile(own, (grads_to_wait, 1)) for own in dynamic_twins.data(dynamic=False))
+    twin.run_eagerly = True
     twin.fit(ids, labels, len(ids), 6 // grads_to_wait, verbose=0)
     twins.assert_alike(dynamic_twins.outcome(model), dynamic_twins.outcome(twin, False), 1e-6)
 
@@ -140,8 +142,10 @@ def test_a_push_counts_keys_only_if_it_is_applied(cluster):
     with pytest.raises(tf.errors.InvalidArgumentError, match="capacity"):
         push(list(range(20)), 2)
     assert (layer.keys().tolist(), layer.stats()["waiting"]) == ([-1, 5], 1)
+    assert not layer.get_rows([-1, 5]).any()  # the update that admits a key gives it no step
+    assert push([-1, 5, 5], 2)
     assert layer.get_rows([-1, 5, 7])[:, 0].tolist() == [-1, -2, 0]
-    for version in range(2, 12):
+    for version in range(3, 13):
         assert push([version * 100] * 2, version)
     assert layer.stats()["evicted"] >= 4
 

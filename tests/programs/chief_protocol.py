@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import slices
+from sampling import EVERY_CASE
 
 import tf_sparse
 from tf_sparse.distribute import ParameterServerTrainer
@@ -141,8 +142,9 @@ def test_a_bad_push_changes_nothing_anywhere(cluster, grads_to_wait):
 
 
 @pytest.mark.parametrize("constraint", [None, keras.constraints.NonNeg()], ids=["free", "in turn"])
-def test_a_thousand_concurrent_pushes_add_up(cluster, constraint):
+def test_concurrent_pushes_add_up(cluster, constraint):
     """The constraint reads and writes outside the update's own op, and so needs the lock."""
+    count = 1000 if EVERY_CASE else 100
     _, model = trainer_of(cluster)
     model.vector.constraint = constraint
     with cluster.strategy.scope():
@@ -157,12 +159,12 @@ def test_a_thousand_concurrent_pushes_add_up(cluster, constraint):
         return version, *trainer.push(tape.gradient(loss, model.trainable_weights), version)
 
     coordinator = tf.distribute.coordinator.ClusterCoordinator(cluster.strategy)
-    answers = coordinator.fetch([coordinator.schedule(step) for _ in range(1000)])
+    answers = coordinator.fetch([coordinator.schedule(step) for _ in range(count)])
     read, accepted, versions = np.transpose(answers)
-    assert accepted.all() and sorted(versions) == list(range(1, 1001))
+    assert accepted.all() and sorted(versions) == list(range(1, count + 1))
     assert np.any(versions - read > 1), "no two pushes overlapped"
-    assert model.state() == ([2000, 0, 0, 1000, 0, 1000], [4000, 4000])
-    assert (trainer.version, model.scalar.numpy()) == (1000, 1000)
+    assert model.state() == ([2 * count, 0, 0, count, 0, count], [4 * count] * 2)
+    assert (trainer.version, model.scalar.numpy()) == (count, count)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

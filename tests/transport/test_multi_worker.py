@@ -18,6 +18,7 @@ import twins
 import two_towers
 from clusters import LIMIT, results
 from helpers import fit, mirrored, run_python, small_model, whole_weights, write_ratings
+from sampling import EVERY_CASE
 from twins import trained_twin, twin
 
 import tf_sparse
@@ -298,9 +299,10 @@ def test_example(tmp_path):
 def test_dynamic_tables(tmp_path):
     lone = dynamic_twins.train_on(dynamic_twins.churning(num_shards=3), 0)
     tf_sparse.save_checkpoint(lone, tmp_path / "dynamic")
-    scenarios = [f"dynamic:{optimizer}" for optimizer in dynamic_twins.OPTIMIZERS]
+    optimizers = list(dynamic_twins.OPTIMIZERS) if EVERY_CASE else ["adagrad"]
+    scenarios = [f"dynamic:{optimizer}" for optimizer in optimizers]
     workers = results(tmp_path, 2, "plain", *scenarios, "dynamic_files:", "ships:")
-    for optimizer, scenario in zip(dynamic_twins.OPTIMIZERS, scenarios, strict=True):
+    for optimizer, scenario in zip(optimizers, scenarios, strict=True):
         twins.assert_alike(workers[0][scenario], dynamic_twins.trained_twin(optimizer), 1e-6)
         twins.assert_alike(workers[1][scenario], workers[0][scenario], 0)
 
