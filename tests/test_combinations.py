@@ -35,7 +35,7 @@ class History:
 
     def __init__(self, number, folder):
         self.random = np.random.default_rng(number)
-        self.combination = combination = draw(self.random)
+        self.combination = combination = draw(self.random, traced=number % 3 == 0)
         print(combination)
         self.specs, self.tables = combination.specs, range(len(combination.specs))
         self.halves = [table for table in self.tables if self.specs[table].dtype != "float32"]
@@ -175,7 +175,7 @@ class History:
             self.plain = courses[0][1]
         else:
             self.load(result)
-            calls = int(self.product.optimizer.step_counter())
+            calls = int(self.product.optimizer.step_counter().numpy())
             (self.plain,) = [then for then, _ in courses if then.calls == calls]
 
     def forget_apart(self):

@@ -45,7 +45,7 @@ def exact_rows(random, count, width):
     return random.integers(-32, 33, (count, width)) / 64
 
 
-def draw(random):
+def draw(random, traced):
     specs = []
     for name in ("first", "second", "third")[: random.integers(2, 4)]:
         # Tables that are alike share a stack.
@@ -75,7 +75,7 @@ def draw(random):
     ):
         options |= pick(random, *choices) if random.random() < 0.35 else {}
     rate = 0.02 if kind == "sgd" else 0.1
-    return Combination(specs, random.random() < 0.6, random.random() < 0.3, kind, rate, options)
+    return Combination(specs, random.random() < 0.6, traced, kind, rate, options)
 
 
 def draw_batch(random, spec, limit=ROWS):
