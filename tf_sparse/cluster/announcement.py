@@ -7,6 +7,7 @@ it runs, so the lookup's own header can say what is to come, and the workers com
 """
 
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
 
@@ -27,8 +28,11 @@ class Announcement:
     def __init__(self, host: str) -> None:
         self._host, self._number, self._handle = host, 0, None
         if not tf.executing_eagerly():
+            # In this thread, `tf.function` would take the variable for one of the user's.
+            with ThreadPoolExecutor(1) as thread:
+                made = thread.submit(create_plainly, lambda: tf.Variable(0, trainable=False), host)
             # A graph keeps a handle alive, but would hold the variable itself only weakly.
-            self._handle = create_plainly(lambda: tf.Variable(0, trainable=False).handle, host)
+            self._handle = made.result().handle
 
     def read(self) -> int | tf.Tensor:
         if self._handle is None:
