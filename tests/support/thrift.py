@@ -5,7 +5,6 @@ import gc
 from unittest import mock
 
 import tensorflow as tf
-from tensorflow.python.util import tf_stack
 
 
 def apply():
@@ -13,10 +12,6 @@ def apply():
     # Tracing makes millions of objects. Searching them for cycles would take a third of the time.
     gc.set_threshold(100_000, 20, 20)
     gc.freeze()
-
-    # TensorFlow walks the Python stack for each op that it traces, to quote it in errors.
-    stack = tf_stack.extract_stack()
-    tf_stack.extract_stack = lambda stacklevel=1: stack
 
     tf.data.Options = _options_without_autotuning
 

@@ -29,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize(
     ("count", "setup", "chief", "cases"),
     [
-        (2, "subclass", True, twins.CASES),
+        (2, "subclass", True, twins.CASES if EVERY_CASE else ["adagrad"]),
         (3, "plain", False, ["adam"]),
         (2, "two_devices", False, ["sgd"]),
     ],
