@@ -162,8 +162,10 @@ struct Ftrl {
   static constexpr RowState kRowState = RowState::kNone;
   static constexpr int kHyperparameters = 5;
   // A linear term of exactly this value marks a weight that FTRL did not compute. It stands for the
-  // term with which a zero gradient would leave the weight as it is, which depends on the rate of
-  // the weight's next step. The mark is stored in users' files and must not change.
+  // term with which a zero gradient would leave the weight as it is, at the rate of its next step.
+  // After that step the negated mark stands for the term that gives the weight, until that is 0. A
+  // stored term would scale the whole weight with each change of the rate, as in a warm-up.
+  // The marks are in users' files and must not change.
   static constexpr float kGiven = 0x1p-100f;
 
   Ftrl(double learning_rate, const double* hyper)
@@ -190,16 +192,20 @@ struct Ftrl {
     const V zero{}, before = Power(state[0]), after = Power(state[0] = state[0] + g * g);
     const V divisor = after * inverse_rate + damping;
     const V z = state[1] + (g + w * shrinkage - (after - before) * inverse_rate * w);
-    if (!AnyEqual(state[1], kGiven)) {
+    const V size = Max(state[1], zero - state[1]);
+    if (!AnyEqual(size, kGiven)) {
       w = WeightOf(state[1] = z, divisor);
       return;
     }
     const V signed_l1 = WhereEqual(Max(zero, w), 0, WhereEqual(w, 0, zero, zero + -l1), zero + l1);
-    const V started = WhereEqual(state[1], kGiven, g - w * divisor - signed_l1, z);
-    // With a divisor of 0 no linear term gives the weight, so a marked one stays marked.
-    const V mark = WhereEqual(divisor, 0, state[1], zero);
-    w = WhereEqual(mark, kGiven, w, WeightOf(started, divisor));
-    state[1] = WhereEqual(mark, kGiven, mark, started);
+    const V pull = WhereEqual(state[1], kGiven, g, g + w * shrinkage);
+    const V term = WhereEqual(size, kGiven, pull - w * divisor - signed_l1, z);
+    const V moved = WeightOf(term, divisor);
+    const V stored = WhereEqual(size, kGiven, WhereEqual(moved, 0, term, zero + -kGiven), z);
+    // With a divisor of 0 no linear term gives the weight, so a marked one stays as it is.
+    const V stays = WhereEqual(divisor, 0, size, zero);
+    w = WhereEqual(stays, kGiven, w, moved);
+    state[1] = WhereEqual(stays, kGiven, state[1], stored);
   }
 
   float inverse_rate, exponent, l1, shrinkage, damping;

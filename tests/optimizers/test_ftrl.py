@@ -116,6 +116,30 @@ def test_given_rows_take_the_step_of_the_formula_at_that_steps_rate(dtype):
 
 
 @BACK_ENDS
+def test_a_changing_rate_does_not_scale_given_rows(dtype):
+    layer = DistEmbedding(4, 11, weights=GIVEN, dtype=dtype)
+    optimizer = SparseFtrl(l1_regularization_strength=0.3, l2_regularization_strength=0.2)
+    for rate in (0.001, 0.5, 0.01):
+        optimizer.learning_rate = rate
+        np.testing.assert_allclose(train(layer, optimizer), GIVEN, atol=1e-6)
+
+
+@BACK_ENDS
+def test_at_one_rate_given_rows_go_on_as_in_keras_from_their_linear_term(dtype):
+    layer, twin = DistEmbedding(4, 11, weights=GIVEN, dtype=dtype), keras.Variable(GIVEN)
+    optimizer, stock = SparseFtrl(0.5, **PENALTIES), keras.optimizers.Ftrl(0.5, **PENALTIES)
+    stock.build([twin])
+    keeping = -GIVEN * ((0.1**0.5 + 0.5) / 0.5 + 0.4) - np.sign(GIVEN) * 0.3 - 0.2 * GIVEN
+    stock.variables[-1].assign(keeping)
+    zeros = 0
+    for gradient in (0.7, 0.7, 0.3, -0.2, -0.9, -0.9):
+        stock.apply([tf.fill([4, 11], gradient)], [twin])
+        np.testing.assert_allclose(train(layer, optimizer, gradient), twin.numpy(), atol=2e-6)
+        zeros += np.sum(twin.numpy() == 0)
+    assert zeros > 6  # so some weights have passed through 0
+
+
+@BACK_ENDS
 def test_a_given_row_with_no_history_waits_for_its_first_gradient(dtype):
     layer = DistEmbedding(4, 11, weights=GIVEN, dtype=dtype)
     optimizer = SparseFtrl(0.25, initial_accumulator_value=0)

@@ -123,12 +123,13 @@ class PlainModel(Reference):
             self.state[table][_GIVEN][ids] = 1
 
     def ftrl(self, g, w, state, rate):
-        """A row that was given starts from the linear term with which a zero gradient keeps it."""
+        """Until it is 0, a given weight has the linear term with which a zero gradient keeps it."""
         l1, l2 = (self.option(f"{name}_regularization_strength", 0) for name in ("l1", "l2"))
         keeping = -w * (np.sqrt(state[0]) / rate + 2 * l2) - np.sign(w) * l1
         state[1] = np.where(state[_GIVEN], keeping, state[1])
-        state[_GIVEN] = np.zeros_like(w)
-        return super().ftrl(g, w, state, rate)
+        moved = super().ftrl(g, w, state, rate)
+        state[_GIVEN] = state[_GIVEN] * (moved != 0)
+        return moved
 
     def reset_rows(self, table, ids):
         spec = self.specs[table]

@@ -21,7 +21,7 @@ _OPTIONS = (
     "beta",
 )
 
-# The linear term of a weight that was given, until its next step: see kGiven in cc/core/rules.h.
+# The linear term of a weight that was given: see kGiven in cc/core/rules.h.
 _GIVEN = 2.0**-100
 
 
@@ -47,17 +47,19 @@ class FtrlRule:
         rate, n = tf.cast(learning_rate, g.dtype), state[0] + g * g
         before, after = (tf.pow(squares, self.exponent) for squares in (state[0], n))
         divisor = (after + self.beta) / rate + 2 * self.l2
-        given = tf.equal(state[1], _GIVEN)
+        given = tf.equal(tf.abs(state[1]), _GIVEN)
+        pull = tf.where(tf.equal(state[1], _GIVEN), g, g + 2 * self.shrinkage * w)
         z = tf.where(
             given,
-            g - w * divisor - tf.sign(w) * self.l1,
-            state[1] + g + 2 * self.shrinkage * w - (after - before) / rate * w,
+            pull - w * divisor - tf.sign(w) * self.l1,
+            state[1] + pull - (after - before) / rate * w,
         )
         beyond_l1 = tf.clip_by_value(z, -self.l1, self.l1) - z
         computed = beyond_l1 / tf.maximum(divisor, np.finfo("float32").tiny)
         rests = tf.math.is_inf(1 / rate)
         stays = rests | (given & tf.equal(divisor, 0))
-        new_state = [tf.where(rests, state[0], n), tf.where(stays, state[1], z)]
+        stored = tf.where(given & tf.not_equal(computed, 0), tf.constant(-_GIVEN, z.dtype), z)
+        new_state = [tf.where(rests, state[0], n), tf.where(stays, state[1], stored)]
         return tf.where(stays, w, computed), new_state
 
 
@@ -78,7 +80,7 @@ class SparseFtrl(SparseOptimizer):
     A weight follows from `z` and `n` alone, so a row from the initializer loses most of its value
     at its first update. A row of one of tf_sparse's layers that was set, loaded without this state
     or trained by an earlier optimizer is kept: it gets the `z` with which a zero gradient would
-    leave it as it is.
+    leave it as it is, whatever the rate.
 
     >>> table = tf.Variable(tf.zeros([3, 1]))
     >>> optimizer = SparseFtrl(0.1, initial_accumulator_value=0, l1_regularization_strength=1.5)
