@@ -102,15 +102,16 @@ def test_only_a_turn_can_be_ended():
             kernels.tf_sparse_end_turn(other)
 
 
-def test_ctrl_c_waits_for_the_end_of_the_block():
-    previous, done = signal.signal(signal.SIGINT, signal.default_int_handler), []
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_waits_for_the_end_of_the_block(number):
+    previous, done = signal.signal(number, signal.default_int_handler), []
     try:
         with pytest.raises(KeyboardInterrupt), turns.uninterrupted(), turns.uninterrupted():
-            signal.raise_signal(signal.SIGINT)
-            done.append(signal.getsignal(signal.SIGINT))
-        assert done and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            signal.raise_signal(number)
+            done.append(True)
+        assert done and signal.getsignal(number) is signal.default_int_handler
     finally:
-        signal.signal(signal.SIGINT, previous)
+        signal.signal(number, previous)
 
 
 def test_only_a_whole_write_makes_a_half_written_table_whole():

@@ -20,6 +20,9 @@ from tf_sparse.storage.sharded_array import ShardedArray
 # The ops that may write a variable and still have outputs.
 _COMPOUND = {"Case", "If", "StatefulPartitionedCall", "While"}
 
+# Ctrl-C is last, so that its handler is put back only once the others are.
+_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
+
 # The thread that has its turn at an array, by the array's number. A traced update is not listed.
 _threads: dict[int, int] = {}
 
@@ -89,19 +92,25 @@ def _may_write(op: tf.Operation) -> bool:
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds a Ctrl-C back until the block ends. Python raises it only in the main thread."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+    """Holds back Python's handlers of Ctrl-C and of a scheduler's signals until the block ends.
+
+    They may raise or save, and run only in the main thread.
+    """
+    if threading.current_thread() is not threading.main_thread():
         yield
         return
-    received: list[FrameType | None] = []
+    handlers = {number: found for number in _SIGNALS if callable(found := signal.getsignal(number))}
+    received: dict[int, FrameType | None] = {}
     try:
-        signal.signal(signal.SIGINT, lambda _, frame: received.append(frame))
+        for number in handlers:
+            signal.signal(number, received.__setitem__)
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            handler(signal.SIGINT, received[0])
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, handler in handlers.items():
+            if number in received:
+                handler(number, received[number])
 
 
 @contextlib.contextmanager
