@@ -37,7 +37,6 @@ def by_graph(layer):
         ({"combiner": "sum", "num_shards": 2}, by_tape, True, 1),
         ({"combiner": "sum"}, by_graph, True, 1),
         ({"dtype": "float64", "num_shards": 2}, by_tape, False, 1),
-        ({"embeddings_regularizer": "l2"}, by_tape, False, 1),
         ({"sharding": "rows"}, by_tape, True, 2),
     ],
 )

@@ -21,7 +21,8 @@ class StackLookup:
     """One call's features of one stack: first as requests, and then as rows.
 
     Our kernels take all the features in one request. In stock ops each has its own, so that a
-    feature which the loss does not use brings no rows into the gradient.
+    feature which the loss does not use brings no rows into the gradient. A regularizer uses every
+    feature's rows, so there they are joined.
     """
 
     def __init__(
@@ -40,7 +41,8 @@ class StackLookup:
                 requests = [kernel_bags.request_for(features, transport.may_raise_alone)]
             else:
                 self._flat = [portable_bags.stack_ids_of(feature, back_end) for feature in features]
-                requests = [Request(flat.ids, flat.conditions, flat.present) for flat in self._flat]
+                groups = [self._flat] if stack.regularizer else [[flat] for flat in self._flat]
+                requests = list(map(portable_bags.joined_request, groups))
         training = _is_being_trained(stack, training)
         self.lookups = [Lookup(stack, r._replace(training=training), back_end) for r in requests]
 
@@ -53,9 +55,9 @@ class StackLookup:
             return outputs[0]
         found = [rows for (rows,) in outputs]
         if penalty:
-            with on_host(back_end.is_ordinary):
-                joined = portable_bags.joined_request(self._flat)
-            penalty.add(joined, tf.concat(found, 0) if len(found) > 1 else found[0], back_end)
+            penalty.add(requests[0], found[0], back_end)
+        if len(found) < len(self._flat):
+            found = tf.split(found[0], tf.stack([tf.size(flat.ids) for flat in self._flat]))
         return list(map(_pooled, self._features, self._flat, found))
 
 

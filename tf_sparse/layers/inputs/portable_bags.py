@@ -17,11 +17,12 @@ _SMALLEST_FLOAT32 = 2.0**-126
 
 
 def joined_request(parts: Sequence[FlatIds]) -> Request:
-    """Returns one request for the ids of several features, without their conditions."""
+    """Returns one request for a row for each id of some features."""
     present = None
     if any(part.present is not None for part in parts):
         present = _joined([_presence(part) for part in parts])
-    return Request(_joined([part.ids for part in parts]), [], present)
+    conditions = [condition for part in parts for condition in part.conditions]
+    return Request(_joined([part.ids for part in parts]), conditions, present)
 
 
 def _joined(vectors: list[tf.Tensor]) -> tf.Tensor:
