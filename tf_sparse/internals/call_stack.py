@@ -18,7 +18,10 @@ from tensorflow.python.data.ops import interleave_op, map_op
 
 T = TypeVar("T")
 
-_PICKING_WORDS = {"concat", "gather", "lookup", "scatter", "segment", "slice", "take"}
+_PICKING_WORDS = {
+    *("concat", "gather", "lookup", "scatter", "segment", "slice", "take"),
+    *("dot", "einsum", "matmul", "matvec", "tensordot"),
+}
 
 
 def _frames() -> Iterator[FrameType]:
@@ -44,7 +47,8 @@ def _callers(kind: type[T]) -> Iterator[T]:
 def calling_optimizers() -> Iterator[keras.Optimizer]:
     """A variable is not told who updates it, nor an optimizer who wraps it.
 
-    This serves only to refuse or warn of a stock class that would train a table wrongly or slowly.
+    A stock class that trains a table wrongly or slowly would go unnoticed, and a checkpoint would
+    lack the optimizer of a custom loop, or its wrapper.
     """
     return _callers(keras.Optimizer)
 
@@ -82,6 +86,11 @@ def running_get_weights() -> tuple[object, keras.Layer] | None:
     return next(((frame, frame.f_locals["self"]) for frame in calls), None)
 
 
+def called_by(owner: object) -> bool:
+    """A sharded store of Keras's calls its own `close` at each change of file, as if at the end."""
+    return any(caller is owner for caller in _callers(type(owner)))
+
+
 def writing_legacy_file() -> bool:
     """Keras's old .h5 format reads variables as NumPy does, and never asks their layer."""
     return any(frame.f_code.co_name == "save_subset_weights_to_hdf5_group" for frame in _frames())
@@ -100,8 +109,9 @@ def drawing_an_image() -> bool:
 def function_that_picks_rows() -> str | None:
     """Names the function of TensorFlow's or Keras's that was called, if it goes by rows' numbers.
 
-    These convert a variable just as a sum does. They would take a shard's row 1 for id 1, and
-    `tf.nn.embedding_lookup` and `tf.concat` take a list of shards for consecutive runs of ids.
+    These convert a variable just as a sum does. They would take a shard's row 1 for id 1, a product
+    would give logits in that order, and `tf.nn.embedding_lookup` and `tf.concat` take a list of
+    shards for consecutive runs of ids.
     """
     name = None
     for frame in _frames():
@@ -114,9 +124,10 @@ def function_that_picks_rows() -> str | None:
 
 
 def calling_models() -> Iterator[keras.Model]:
-    """A strategy is not told whose `fit` runs. This serves only to refuse one that cannot work.
+    """A strategy is not told whose `fit` runs, and so could not refuse one that cannot work.
 
-    Nor is a layer told whose weights are being loaded, which decides if a stock file can be read.
+    Nor is a layer told whose weights are being saved or loaded. That decides which tables must be
+    held still, and whether a stock file can be read.
     """
     return _callers(keras.Model)
 

@@ -13,7 +13,7 @@ from tf_sparse.layers.table_set import TableSet
 from tf_sparse.ops import checks
 from tf_sparse.optimizers import stock_state
 from tf_sparse.storage import given_rows, turns
-from tf_sparse.storage.keyed_span import KeyedSpan
+from tf_sparse.storage.keyed_span import KeyedSpan, warn_of_first_eviction
 from tf_sparse.storage.row_span import TableSpan, pieces
 
 
@@ -30,8 +30,8 @@ def set_table(tables: TableSet, table: str, values: np.ndarray) -> None:
     span = tables.find(table)[1]
     span.check_range(values)
     alone = span.shape == span.array.shape
-    with _turn(tables, span), _writing(span, "set_table", whole=alone), span.given():
-        span.write(values)
+    with _turn(tables, span), _writing(span, "set_table", whole=alone):
+        span.give(values)
 
 
 def get_rows(tables: TableSet, table: str, ids: ArrayLike) -> np.ndarray:
@@ -62,23 +62,24 @@ def set_rows(tables: TableSet, table: str, ids: ArrayLike, rows: ArrayLike) -> N
             with tables.transport.processes.together():
                 _check_storable(span, distinct, tables.options[table].mask_zero)
         with _writing(span, "set_rows"):
-            _write_rows(span, distinct, values[::-1], from_end)
+            evicts = _write_rows(span, distinct, values[::-1], from_end)
+    if evicts and isinstance(span, KeyedSpan):  # only now, since a warning may be raised
+        warn_of_first_eviction(span.eviction_warning, span.table_index, span.index.has_evicted)
 
 
-def _write_rows(span: TableSpan, ids: np.ndarray, values: np.ndarray, places: np.ndarray) -> None:
-    """Gives each of the distinct ids the row of `values` at its place."""
-    record = given_rows.of(span.array)
+def _write_rows(span: TableSpan, ids: np.ndarray, values: np.ndarray, places: np.ndarray) -> bool:
+    """Gives each distinct id the row of `values` at its place. Returns whether that evicts keys."""
+    record, evicts = given_rows.of(span.array), False
     for state in record.followers:
         state.before_rows_change(span.table_index, ids)
     if isinstance(span, KeyedSpan):  # only now, because a new key's average begins with its row
-        span.include(ids)
+        evicts = span.include(ids)
     else:
         record.note_ids(span.table_index, span.shape[0], ids, given=True)
     for piece in pieces(len(ids), *span.shape[1:]):
         part = slice(piece.start, piece.stop)
-        span.write_ids(ids[part], values[places[part]])
-    for state in record.followers:
-        state.start_from_rows(span.table_index, ids)
+        span.write_ids(ids[part], values[places[part]], given=True)
+    return evicts
 
 
 def reset_rows(tables: TableSet, table: str, ids: ArrayLike) -> None:

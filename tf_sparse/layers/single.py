@@ -16,7 +16,6 @@ from tf_sparse.layers.inputs import features as forms
 from tf_sparse.layers.inputs import ids as id_rules
 from tf_sparse.layers.inputs.features import AnyTensor
 from tf_sparse.layers.inputs.masks import mask_of
-from tf_sparse.layers.stock import StockOptions
 from tf_sparse.layers.table import Table
 from tf_sparse.layers.table_set import Stacking
 from tf_sparse.storage import keras_store
@@ -26,7 +25,7 @@ from tf_sparse.storage.layout import Section
 TABLE = "embeddings"
 
 
-class SingleTableLayer(TableLayer, StockOptions):
+class SingleTableLayer(TableLayer):
     def __init__(self, table: Table, wire_dtype: DTypeLike, **kwargs: Any) -> None:
         super().__init__({TABLE: table}, wire_dtype, **kwargs)
         for option in self._table_config():
@@ -54,10 +53,9 @@ class SingleTableLayer(TableLayer, StockOptions):
     def set_rows(self, ids: ArrayLike, rows: ArrayLike) -> None:
         """Overwrites the row of each id, and leaves the optimizer's state as it is.
 
-        FTRL starts from the new rows. A repeated id gets its last row.
-
-        A dynamic table admits the keys that it does not hold,
-        and evicts others if it must. Every worker must call this, with the same arguments.
+        FTRL starts from the weights that change. A repeated id gets its last row. A dynamic table
+        admits the keys that it does not hold, and evicts others if it must. Every worker must call
+        this, with the same arguments.
         """
         rows_of.set_rows(self._built_tables(), TABLE, ids, rows)
 

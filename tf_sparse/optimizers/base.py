@@ -16,7 +16,7 @@ from tf_sparse.optimizers.options.loss_scale import LossScaleOptimizer
 from tf_sparse.optimizers.state import StatefulOptimizer
 from tf_sparse.optimizers.target import Target, is_table
 from tf_sparse.optimizers.writer import Writer, overwrite_with_averages, warn_once
-from tf_sparse.storage import given_rows, turns
+from tf_sparse.storage import training, turns
 from tf_sparse.storage.shard import Weight, name_of, shards_of
 from tf_sparse.transport.stack import stack_of
 from tf_sparse.transport.update import DeliveryOptions, WeightGradient
@@ -95,7 +95,6 @@ class SparseOptimizer(StatefulOptimizer):
         options = DeliveryOptions(
             self.duplicates == "mean", self.compression, self.loss_scale_factor or 1.0
         )
-        _record_training(self, weights)
         transport.deliver(weights, options, writer_of(self).check_and_write)
 
     def finalize_variable_values(self, var_list: Sequence[Weight] | None) -> None:
@@ -152,7 +151,10 @@ def build_once(optimizer: SparseOptimizer, variables: Sequence[Weight]) -> None:
 def gradients_by_weight(
     optimizer: SparseOptimizer, grads: list[Gradient | None], variables: list[Weight]
 ) -> list[WeightGradient[Target]]:
-    """Puts the gradients of a stack's shards together, and leaves out weights that have none."""
+    """Puts the gradients of a stack's shards together, and leaves out weights that have none.
+
+    From then on, the tables that have one count as trained by the optimizer.
+    """
     if len(grads) != len(variables):
         raise ValueError(f"Received {len(grads)} gradients for {len(variables)} variables.")
     build_once(optimizer, variables)
@@ -194,6 +196,9 @@ def gradients_by_weight(
                 )
         targets = [target for shard in shards for target in optimizer._targets(shard)]
         result.append(WeightGradient(weight, own, targets))
+        if stack:
+            training.note_trainer(stack.array, optimizer, state.stacks[stack])
+            state.stacks[stack].take_over()
     return result
 
 
@@ -206,14 +211,3 @@ def _fit_swaps_averages() -> bool:
     given = call_stack.variable_of_fit("callbacks")
     callbacks = keras.tree.flatten(getattr(given, "callbacks", given))
     return any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in callbacks)
-
-
-def _record_training(optimizer: SparseOptimizer, weights: Sequence[WeightGradient[Target]]) -> None:
-    """Tells each table of its optimizer, so that a checkpoint can find that."""
-    trained = optimizer._state.trained
-    for stack in (stack_of(gradient.weight) for gradient in weights):
-        if stack and stack not in trained:
-            *_, outermost = optimizer, *call_stack.calling_optimizers()
-            stack.array.optimizers[outermost] = None
-            given_rows.note_training(stack.array)
-            trained.add(stack)

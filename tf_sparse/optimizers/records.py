@@ -33,7 +33,6 @@ class State:
     arrays: list[keras.Variable] = field(default_factory=list)
     only_ours: list[keras.Variable] = field(default_factory=list)  # arrays that Keras's lack
     stacks: dict[Stack, StackState] = field(default_factory=dict)
-    trained: set[Stack] = field(default_factory=set)  # those that have been given a gradient
     warnings: set[str] = field(default_factory=set)
     pending: weakref.WeakSet[PendingGradients] = field(default_factory=weakref.WeakSet)
 

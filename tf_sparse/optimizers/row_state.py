@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.ops import rows as row_ops
 from tf_sparse.optimizers.options.averaging import MovingAverage
 from tf_sparse.optimizers.target import Slot
 from tf_sparse.storage import given_rows
@@ -23,6 +24,7 @@ class StackState:
     weights: ShardedArray
     arrays: list[tuple[ShardedArray, Slot]] = field(default_factory=list)
     averages: list[MovingAverage] = field(default_factory=list)
+    gave_way: bool = False  # to another optimizer, since this one's last step
 
     def came_with(self, load: object) -> bool:
         return any(given_rows.of(array).last_load == load for array, _ in self.arrays)
@@ -43,9 +45,49 @@ class StackState:
             if slot.given_value is not None:
                 _fill(spans_of(array)[table_index], ids, slot.given_value)
 
+    def start_from_changes(
+        self, variable: tf.Variable, ids: tf.Tensor | None, values: tf.Tensor
+    ) -> None:
+        """Does the same for weights that are about to change, and for those that had no step.
+
+        The others keep their state, such as the evidence for a weight that L1 still holds at zero.
+        """
+        shard = next(index for index, held in self.weights.variables.items() if held is variable)
+        for array, slot in self.arrays:
+            if slot.given_value is not None:
+                state = row_ops.read(array.variables[shard], ids)
+                changes = tf.not_equal(row_ops.read(variable, ids), tf.cast(values, variable.dtype))
+                given = changes | tf.equal(state, slot.initial_value)
+                mark = tf.constant(slot.given_value, state.dtype)
+                row_ops.write(array.variables[shard], ids, tf.where(given, mark, state))
+
+    def give_way(self) -> None:
+        """Takes all rows for given, since the steps of another optimizer will not say which."""
+        self.gave_way = True
+        with tf.init_scope():
+            for index in range(len(self.weights.layout.sections)):
+                self.start_from_rows(index, None)
+
+    def take_over(self) -> None:
+        """Comes before a step. The keys that another optimizer has admitted are given too."""
+        gave_way, self.gave_way = self.gave_way, False
+        if not (gave_way and self.weights.keys and self._needs_given_rows):
+            return
+        with tf.init_scope():
+            for shard, variable in self.weights.variables.items():
+                with placed(variable.device):
+                    held = self.weights.keys.held_rows(shard)
+                    for piece in pieces(len(held), *self.weights.row_shape):
+                        ids = held[piece.start : piece.stop]
+                        self.start_from_changes(variable, ids, row_ops.read(variable, ids))
+
+    @property
+    def _needs_given_rows(self) -> bool:
+        return any(slot.given_value is not None for _, slot in self.arrays)
+
     def start_from_earlier_rows(self) -> None:
         """Calls `start_from_rows` for all that was given before the optimizer was built."""
-        if all(slot.given_value is None for _, slot in self.arrays):
+        if not self._needs_given_rows:
             return
         given = given_rows.of(self.weights)
         for table in spans_of(self.weights):

@@ -23,7 +23,6 @@ from tf_sparse.parameter_server.pushes import Pushes
 from tf_sparse.parameter_server.scheduling import take_turns_at
 from tf_sparse.parameter_server.tally import Tally
 from tf_sparse.storage import turns
-from tf_sparse.storage.sharded_array import ShardedArray
 from tf_sparse.transport.servers import ServerTransport
 from tf_sparse.transport.stack_gradient import unmoved_updates
 from tf_sparse.transport.update import Update
@@ -78,12 +77,8 @@ class ParameterServerTrainer:
         if not self.model.built:
             raise ValueError(f"Model '{self.model.name}' has no weights yet. Call it on a batch.")
         build_once(self._optimizer, self.model.trainable_weights)
-        take_turns_at(self._coordinator, self._trained_arrays())
+        take_turns_at(self._coordinator, state_of(self._optimizer).tables())
         return Pushes(self._optimizer, self._rules)
-
-    def _trained_arrays(self) -> list[ShardedArray]:
-        targets = state_of(self._optimizer).all_targets()
-        return list({target.shard.array: None for target in targets if target.shard is not None})
 
     @property
     def version(self) -> int | tf.Tensor:
@@ -119,7 +114,7 @@ class ParameterServerTrainer:
         gradients = [_as_tensors(gradient) for gradient in gradients]
         # This names a wrong shape, which the function may no longer know when it is traced.
         self._updates(gradients)
-        with turns.between_steps(self._trained_arrays()), naming_lost_servers():
+        with turns.between_steps(state_of(self._optimizer).tables()), naming_lost_servers():
             accepted, version = self._eager_push(gradients, version)
             return bool(accepted), int(version)
 

@@ -4,10 +4,12 @@ A row is given if it came from a user or a file, and not from the initializer or
 """
 
 import weakref
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
+import tensorflow as tf
 
 from tf_sparse.storage.sharded_array import ShardedArray
 
@@ -22,6 +24,14 @@ class Follower(Protocol):
 
     def start_from_rows(self, table_index: int, ids: np.ndarray | None) -> None: ...
 
+    def start_from_changes(
+        self, variable: tf.Variable, ids: tf.Tensor | None, values: tf.Tensor
+    ) -> None:
+        """Comes just before `values` are written to these rows of a shard's variable."""
+
+    def give_way(self) -> None:
+        """Comes just before another optimizer's first step."""
+
     def reset_rows(self, table_index: int, ids: np.ndarray) -> None: ...
 
 
@@ -32,6 +42,7 @@ class GivenRows:
     followers: weakref.WeakSet[Follower] = field(default_factory=weakref.WeakSet)
     last_load: object = None
     trained: bool = False  # to a new optimizer, the work of an earlier one is given too
+    trainers: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)
     # By the index of a fixed table: whether it was given as a whole, and a mask of the ids for
     # which the opposite has since become true.
     whole: set[int] = field(default_factory=set)
@@ -41,7 +52,7 @@ class GivenRows:
         self.whole.add(table_index)
         self.exceptions.pop(table_index, None)
 
-    def note_ids(self, table_index: int, size: int, ids: np.ndarray, given: bool) -> None:
+    def note_ids(self, table_index: int, size: int, ids: np.ndarray | slice, given: bool) -> None:
         is_exception = given != (table_index in self.whole)
         if is_exception and table_index not in self.exceptions:
             self.exceptions[table_index] = np.zeros(size, bool)
@@ -65,6 +76,13 @@ def of(array: ShardedArray) -> GivenRows:
     return _records[array]
 
 
-def note_training(array: ShardedArray) -> None:
-    """Records that some optimizer applies gradients to the array."""
-    of(array).trained = True
+def note_shards(array: ShardedArray, shards: Collection[int]) -> None:
+    """Records that all the rows of these shards were given."""
+    record = of(array)
+    for index, section in enumerate(array.layout.sections):
+        if len(shards) == len(array.variables):
+            record.note_table(index)
+            continue
+        for ids in map(section.rows_of, shards):
+            part = slice(ids.start, ids.stop, ids.step)
+            record.note_ids(index, section.partition.rows, part, given=True)

@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.1
 
 
 class Visit:
-    """One pass of Keras over a file, from our first call until Keras closes the file."""
+    """One save or load of Keras's, from our first call until Keras closes the last file."""
 
     def __init__(self) -> None:
         self.held = contextlib.ExitStack()
@@ -74,10 +74,11 @@ def _close_with(visit: Visit, store: Any) -> None:
     close = weakref.WeakMethod(store.close)
 
     def close_both() -> None:
+        method: Any = close()
         try:
-            if method := close():
-                method()
+            method()
         finally:
-            visit.close()
+            if not call_stack.called_by(method.__self__):
+                visit.close()
 
     store.close = close_both

@@ -145,15 +145,14 @@ class KeyedSpan(TableSpan):
         parts = self._by_shard(keys)
         return all(self._run("include_keys", s, keys[own], only_check=True) for s, own in parts)
 
-    def include(self, keys: np.ndarray) -> None:
-        """Makes the keys held and fresh. In a full shard they take the rows of others."""
+    def include(self, keys: np.ndarray) -> bool:
+        """Makes the keys held and fresh. Returns whether any took the row of another."""
         evicts = False
         for shard, mask in self._by_shard(keys):
             before = int(self._run("key_ledger", shard)[_EVICTED])
             self._run("include_keys", shard, keys[mask], only_check=False)
             evicts |= int(self._run("key_ledger", shard)[_EVICTED]) > before
-        if evicts:
-            warn_of_first_eviction(self.eviction_warning, self.table_index, self.index.has_evicted)
+        return evicts
 
     def drop(self, keys: np.ndarray) -> None:
         for shard, own in self._by_shard(keys):

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,20 @@ def write_variable_rows(
         rows.write(variable, _as_ids(ids), tf.convert_to_tensor(values))
 
 
+def give_variable_rows(
+    array: ShardedArray,
+    variable: tf.Variable,
+    ids: range | np.ndarray,
+    values: tf.Tensor | ArrayLike,
+) -> None:
+    """Writes a user's rows, and lets the state of the array's optimizers see what they change."""
+    with _beside(variable):
+        values = tf.convert_to_tensor(values)
+        for follower in given_rows.of(array).followers:
+            follower.start_from_changes(variable, _as_ids(ids), values)
+    write_variable_rows(variable, ids, values)
+
+
 def part_of(source: Any, ids: range) -> Any:
     """Slices a tensor where it lies: any other device would first be sent all of it."""
     with placed(source.device if isinstance(source, tf.Tensor) else None):
@@ -86,7 +101,7 @@ class RowSpan:
 
     @contextmanager
     def given(self, load: object = None) -> Iterator[None]:
-        """Goes around a write of all the span's rows that brings no optimizer state with it.
+        """Goes around a load of all the span's rows that brings no optimizer state with it.
 
         State that is written afterwards replaces what this did. A reader that may come to the
         state first names its `load`, with the same value around the state's write and the table's.
@@ -101,6 +116,12 @@ class RowSpan:
             record.note_table(table)
         for follower, table in itertools.product(followers, tables):
             follower.start_from_rows(table, None)
+
+    def before_change(self) -> None:
+        """Must precede a write of any of the span's rows by `give_variable_rows`."""
+        followers = given_rows.of(self.array).followers
+        for follower, table in itertools.product(followers, self._table_indices()):
+            follower.before_rows_change(table, None)
 
     def holds_any(self, ids: range) -> bool:
         return next(self._local_parts(ids), None) is not None
@@ -204,11 +225,23 @@ class TableSpan(RowSpan):
             if held.any():
                 yield variable, run.start + steps[held], held
 
-    def write_ids(self, ids: np.ndarray, values: np.ndarray) -> None:
+    def give(self, values: np.ndarray) -> None:
+        """Overwrites all rows with a user's. A weight that stays as it is keeps its state."""
+        self.check_shape(values.shape)
+        self.before_change()
+        for piece in pieces(*self.shape):
+            part = np.asarray(values[piece.start : piece.stop], self.array.dtype.as_numpy_dtype)
+            for variable, shard_rows, positions in self._local_parts(piece):
+                give_variable_rows(self.array, variable, shard_rows, part[positions])
+        given_rows.of(self.array).note_table(self.table_index)
+        self.array.notify_written()
+
+    def write_ids(self, ids: np.ndarray, values: np.ndarray, given: bool = False) -> None:
         """Overwrites the rows of distinct ids, in every copy that this process holds."""
+        write = partial(give_variable_rows, self.array) if given else write_variable_rows
         values = np.asarray(values)
         for piece in pieces(len(ids), *self.shape[1:]):
             part = slice(piece.start, piece.stop)
             cast = np.asarray(values[part], self.array.dtype.as_numpy_dtype)
             for variable, shard_rows, held in self.local_rows(ids[part]):
-                write_variable_rows(variable, shard_rows, cast[held])
+                write(variable, shard_rows, cast[held])

@@ -21,9 +21,9 @@ from tf_sparse.ops.autodiff import attach_gradient
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.rounding import is_half
 from tf_sparse.ops.rows import Gradient
-from tf_sparse.storage import stock_training, turns, whole_arrays
+from tf_sparse.storage import given_rows, stock_training, turns, whole_arrays
 from tf_sparse.storage.devices import placed
-from tf_sparse.storage.row_span import RowSpan, part_of, pieces, write_variable_rows
+from tf_sparse.storage.row_span import RowSpan, give_variable_rows, part_of, pieces
 from tf_sparse.storage.sharded_array import ShardedArray
 
 # What an optimizer may be given to update.
@@ -131,7 +131,8 @@ class Shard(VariableHooks):
             holds = "several tables" if self.array.is_one_variable else "one shard"
             raise ValueError(
                 f"'{self.path}' holds {holds}, so {action} would take other rows than those of "
-                "the ids. Call the layer, or between steps use its `get_rows` and `get_table`."
+                "the ids. Call the layer, or between steps use its `get_rows` and `get_table`. "
+                "For logits, call `layer(hidden, reverse=True)` on a tf_sparse.DistEmbedding."
             )
 
     def __getitem__(self, index: Any) -> tf.Tensor:
@@ -181,13 +182,14 @@ class Shard(VariableHooks):
         return np.asarray(self.numpy(), dtype)
 
     def numpy(self) -> np.ndarray:
-        array = self.array
-        if array.keys and call_stack.stock_optimizer_is_storing():
+        if self.array.keys and call_stack.stock_optimizer_is_storing():
             return np.zeros(self._PLACEHOLDER_SHAPE, "float32")
-        array.require_fixed("`get_weights` or `numpy`", _BY_KEY)
-        if call_stack.writing_legacy_file():
-            whole_arrays.check_fits_legacy_file(array)
         return whole_arrays.read_in_turn(self, Shard._read)
+
+    def check_readable(self) -> None:
+        self.array.require_fixed("`get_weights` or `numpy`", _BY_KEY)
+        if call_stack.writing_legacy_file():
+            whole_arrays.check_fits_legacy_file(self.array)
 
     def _read(self) -> np.ndarray:
         with self._beside():
@@ -259,8 +261,12 @@ class Shard(VariableHooks):
     def store(self, value: tf.Tensor) -> None:
         if tf.executing_eagerly():
             for piece in pieces(*self.shape):
-                write_variable_rows(self.variable, piece, part_of(value, piece))
+                give_variable_rows(self.array, self.variable, piece, part_of(value, piece))
         else:
+            if not call_stack.optimizer_is_applying():  # whose work is given as a whole
+                given_rows.note_shards(self.array, [self.index])
+                for follower in given_rows.of(self.array).followers:
+                    follower.start_from_changes(self.variable, None, value)
             self.variable.assign(value)
         self.array.notify_written()
 

@@ -2,11 +2,9 @@
 
 import warnings
 
-import keras
-
 from tf_sparse.internals import call_stack
 from tf_sparse.ops.rounding import is_half
-from tf_sparse.storage import given_rows, table_patterns
+from tf_sparse.storage import table_patterns, training
 from tf_sparse.storage.sharded_array import ShardedArray
 
 
@@ -17,7 +15,7 @@ def admit_caller(array: ShardedArray, path: str, scales_rate: bool, is_on_host: 
     loads as other rows, and do its arithmetic in the table's dtype.
     """
     callers = list(call_stack.calling_optimizers())
-    if not callers or _is_wrapper(callers[0]) or getattr(callers[0], "trains_shards", False):
+    if not callers or training.wrapped_by(callers[0]) or hasattr(callers[0], "trains_shards"):
         return
     optimizer, applies = callers[0], call_stack.optimizer_is_applying()
     obstacles = {
@@ -42,9 +40,4 @@ def admit_caller(array: ShardedArray, path: str, scales_rate: bool, is_on_host: 
         )
     array.stock_optimizers.add(optimizer)
     if applies:
-        array.optimizers[callers[-1]] = None
-        given_rows.note_training(array)
-
-
-def _is_wrapper(optimizer: keras.Optimizer) -> bool:
-    return hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "optimizers")
+        training.note_trainer(array, optimizer)

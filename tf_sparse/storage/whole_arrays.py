@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -11,7 +10,7 @@ import tensorflow as tf
 
 from tf_sparse.internals import call_stack
 from tf_sparse.ops import rows
-from tf_sparse.storage import turns
+from tf_sparse.storage import given_rows, turns
 from tf_sparse.storage.devices import placed
 from tf_sparse.storage.row_span import RowSpan, as_tensor
 from tf_sparse.storage.sharded_array import ShardedArray
@@ -21,6 +20,9 @@ class Part(Protocol):
     """One variable of an array."""
 
     array: ShardedArray
+    index: int
+
+    def check_readable(self) -> None: ...
 
 
 P = TypeVar("P", bound=Part)
@@ -38,7 +40,9 @@ def read_in_turn(shard: P, read: Callable[[P], np.ndarray]) -> np.ndarray:
     if call is not earlier or id(shard) not in values:
         weights: Sequence[Any] = [] if layer is None else layer.weights
         others = [w for w in weights if type(w) is type(shard) and w is not shard]
-        shards = [shard, *(other for other in others if not other.array.keys)]
+        shards = [shard, *others]
+        for each in shards:  # or a later refusal would leave the others' copies behind
+            each.check_readable()
         arrays = list(dict.fromkeys(each.array for each in shards))
         with turns.between_steps(arrays):
             turns.require_whole(arrays, "read")
@@ -51,17 +55,20 @@ def read_in_turn(shard: P, read: Callable[[P], np.ndarray]) -> np.ndarray:
 @contextlib.contextmanager
 def writing(shards: Sequence[Part]) -> Iterator[None]:
     """Goes around writes of these shards from memory, which bring no optimizer state."""
-    counts = Counter(shard.array for shard in shards)
-    replaced = [array for array, count in counts.items() if count == len(array.variables)]
+    written: dict[ShardedArray, set[int]] = {}
+    for shard in shards:
+        written.setdefault(shard.array, set()).add(shard.index)
+    replaced = [array for array in written if len(written[array]) == len(array.variables)]
     with (
-        turns.between_steps(list(counts)),
+        turns.between_steps(list(written)),
         turns.uninterrupted(),
         turns.overwriting(replaced, "set_weights"),
-        contextlib.ExitStack() as stack,
     ):
-        for array in counts:
-            stack.enter_context(RowSpan(array).given())
+        for array in written:
+            RowSpan(array).before_change()
         yield
+        for array, indices in written.items():
+            given_rows.note_shards(array, indices)
 
 
 def stitched(array: ShardedArray) -> tf.Tensor:
