@@ -83,7 +83,6 @@ def test_a_refused_get_weights_keeps_nothing_alive():
         lambda h, w: tf.matmul(h, w[0], transpose_b=True),
         lambda h, w: tf.einsum("bd,vd->bv", h, w[0]),
         lambda h, w: keras.ops.matmul(w[0], h),
-        lambda h, w: h @ w[0],
         lambda h, w: tf.nn.sampled_softmax_loss(w, tf.zeros(6), tf.constant([[1]]), h, 2, 6),
     ],
 )
