@@ -1,4 +1,7 @@
+import contextlib
 import os
+import pathlib
+import shutil
 
 import keras
 import numpy as np
@@ -9,6 +12,8 @@ from helpers import assert_same_weights, examples, small_model
 
 from tf_sparse import SparseAdam, load_checkpoint, save_checkpoint
 from tf_sparse.callbacks import BackupAndRestore, ModelCheckpoint
+from tf_sparse.saving import locks
+from tf_sparse.storage import turns
 
 NAN = float("nan")
 
@@ -74,14 +79,57 @@ def numbers_in(folder):
 
 
 @pytest.mark.parametrize("save_best_only", [False, True])
-def test_an_earlier_run_neither_competes_nor_is_deleted(tmp_path, save_best_only):
+def test_an_earlier_run_does_not_compete_and_counts_for_max_to_keep(tmp_path, save_best_only):
     model, keeper = small_model(), ModelCheckpoint(tmp_path, "val_loss", "min", save_best_only)
     keeper.max_to_keep = 1
     pretend_to_fit(model, [keeper], losses(1))
     load_checkpoint(model, keeper.latest)
     pretend_to_fit(model, [keeper], losses(5, 3))
-    assert numbers_in(tmp_path) == [1, 3]
+    assert numbers_in(tmp_path) == [3]
     assert keeper.best == ModelCheckpoint(tmp_path).best == str(tmp_path / "checkpoint-000003")
+
+
+def test_short_fits_do_not_fill_a_folder_that_version_2_began(tmp_path):
+    formats = pathlib.Path(__file__).parents[1] / "fixtures/formats"
+    shutil.copytree(next(formats.glob("2/**/manifest.json")).parent, tmp_path / "checkpoint-000001")
+    save_checkpoint(model := small_model(), tmp_path / "checkpoint-000002")
+    for loss in (1, 2, 3):
+        pretend_to_fit(model, [ModelCheckpoint(tmp_path, max_to_keep=2)], losses(loss))
+    assert numbers_in(tmp_path) == [2, 4, 5]
+
+
+def test_it_takes_its_turn_before_any_folder_as_a_save_does(tmp_path, monkeypatch):
+    def writing(directory):
+        in_turn.append(model.weights[0].array.number in turns._threads)
+        return lock(directory)
+
+    model, lock, in_turn = small_model(), locks.writing, []
+    monkeypatch.setattr(locks, "writing", writing)
+    pretend_to_fit(model, [ModelCheckpoint(tmp_path)], [{}])
+    assert in_turn == [True, True]
+
+
+@pytest.mark.parametrize("kind", [ModelCheckpoint, BackupAndRestore])
+@pytest.mark.parametrize(
+    ("name", "loss", "is_poison"),
+    [
+        ("head/kernel", np.inf, True),
+        ("head_kernel_velocity", 1, True),
+        ("head/kernel", 1, False),
+        ("head_kernel_average", 1, False),
+        ("head/bias", np.inf, False),
+    ],
+)
+def test_inf_is_not_saved_unless_it_may_be_meant(tmp_path, kind, name, loss, is_poison):
+    model = small_model(SparseAdam(use_ema=True))
+    model.get_layer("head").bias.trainable = False
+    model.optimizer.build(model.trainable_weights)
+    (variable,) = (v for v in (*model.weights, *model.optimizer.variables) if v.path.endswith(name))
+    variable.assign(np.full(variable.shape, -np.inf))
+    refusal = pytest.raises(ValueError, match=f"{name}' holds inf")
+    with refusal if is_poison else contextlib.nullcontext():
+        pretend_to_fit(model, [kind(tmp_path)], [{"loss": loss}])
+    assert not (is_poison and list(tmp_path.rglob("manifest.json")))
 
 
 @pytest.mark.parametrize("order", [1, -1])

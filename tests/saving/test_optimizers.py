@@ -1,6 +1,7 @@
 """A checkpoint holds every optimizer. Each resumed run must end where an unbroken one does."""
 
 import gc
+import weakref
 
 import keras
 import numpy as np
@@ -147,6 +148,61 @@ def test_ftrl_starts_from_rows_that_were_loaded_without_state(tmp_path):
     table = model.get_layer("users")
     model.optimizer.apply([tf.IndexedSlices(tf.zeros((1, 2)), tf.constant([1]))], table.weights)
     np.testing.assert_allclose(table.get_rows([1]), 3.0, rtol=1e-6)
+
+
+def table_model(rows):
+    ids = keras.Input((), dtype="int64")
+    return keras.Model(ids, DistEmbedding(rows, 2, "ones", name="users")(ids))
+
+
+@pytest.mark.parametrize("is_built_first", [False, True])
+def test_ftrl_keeps_the_rows_that_a_larger_table_has_loaded(tmp_path, is_built_first):
+    small, large, ftrl = table_model(6), table_model(8), SparseFtrl()
+    for model in (small, large):
+        model.compile(SparseAdagrad())
+    small.optimizer.build(small.weights)
+    save_checkpoint(small, tmp_path)
+    if is_built_first:
+        ftrl.build(large.weights)
+    load_checkpoint(large, tmp_path)
+    ftrl.apply([tf.IndexedSlices(tf.zeros((2, 2)), tf.constant([5, 6]))], large.weights)
+    np.testing.assert_allclose(large.layers[1].get_rows([5, 6]), [[1, 1], [0, 0]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_tower_leaves_the_whole_models_optimizer_alone(tmp_path, is_compiled):
+    model, optimizer = build(), SparseAdam(0.5)
+    tower = keras.Model(model.input, model.get_layer("users").output)
+    if is_compiled:
+        model.compile(optimizer)
+    step(model, [(optimizer, ALL)])
+    save_checkpoint(tower, tmp_path)
+    saved = tower(IDS)
+    step(model, [(optimizer, ALL)])
+    optimizer.learning_rate = 0.25
+    report = load_checkpoint(tower, tmp_path)
+    assert (int(optimizer.iterations), float(optimizer.learning_rate)) == (2, 0.25)
+    assert f"{optimizer.name}/iteration" in report.skipped and "outside this model" in str(report)
+    np.testing.assert_array_equal(tower(IDS), saved)
+    save_checkpoint(tower, tmp_path)
+    if is_compiled:
+        alone = table_model(6)
+        assert load_checkpoint(alone, tmp_path).unused == []
+        save_checkpoint(alone, tmp_path)
+
+
+def test_an_optimizer_that_compile_has_replaced_is_neither_saved_nor_kept(tmp_path):
+    model, resumed = build(), build()
+    model.compile(old := SparseAdam(0.5))
+    step(model, [(old, ALL)])
+    for each in (model, resumed):
+        each.compile(SparseAdam(0.25))
+    save_checkpoint(model, tmp_path)
+    assert load_checkpoint(resumed, tmp_path).unused == []
+    assert float(resumed.optimizer.learning_rate) == 0.25
+    old = weakref.ref(old)
+    gc.collect()
+    assert old() is None
 
 
 class NeverCalled(keras.Model):

@@ -14,6 +14,7 @@ import tensorflow as tf
 import tf_sparse
 from tf_sparse import load_checkpoint, save_checkpoint
 from tf_sparse.saving import files, folder, manifest
+from tf_sparse.storage.row_span import RowSpan
 
 
 def step(model, keys):
@@ -108,6 +109,41 @@ def test_an_interrupted_save_leaves_the_old_or_the_new(
     assert state_in(tmp_path) == state_of(new if commits else old)
     save_checkpoint(new, tmp_path)
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_stack_is_whole_once_each_half_loaded_table_is_loaded(tmp_path, monkeypatch):
+    def holding(names):
+        tables = {name: tf_sparse.Table(3, 2) for name in names}
+        ids = {name: keras.Input((), dtype="int64") for name in names}
+        return keras.Model(ids, tf_sparse.DistEmbeddingCollection(tables, name="many")(ids))
+
+    for names in ("ab", "a"):
+        save_checkpoint(holding(names), tmp_path / names)
+    model = holding("abc")
+    model.save_weights(tmp_path / "all.weights.h5")
+    for mend in (
+        lambda: load_checkpoint(model, tmp_path / "ab", skip_mismatch=True),
+        lambda: model.load_weights(tmp_path / "all.weights.h5"),
+    ):
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            before_call(patch, RowSpan, "write_rows", 1, lambda: 1 / 0)
+            load_checkpoint(model, tmp_path / "ab", skip_mismatch=True)
+        load_checkpoint(model, tmp_path / "a", skip_mismatch=True)
+        with pytest.raises(ValueError, match="half written"):
+            save_checkpoint(model, tmp_path / "next")
+        mend()
+        save_checkpoint(model, tmp_path / "next")
+
+
+def test_nan_replaces_no_checkpoint_and_may_go_to_a_new_folder(tmp_path):
+    save_checkpoint(model := trained(1), tmp_path / "good")
+    good = state_of(model)
+    model.get_layer("table").set_rows([2], [[np.nan]])
+    with pytest.raises(ValueError, match=r"holds NaN for the id 2.*new folder"):
+        save_checkpoint(model, tmp_path / "good")
+    assert state_in(tmp_path / "good") == good
+    save_checkpoint(model, tmp_path / "bad")
+    assert np.isnan(state_in(tmp_path / "bad")[0][2])
 
 
 def overlap(monkeypatch, owner, name, first, second):

@@ -230,7 +230,7 @@ def test_a_file_that_a_server_needs_is_never_overwritten(tmp_path):
     with pytest.raises(FileExistsError, match="is change file 1 of this export"):
         export_changes(model, path)
     server_of(tower := build("tower"), tmp_path / "tower")
-    with pytest.raises(FileExistsError, match="of another model's export"):
+    with pytest.raises(FileExistsError, match="of another export"):
         export_changes(tower, path)
     assert path.read_bytes() == first
 
@@ -239,7 +239,22 @@ def test_a_file_that_a_server_needs_is_never_overwritten(tmp_path):
     assert [export_changes(restarted, file) for file in (path, tmp_path / "2.npz")] == [1, 2]
     assert [update(server, file)[0] for file in (path, tmp_path / "2.npz")] == [True, True]
 
-    # So does a script that is run again.
+    # A day that is run again after the next one does not.
+    tf_sparse.load_checkpoint(again := build(), tmp_path / "before")
+    with pytest.raises(FileExistsError, match=r"gone on to .*2\.npz.*Load the latest"):
+        export_changes(again, path)
+    server_of(alike := build(), tmp_path / "alike")
+    with pytest.raises(FileExistsError, match=r"of another export.*delete it"):
+        export_changes(alike, path)
+    assert path.read_bytes() == first
+
+    # A series that the model has ended is free, for a later job too.
+    server_of(again, tmp_path / "next")
+    tf_sparse.save_checkpoint(again, tmp_path / "ended")
+    tf_sparse.load_checkpoint(later := build(), tmp_path / "ended")
+    assert export_changes(later, tmp_path / "2.npz") == 1
+
+    # So is one whose export a script has replaced by being run again.
     server_of(rebuilt := build(), tmp_path)
     assert export_changes(rebuilt, path) == 1
     tf_sparse.save_checkpoint(rebuilt, tmp_path / "checkpoint")
@@ -273,7 +288,7 @@ def test_nan_and_half_written_tables_are_not_shipped(tmp_path, track_changes):
     model = around(table, dense := keras.layers.Dense(1, dtype="bfloat16", name="head"))
     server, path = server_of(model, tmp_path), tmp_path / "1.npz"
     table.set_rows([7], [[0, np.nan]])
-    with pytest.raises(ValueError, match=r"'t' holds NaN for the id 7.*reset_rows"):
+    with pytest.raises(ValueError, match=r"'t' holds NaN for the id 7.*reset_rows.*No change file"):
         export_changes(model, path)
     table.reset_rows([7])
     dense.bias.assign([np.nan])

@@ -17,7 +17,8 @@ class BackupAndRestore(SavingCallback):
     leaves a whole backup. When any worker gets SIGTERM, all save after the same step and exit with
     status 143. Every worker must have the callback. Other callbacks' state is not restored.
 
-    A model that holds NaN never replaces the backup, nor is the backup deleted after it.
+    A model that holds NaN never replaces the backup, nor is the backup deleted after it. The same
+    goes for inf in optimizer state, or in a trainable weight after a loss that was not finite.
 
     Args:
         backup_dir: A folder for this job alone, which all workers see. It must not hold a
@@ -78,7 +79,7 @@ class BackupAndRestore(SavingCallback):
         resume_fit_at(self.model, None)  # or a later `fit` would start there too
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        self._save(self._epoch, self._is_due_after(batch), self._termination.is_asked_for())
+        self._save(self._epoch, self._is_due_after(batch), self._termination.is_asked_for(), logs)
         if self._saved_to_exit:
             self._termination.exit()
 
@@ -87,10 +88,12 @@ class BackupAndRestore(SavingCallback):
         super().on_epoch_end(epoch, logs)
         self._save(epoch + 1, self.save_freq == "epoch", self._termination.is_asked_for(now=True))
 
-    def _save(self, epoch: int, is_due: bool, exits: bool) -> None:
+    def _save(self, epoch: int, is_due: bool, exits: bool, logs: Logs = None) -> None:
         if is_due or exits:
+            self._note_loss(logs)
+            occasion = Occasion(self._run, epoch, has_diverged=self._has_diverged)
             with self._stopping_at_nan():
-                save(self.model, self._directory, self._verbose, Occasion(self._run, epoch))
+                save(self.model, self._directory, self._verbose, occasion)
             self._saved_to_exit = exits or self._termination.is_asked_for(now=True)
 
     def on_train_end(self, logs: Logs = None) -> None:
@@ -107,7 +110,8 @@ class BackupAndRestore(SavingCallback):
 
     def _delete_backup(self) -> None:
         if self._has_backup():
-            snapshot.refuse_nan(self.model, f"The backup in {self.backup_dir} has been kept.")
+            outcome = f"The backup in {self.backup_dir} has been kept."
+            snapshot.refuse_nan(self.model, self._has_diverged, outcome)
         with self._processes.together():
             if self._processes.is_chief:
                 folder.remove_checkpoint(self._directory, _is_backup_or_unfinished)

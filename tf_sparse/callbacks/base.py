@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import keras
+import numpy as np
 
 from tf_sparse import arguments
 from tf_sparse.cluster.processes import Processes
@@ -35,7 +36,7 @@ class SavingCallback(keras.callbacks.Callback):
             )
         self.save_freq = save_freq
         self._epoch = self._batch = self._unsaved = 0
-        self._is_first_epoch = False
+        self._is_first_epoch = self._has_diverged = False
 
     @property
     def _processes(self) -> Processes:
@@ -51,7 +52,7 @@ class SavingCallback(keras.callbacks.Callback):
         return history.runs.get(self.model) or ""
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        self._is_first_epoch = True
+        self._is_first_epoch, self._has_diverged = True, False
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if self._is_first_epoch and epoch == 0 and self.model not in restored:
@@ -60,6 +61,11 @@ class SavingCallback(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         restored.discard(self.model)
+        self._note_loss(logs)
+
+    def _note_loss(self, logs: Logs) -> None:
+        """The logged loss is the epoch's mean so far, so it need not be read at every batch."""
+        self._has_diverged |= not np.isfinite((logs or {}).get("loss", 0)).all()
 
     @contextlib.contextmanager
     def _stopping_at_nan(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Keeps the best and the latest checkpoints of a run."""
+"""Keeps a folder's latest checkpoints, and the best of a run."""
 
 import contextlib
 import math
@@ -12,9 +12,10 @@ import tensorflow as tf
 from tf_sparse import arguments
 from tf_sparse.callbacks.base import Logs, SavingCallback
 from tf_sparse.internals.models import mode_of_metric
-from tf_sparse.saving import files, folder, history, locks
+from tf_sparse.saving import contents, files, folder, history, locks
 from tf_sparse.saving.manifest import Manifest, Score, content_in
 from tf_sparse.saving.save import Occasion, save
+from tf_sparse.storage import turns
 
 _NAME = re.compile(r"checkpoint-(\d{6,})")
 
@@ -25,9 +26,9 @@ class ModelCheckpoint(SavingCallback):
     Each goes to a folder of its own in `directory`, from `checkpoint-000001` on. `latest` and
     `best` are read from there, so they work in another program too.
 
-    Only checkpoints of one run compete, and only those are ever deleted. Each `fit` begins a new
-    run, unless `BackupAndRestore` restores it or its `initial_epoch` is above 0. A model that holds
-    NaN is not saved.
+    Only checkpoints of one run compete for `best`. Each `fit` begins a new run, unless
+    `BackupAndRestore` restores it or its `initial_epoch` is above 0. A model that holds NaN is not
+    saved, nor one in which training has left inf.
 
     Args:
         directory: A folder for the checkpoints, which all workers see.
@@ -36,8 +37,9 @@ class ModelCheckpoint(SavingCallback):
         save_best_only: Whether to save only when `monitor` has improved.
         save_freq: `"epoch"`, or a number of batches. An epoch that improves `monitor` is saved at
             its end in any case.
-        max_to_keep: How many of the run's latest checkpoints to keep, or None for all. Its best is
-            always kept, beside those.
+        max_to_keep: How many of the folder's latest checkpoints to keep, of any run, or None for
+            all. The current run's best is kept beside those, and so is whatever `save_checkpoint`
+            wrote.
     """
 
     def __init__(
@@ -133,6 +135,7 @@ class ModelCheckpoint(SavingCallback):
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._join_run()
         if self._is_due_after(batch):
+            self._note_loss(logs)
             self._consider(self._score(logs), always=not self.save_best_only)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
@@ -169,6 +172,8 @@ class ModelCheckpoint(SavingCallback):
             with processes.together():
                 is_wanted = always or self._best_of({**self._scores, "": score}) == ""
                 if processes.is_chief and is_wanted:
+                    # The turn comes first, as in every save and load, or they could deadlock.
+                    held.enter_context(turns.between_steps(contents.arrays_of(self.model)))
                     held.enter_context(locks.writing(self.directory))  # the number is ours alone
                     for path in self._folders().values():  # what a killed save has left
                         if folder.is_unfinished(path):
@@ -178,19 +183,25 @@ class ModelCheckpoint(SavingCallback):
                 self._save(tf.io.gfile.join(self.directory, name), score)
 
     def _save(self, path: str, score: Score | None) -> None:
-        save(self.model, path, self._verbose, Occasion(self._run, score=score))
+        occasion = Occasion(self._run, score=score, has_diverged=self._has_diverged)
+        save(self.model, path, self._verbose, occasion)
         with self._processes.together():
             if self._processes.is_chief:
                 self._scores[path] = score
                 self._remove_older()
 
     def _remove_older(self) -> None:
+        if not self.max_to_keep:
+            return
         best = self._best_of(self._scores)
-        for path in list(self._scores)[: -self.max_to_keep] if self.max_to_keep else []:
+        for path in list(filter(_is_a_callbacks, self._folders().values()))[: -self.max_to_keep]:
             if path != best:
-                folder.remove_checkpoint(path, self._is_of_this_run)
-                del self._scores[path]
+                folder.remove_checkpoint(path, _is_a_callbacks)
+                self._scores.pop(path, None)
 
-    def _is_of_this_run(self, path: str) -> bool:
-        """The user may have saved another checkpoint over ours."""
-        return (content_in(path) or {}).get("run", "") == self._run
+
+def _is_a_callbacks(path: str) -> bool:
+    """Whether a ModelCheckpoint wrote it. In format version 2, only the folder's name tells."""
+    content = content_in(path) or {}
+    has_run = content.get("run") is not None or content.get("version") == 2
+    return has_run and content.get("epoch") is None

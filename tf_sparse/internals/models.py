@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import gc
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
@@ -11,6 +12,8 @@ from keras.src.export import export_utils
 from keras.src.utils import naming
 
 from tf_sparse.internals import call_stack
+
+T = TypeVar("T")
 
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:
@@ -116,6 +119,24 @@ def default_name(kind: type) -> str:
 
 def trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._trainable_variables)
+
+
+def alive(base: type[T]) -> list[T]:
+    """Asks Python's collector for the objects of a class or a subclass, which takes a moment."""
+    kinds = [base]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    # An object refers to its class.
+    return [found for found in gc.get_referrers(*kinds) if type(found) in kinds]
+
+
+def compiled_with(optimizer: keras.Optimizer) -> list[keras.Model]:
+    """Returns models that have it as their `optimizer`, which Keras does not tell it."""
+
+    def among(models: Iterable[keras.Model]) -> list[keras.Model]:
+        return [model for model in models if vars(model).get("optimizer") is optimizer]
+
+    return among(call_stack.calling_models()) or among(alive(keras.Model))
 
 
 def vocabulary_of(lookup: keras.Layer) -> tuple[tf.Tensor, tf.Tensor] | None:

@@ -19,6 +19,7 @@ Choice: TypeAlias = bool | keras.Optimizer | Sequence[keras.Optimizer]
 _Test: TypeAlias = Callable[[OptimizerEntry, OptimizerEntry], object]
 
 _NONE_SAVED = "no optimizer was saved"
+_SHARED = "its optimizer also trains weights outside this model"
 
 
 def given_in(choice: Choice) -> list[keras.Optimizer] | None:
@@ -54,6 +55,12 @@ class Filling:
         self._manifest, self._model, self._matching = manifest, model, matching
         self.considered = self._candidates(given, processes)
         self.contents = contents.contents_of(model, self.considered)
+        # Their step counters and rates count for other weights too, so only the user may set them.
+        self._shared = {
+            position
+            for position, entry in enumerate(self.considered)
+            if given is None and optimizers.is_shared(entry, model)
+        }
         # The saved optimizers, with their weights under the keys that the model has for them.
         keys = {source.key: key for key, source in matching.sources.items()}
         self._saved = [
@@ -80,9 +87,10 @@ class Filling:
 
     def _unpaired(self) -> tuple[dict[int, OptimizerEntry], dict[int, OptimizerEntry]]:
         """Returns the saved ones and today's that are left, by their positions."""
+        settled = {*self._sources, *self._shared}
         return (
             {i: entry for i, entry in enumerate(self._saved) if i not in self._sources.values()},
-            {i: e for i, e in enumerate(self.contents.optimizers) if i not in self._sources},
+            {i: e for i, e in enumerate(self.contents.optimizers) if i not in settled},
         )
 
     def _pair(self, was_given: bool) -> None:
@@ -153,6 +161,7 @@ class Filling:
             if position not in self._sources:
                 saved_kinds = ", ".join(map(str, self._saved))
                 reason = f"the checkpoint is of {saved_kinds}" if self._saved else _NONE_SAVED
+                reason = _SHARED if position in self._shared else reason
                 matching.reasons |= {array.key: reason for array in state}
                 continue
             saved, trained = saved_state[self._sources[position]], set(entries[position].weights)
@@ -175,6 +184,13 @@ class Filling:
                 "goes on from the state that it has.",
                 stacklevel=4,
             )
+        # One that was passed over goes on with the state that it has, so nobody misses its copy.
+        shared = [self.contents.optimizers[position] for position in self._shared]
+        saved = {
+            position: old
+            for position, old in saved.items()
+            if old.attribute or not any(_may_fill(old, new) for new in shared)
+        }
         if not saved:
             return
         names = [str(entry) for entry in saved.values()]
@@ -182,7 +198,8 @@ class Filling:
         every = self.contents.variables
         weights = {key for entry in saved.values() for key in entry.weights or every}
         self.unclaimed = Unclaimed(self._manifest.generation, names, weights)
-        if self.considered or any(entry.attribute != COMPILED for entry in saved.values()):
+        is_trained = len(self.considered) > len(shared)
+        if is_trained or any(entry.attribute != COMPILED for entry in saved.values()):
             warnings.warn(
                 f"The checkpoint's state of {', '.join(names)} went into no optimizer. To go on "
                 "training, pass yours as `optimizer=`. For the weights alone, pass "

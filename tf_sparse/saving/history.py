@@ -3,13 +3,20 @@
 import contextlib
 import warnings
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import keras
 
 from tf_sparse.saving import folder
-from tf_sparse.saving.manifest import OptimizerEntry
+from tf_sparse.saving.contents import Holder
+from tf_sparse.saving.manifest import Array, OptimizerEntry
+from tf_sparse.storage import turns
+from tf_sparse.storage.keyed_span import spans_of
+from tf_sparse.storage.row_span import TableSpan
+from tf_sparse.storage.sharded_array import ShardedArray
+
+_ACTION = "load_checkpoint"
 
 
 class Unclaimed(NamedTuple):
@@ -22,22 +29,51 @@ class Unclaimed(NamedTuple):
 
 # By the `id` of each variable that a load has begun to write and not finished.
 _half_loaded: weakref.WeakValueDictionary[int, keras.Variable] = weakref.WeakValueDictionary()
+# For a stack that such a load has marked, how many first rows of each table it may have written.
+_in_doubt: weakref.WeakKeyDictionary[ShardedArray, dict[int, int]] = weakref.WeakKeyDictionary()
 _unclaimed: weakref.WeakKeyDictionary[keras.Model, Unclaimed] = weakref.WeakKeyDictionary()
 # The training run that each model's weights come from, as the callbacks name runs.
 runs: weakref.WeakKeyDictionary[keras.Model, str | None] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
-def loading(variables: Collection[keras.Variable]) -> Iterator[None]:
-    """If the block does not end normally, the variables stay marked until a later load does."""
+def loading(
+    weights: Sequence[tuple[Array, Holder]], state: Collection[keras.Variable]
+) -> Iterator[None]:
+    """If the block does not end normally, what it writes stays marked until a later load does.
+
+    `weights` has each saved one with where it goes.
+    """
+    variables = [*(holder for _, holder in weights if not isinstance(holder, TableSpan)), *state]
+    loaded: dict[ShardedArray, dict[int, int]] = {}
+    for saved, span in weights:
+        if isinstance(span, TableSpan):
+            rows = (span if saved.keyed else saved).shape[0]
+            loaded.setdefault(span.array, {})[span.table_index] = rows
+    left = {array: _left_in_doubt(array, tables) for array, tables in loaded.items()}
     _half_loaded.update({id(variable): variable for variable in variables})
+    _in_doubt.update({array: loaded[array] | left[array] for array in loaded})
     try:
-        yield
+        with (
+            turns.overwriting([array for array in left if not left[array]], _ACTION),
+            turns.overwriting([array for array in left if left[array]], _ACTION, whole=False),
+        ):
+            yield
     except BaseException as error:
         error.add_note("The model is partly loaded. Load it again before you use it.")
         raise
+    _in_doubt.update(left)
     for variable in variables:
         _half_loaded.pop(id(variable), None)
+
+
+def _left_in_doubt(array: ShardedArray, loaded: Mapping[int, int]) -> dict[int, int]:
+    """Returns the half-written tables that a load of so many rows of each does not make whole."""
+    if not array.half_written_by:
+        return {}
+    every = {span.table_index: span.shape[0] for span in spans_of(array)}
+    tables = _in_doubt.get(array, every) if array.half_written_by == _ACTION else every
+    return {table: rows for table, rows in tables.items() if loaded.get(table, 0) < rows}
 
 
 def require_loaded_whole(variables: Sequence[keras.Variable], action: str) -> None:
@@ -45,7 +81,9 @@ def require_loaded_whole(variables: Sequence[keras.Variable], action: str) -> No
         if id(variable) in _half_loaded:
             raise ValueError(
                 f"A `load_checkpoint` into '{variable.path}' was interrupted, so the model is "
-                f"partly loaded and cannot be {action}. Load it again first."
+                f"partly loaded and cannot be {action}. Load that variable again with "
+                "`load_checkpoint`, or build a new model. `load_weights` does not count, because "
+                "Keras does not tell which variables it has written."
             )
 
 

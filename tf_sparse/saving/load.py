@@ -28,7 +28,7 @@ from tf_sparse.saving.matching import Matching
 from tf_sparse.saving.names import named_by_path
 from tf_sparse.saving.reader import Reader
 from tf_sparse.saving.report import LoadReport
-from tf_sparse.storage import turns
+from tf_sparse.storage import trainers, turns
 from tf_sparse.storage.shard import Shard
 
 
@@ -51,7 +51,8 @@ def load_checkpoint(
         directory: The path that was given to `save_checkpoint`.
         optimizer: Which optimizers get their saved state: True for those that the model is compiled
             with, holds or has been trained by, False for none, or else an optimizer or a list of
-            them. The state includes the learning rate, unless either side has a schedule.
+            them. True leaves out one that the model does not hold and that also trains other
+            weights. The state includes the learning rate, unless either side has a schedule.
         skip_mismatch: Whether to load what fits, and leave the rest of the model as it is.
             Otherwise it is an error if an array was added, dropped, reshaped or renamed, or if a
             vocabulary has changed the ids of a table.
@@ -90,12 +91,9 @@ def load_checkpoint(
                     matching.remarks[key] = remark
             watch.check("loaded", "Nothing was loaded.")
 
-        weights = [v for key, v in current.variables.items() if key in matching.sources]
-        tables = list({weight.array: None for weight in weights if isinstance(weight, Shard)})
-        with (
-            history.loading([*weights, *(v for filled in state.filled for v in filled.variables)]),
-            turns.overwriting(tables, "load_checkpoint"),
-        ):
+        saved_state = {array.key for array in manifest.optimizer}
+        weights = [(array, holder) for array, holder in pairs if array.key not in saved_state]
+        with history.loading(weights, [v for filled in state.filled for v in filled.variables]):
             with processes.together():
                 _write(model, reader, state, watch)
             history.note_unclaimed(model, state.unclaimed)
@@ -142,6 +140,7 @@ def _write(model: keras.Model, reader: Reader, state: Filling, watch: optimizers
             if isinstance(inner, StatefulOptimizer):
                 state_of(inner).forget_unsent()
     reader.write(before_counters=lambda: watch.check("loaded", "Its weights are now a mixture."))
+    trainers.note_compiled(model)
     for optimizer in state.filled:  # so that a save finds it, even before its next step
         for variable in optimizers.variables_of(optimizer):
             if isinstance(variable, Shard):

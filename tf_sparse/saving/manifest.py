@@ -168,7 +168,8 @@ class Shipment:
     keys: list[str] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     names: list[str] = field(default_factory=list)  # of each weight, for messages
-    layers: list[str] = field(default_factory=list)  # what serving/constants.py says of each
+    layers: list[str] = field(default_factory=list)  # what serving/blueprint.py says of each
+    ended: list[int] = field(default_factory=list)  # the exports that this one has succeeded
 
 
 @dataclass(frozen=True)

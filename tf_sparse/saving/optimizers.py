@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import keras
 
-from tf_sparse.internals.models import trained_by
+from tf_sparse.internals.models import alive, compiled_with, trained_by
 from tf_sparse.saving.manifest import COMPILED
 from tf_sparse.saving.names import named_layers
 from tf_sparse.storage.shard import Shard, Weight, backing
+from tf_sparse.storage.trainers import was_replaced
 
 # Optimizers are looked for in lists and dicts within these bounds. Longer ones are vocabularies.
 _DEEPEST, _LONGEST = 3, 1000
@@ -30,7 +31,8 @@ def known_to(model: keras.Model) -> list[Found]:
             found += _inside(value, [*owner, attribute], _DEEPEST)
     found.sort(key=lambda entry: entry.attribute != COMPILED)
     shards = (weight for weight in model.weights if isinstance(weight, Shard))
-    found += [Found(used, None) for shard in shards for used in list(shard.array.optimizers)]
+    used = (optimizer for shard in shards for optimizer in list(shard.array.optimizers))
+    found += [Found(optimizer, None) for optimizer in used if not was_replaced(optimizer)]
     return _outermost(found)
 
 
@@ -54,6 +56,20 @@ def all_of(model: keras.Model, processes: int) -> list[Found]:
     return found
 
 
+def is_shared(entry: Found, model: keras.Model) -> bool:
+    """Whether the model does not hold it, and it also trains weights outside the model."""
+    inside = {id(backing(weight)) for weight in model.weights}
+    trained = (id(backing(variable)) for variable in variables_of(entry.optimizer))
+    return not entry.attribute and not inside.issuperset(trained)
+
+
+def is_saved_with(entry: Found, model: keras.Model) -> bool:
+    """That of a larger model, of which this one is a tower, belongs in that one's checkpoint."""
+    return entry.optimizer.built and not (
+        is_shared(entry, model) and compiled_with(entry.optimizer)
+    )
+
+
 def _inside(value: object, path: list[str], depth: int) -> Iterator[Found]:
     if isinstance(value, keras.Optimizer):
         yield Found(value, "/".join(path))
@@ -65,18 +81,15 @@ def _inside(value: object, path: list[str], depth: int) -> Iterator[Found]:
 
 def _alive_for(model: keras.Model) -> list[Found]:
     """Returns those that have updated the model, in the order of the first weight of each."""
-    kinds = [keras.Optimizer]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
     positions = {id(backing(weight)): index for index, weight in enumerate(model.weights)}
-    alive = []
-    for candidate in gc.get_referrers(*kinds):  # an object refers to its class
-        if type(candidate) in kinds and getattr(candidate, "built", False):
+    found = []
+    for candidate in alive(keras.Optimizer):
+        if getattr(candidate, "built", False) and not was_replaced(candidate):
             trained = (id(backing(variable)) for variable in variables_of(candidate))
             places = [positions[key] for key in trained if key in positions]
             if places and any(steps_of([candidate])[0]):
-                alive.append((min(places), kind_of(candidate), candidate))
-    return [Found(optimizer, None) for *_, optimizer in sorted(alive, key=lambda a: a[:2])]
+                found.append((min(places), kind_of(candidate), candidate))
+    return [Found(optimizer, None) for *_, optimizer in sorted(found, key=lambda a: a[:2])]
 
 
 def _outermost(found: Sequence[Found]) -> list[Found]:

@@ -16,6 +16,7 @@ from tf_sparse.saving.contents import Holder
 from tf_sparse.saving.keyed_pieces import KeyedSource
 from tf_sparse.saving.manifest import COMMON_BUNDLE, FILE_NAME, Array, Manifest, Piece
 from tf_sparse.saving.progress import progress_bar
+from tf_sparse.storage import given_rows, row_span
 from tf_sparse.storage.keyed_span import KeyedSpan
 from tf_sparse.storage.row_span import TableSpan
 
@@ -51,17 +52,16 @@ class Reader:
     def write(self, before_counters: Callable[[], None]) -> None:
         """Writes the optimizers' step counters last, so that until then they can show a step."""
         state = {array.key for array in self._manifest.optimizer}
-        with_state = {array.weight for array, _ in self._pairs}
         counters = [(a, h) for a, h in self._pairs if a.key in state and slots.is_step_counter(a)]
         later = {array.key for array, _ in counters}
         with self._one_pass("piece loaded") as parts_of:
             for array, holder in (pair for pair in self._pairs if pair[0].key not in later):
                 with contextlib.ExitStack() as stack:
                     if isinstance(holder, TableSpan) and array.key not in state:
-                        # The new rows of a larger table were not given, and keep their state.
                         grew = not array.keyed and array.shape[0] < holder.shape[0]
-                        if not (grew and array.key in with_state):
-                            stack.enter_context(holder.given())
+                        stack.enter_context(
+                            _first_rows_given(holder, array.shape[0]) if grew else holder.given()
+                        )
                     self._write(array, holder, parts_of(array, holder))
             for part, values in self._remainders():
                 part.assign(values)
@@ -181,6 +181,20 @@ class Reader:
                 for number, part in holder.parts().items():
                     bundle, spec = array.part_bundle(number), _spec(array, array.shape)
                     yield part, files.read(self._folder, bundle, array.key, spec)
+
+
+@contextlib.contextmanager
+def _first_rows_given(span: TableSpan, count: int) -> Iterator[None]:
+    """Is `span.given()` for a larger table, whose new rows keep their state."""
+    record, table = given_rows.of(span.array), span.table_index
+    followers, parts = list(record.followers), list(row_span.pieces(count, *span.shape[1:]))
+    for follower, part in itertools.product(followers, parts):
+        follower.before_rows_change(table, np.arange(part.start, part.stop))
+    yield
+    for ids in (np.arange(part.start, part.stop) for part in parts):
+        record.note_ids(table, span.shape[0], ids, given=True)
+        for follower in followers:
+            follower.start_from_rows(table, ids)
 
 
 def _spec(array: Array, shape: Sequence[int]) -> tf.TensorSpec:

@@ -15,14 +15,19 @@ from tf_sparse.saving.snapshot import Snapshot, raise_any_nan
 from tf_sparse.storage import turns
 
 _NOT_SAVED = "Nothing was saved, and any earlier checkpoint is as it was."
+_NOT_REPLACED = (
+    "Nothing was saved, because that would replace the checkpoint in {}. To keep this model for "
+    "debugging, save it to a new folder."
+)
 
 
 class Occasion(NamedTuple):
-    """What a callback records with its checkpoint."""
+    """What a callback records with its checkpoint, and knows of the training."""
 
     run: str
     epoch: int | None = None  # where BackupAndRestore resumes
     score: Score | None = None
+    has_diverged: bool = False  # whether a logged loss was not finite
 
 
 def save_checkpoint(
@@ -32,7 +37,8 @@ def save_checkpoint(
 
     Those are the compiled one, any that the model or its layers hold as attributes, and any that a
     training loop has applied to its weights. An earlier checkpoint in `directory` stays whole until
-    this one is, and is then deleted. Any other files there are left alone.
+    this one is, and is then deleted. Any other files there are left alone. A model that holds NaN
+    replaces no checkpoint, and can only be saved to a new folder.
 
     Args:
         model: A built Keras model.
@@ -45,11 +51,11 @@ def save_checkpoint(
 def save(
     model: keras.Model, directory: str, verbose: bool, occasion: Occasion | None = None
 ) -> None:
-    """A callback gives its `occasion`. It replaces checkpoints unasked, so it may save no NaN."""
+    """A callback gives its `occasion`. It replaces checkpoints unasked, so it never saves NaN."""
     contents.check_built(model)
     transport, tables = contents.transport_of(model), contents.arrays_of(model)
     processes = transport.processes
-    run, epoch, score = occasion or (None, None, None)
+    run, epoch, score, has_diverged = occasion or (None, None, None, False)
     with turns.between_steps(tables), contextlib.ExitStack() as held:
         transport.finish_steps()
         snapshot = Snapshot(model, processes)
@@ -80,23 +86,33 @@ def save(
                 held.callback(_remove_unless_committed, directory, generation, is_new)
 
         data = tf.io.gfile.join(directory, generation)
+        finite = snapshot.poisoned_by_inf(has_diverged) if occasion else set()
+        stops_at_nan = occasion is not None or _would_replace(directory, processes)
         with processes.together():
             tf.io.gfile.makedirs(data)
-            nan = _write(snapshot, data, verbose and processes.is_chief, occasion is not None)
+            nan = _write(snapshot, data, verbose and processes.is_chief, stops_at_nan, finite)
             if processes.is_chief:
                 shipments.write(data, records)
             snapshot.watch.check("saved", _NOT_SAVED)
-        raise_any_nan(nan, processes, _NOT_SAVED)
+        raise_any_nan(nan, processes, _NOT_SAVED if occasion else _NOT_REPLACED.format(directory))
         _commit(manifest, directory, processes)
 
 
-def _write(snapshot: Snapshot, data: str, verbose: bool, stops_at_nan: bool) -> str | None:
+def _would_replace(directory: str, processes: Processes) -> bool:
+    with processes.together():
+        found = processes.is_chief and not folder.is_unfinished(directory)
+    return bool(processes.from_chief("yes" if found else ""))
+
+
+def _write(
+    snapshot: Snapshot, data: str, verbose: bool, stops_at_nan: bool, finite: set[str]
+) -> str | None:
     """Writes this process's bundles. If it stops at a NaN, it returns where that is."""
     sources = list(snapshot.sources())
     bar = progress_bar(len(sources), "piece saved", verbose)
     for source in sources:
         tensors = source.read()
-        if stops_at_nan and (message := snapshot.nan_in(source, tensors)):
+        if stops_at_nan and (message := snapshot.nan_in(source, tensors, finite)):
             return message
         files.write(data, source.bundle, tensors, source.rows)
         del tensors

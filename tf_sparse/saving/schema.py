@@ -91,6 +91,7 @@ _SHIPMENT: dict[str, Rule] = {
     "model_name": _optional(_text),
     **dict.fromkeys(["forms", "keys", "names", "layers"], _list(_text)),
     "arrays": _list(_record),
+    "ended": _list(_integer(0)),
     "lengths": _list(_integer(-1)),
     "constants": _list(lambda pair: _list(_text)(pair) and len(pair) == 2),
 }
@@ -152,7 +153,7 @@ def problems(content: dict[str, Any]) -> Iterator[str]:
     for index, encoder in enumerate(content.get("encoders", [])):
         yield from _fields(encoder, _ENCODER, f"encoders[{index}].")
     for index, shipment in enumerate(content.get("shipments", [])):
-        shipment = {"constants": [], "names": [], "layers": []} | shipment
+        shipment = {"constants": [], "names": [], "layers": [], "ended": []} | shipment
         yield from _fields(shipment, _SHIPMENT, f"shipments[{index}].")
         for array in shipment["arrays"]:
             yield from _fields(array, _SHIPPED_ARRAY, f"shipments[{index}].arrays.")

@@ -86,11 +86,18 @@ def all_records() -> list[Record]:
 def keep(record: Record) -> None:
     """Takes the record of a change file, or that of a new export, which ends the series before."""
     earlier = all_records()
-    _records[record.key] = record
     if all(other.shipment.export != record.shipment.export for other in earlier):
-        for other in earlier:
-            if _succeeds(record, other, earlier):
-                _records.pop(other.key, None)
+        over = [o for o in earlier if o.key == record.key or _succeeds(record, o, earlier)]
+        record = ending(record, (n for o in over for n in (o.shipment.export, *o.shipment.ended)))
+        for other in over:
+            _records.pop(other.key, None)
+    _records[record.key] = record
+
+
+def ending(record: Record, exports: Iterable[int]) -> Record:
+    """Returns the record with these among the exports whose change files it may overwrite."""
+    ended = sorted({*record.shipment.ended, *exports})
+    return record._replace(shipment=dataclasses.replace(record.shipment, ended=ended))
 
 
 def _share_name(one: Record, other: Record) -> bool:

@@ -1,7 +1,7 @@
 """Reads what a checkpoint of a model holds, a bundle at a time."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -33,8 +33,10 @@ class Snapshot:
         self._processes = processes
         found = optimizers.all_of(model, processes.count)
         self.watch = optimizers.StepWatch(model, found)
-        self.found = [entry for entry in found if entry.optimizer.built]
-        weights, state, self.optimizers, self.holders, _ = contents.contents_of(model, self.found)
+        self.found = [entry for entry in found if optimizers.is_saved_with(entry, model)]
+        weights, state, self.optimizers, self.holders, self._variables = contents.contents_of(
+            model, self.found
+        )
         self._check_same_everywhere()
         self.weights, self.state = (list(map(self._as_saved, part)) for part in (weights, state))
         self._arrays = {array.key: array for array in self.weights + self.state}
@@ -73,12 +75,24 @@ class Snapshot:
                 for number, part in holder.parts().items():
                     yield Source(array.part_bundle(number), None, partial(_read_part, key, part))
 
-    def nan_in(self, source: Source, tensors: Tensors) -> str | None:
-        """Says where a bundle's tensors hold NaN, if they do."""
+    def poisoned_by_inf(self, has_diverged: bool) -> set[str]:
+        """Returns the keys of the arrays in which inf cannot be there on purpose.
+
+        A weight may be a mask or a running minimum, and its average follows it. So those count only
+        if they are trainable, and training has had a loss that was not finite.
+        """
+        state = [array for array in self.state if array.weight]
+        if not has_diverged:
+            return {array.key for array in state if "average" not in (array.slot or "")}
+        trainable = (key for key, variable in self._variables.items() if variable.trainable)
+        return {*trainable, *(array.key for array in state)}
+
+    def nan_in(self, source: Source, tensors: Tensors, finite: Collection[str]) -> str | None:
+        """Says where a bundle's tensors hold NaN, or those with the keys in `finite` inf."""
         for key, values in tensors.items():
             if array := self._arrays.get(key):
                 ids = keyed_pieces.keys_among(tensors) if array.keyed else source.rows
-                if message := nans.find(array.full_name, values, ids):
+                if message := nans.find(array.full_name, values, ids, or_inf=key in finite):
                     return message
         return None
 
@@ -102,13 +116,14 @@ def raise_any_nan(message: str | None, processes: Processes, outcome: str) -> No
         raise nans.NanError(f"{found} {outcome}")
 
 
-def refuse_nan(model: keras.Model, outcome: str) -> None:
-    """Raises if a checkpoint of the model would hold NaN. Every process must call this."""
+def refuse_nan(model: keras.Model, has_diverged: bool, outcome: str) -> None:
+    """Raises if a callback would not save the model. Every process must call this."""
     transport = contents.transport_of(model)
     with turns.between_steps(contents.arrays_of(model)):
         transport.finish_steps()
         snapshot = Snapshot(model, transport.processes)
         with transport.processes.together():
-            messages = (snapshot.nan_in(source, source.read()) for source in snapshot.sources())
+            finite = snapshot.poisoned_by_inf(has_diverged)
+            messages = (snapshot.nan_in(each, each.read(), finite) for each in snapshot.sources())
             message = next(filter(None, messages), None)
     raise_any_nan(message, transport.processes, outcome)

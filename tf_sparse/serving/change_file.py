@@ -19,9 +19,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.saving import files, shipments
+from tf_sparse.saving import files
 from tf_sparse.saving.manifest import Shipment
-from tf_sparse.serving import blueprint
 
 HEADER = ("export", "number", "previous", "checksum")
 # A file goes to a server in one protobuf message. That has less than 2 GiB, with names and shapes.
@@ -89,8 +88,8 @@ def header_of(path: str) -> dict[str, int] | None:
 def check_free_to_write(path: str, shipment: Shipment) -> None:
     """Raises unless the shipment's next file may replace whatever is at the path.
 
-    It may replace the same number of the same export, which a job that died had not yet recorded,
-    and a file of a series that is over.
+    It may replace a file of a series that its export has ended, and the last file of its own
+    series if that has the same number: a job that died had not yet recorded it.
     """
     if gfile.isdir(path):
         raise IsADirectoryError(f"{path} is a folder. `export_changes` needs the path of a file.")
@@ -98,23 +97,36 @@ def check_free_to_write(path: str, shipment: Shipment) -> None:
         return
     if (older := header_of(path)) is None:
         raise FileExistsError(f"{path} exists and is not a change file. Choose another path.")
-    if older["export"] == shipment.export:
-        whose, is_needed = "this export", older["number"] != shipment.number + 1
-    else:
-        others = (record.shipment for record in shipments.all_records())
-        whose = "another model's export"
-        is_needed = any(s.export == older["export"] and not _alike(s, shipment) for s in others)
-    if is_needed:
-        raise FileExistsError(
-            f"{path} is change file {older['number']} of {whose}, which a server needs when it "
-            "starts again. Give each file a different path. No change has been lost."
+    if older["export"] in shipment.ended:
+        return
+    if older["export"] != shipment.export:
+        whose, remedy = "another export", "Choose another path, or delete it if no server does."
+    elif older["number"] != shipment.number + 1:
+        whose, remedy = "this export", "Give each file a different path."
+    elif later := _later_file(path, older):
+        whose = "this export"
+        remedy = (
+            f"The series has gone on to {later}, so this model is from an older checkpoint. Load "
+            "the latest one first, or begin a new series with tf_sparse.export."
         )
+    else:
+        return
+    raise FileExistsError(
+        f"{path} is change file {older['number']} of {whose}, which a server needs when it "
+        f"starts again. {remedy} No change has been lost."
+    )
 
 
-def _alike(one: Shipment, other: Shipment) -> bool:
-    """Whether one model may be the other, built again."""
-    same_layers = not blueprint.changes(one.layers, other.layers)
-    return same_layers and (one.model_name, one.forms) == (other.model_name, other.forms)
+def _later_file(path: str, header: Mapping[str, int]) -> str | None:
+    """Returns a file beside this one that comes after it in its series."""
+    folder, suffix = os.path.dirname(path) or ".", os.path.splitext(path)[1]
+    for name in sorted(files.listing(folder)):
+        other = gfile.join(folder, name)
+        if name.endswith((suffix, ".npz")) and not name.startswith(".") and not gfile.isdir(other):
+            found = header_of(other)
+            if found and found["export"] == header["export"] and found["number"] > header["number"]:
+                return other
+    return None
 
 
 class _Stream(io.RawIOBase):

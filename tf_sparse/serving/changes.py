@@ -177,7 +177,7 @@ def _table_entries(array: ShippedArray, tables: Sequence[_Changed]) -> dict[str,
 
     entries, numbers, start = {"rows": rows}, [], 0
     for source, ids, dropped in tables:
-        source.read(ids, encoding, partial(write, rest))
+        source.read(ids, encoding, partial(write, rest), _NOT_WRITTEN)
         rest = rest[len(ids) :]
         if isinstance(ids, np.ndarray):
             numbers.append(start + ids)

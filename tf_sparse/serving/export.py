@@ -114,6 +114,7 @@ def _write(
             archive.check_variables(updatable)
             archive.refuse_nans()
             if record:
+                record = shipments.ending(record, update.exports_in(directory))
                 history = update.new_history()
                 holders = enumerate(shipping.holders_of(model).values())
                 weights = {at: w.value for at, w in holders if not isinstance(w, TableSpan)}

@@ -47,10 +47,12 @@ class Source(NamedTuple):
         ids: range | np.ndarray,
         encoding: Encoding,
         write: Callable[[range, list[np.ndarray]], object],
+        outcome: str = NOTHING_WRITTEN,
     ) -> float:
         """Gives `write` places in `ids` and their parts, on the chief. Returns the largest error.
 
-        A range must be the same everywhere. Of an array, only the chief's counts.
+        A range must be the same everywhere. Of an array, only the chief's counts. `outcome` ends
+        the message that refuses a NaN.
         """
         stack, span, transport = self.stack, self.span, self.tables.transport
         processes, largest = stack.processes, 0.0
@@ -66,7 +68,7 @@ class Source(NamedTuple):
             with processes.together(), tf.device(HOST):
                 if processes.is_chief:
                     parts, error = encode_checked(encoding, rows, own, self.name)
-                    nans.refuse(self.name, rows, own, NOTHING_WRITTEN)
+                    nans.refuse(self.name, rows, own, outcome)
                     write(piece, parts)
                     largest = max(largest, error)
             if number % _PIECES_BETWEEN_TRIMS == 0:

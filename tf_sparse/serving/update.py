@@ -1,15 +1,17 @@
 """The endpoint that applies a change file to a running model."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import tensorflow as tf
+from google.protobuf.message import DecodeError
 
 from tf_sparse.internals.graphs import opaque
 from tf_sparse.ops import checks
 from tf_sparse.ops.host import HOST
-from tf_sparse.serving import change_file
+from tf_sparse.serving import change_file, draft
 from tf_sparse.serving.arrays import ServedArray
 from tf_sparse.serving.change_file import table_entry, weight_entry
 from tf_sparse.storage.devices import create_plainly
@@ -18,6 +20,8 @@ Entries = Mapping[str, tf.Tensor]
 
 # Further calls fail at once.
 _MOST_WAITING = 1024
+# The constant that holds an export's id is named after it, so that `exports_in` can find it.
+_EXPORT_NODE = "tf_sparse_export_"
 
 
 def new_history() -> tf.Variable:
@@ -79,6 +83,17 @@ def endpoint(
 
     named = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in specs.items()]
     return tf.function(update, named, autograph=False)
+
+
+def exports_in(directory: str) -> set[int]:
+    """Returns the id of the updatable export in a folder, if it has one."""
+    try:
+        graphs = draft.graphs_in(directory)
+    except (tf.errors.NotFoundError, DecodeError):
+        return set()
+    functions = (function for graph in graphs for function in graph.graph_def.library.function)
+    names = (node.name for function in functions for node in function.node_def)
+    return {int(found[1]) for name in names if (found := re.search(rf"{_EXPORT_NODE}(\d+)", name))}
 
 
 def _in_turn(work: Callable[[], Entries]) -> dict[str, tf.Tensor]:
@@ -145,13 +160,14 @@ def _conditions(
     )
     same_line &= is_repeat | tf.equal(begun, 0) | tf.equal(begun, entries["checksum"])
     file = ["Change file ", number]
+    served = tf.constant(export, tf.int64, name=f"{_EXPORT_NODE}{export}")
     return [
         checks.Check(
             tf.equal(change_file.checksum(entries), entries["checksum"]),
             lambda: ["The change file is damaged: its arrays do not match its checksum."],
         ),
         checks.Check(
-            tf.equal(entries["export"], export),
+            tf.equal(entries["export"], served),
             lambda: [*file, " was made for another export than the one that this server loaded."],
         ),
         checks.Check(

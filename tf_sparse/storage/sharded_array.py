@@ -4,7 +4,6 @@ import itertools
 import weakref
 from collections.abc import Callable, Sequence
 
-import keras
 import tensorflow as tf
 
 from tf_sparse.internals.graphs import compiling_with_xla
@@ -13,22 +12,11 @@ from tf_sparse.ops.keys import ANY_KEY
 from tf_sparse.storage.devices import DeviceMap, create_plainly
 from tf_sparse.storage.key_index import KeyIndex, KeyRules
 from tf_sparse.storage.layout import Layout
+from tf_sparse.storage.trainers import Trainers
 
 FOR_RAW_IDS = "For raw ids of any size, tf_sparse.DynamicEmbedding holds only those that occur."
 
 _numbers = itertools.count()
-
-
-class Trainers(weakref.WeakKeyDictionary[keras.Optimizer, None]):
-    """The optimizers that have updated an array, in the order of their first updates.
-
-    It keeps the one that was entered last alive: a training function may have dropped its optimizer
-    by the time that the model is saved.
-    """
-
-    def __setitem__(self, optimizer: keras.Optimizer, value: None) -> None:
-        self._latest = optimizer
-        super().__setitem__(optimizer, value)
 
 
 class ShardedArray:
@@ -58,7 +46,8 @@ class ShardedArray:
         self.devices = devices
         # Each is called after any write but a step's.
         self.on_write: list[Callable[[], object]] = []
-        self.stock_optimizers: weakref.WeakSet[object] = weakref.WeakSet()  # that have written it
+        # Those that were built for it, whether or not they have trained it.
+        self.stock_optimizers: weakref.WeakSet[object] = weakref.WeakSet()
         self.optimizers = Trainers()
         self.variables = {
             shard: self._allocate(shard, trainable, lazily=keys is not None)
