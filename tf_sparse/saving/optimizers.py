@@ -12,6 +12,7 @@ from tf_sparse.saving.manifest import COMPILED
 from tf_sparse.saving.names import named_layers
 from tf_sparse.storage.shard import Shard, Weight, backing
 from tf_sparse.storage.trainers import was_replaced
+from tf_sparse.storage.training import wrapped_by
 
 # Optimizers are looked for in lists and dicts within these bounds. Longer ones are vocabularies.
 _DEEPEST, _LONGEST = 3, 1000
@@ -103,19 +104,13 @@ def _outermost(found: Sequence[Found]) -> list[Found]:
     return result
 
 
-def _wrapped_by(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
-    if hasattr(optimizer, "inner_optimizer"):
-        return [optimizer.inner_optimizer]
-    return list(getattr(optimizer, "optimizers", []))
-
-
 def _nested(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
-    return [optimizer, *(each for inner in _wrapped_by(optimizer) for each in _nested(inner))]
+    return [optimizer, *(each for inner in wrapped_by(optimizer) for each in _nested(inner))]
 
 
 def unwrapped(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     """Returns the optimizers that do this one's work: itself, unless it is a wrapper."""
-    return [inner for inner in _nested(optimizer) if not _wrapped_by(inner)]
+    return [inner for inner in _nested(optimizer) if not wrapped_by(inner)]
 
 
 def variables_of(optimizer: keras.Optimizer) -> list[Weight]:
@@ -124,7 +119,7 @@ def variables_of(optimizer: keras.Optimizer) -> list[Weight]:
 
 
 def kind_of(optimizer: keras.Optimizer) -> str:
-    inner = ", ".join(map(kind_of, _wrapped_by(optimizer)))
+    inner = ", ".join(map(kind_of, wrapped_by(optimizer)))
     return type(optimizer).__name__ + (f"({inner})" if inner else "")
 
 
