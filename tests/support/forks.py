@@ -103,6 +103,7 @@ def _serve(listener):
 
 def _keep(client):
     """Forks the program, and stays to report its end or to kill it if the client goes away."""
+    os.setpgid(0, 0)  # so that it outlives a signal to the tests' whole group
     (output,) = socket.recv_fds(client, 1, 1)[1]
     connection = Connection(client.detach())
     request = connection.recv()
@@ -118,7 +119,6 @@ def _keep(client):
         _kill_group(program)
 
     try:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
         with contextlib.suppress(OSError):  # if the program was quicker
             os.setpgid(program, program)
         threading.Thread(target=kill_when_abandoned, daemon=True).start()
