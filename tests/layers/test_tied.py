@@ -76,8 +76,9 @@ def gru(**options):
         (lambda x: gru(return_state=True)(x)[1], False),
         (lambda x: gru(go_backwards=True)(x), False),
         (lambda x: keras.layers.Conv1D(4, 2)(gru()(x)), False),
+        (lambda x: keras.layers.Add()([x, keras.layers.Dense(4)(x)]), True),
     ],
-    ids=["stacked", "residual", "distributed", "state", "backwards", "shortened"],
+    ids=["stacked", "residual", "distributed", "state", "backwards", "shortened", "added"],
 )
 def test_logits_find_the_mask_that_a_recurrent_layer_drops(encode, is_masked):
     ids, items = keras.Input((3,), dtype="int64"), DistEmbedding(50, 4, mask_zero=True)

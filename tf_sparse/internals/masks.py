@@ -11,11 +11,12 @@ _RECURRENT = keras.layers.RNN | keras.layers.Bidirectional
 
 
 def dropped_mask(tensor: Any) -> keras.KerasTensor | None:
-    """Returns the mask that a symbolic tensor without one would have, had they passed theirs on.
+    """Returns the mask that a symbolic tensor has, or would have had they passed theirs on.
 
-    It asks each layer since the nearest masked tensors. A real tensor has no such history.
+    It asks each layer since the nearest masked tensors. A real tensor has no such history, and
+    after `Add` it lacks the mask that the symbolic one has.
     """
-    if not isinstance(tensor, keras.KerasTensor) or masking.get_keras_mask(tensor) is not None:
+    if not isinstance(tensor, keras.KerasTensor):
         return None
     found: dict[int, keras.KerasTensor | None] = {}
     pending = [tensor]
