@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from helpers import OPTIMIZERS, as_gradient, stepper
 from reference import Reference
+from sampling import EVERY_CASE
 
 from tf_sparse.__main__ import apply_core
 from tf_sparse.ops import _core, library
@@ -52,7 +53,7 @@ if library.sees_gpu():
         del BACK_ENDS["op on a GPU"]
 # Each side of every vector width and of the prefetch limit.
 WIDTHS = [1, 3, 4, 7, 8, 15, 16, 17, 24, 50, 64, 385, 769]
-ROWS, IDS, STEPS, RATE = 19, 24, 10, 2.0**-5
+ROWS, IDS, STEPS, RATE = 19, 24, 25 if EVERY_CASE else 10, 2.0**-5
 
 every_rule = pytest.mark.parametrize("rule", RULES)
 every_back_end = pytest.mark.parametrize("back_end", BACK_ENDS)
@@ -111,7 +112,8 @@ def has_kernel(back_end):
 @every_back_end
 @pytest.mark.sampled(back_end=["op", "op on a GPU", "portable"])
 def test_slices(monkeypatch, rule, back_end):
-    widths = WIDTHS if has_kernel(back_end) else [] if "xla" in back_end else [1]
+    few = [1, 50, 769] if EVERY_CASE else [] if "xla" in back_end else [1]
+    widths = WIDTHS if has_kernel(back_end) else few
     shapes = [(ROWS,), (ROWS, 3, 5), *((ROWS, width) for width in widths)]
     check(monkeypatch, rule, back_end, shapes, sparse_gradient)
 
@@ -121,9 +123,9 @@ def test_slices(monkeypatch, rule, back_end):
 @pytest.mark.sampled(back_end=["op", "op on a GPU", "portable"])
 def test_dense_gradients(monkeypatch, rule, back_end):
     shapes = [(37,), (2, 3, 4, 5)]
-    if has_kernel(back_end):
+    if has_kernel(back_end) or EVERY_CASE:
         shapes += [(1,), (5, 769), (2300, 61)]  # the last is several tasks
-    check(monkeypatch, rule, back_end, shapes, dense_gradient)
+    check(monkeypatch, rule, back_end, shapes, dense_gradient, steps=12)
 
 
 @every_rule
