@@ -303,10 +303,19 @@ def test_mixed_float16_warns_once_inside_keras_wrapper_and_not_inside_ours():
     assert "tf_sparse.LossScaleOptimizer(SparseAdagrad" in message
 
 
-@pytest.mark.parametrize("wrap", [LossScaleOptimizer, lambda optimizer: optimizer])
-def test_a_step_that_builds_its_optimizer_is_traced_once(wrap):
+@pytest.mark.filterwarnings("ignore:.*tf_sparse.LossScaleOptimizer")
+@pytest.mark.parametrize("wrap", [LossScaleOptimizer, keras.optimizers.LossScaleOptimizer])
+def test_a_loss_scale_that_grows_changes_no_step(wrap):
+    """The first trace of the step builds the optimizer, after it has scaled the loss."""
+    scaled = small_model(wrap(SparseSGD(0.05), initial_scale=2.0, dynamic_growth_steps=2))
+    fit(scaled), fit(twin := small_model(SparseSGD(0.05)))
+    assert scaled.optimizer.dynamic_scale.numpy() == 64
+    assert_same_weights(scaled, twin)
+
+
+def test_a_step_that_builds_its_optimizer_is_traced_once():
     layer, bias = DistEmbedding(2, 1, weights=np.ones((2, 1))), tf.Variable(1.0)
-    optimizer, traces = wrap(SparseAdam(use_ema=True)), []
+    optimizer, traces = SparseAdam(use_ema=True), []
 
     @tf.function(autograph=False)
     def step():

@@ -9,7 +9,11 @@ import tensorflow as tf
 
 @contextlib.contextmanager
 def outside_tracing() -> Iterator[None]:
-    """Makes variables eagerly, unseen by a `tf.function`, which would otherwise trace again."""
+    """Makes variables eagerly, unseen by a `tf.function`, which would otherwise trace again.
+
+    It suits only variables that nothing earlier in the step reads. A loss scale is not one: until
+    it exists, Keras's `scale_loss` uses a constant, which only the second trace replaces.
+    """
 
     def create(next_creator: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
         return next_creator(**{**options, "experimental_enable_variable_lifting": False})

@@ -6,9 +6,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse.ops.rows import Gradient, values_of
-from tf_sparse.optimizers.building import outside_tracing
 from tf_sparse.storage import keras_store
-from tf_sparse.storage.shard import Weight
 
 
 @keras.saving.register_keras_serializable("tf_sparse")
@@ -24,10 +22,6 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     The arguments are Keras's.
     """
-
-    def build(self, var_list: Sequence[Weight]) -> None:
-        with outside_tracing():
-            super().build(var_list)
 
     def check_finite(self, grads: Sequence[Gradient | None]) -> tf.Tensor:
         finite = [tf.reduce_all(tf.math.is_finite(values_of(g))) for g in grads if g is not None]
