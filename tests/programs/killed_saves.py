@@ -1,7 +1,7 @@
 """Kills a job that saves again and again: `killed_saves.py FOLDER WORKERS KILLS`.
 
-Each restart must find one whole checkpoint. Forking before TensorFlow's runtime starts spares each
-victim the import.
+Each restart must find one whole checkpoint. It goes on past KILLS until a kill has fallen inside a
+save. Forking before TensorFlow's runtime starts spares each victim the import.
 """
 
 import contextlib
@@ -70,9 +70,10 @@ def start(index, addresses, pipe, is_first):
 if WORKERS > 1:
     private_network.require()
 random.seed(0)
-for kill in range(KILLS):
+left = []
+while len(left) < KILLS or (2 not in left and len(left) < 10 * KILLS):
     (hear, pipe), addresses = os.pipe(), local_cluster.free_addresses(WORKERS)
-    children = [start(index, addresses, pipe, kill == 0) for index in range(WORKERS)]
+    children = [start(index, addresses, pipe, not left) for index in range(WORKERS)]
     os.close(pipe)
     try:
         seconds = [float(os.read(hear, 20)) for _ in range(2)][1]
@@ -83,4 +84,5 @@ for kill in range(KILLS):
         for child in children:
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
-    print("left", generations(), flush=True)
+    left.append(generations())
+    print("left", left[-1], flush=True)

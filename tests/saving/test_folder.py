@@ -163,5 +163,5 @@ def test_killed_saves_leave_one_whole_checkpoint_and_need_room_for_two(tmp_path,
     if workers > 1:
         clusters.require_a_network()
     output = run_python(TESTS / "programs/killed_saves.py", tmp_path, workers, kills)
-    assert output.count("left") == kills
+    assert output.count("left") >= kills
     assert "left 2" in output, "no kill fell inside a save"
