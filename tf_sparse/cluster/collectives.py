@@ -23,7 +23,9 @@ def padded_size(size: int | tf.Tensor) -> tf.Tensor:
 
 
 def _size_number(size: int | tf.Tensor) -> tf.Tensor:
-    return tf.searchsorted(_SIZES, [tf.cast(size, tf.int32)])[0]
+    """`tf.searchsorted` would trace several times as many ops."""
+    wanted = tf.reshape(tf.cast(size, tf.int32), [1, 1])
+    return tf.reshape(tf.raw_ops.LowerBound(sorted_inputs=_SIZES[None], values=wanted), [])
 
 
 class Collectives:
