@@ -1,7 +1,7 @@
 # Each target sets up what it needs under .venv and .tools.
 PYTHON ?= python3
 VENV ?= .venv
-JOBS ?= 2
+JOBS ?= 3
 BIN := $(VENV)/bin
 CC_FILES := $(shell find cc benchmarks -name '*.cc' -o -name '*.cu' -o -name '*.h')
 BUILD_INPUTS := $(filter-out cc/tests/% benchmarks/%,$(CC_FILES)) setup.py pyproject.toml build_support/sources.bzl

@@ -2,6 +2,7 @@ import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+import gc
 import signal
 from pathlib import Path
 
@@ -53,3 +54,4 @@ def fresh_keras():
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
+    gc.freeze()  # so that later tests neither search nor free this one's graphs

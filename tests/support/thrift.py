@@ -1,19 +1,28 @@
 """Ways to spend less time in TensorFlow's tracing, which is most of what the tests cost."""
 
+import atexit
 import contextlib
+import functools
 import gc
 from unittest import mock
 
 import tensorflow as tf
+from sampling import EVERY_CASE
+from tensorflow.python.framework import ops
 
 
 def apply():
-    """Makes the settings for a whole process. They change no graph and no result."""
+    """Makes the settings for a whole process. They change no result."""
     # Tracing makes millions of objects. Searching them for cycles would take a third of the time.
     gc.set_threshold(100_000, 20, 20)
     gc.freeze()
+    atexit.register(gc.freeze)  # or the exit would free every graph, which is slow
 
     tf.data.Options = _options_without_autotuning
+
+    # Each op would keep the Python stack that made it, for TensorFlow to add to error messages.
+    if not EVERY_CASE:
+        ops._create_c_op = functools.partial(ops._create_c_op, extract_traceback=False)
 
 
 def _options_without_autotuning(make=tf.data.Options):
