@@ -1,14 +1,12 @@
 """Exact, fast training of large embeddings in TensorFlow and Keras 3."""
 
-from tf_sparse import callbacks, distribute
+from tf_sparse import callbacks, distribute, pickles
 from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.layers.dynamic import DynamicEmbedding
-from tf_sparse.layers.dynamic_table import DynamicTable
 from tf_sparse.layers.embedding import DistEmbedding
 from tf_sparse.layers.feature import Feature
-from tf_sparse.layers.table import Table
 from tf_sparse.ops.merge import deduplicate
-from tf_sparse.optimizers.options.loss_scale import LossScaleOptimizer
+from tf_sparse.optimizers.loss_scale import LossScaleOptimizer
 from tf_sparse.optimizers.rules.adagrad import SparseAdagrad
 from tf_sparse.optimizers.rules.adam import SparseAdam
 from tf_sparse.optimizers.rules.ftrl import SparseFtrl
@@ -17,6 +15,9 @@ from tf_sparse.saving.load import load_checkpoint
 from tf_sparse.saving.save import save_checkpoint
 from tf_sparse.serving.changes import export_changes
 from tf_sparse.serving.export import export
+from tf_sparse.tables.fixed.table import Table
+from tf_sparse.tables.keyed.table import DynamicTable
+from tf_sparse.tables.shard_values import ShardValues
 
 __all__ = [
     "DistEmbedding",
@@ -25,6 +26,7 @@ __all__ = [
     "DynamicTable",
     "Feature",
     "LossScaleOptimizer",
+    "ShardValues",
     "SparseAdagrad",
     "SparseAdam",
     "SparseFtrl",
@@ -38,3 +40,5 @@ __all__ = [
     "load_checkpoint",
     "save_checkpoint",
 ]
+
+pickles.register()

@@ -13,7 +13,7 @@ from helpers import assert_same_weights, examples, small_model
 from tf_sparse import SparseAdam, load_checkpoint, save_checkpoint
 from tf_sparse.callbacks import BackupAndRestore, ModelCheckpoint
 from tf_sparse.saving import locks
-from tf_sparse.storage import turns
+from tf_sparse.tables import turns
 
 NAN = float("nan")
 
@@ -100,7 +100,7 @@ def test_short_fits_do_not_fill_a_folder_that_version_2_began(tmp_path):
 
 def test_it_takes_its_turn_before_any_folder_as_a_save_does(tmp_path, monkeypatch):
     def writing(directory):
-        in_turn.append(model.weights[0].array.number in turns._threads)
+        in_turn.append(model.weights[0].storage.number in turns._threads)
         return lock(directory)
 
     model, lock, in_turn = small_model(), locks.writing, []

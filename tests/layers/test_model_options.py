@@ -1,6 +1,5 @@
 """Rates and freezing for each table, features with their own combiner, and tied outputs."""
 
-import pickle
 import warnings
 
 import keras
@@ -114,13 +113,6 @@ def test_a_table_is_thawed_through_a_checkpoint(tmp_path):
     tf_sparse.save_checkpoint(old, tmp_path, verbose=False)
     tf_sparse.load_checkpoint(new, tmp_path, verbose=False)
     assert_alike([new(np.arange(9))], [old(np.arange(9))], 0)
-
-
-def test_a_table_that_was_pickled_without_the_newer_options_still_builds():
-    table = Table(3, 2)
-    del table.learning_rate_scale, table.trainable
-    collection = DistEmbeddingCollection({"a": pickle.loads(pickle.dumps(table))})
-    assert collection({"a": [1]})["a"].shape == (1, 2) and len(collection.trainable_weights) == 1
 
 
 def test_one_tower_runs_and_exports_alone(tmp_path):

@@ -15,7 +15,7 @@ from helpers import ROWS, mirrored, slices
 from row_cases import KINDS, call, exercise, model_with, one_epoch
 
 from tf_sparse import DistEmbedding, DynamicEmbedding, SparseAdagrad, SparseAdam, SparseSGD
-from tf_sparse.storage import row_span, turns
+from tf_sparse.tables import pieces, span, turns
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -187,7 +187,7 @@ def test_the_first_eviction_by_set_rows_warns():
 
 @pytest.mark.parametrize("kind", [DistEmbedding, DynamicEmbedding])
 def test_many_rows_move_in_pieces(kind, monkeypatch):
-    monkeypatch.setattr(row_span, "PIECE_ELEMENTS", 1 << 16)
+    monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 1 << 16)
     layer, random = kind(2000, 512, "zeros"), np.random.default_rng(0)
     ids, rows = random.permutation(2000), random.random((2000, 512), np.float32)
     layer.build()
@@ -217,8 +217,8 @@ WRITES = {
 def table_that_calls(action, monkeypatch):
     """Returns a table of zeros that resets to ones. It calls `action` after each shard's write."""
     layer = DistEmbedding(4, 2, "ones", weights=np.zeros((4, 2)), num_shards=2)
-    write = row_span.write_variable_rows
-    monkeypatch.setattr(row_span, "write_variable_rows", lambda *args: (write(*args), action()))
+    write = pieces.write_variable_rows
+    monkeypatch.setattr(span, "write_variable_rows", lambda *args: (write(*args), action()))
     return layer
 
 
@@ -248,7 +248,7 @@ def test_a_write_that_fails_half_way_is_not_saved_until_the_table_is_replaced(na
 def test_a_write_waits_for_its_turn(name):
     layer = DistEmbedding(4, 2, "ones", weights=np.zeros((4, 2)))
     other = threading.Thread(target=WRITES[name], args=[layer])
-    with turns.between_steps([layer.weights[0].array]):
+    with turns.between_steps([layer.weights[0].storage]):
         other.start()
         other.join(0.2)
         np.testing.assert_array_equal(layer.get_table(), 0)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import tf_sparse
 from tf_sparse import DistEmbedding, DistEmbeddingCollection, DynamicEmbedding, SparseSGD, Table
-from tf_sparse.storage import shard as shard_module
+from tf_sparse.tables import shard as shard_module
 
 TABLE = np.arange(12, dtype="float32").reshape(6, 2)
 IDS = tf.constant([1, 2], tf.int64)
@@ -274,4 +274,4 @@ def test_a_stock_optimizer_is_noted_by_its_wrapper_once_it_applies():
     )
     idle.build(layer.weights)
     step(layer, wrapper)
-    assert list(layer.embeddings.array.optimizers) == [wrapper]
+    assert list(layer.embeddings.storage.optimizers) == [wrapper]

@@ -12,7 +12,7 @@ from sampling import EVERY_CASE
 from tf_sparse.__main__ import apply_core
 from tf_sparse.ops import _core, library
 from tf_sparse.ops.apply import apply_kernel, apply_portably
-from tf_sparse.optimizers import writer
+from tf_sparse.step import update
 
 RULES = {
     "adam": ("adam", {}),
@@ -86,7 +86,7 @@ def dense_gradient(random, shape):
 def check(monkeypatch, rule, back_end, shapes, draw, dtype=tf.float32, tolerance=5e-6, steps=STEPS):
     kind, options = RULES[rule]
     function, mode = BACK_ENDS[back_end]
-    monkeypatch.setattr(writer, "apply", function)
+    monkeypatch.setattr(update, "apply", function)
     random = np.random.default_rng(0)
     variables = [tf.Variable(tf.constant(random.uniform(-1, 1, shape), dtype)) for shape in shapes]
     before = [variable.numpy() for variable in variables]
@@ -146,7 +146,7 @@ def test_float64_keeps_its_precision(monkeypatch, rule):
 def test_half_precision_only_rounds_the_weights(monkeypatch, back_end, rule, dtype, bits):
     """Each step ends on one of the two values next to the exact result."""
     (kind, options), (function, mode) = RULES[rule], BACK_ENDS[back_end]
-    monkeypatch.setattr(writer, "apply", function)
+    monkeypatch.setattr(update, "apply", function)
     random = np.random.default_rng(0)
     shapes = [(ROWS, 5), (ROWS, 769), (3, 21)]
     variables = [tf.Variable(tf.constant(random.uniform(-1, 1, shape), dtype)) for shape in shapes]
@@ -172,7 +172,7 @@ def test_half_precision_only_rounds_the_weights(monkeypatch, back_end, rule, dty
 @pytest.mark.sampled(back_end=["op", "op on a GPU", "portable"])
 def test_updates_far_below_the_spacing_add_up(monkeypatch, back_end, dtype, start, spacing):
     function, mode = BACK_ENDS[back_end]
-    monkeypatch.setattr(writer, "apply", function)
+    monkeypatch.setattr(update, "apply", function)
     table = tf.Variable(tf.fill([200, 200], tf.constant(start, dtype)))
     step = stepper(OPTIMIZERS["sgd"](spacing / 50), [table], mode)
     for _ in range(50):

@@ -66,7 +66,7 @@ def test_another_rules_state_is_not_taken_for_averages(tmp_path):
 
 def test_a_table_knows_the_outermost_optimizers_that_trained_it():
     model, first = small_model(LossScaleOptimizer(SparseSGD())), SparseSGD()
-    array, wrapper = model.weights[0].array, model.optimizer
+    array, wrapper = model.weights[0].storage, model.optimizer
     wrapper.build(model.trainable_weights)
     assert not array.optimizers
     first.apply([slices([0], np.ones((1, 4)))], model.weights[:1])

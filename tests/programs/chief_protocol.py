@@ -60,7 +60,7 @@ def test_asynchronous_pushes_are_modulated_and_limited(cluster):
     assert answers == [(True, 1), (True, 2), (True, 3), (True, 4), (True, 5), (False, 5)]
     total = 3 * (1 + 1 + 1 / 2 + 1 / 3 + 1 / 4)
     assert model.state() == ([-2 * total, 0, 0, 0, 0, -total], [-total, -2 * total])
-    assert list(model.table.weights[0].array.optimizers) == [model.optimizer]
+    assert list(model.table.weights[0].storage.optimizers) == [model.optimizer]
 
 
 def test_pushes_without_a_limit_are_modulated_and_follow_the_schedule(cluster):

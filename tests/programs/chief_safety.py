@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_sparse
 from tf_sparse.distribute import ParameterServerTrainer
 from tf_sparse.parameter_server.datasets import make_share
-from tf_sparse.storage import turns
+from tf_sparse.tables import turns
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +61,7 @@ def test_no_step_is_scheduled_or_pushed_during_another_threads_turn(cluster):
     with ThreadPoolExecutor(2) as threads:
         for action in actions:  # so that nothing is left to trace
             action()
-        with turns.between_steps([layer.weights[0].array]):
+        with turns.between_steps([layer.weights[0].storage]):
             held_off = [threads.submit(action) for action in actions]
             assert not wait(held_off, 0.5).done and trainer.version == 2
     assert trainer.version == 4

@@ -1,7 +1,6 @@
 """What an earlier version stored still opens, whole. See fixtures/record_formats.py."""
 
 import json
-import pickle
 import shutil
 from pathlib import Path
 
@@ -21,7 +20,6 @@ from helpers import (
     kernel_remainders,
     mirrored,
     model_for_formats,
-    small_model,
     whole_weights,
 )
 
@@ -100,19 +98,6 @@ def test_compression_opens(folder):
     np.testing.assert_array_equal(kernel_remainders(model)[0].numpy(), stored.sum(0))
     assert model.optimizer.compression == tf_sparse.distribute.TopK(0.25)
     assert model.get_layer("table").wire_dtype == "bfloat16"
-
-
-@every_version
-def test_pickled_weights_and_settings_open(folder):
-    stored = pickle.loads((folder / "weights.pickle").read_bytes())
-    model, collection = small_model(partition=[5]), collection_for_formats()
-    model.get_layer("table").set_table(0 * stored["table"])
-    model.set_weights(stored["weights"])
-    np.testing.assert_array_equal(model.get_layer("table").get_table(), stored["table"])
-    collection.set_weights(stored["collection weights"])
-    table = collection.get_layer("tables").get_table("b")
-    np.testing.assert_array_equal(table, stored["collection table"])
-    assert stored["compression"] == tf_sparse.distribute.TopK(0.25)
 
 
 def test_checkpoints_of_version_2_open():

@@ -14,7 +14,7 @@ import tensorflow as tf
 import tf_sparse
 from tf_sparse import load_checkpoint, save_checkpoint
 from tf_sparse.saving import files, folder, manifest
-from tf_sparse.storage.row_span import RowSpan
+from tf_sparse.tables.span import RowSpan
 
 
 def step(model, keys):

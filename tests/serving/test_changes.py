@@ -25,7 +25,7 @@ from tf_sparse.saving import shipments
 from tf_sparse.saving.contents import arrays_of
 from tf_sparse.serving import change_file, changes
 from tf_sparse.serving.sources import Source
-from tf_sparse.storage import turns
+from tf_sparse.tables import turns
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is full")
 

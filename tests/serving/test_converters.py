@@ -16,7 +16,7 @@ from session import Session
 from tf2onnx import convert
 
 import tf_sparse
-from tf_sparse.storage import row_span
+from tf_sparse.tables import pieces
 
 IDS = np.int64([[3, 0, 8], [0, 0, 0], [1, 1, 5]])
 SPLITS = {3: [0, 0, 4, 9], 1: [0, 3], 0: [0, 0]}  # for that many of those rows, as ragged bags
@@ -93,7 +93,7 @@ def assert_answers_alike(server, run, ragged, options):
 
 
 def test_tied_logits_convert(tmp_path, monkeypatch):
-    monkeypatch.setattr(row_span, "PIECE_ELEMENTS", 24)  # which makes two blocks
+    monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 24)  # which makes two blocks
     ids, table = keras.Input((3,), dtype="int64", name="ids"), tf_sparse.DistEmbedding(9, 4)
     tf_sparse.export(keras.Model(ids, table(table(ids), reverse=True)), tmp_path)
     rows = table.get_table()

@@ -15,7 +15,7 @@ import tf_sparse
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.saving.contents import arrays_of
 from tf_sparse.serving import sources
-from tf_sparse.storage import row_span, turns
+from tf_sparse.tables import pieces, turns
 
 SERVER = """
 import json, sys
@@ -206,7 +206,7 @@ def test_a_nan_in_any_other_variable_is_refused_by_name(tmp_path):
 
 
 def test_a_write_from_another_thread_waits_for_the_export(tmp_path, monkeypatch):
-    monkeypatch.setattr(row_span, "PIECE_ELEMENTS", 8)
+    monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 8)
     model = lookup_in(layer := tf_sparse.DistEmbedding(8, 2, "ones", num_shards=2))
 
     def write():

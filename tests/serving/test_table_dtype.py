@@ -11,7 +11,7 @@ from session import Session
 import tf_sparse
 from tf_sparse import DistEmbedding, DynamicEmbedding, DynamicTable, Feature, Table
 from tf_sparse.serving.arrays import ServedArray
-from tf_sparse.storage import row_span
+from tf_sparse.tables import pieces
 
 DTYPES = [None, "float16", "bfloat16", "int8", "int4"]
 
@@ -83,7 +83,7 @@ def test_every_kind_of_table_serves_without_the_plugin_within_its_bound(tmp_path
 
 @pytest.mark.parametrize(("dtype", "size"), [("float16", 128), ("int8", 72), ("int4", 36)])
 def test_the_report_has_the_real_size_and_error(tmp_path, monkeypatch, dtype, size):
-    monkeypatch.setattr(row_span, "PIECE_ELEMENTS", 2**14)
+    monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 2**14)
     rows = np.random.default_rng(0).normal(size=(3000, 64)).astype("float32")
     model = alone(rows, num_shards=3)
     report = tf_sparse.export(model, tmp_path, table_dtype=dtype)
@@ -183,7 +183,7 @@ def products_before(op):
     ("dtype", "shards", "updatable"), [(None, 1, False), ("bfloat16", 2, False), ("int4", 3, True)]
 )
 def test_tied_logits_read_one_block_at_a_time(tmp_path, monkeypatch, dtype, shards, updatable):
-    monkeypatch.setattr(row_span, "PIECE_ELEMENTS", 8 * 6)
+    monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 8 * 6)
     model = alone(np.random.default_rng(0).normal(size=(20, 6)), num_shards=shards)
     read, blocks = ServedArray.read, set()
 

@@ -3,7 +3,7 @@
 import helpers
 import keras
 
-from tf_sparse.internals.models import resumed_epoch
+from tf_sparse.compat.keras.models import resumed_epoch
 
 
 def pretend_to_fit(model, callbacks, logs, steps=1, initial_epoch=0):

@@ -165,7 +165,7 @@ def collection_for_formats():
 def collection_contents(model):
     """The tables, and then the optimizer's state for each stack."""
     tables = map(model.get_layer("tables").get_table, ("a", "b", "half"))
-    state = {id(shard.array): shard.all_rows.read() for shard in model.optimizer.variables[2:]}
+    state = {id(shard.storage): shard.all_rows.read() for shard in model.optimizer.variables[2:]}
     return [array.astype("float32") for array in (*tables, *state.values())]
 
 

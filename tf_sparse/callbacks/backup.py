@@ -4,7 +4,7 @@ import os
 
 from tf_sparse.callbacks.base import Logs, SavingCallback, restored
 from tf_sparse.callbacks.termination import TerminationWatch
-from tf_sparse.internals.models import build_in_fit, resume_fit_at
+from tf_sparse.compat.keras.models import build_in_fit, resume_fit_at
 from tf_sparse.saving import files, folder, manifest, snapshot
 from tf_sparse.saving.load import load_checkpoint
 from tf_sparse.saving.save import Occasion, save

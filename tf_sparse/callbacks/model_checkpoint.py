@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from tf_sparse import arguments
 from tf_sparse.callbacks.base import Logs, SavingCallback
-from tf_sparse.internals.models import mode_of_metric
+from tf_sparse.compat.keras.models import mode_of_metric
 from tf_sparse.saving import contents, files, folder, history, locks
 from tf_sparse.saving.manifest import Manifest, Score, content_in
 from tf_sparse.saving.save import Occasion, save
-from tf_sparse.storage import turns
+from tf_sparse.tables import turns
 
 _NAME = re.compile(r"checkpoint-(\d{6,})")
 

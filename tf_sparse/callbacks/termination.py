@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from tf_sparse.cluster.processes import Processes
-from tf_sparse.internals import call_stack
+from tf_sparse.compat import call_stack
 
 # Workers compare notes about this often. To do so at every step would slow short steps down.
 _SECONDS_BETWEEN_POLLS = 1.0

@@ -12,7 +12,7 @@ import platform
 
 import tensorflow as tf
 
-from tf_sparse.storage.devices import create_plainly
+from tf_sparse.cluster.devices import create_plainly
 
 # From malloc.h. The first value is the most that glibc takes. A pad of one whole heap keeps a
 # thread's empty heaps mapped; it is only address space until it is used.

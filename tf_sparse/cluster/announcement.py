@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
 
-from tf_sparse.storage.devices import create_plainly
+from tf_sparse.cluster.devices import create_plainly
 
 
 def digest(value: object) -> int:

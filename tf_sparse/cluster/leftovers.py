@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import tensorflow as tf
 
-from tf_sparse.storage.devices import create_plainly
+from tf_sparse.cluster.devices import create_plainly
 
 
 class ShardList:

@@ -17,8 +17,8 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from tf_sparse.internals.strategies import abort_collectives
-from tf_sparse.storage.devices import create_plainly
+from tf_sparse.cluster.devices import create_plainly
+from tf_sparse.compat.tf.strategies import abort_collectives
 
 T = TypeVar("T")
 

@@ -12,11 +12,12 @@ from tf_sparse import arguments
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.cluster.shuffling import shuffled_alike
 from tf_sparse.cluster.workers import DEFAULT_TIMEOUT, Workers
-from tf_sparse.internals import call_stack, strategies
-from tf_sparse.internals.models import all_layers
+from tf_sparse.compat import call_stack
+from tf_sparse.compat.keras import keras_loops
+from tf_sparse.compat.keras.idle_replicas import Averaged
+from tf_sparse.compat.keras.models import all_layers
+from tf_sparse.compat.tf import strategies
 from tf_sparse.layers.base import TableLayer
-from tf_sparse.transport import keras_loops
-from tf_sparse.transport.idle_replicas import Averaged
 from tf_sparse.transport.multi_worker import has_several_workers
 
 

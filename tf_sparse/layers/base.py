@@ -13,16 +13,16 @@ from tf_sparse.arguments import DTypeLike
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers import served
-from tf_sparse.layers.dynamic_table import DynamicTable
-from tf_sparse.layers.inputs.features import AnyTensor, Feature
-from tf_sparse.layers.inputs.masks import makes_mask
-from tf_sparse.layers.lookup import StackLookup
-from tf_sparse.layers.penalty import Penalties
+from tf_sparse.layers.mask_zero import makes_mask
 from tf_sparse.layers.stock import StockOptions
-from tf_sparse.layers.table import Table, checked_values
 from tf_sparse.layers.table_set import Stacking, TableSet
-from tf_sparse.storage.row_span import TableSpan
-from tf_sparse.transport.stack import Stack
+from tf_sparse.step.inputs.features import AnyTensor, Feature
+from tf_sparse.step.lookup import StackLookup
+from tf_sparse.step.penalty import Penalties
+from tf_sparse.tables.fixed.table import Table, checked_values
+from tf_sparse.tables.keyed.table import DynamicTable
+from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.stack import Stack
 
 
 class Input(NamedTuple):

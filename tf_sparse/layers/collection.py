@@ -14,19 +14,19 @@ from numpy.typing import ArrayLike
 from tf_sparse.arguments import DTypeLike
 from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers.base import Input, TableLayer
-from tf_sparse.layers.dynamic_table import DynamicTable, partition_of
 from tf_sparse.layers.feature import Feature, as_config, options_for
-from tf_sparse.layers.inputs import features as forms
-from tf_sparse.layers.inputs import ids as id_rules
-from tf_sparse.layers.inputs.features import AnyTensor
-from tf_sparse.layers.inputs.masks import makes_mask, mask_of
-from tf_sparse.layers.table import Table
+from tf_sparse.layers.mask_zero import makes_mask, mask_of
 from tf_sparse.layers.table_set import Stacking
 from tf_sparse.ops.checks import FeatureName
-from tf_sparse.optimizers.options.constraints import acts_on_each_row
-from tf_sparse.storage import keras_store
-from tf_sparse.storage.layout import Section
-from tf_sparse.storage.planner import MAX_REPLICATED_ROWS, Demand, Plan, section_of
+from tf_sparse.step.inputs import features as forms
+from tf_sparse.step.inputs import ids as id_rules
+from tf_sparse.step.inputs.features import AnyTensor
+from tf_sparse.step.options.constraints import acts_on_each_row
+from tf_sparse.tables import keras_store
+from tf_sparse.tables.fixed.table import Table
+from tf_sparse.tables.keyed.table import DynamicTable, partition_of
+from tf_sparse.tables.layout import Section
+from tf_sparse.tables.planner import MAX_REPLICATED_ROWS, Demand, Plan, section_of
 
 # Their penalty on several tables' rows is the sum of those on each table's.
 _ADDITIVE = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2, type(None))

@@ -9,9 +9,9 @@ import tensorflow as tf
 from tf_sparse.arguments import DTypeLike, Identifier
 from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers.base import Input
-from tf_sparse.layers.dynamic_table import DynamicTable
-from tf_sparse.layers.inputs.features import AnyTensor
 from tf_sparse.layers.single import TABLE, SingleTableLayer
+from tf_sparse.step.inputs.features import AnyTensor
+from tf_sparse.tables.keyed.table import DynamicTable
 
 # Options of `DistEmbedding`, and why they have no place here.
 _REFUSED = {

@@ -10,14 +10,14 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike, Identifier
-from tf_sparse.internals import masks
+from tf_sparse.compat.keras import masks
 from tf_sparse.layers import served, stock, tied
 from tf_sparse.layers.base import Input
 from tf_sparse.layers.feature import Feature, options_for
-from tf_sparse.layers.inputs.features import AnyTensor
 from tf_sparse.layers.single import TABLE, SingleTableLayer
-from tf_sparse.layers.table import Table
-from tf_sparse.storage import keras_store
+from tf_sparse.step.inputs.features import AnyTensor
+from tf_sparse.tables import keras_store
+from tf_sparse.tables.fixed.table import Table
 
 # Keras asks for the mask without the call's other arguments.
 _reversing = contextvars.ContextVar("reversing", default=False)
@@ -129,7 +129,7 @@ class DistEmbedding(SingleTableLayer):
         """The table's variable, if it has one shard."""
         if not self._tables.stacks:
             raise AttributeError(f"Build layer '{self.name}' before using its `embeddings`.")
-        if not self._tables.stacks[0].array.is_one_variable:
+        if not self._tables.stacks[0].storage.is_one_variable:
             raise AttributeError(
                 f"Layer '{self.name}' is sharded, so no one variable holds its table. "
                 "For tied weights, call `layer(hidden, reverse=True)`. Outside a step, use "

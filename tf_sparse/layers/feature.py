@@ -3,7 +3,7 @@
 import copy
 from dataclasses import dataclass
 
-from tf_sparse.layers.table import Table, checked_combiner
+from tf_sparse.tables.fixed.table import Table, checked_combiner
 
 _THE_TABLES = "the table's"
 

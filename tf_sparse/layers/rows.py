@@ -8,13 +8,14 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from tf_sparse.layers.inputs import ids as id_rules
 from tf_sparse.layers.table_set import TableSet
 from tf_sparse.ops import checks
 from tf_sparse.optimizers import stock_state
-from tf_sparse.storage import given_rows, turns
-from tf_sparse.storage.keyed_span import KeyedSpan, warn_of_first_eviction
-from tf_sparse.storage.row_span import TableSpan, pieces
+from tf_sparse.step.inputs import ids as id_rules
+from tf_sparse.tables import given_rows, turns
+from tf_sparse.tables.keyed.span import KeyedSpan, warn_of_first_eviction
+from tf_sparse.tables.pieces import pieces
+from tf_sparse.tables.span import TableSpan
 
 
 def get_table(tables: TableSet, table: str) -> np.ndarray:
@@ -29,7 +30,7 @@ def get_table(tables: TableSet, table: str) -> np.ndarray:
 def set_table(tables: TableSet, table: str, values: np.ndarray) -> None:
     span = tables.find(table)[1]
     span.check_range(values)
-    alone = span.shape == span.array.shape
+    alone = span.shape == span.storage.shape
     with _turn(tables, span), _writing(span, "set_table", whole=alone):
         span.give(values)
 
@@ -54,7 +55,7 @@ def set_rows(tables: TableSet, table: str, ids: ArrayLike, rows: ArrayLike) -> N
         with _on_all_workers(tables):
             given = _checked_ids(tables, table, ids)
             values = _checked_rows(span, given.shape, rows)
-        dtype = span.array.dtype.as_numpy_dtype
+        dtype = span.storage.dtype.as_numpy_dtype
         cast = (values[piece.start : piece.stop].astype(dtype) for piece in pieces(*values.shape))
         _check_same_everywhere(tables, span.path, given, cast)
         distinct, from_end = np.unique(given.ravel()[::-1], return_index=True)
@@ -69,7 +70,7 @@ def set_rows(tables: TableSet, table: str, ids: ArrayLike, rows: ArrayLike) -> N
 
 def _write_rows(span: TableSpan, ids: np.ndarray, values: np.ndarray, places: np.ndarray) -> bool:
     """Gives each distinct id the row of `values` at its place. Returns whether that evicts keys."""
-    record, evicts = given_rows.of(span.array), False
+    record, evicts = given_rows.of(span.storage), False
     for state in record.followers:
         state.before_rows_change(span.table_index, ids)
     if isinstance(span, KeyedSpan):  # only now, because a new key's average begins with its row
@@ -84,14 +85,14 @@ def _write_rows(span: TableSpan, ids: np.ndarray, values: np.ndarray, places: np
 
 def reset_rows(tables: TableSet, table: str, ids: ArrayLike) -> None:
     stack, span = tables.find(table)
-    record = given_rows.of(span.array)
+    record = given_rows.of(span.storage)
     with _turn(tables, span):
         with _on_all_workers(tables):
             distinct = np.unique(_checked_ids(tables, table, ids, any_order=True))
         _check_same_everywhere(tables, span.path, distinct)
         stock_resets = [
             stock_state.resetter(optimizer, stack.shards[0], span)
-            for optimizer in span.array.stock_optimizers
+            for optimizer in span.storage.stock_optimizers
         ]
         with _writing(span, "reset_rows"):
             for state in record.followers:
@@ -121,7 +122,7 @@ def stats(tables: TableSet, table: str) -> dict[str, int]:
 
 def _empty_rows(span: TableSpan, count: int) -> np.ndarray:
     """Allocates rows for a user. NumPy's files and Arrow know no bfloat16, so it is widened."""
-    dtype = tf.float32 if span.array.dtype == tf.bfloat16 else span.array.dtype
+    dtype = tf.float32 if span.storage.dtype == tf.bfloat16 else span.storage.dtype
     return np.empty((count, *span.shape[1:]), dtype.as_numpy_dtype)
 
 
@@ -145,7 +146,7 @@ def _check_storable(span: KeyedSpan, distinct: np.ndarray, mask_zero: bool) -> N
 
 @contextmanager
 def _turn(tables: TableSet, span: TableSpan) -> Iterator[None]:
-    with turns.between_steps([span.array]):
+    with turns.between_steps([span.storage]):
         tables.transport.finish_steps()
         yield
 
@@ -153,7 +154,7 @@ def _turn(tables: TableSet, span: TableSpan) -> Iterator[None]:
 @contextmanager
 def _writing(span: TableSpan, action: str, whole: bool = False) -> Iterator[None]:
     """Holds Ctrl-C back. If anything else ends the block, the table refuses to be saved."""
-    with turns.uninterrupted(), turns.overwriting([span.array], action, whole=whole):
+    with turns.uninterrupted(), turns.overwriting([span.storage], action, whole=whole):
         yield
 
 

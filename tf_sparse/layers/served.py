@@ -7,8 +7,8 @@ from typing import Protocol
 
 import tensorflow as tf
 
-from tf_sparse.layers.inputs.features import Feature
 from tf_sparse.layers.table_set import TableSet
+from tf_sparse.step.inputs.features import Feature
 
 
 class Server(Protocol):

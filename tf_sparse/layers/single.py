@@ -11,15 +11,15 @@ from numpy.typing import ArrayLike
 from tf_sparse.arguments import DTypeLike
 from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers.base import TableLayer
-from tf_sparse.layers.dynamic_table import partition_of
-from tf_sparse.layers.inputs import features as forms
-from tf_sparse.layers.inputs import ids as id_rules
-from tf_sparse.layers.inputs.features import AnyTensor
-from tf_sparse.layers.inputs.masks import mask_of
-from tf_sparse.layers.table import Table
+from tf_sparse.layers.mask_zero import mask_of
 from tf_sparse.layers.table_set import Stacking
-from tf_sparse.storage import keras_store
-from tf_sparse.storage.layout import Section
+from tf_sparse.step.inputs import features as forms
+from tf_sparse.step.inputs import ids as id_rules
+from tf_sparse.step.inputs.features import AnyTensor
+from tf_sparse.tables import keras_store
+from tf_sparse.tables.fixed.table import Table
+from tf_sparse.tables.keyed.table import partition_of
+from tf_sparse.tables.layout import Section
 
 # The name of the one table, and of its variables.
 TABLE = "embeddings"

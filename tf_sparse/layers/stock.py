@@ -4,10 +4,11 @@ from typing import Any, NoReturn
 
 import keras
 
-from tf_sparse.internals import call_stack, stores
-from tf_sparse.internals.hooks import LayerHooks
-from tf_sparse.internals.models import all_layers
-from tf_sparse.storage.keras_store import Store
+from tf_sparse.compat import call_stack
+from tf_sparse.compat.keras import stores
+from tf_sparse.compat.keras.hooks import LayerHooks
+from tf_sparse.compat.keras.models import all_layers
+from tf_sparse.tables.keras_store import Store
 
 _REMEDY = (
     "Load the file into the model that wrote it, and then: "

@@ -7,19 +7,19 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.cluster.devices import DeviceMap
 from tf_sparse.cluster.wire import Wire
-from tf_sparse.layers.dynamic_table import DynamicTable, rules_of
-from tf_sparse.layers.table import Table, check_constraint
-from tf_sparse.storage import key_spread
-from tf_sparse.storage.devices import DeviceMap
-from tf_sparse.storage.initial_values import TableInitializer, agreed_seed, method_of
-from tf_sparse.storage.keyed_span import Census, KeyedSpan
-from tf_sparse.storage.layout import Layout, Section
-from tf_sparse.storage.row_span import TableSpan
-from tf_sparse.storage.sharded_array import ShardedArray
+from tf_sparse.tables.fixed.table import Table, check_constraint
+from tf_sparse.tables.initial_values import TableInitializer, agreed_seed, method_of
+from tf_sparse.tables.keyed import key_spread
+from tf_sparse.tables.keyed.span import Census, KeyedSpan
+from tf_sparse.tables.keyed.table import DynamicTable, rules_of
+from tf_sparse.tables.layout import Layout, Section
+from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.stack import Stack
+from tf_sparse.tables.storage import Storage
 from tf_sparse.transport.base import Transport
 from tf_sparse.transport.choice import current_transport
-from tf_sparse.transport.stack import Stack
 
 # For the name of each stack, its tables by name.
 Stacking: TypeAlias = dict[str, dict[str, Section]]
@@ -100,7 +100,7 @@ class TableSet:
         options = [self.options[table] for table in tables]
         rules = [rules_of(own) for own in options if isinstance(own, DynamicTable)] or None
         shape, dtype = [first.output_dim], self.dtype_of(first)
-        array = ShardedArray(name, layout, shape, dtype, devices, first.trainable, rules)
+        array = Storage(name, layout, shape, dtype, devices, first.trainable, rules)
         stack = Stack(
             array,
             transport.processes,

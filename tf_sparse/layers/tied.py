@@ -6,10 +6,11 @@ Its gradient has no number of occurrences, so `duplicates="mean"` refuses it. Th
 
 import tensorflow as tf
 
-from tf_sparse.internals import call_stack, graphs
+from tf_sparse.compat import call_stack
+from tf_sparse.compat.tf import graphs, tapes
 from tf_sparse.ops.autodiff import attach_gradient
 from tf_sparse.ops.rows import Gradient
-from tf_sparse.transport.stack import Stack
+from tf_sparse.tables.stack import Stack
 
 
 def logits(hidden: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
@@ -32,12 +33,12 @@ def noting_gradient(rows: tf.Tensor, stack: Stack) -> tf.Tensor:
         stack.is_tied = True
         return upstream
 
-    if graphs.has_tangents([rows]) or (not tf.executing_eagerly() and call_stack.exporting()):
+    if tapes.has_tangents([rows]) or (not tf.executing_eagerly() and call_stack.exporting()):
         return rows
     return attach_gradient([rows], [rows], note)[0]
 
 
 def forget_earlier_gradient(stack: Stack) -> None:
     """A step of `fit` applies only its own gradients, and none that was taken before it."""
-    if stack.is_tied and call_stack.directly_in_keras_step():
+    if stack.is_tied and graphs.directly_in_strategy_run():
         stack.is_tied = False

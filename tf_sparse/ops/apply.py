@@ -7,9 +7,9 @@ from typing import Protocol
 import tensorflow as tf
 
 from tf_sparse.ops import checks, library, rows
-from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.merge import merge_portably
+from tf_sparse.ops.mode import BackEnd
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rounding import round_stochastically
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse.internals import graphs
+from tf_sparse.compat.tf import graphs, resources, tapes
 from tf_sparse.ops.keys import ANY_KEY
 from tf_sparse.ops.picked import dense_shape
 from tf_sparse.ops.rows import Gradient, compute_dtype
@@ -37,7 +37,7 @@ def attach_gradient(
     count = len(outputs)
     graph = graphs.current_graph()
     if graph is None:
-        if not graphs.tape_is_recording():
+        if not tapes.tape_is_recording():
             return list(outputs)
         results = tf.identity_n(outputs)
     else:
@@ -46,13 +46,13 @@ def attach_gradient(
             given = [None if count > 1 and _is_filler(g) else g for g in upstream[:count]]
             return [None] * count + list(backward(given))
 
-        with graph.gradient_override_map({"IdentityN": graphs.register_while_alive(of_inputs)}):
+        with graph.gradient_override_map({"IdentityN": tapes.register_while_alive(of_inputs)}):
             passed = tf.identity_n([*outputs, *sources])
         passed[0].op.tf_sparse_backward = of_inputs  # so it lives as long as the graph
         results = passed[:count]
         for unused in passed[count:]:
             if unused.dtype == tf.resource:
-                graphs.hide_variable_behind(unused)
+                resources.hide_variable_behind(unused)
     _record(outputs, results, *(for_tapes or (sources, backward)))
     return list(results)
 
@@ -74,7 +74,7 @@ def _record(
     by a step of its own, which the tape takes only if there is one.
     """
     if len(outputs) == 1:
-        graphs.record_on_tapes(results, sources, lambda gradient: list(backward([gradient])))
+        tapes.record_on_tapes(results, sources, lambda gradient: list(backward([gradient])))
         return
     used: set[int] = set()
 
@@ -88,9 +88,9 @@ def _record(
         used.clear()  # a persistent tape may be asked again
         return list(backward(given))
 
-    graphs.record_on_tapes(outputs, sources, of_used)
+    tapes.record_on_tapes(outputs, sources, of_used)
     for index, (output, result) in enumerate(zip(outputs, results, strict=True)):
-        graphs.record_on_tapes([result], [output], partial(note, index))
+        tapes.record_on_tapes([result], [output], partial(note, index))
     used.clear()
 
 
@@ -135,13 +135,13 @@ def handle_for_reading(variable: tf.Variable) -> tf.Tensor:
         _watch(variable)
         if _can_bypass(variable):
             with graphs.outside_control_flow(), tf.device(variable.device):
-                return graphs.alias_without_gradient(variable.handle)
+                return resources.alias_without_gradient(variable.handle)
     return variable.handle
 
 
 def _can_bypass(variable: tf.Variable) -> bool:
     """XLA has no lists of varying shapes, and higher orders wrap a loop in a function."""
-    return not graphs.compiling_with_xla() and graphs.is_at_most_first_order(variable.handle)
+    return not graphs.compiling_with_xla() and tapes.is_at_most_first_order(variable.handle)
 
 
 def _as_dense(variable: tf.Variable, table: str, slices: tf.IndexedSlices) -> tf.Tensor:
@@ -180,7 +180,7 @@ class _Mailbox:
     def post(self, slices: tf.IndexedSlices) -> tf.Tensor:
         """Returns the token's gradient."""
         with graphs.outside_control_flow():
-            handles = [graphs.new_variable_at_each_run(tf.variant) for _ in self._fields]
+            handles = [resources.new_variable_at_each_run(tf.variant) for _ in self._fields]
             with tf.control_dependencies(self._empty(handles)):
                 self._lists = [tf.raw_ops.Identity(input=handle) for handle in handles]
         posted = []

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from tf_sparse.internals.graphs import compiling_with_xla, opaque
+from tf_sparse.compat.tf.graphs import compiling_with_xla, opaque
 from tf_sparse.ops import vouched
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.keys import are_keys

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_sparse.internals.graphs import compiling_with_xla
+from tf_sparse.compat.tf.graphs import compiling_with_xla
 from tf_sparse.ops import library
 
 HOST = "/device:CPU:0"

@@ -7,7 +7,7 @@ table's number. TensorFlow has no integer that wide, and `tf.IndexedSlices` need
 
 import tensorflow as tf
 
-from tf_sparse.internals.graphs import opaque
+from tf_sparse.compat.tf.graphs import opaque
 from tf_sparse.ops import library
 
 # Stands where a table's number of rows would, and says that the ids are keys.

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlparse
 
 import tensorflow as tf
 
-from tf_sparse.internals.graphs import declare_read_only
+from tf_sparse.compat.tf.resources import declare_read_only
 
 _FOLDER = Path(__file__).parent
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse.internals.graphs import compiling_with_xla
+from tf_sparse.compat.tf.graphs import compiling_with_xla
 from tf_sparse.ops import checks, keys, library
-from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.host import on_host
+from tf_sparse.ops.mode import BackEnd
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import along_rows, compute_dtype
 

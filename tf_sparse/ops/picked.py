@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse.internals.graphs import in_control_flow
+from tf_sparse.compat.tf.graphs import in_control_flow
 from tf_sparse.ops import library
-from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.keys import are_keys
+from tf_sparse.ops.mode import BackEnd
 from tf_sparse.ops.vouched import vouch
 
 

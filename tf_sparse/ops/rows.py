@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from tf_sparse.internals.graphs import compiling_with_xla, determinism_is_on
+from tf_sparse.compat.tf.graphs import compiling_with_xla, determinism_is_on
 from tf_sparse.ops import library
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices

@@ -8,18 +8,18 @@ import tensorflow as tf
 
 from tf_sparse import arguments
 from tf_sparse.cluster import compression as compressions
-from tf_sparse.internals import call_stack
+from tf_sparse.compat import call_stack
 from tf_sparse.ops.apply import Rule
 from tf_sparse.ops.rows import Gradient, no_slices
-from tf_sparse.optimizers.options.averaging import check_swappable
-from tf_sparse.optimizers.options.loss_scale import LossScaleOptimizer
+from tf_sparse.optimizers.loss_scale import LossScaleOptimizer
 from tf_sparse.optimizers.state import StatefulOptimizer
-from tf_sparse.optimizers.target import Target, is_table
-from tf_sparse.optimizers.writer import Writer, overwrite_with_averages, warn_once
-from tf_sparse.storage import training, turns
-from tf_sparse.storage.shard import Weight, name_of, shards_of
-from tf_sparse.transport.stack import stack_of
-from tf_sparse.transport.update import DeliveryOptions, WeightGradient
+from tf_sparse.step.options.averaging import check_swappable
+from tf_sparse.step.plan import Target, is_table
+from tf_sparse.step.update import Writer, overwrite_with_averages, warn_once
+from tf_sparse.tables import training, turns
+from tf_sparse.tables.shard import Weight, name_of, shards_of
+from tf_sparse.tables.stack import stack_of
+from tf_sparse.transport.messages import DeliveryOptions, WeightGradient
 
 _DENSE_GRADIENT = (
     "'{}' has a gradient for every row, so each step updates the whole table. That happens when "
@@ -118,7 +118,7 @@ class SparseOptimizer(StatefulOptimizer):
             )
             if self._state.transport.replica_count > 1:
                 raise ValueError(f"{start} cannot make all replicas skip a step together. {remedy}")
-            if any(stack and stack.array.keys for stack in map(stack_of, tables)):
+            if any(stack and stack.storage.keys for stack in map(stack_of, tables)):
                 raise ValueError(f"{start} cannot check a dynamic table's gradient. {remedy}")
             if tables:
                 warn_once(self, f"{start} allocates a whole table at every step. {remedy}")
@@ -184,7 +184,7 @@ def gradients_by_weight(
             pairs = zip(own, shards, strict=True)
             own = [no_slices(s) if g is None and key(s) in given else g for g, s in pairs]
         stack = stack_of(weight)
-        if stack and not stack.array.keys and any(isinstance(g, tf.Tensor) for g in own):
+        if stack and not stack.storage.keys and any(isinstance(g, tf.Tensor) for g in own):
             warn_once(optimizer, _DENSE_GRADIENT.format(name_of(weight)))
         if stack and stack.is_tied:
             stack.is_tied = False  # the next backward pass through the logits sets it again
@@ -197,7 +197,7 @@ def gradients_by_weight(
         targets = [target for shard in shards for target in optimizer._targets(shard)]
         result.append(WeightGradient(weight, own, targets))
         if stack:
-            training.note_trainer(stack.array, optimizer, state.stacks[stack])
+            training.note_trainer(stack.storage, optimizer, state.stacks[stack])
             state.stacks[stack].take_over()
     return result
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_sparse.ops import host
 from tf_sparse.ops.rounding import is_half
 from tf_sparse.optimizers.state import StatefulOptimizer
-from tf_sparse.optimizers.target import Target
+from tf_sparse.step.plan import Target
 
 
 class Clock(NamedTuple):

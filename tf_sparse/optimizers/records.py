@@ -8,14 +8,14 @@ from typing import Protocol
 import keras
 import tensorflow as tf
 
+from tf_sparse.cluster.devices import placed
 from tf_sparse.cluster.remainder import Remainder
 from tf_sparse.optimizers.row_state import StackState
-from tf_sparse.optimizers.target import Target
-from tf_sparse.storage import given_rows
-from tf_sparse.storage.devices import placed
-from tf_sparse.storage.sharded_array import ShardedArray
+from tf_sparse.step.plan import Target
+from tf_sparse.tables import given_rows
+from tf_sparse.tables.stack import Stack
+from tf_sparse.tables.storage import Storage
 from tf_sparse.transport.base import Transport
-from tf_sparse.transport.stack import Stack
 
 
 class PendingGradients(Protocol):
@@ -37,12 +37,12 @@ class State:
     pending: weakref.WeakSet[PendingGradients] = field(default_factory=weakref.WeakSet)
 
     def of_stack(self, stack: Stack) -> StackState:
-        state = self.stacks.setdefault(stack, StackState(stack.array))
-        given_rows.of(stack.array).followers.add(state)
+        state = self.stacks.setdefault(stack, StackState(stack.storage))
+        given_rows.of(stack.storage).followers.add(state)
         return state
 
-    def tables(self) -> list[ShardedArray]:
-        return [stack.array for stack in self.stacks]
+    def tables(self) -> list[Storage]:
+        return [stack.storage for stack in self.stacks]
 
     def complete_stock_state(self) -> None:
         """Works out the arrays that Keras's optimizers lack from those that they have."""

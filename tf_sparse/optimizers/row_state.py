@@ -6,23 +6,24 @@ from dataclasses import dataclass, field
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.cluster.devices import placed
 from tf_sparse.ops import rows as row_ops
-from tf_sparse.optimizers.options.averaging import MovingAverage
-from tf_sparse.optimizers.target import Slot
-from tf_sparse.storage import given_rows
-from tf_sparse.storage.devices import placed
-from tf_sparse.storage.key_index import KEY
-from tf_sparse.storage.keyed_span import KeyedSpan, spans_of
-from tf_sparse.storage.row_span import TableSpan, as_tensor, piece_length, pieces
-from tf_sparse.storage.sharded_array import ShardedArray
+from tf_sparse.step.options.averaging import MovingAverage
+from tf_sparse.step.plan import Slot
+from tf_sparse.tables import given_rows
+from tf_sparse.tables.keyed.key_index import KEY
+from tf_sparse.tables.keyed.span import KeyedSpan, spans_of
+from tf_sparse.tables.pieces import as_tensor, piece_length, pieces
+from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.storage import Storage
 
 
 @dataclass(eq=False)
 class StackState:
     """All that one optimizer keeps for one stack. It is a `given_rows.Follower`."""
 
-    weights: ShardedArray
-    arrays: list[tuple[ShardedArray, Slot]] = field(default_factory=list)
+    weights: Storage
+    arrays: list[tuple[Storage, Slot]] = field(default_factory=list)
     averages: list[MovingAverage] = field(default_factory=list)
     gave_way: bool = False  # to another optimizer, since this one's last step
 

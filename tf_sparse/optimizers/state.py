@@ -10,24 +10,24 @@ import tensorflow as tf
 
 from tf_sparse.cluster.allocator import keep_freed_memory
 from tf_sparse.cluster.compression import Compression, keeps_remainders
-from tf_sparse.internals.hooks import OptimizerHooks
-from tf_sparse.internals.stores import saved_name
+from tf_sparse.cluster.devices import DeviceMap, create_plainly, placed
+from tf_sparse.compat.keras.hooks import OptimizerHooks
+from tf_sparse.compat.keras.stores import saved_name
+from tf_sparse.compat.tf.building import outside_tracing
 from tf_sparse.ops import library
 from tf_sparse.ops.rows import Candidates, compute_dtype
-from tf_sparse.optimizers.building import outside_tracing
-from tf_sparse.optimizers.options.accumulation import Accumulator
-from tf_sparse.optimizers.options.averaging import CurrentAverages, MovingAverage
 from tf_sparse.optimizers.records import State
-from tf_sparse.optimizers.target import Slot, Target, is_table
-from tf_sparse.storage import keras_store, table_patterns
-from tf_sparse.storage.devices import DeviceMap, create_plainly, placed
-from tf_sparse.storage.layout import Layout
-from tf_sparse.storage.partition import Partition
-from tf_sparse.storage.row_span import RowSpan
-from tf_sparse.storage.shard import Shard, Weight, backing, name_of, shards_of, without_later_shards
-from tf_sparse.storage.sharded_array import ShardedArray
+from tf_sparse.step.options.accumulation import Accumulator
+from tf_sparse.step.options.averaging import CurrentAverages, MovingAverage
+from tf_sparse.step.plan import Slot, Target, is_table
+from tf_sparse.tables import keras_store, table_patterns
+from tf_sparse.tables.layout import Layout
+from tf_sparse.tables.partition import Partition
+from tf_sparse.tables.shard import Shard, Weight, backing, name_of, shards_of, without_later_shards
+from tf_sparse.tables.span import RowSpan
+from tf_sparse.tables.stack import stack_of
+from tf_sparse.tables.storage import Storage
 from tf_sparse.transport.choice import current_transport
-from tf_sparse.transport.stack import stack_of
 
 
 class StatefulOptimizer(OptimizerHooks):
@@ -58,7 +58,7 @@ class StatefulOptimizer(OptimizerHooks):
             keep_freed_memory()
         weights = without_later_shards(variables)
         for shard in (weight for weight in weights if isinstance(weight, Shard)):
-            table_patterns.check_optimizer_map(self, shard.array, shard.path)
+            table_patterns.check_optimizer_map(self, shard.storage, shard.path)
         with outside_tracing(), self._state.transport.scope():
             super().build(weights)
             for index, weight in enumerate(weights):
@@ -129,7 +129,9 @@ class StatefulOptimizer(OptimizerHooks):
     def _decays_by_table(self, weight: Weight) -> tuple[bool, ...]:
         if not (isinstance(weight, Shard) and self.decays(weight)):
             return (self.decays(weight),)
-        return tuple(not named for named in table_patterns.excluded_from_decay(self, weight.array))
+        return tuple(
+            not named for named in table_patterns.excluded_from_decay(self, weight.storage)
+        )
 
     def _accumulators(self, index: int, weight: Weight) -> list[Accumulator]:
         if not self.gradient_accumulation_steps:
@@ -145,7 +147,7 @@ class StatefulOptimizer(OptimizerHooks):
             for sums, count, used in zip(*arrays, _rows_in_use(weight), strict=True)
         ]
         if listed:
-            counts.array.on_write += [a.forget_touched_rows for a in accumulators]
+            counts.storage.on_write += [a.forget_touched_rows for a in accumulators]
         return accumulators
 
     def _averages(self, index: int, weight: Weight) -> list[MovingAverage]:
@@ -179,14 +181,14 @@ class StatefulOptimizer(OptimizerHooks):
         shape = tuple(weight.shape[:1] if slot.by_row else weight.shape)
         wrapped, device = transport.devices.beside_distributed_variables, backing(weight).device
         if isinstance(weight, Shard):
-            like = weight.array
-            array = ShardedArray(name, like.layout, shape[1:], dtype, like.devices, keys=like.keys)
+            like = weight.storage
+            array = Storage(name, like.layout, shape[1:], dtype, like.devices, keys=like.keys)
             variable = self._add_array(array, slot)
             if stack := stack_of(weight):
                 self._state.of_stack(stack).arrays.append((array, slot))
         elif not wrapped and (is_table(weight) or (slot.by_row and shape)):
             layout = Layout.of(Partition(shape[0]))
-            array = ShardedArray(name, layout, shape[1:], dtype, DeviceMap((device,)))
+            array = Storage(name, layout, shape[1:], dtype, DeviceMap((device,)))
             variable = self._add_array(array, slot)
         else:
             with placed(None if wrapped else device), transport.colocated(backing(weight)):
@@ -196,7 +198,7 @@ class StatefulOptimizer(OptimizerHooks):
         self._state.arrays.append(variable)
         return variable
 
-    def _add_array(self, array: ShardedArray, slot: Slot) -> Shard:
+    def _add_array(self, array: Storage, slot: Slot) -> Shard:
         if array.keys:
             array.keys.attach(array.variables, slot.initial_value)
         else:
@@ -264,7 +266,7 @@ def _check_all_shards_given(variables: Sequence[Weight]) -> None:
 def _plain_variables(weight: Weight) -> list[tf.Variable]:
     """Returns this process's shards of an array, or its copies of any other variable."""
     if isinstance(weight, Shard):
-        return list(weight.array.variables.values())
+        return list(weight.storage.variables.values())
     value = backing(weight)
     if isinstance(value, tf.distribute.DistributedValues):
         return list(value.values)
@@ -273,7 +275,7 @@ def _plain_variables(weight: Weight) -> list[tf.Variable]:
 
 def _rows_in_use(weight: Weight) -> Sequence[Candidates | None]:
     """Returns an entry for each plain variable. None stands for all the rows."""
-    if isinstance(weight, Shard) and (keys := weight.array.keys):
+    if isinstance(weight, Shard) and (keys := weight.storage.keys):
         return [partial(keys.held_rows, shard) for shard in keys.variables]
     return [None] * len(_plain_variables(weight))
 

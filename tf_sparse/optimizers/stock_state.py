@@ -6,8 +6,9 @@ from typing import NoReturn
 import keras
 import numpy as np
 
-from tf_sparse.storage.row_span import TableSpan, pieces, read_variable_rows, write_variable_rows
-from tf_sparse.storage.shard import Shard
+from tf_sparse.tables.pieces import pieces, read_variable_rows, write_variable_rows
+from tf_sparse.tables.shard import Shard
+from tf_sparse.tables.span import TableSpan
 
 _PROBE_ROWS = 2  # with a single row, a factored optimizer's state would look like any other
 

@@ -13,18 +13,18 @@ from functools import partial
 
 import tensorflow as tf
 
+from tf_sparse.cluster.devices import create_plainly
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.ops import checks, library, rows
 from tf_sparse.optimizers.base import SparseOptimizer, writer_of
 from tf_sparse.optimizers.clock import Clock
 from tf_sparse.optimizers.rules.ftrl import SparseFtrl
 from tf_sparse.optimizers.state import state_of
-from tf_sparse.optimizers.target import Target
 from tf_sparse.parameter_server.push_rules import Answer, PushRules
 from tf_sparse.parameter_server.waiting import Sum, waiting_room
-from tf_sparse.storage.devices import create_plainly
-from tf_sparse.transport.stack import stack_of
-from tf_sparse.transport.update import Update
+from tf_sparse.step.plan import Target
+from tf_sparse.tables.stack import stack_of
+from tf_sparse.transport.messages import Update
 
 
 class Pushes:
@@ -183,7 +183,7 @@ class Pushes:
 
 def _is_atomic(target: Target) -> bool:
     """Whether one op of ours does all the writing, and so under the variable's own lock."""
-    is_dynamic = target.shard is not None and target.shard.array.keys is not None
+    is_dynamic = target.shard is not None and target.shard.storage.keys is not None
     in_kernel = library.has_kernel(
         rows.compute_dtype(target.variable.dtype), target.variable.device
     )

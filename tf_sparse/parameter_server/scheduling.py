@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from tf_sparse.parameter_server.steps import Coordinator, RemoteValue
-from tf_sparse.storage import turns
-from tf_sparse.storage.sharded_array import ShardedArray
+from tf_sparse.tables import turns
+from tf_sparse.tables.storage import Storage
 
 
 class _Schedule:
@@ -18,14 +18,14 @@ class _Schedule:
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._stock = coordinator.schedule
-        self.arrays: weakref.WeakSet[ShardedArray] = weakref.WeakSet()
+        self.arrays: weakref.WeakSet[Storage] = weakref.WeakSet()
 
     def __call__(self, *args: Any, **kwargs: Any) -> RemoteValue:
         with turns.between_steps(list(self.arrays)):
             return self._stock(*args, **kwargs)
 
 
-def take_turns_at(coordinator: Coordinator, arrays: Iterable[ShardedArray]) -> None:
+def take_turns_at(coordinator: Coordinator, arrays: Iterable[Storage]) -> None:
     """From now on, the coordinator schedules nothing during another thread's turn at these."""
     if not isinstance(coordinator.schedule, _Schedule):
         coordinator.schedule = _Schedule(coordinator)

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.internals.models import held_in_tensors
+from tf_sparse.compat.keras.models import held_in_tensors
 
 
 class Tally:

@@ -9,12 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse import arguments
-from tf_sparse.internals.models import build_for, resumed_epoch
+from tf_sparse.compat.keras.models import build_for, resumed_epoch
 from tf_sparse.ops import checks
 from tf_sparse.ops.rows import Gradient
 from tf_sparse.optimizers.base import SparseOptimizer, build_once, gradients_by_weight
 from tf_sparse.optimizers.state import state_of
-from tf_sparse.optimizers.target import Target
 from tf_sparse.parameter_server import steps
 from tf_sparse.parameter_server.datasets import as_dataset, make_in_one_order, make_share
 from tf_sparse.parameter_server.failures import naming_lost_servers
@@ -22,10 +21,11 @@ from tf_sparse.parameter_server.push_rules import PushRules
 from tf_sparse.parameter_server.pushes import Pushes
 from tf_sparse.parameter_server.scheduling import take_turns_at
 from tf_sparse.parameter_server.tally import Tally
-from tf_sparse.storage import turns
+from tf_sparse.step.plan import Target
+from tf_sparse.tables import turns
+from tf_sparse.transport.messages import Update
 from tf_sparse.transport.servers import ServerTransport
 from tf_sparse.transport.stack_gradient import unmoved_updates
-from tf_sparse.transport.update import Update
 
 Events: TypeAlias = keras.callbacks.CallbackList
 

@@ -4,9 +4,9 @@ import tensorflow as tf
 
 from tf_sparse.ops import rows
 from tf_sparse.ops.merge import Merged
-from tf_sparse.optimizers.options.accumulation import Accumulator
-from tf_sparse.optimizers.target import Target
-from tf_sparse.transport.update import Update
+from tf_sparse.step.options.accumulation import Accumulator
+from tf_sparse.step.plan import Target
+from tf_sparse.transport.messages import Update
 
 
 class Slices:
@@ -15,7 +15,7 @@ class Slices:
     def __init__(self, target: Target, pushes: int, duplicates: str) -> None:
         self._target = target
         dtype = rows.compute_dtype(target.variable.dtype)
-        self._keys = None if target.shard is None else target.shard.array.keys
+        self._keys = None if target.shard is None else target.shard.storage.keys
         id_dtype = self._keys.id_dtype if self._keys else tf.int64
         self._fields = [(id_dtype, ()), (dtype, tuple(target.variable.shape[1:]))]
         if duplicates == "mean" or self._keys:

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple, TypeAlias
 import keras
 
 from tf_sparse.cluster.remainder import Remainder
-from tf_sparse.internals.models import all_layers, child_layers
+from tf_sparse.compat.keras.models import all_layers, child_layers
 from tf_sparse.layers.base import TableLayer, tables_of
 from tf_sparse.saving import optimizers, slots
 from tf_sparse.saving.manifest import Array, OptimizerEntry
 from tf_sparse.saving.names import given_names
 from tf_sparse.saving.optimizers import Found
-from tf_sparse.storage.key_index import RECORD_FIELDS
-from tf_sparse.storage.keyed_span import KeyedSpan, spans_of
-from tf_sparse.storage.row_span import TableSpan
-from tf_sparse.storage.shard import Shard, Weight, backing, name_of, without_later_shards
-from tf_sparse.storage.sharded_array import ShardedArray
+from tf_sparse.tables.keyed.key_index import RECORD_FIELDS
+from tf_sparse.tables.keyed.span import KeyedSpan, spans_of
+from tf_sparse.tables.shard import Shard, Weight, backing, name_of, without_later_shards
+from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.storage import Storage
 from tf_sparse.transport.base import Transport
 from tf_sparse.transport.choice import transport_for
 
@@ -68,13 +68,13 @@ def _state_of(
         if id(backing(variable)) in by_variable:
             weights += by_variable[id(backing(variable))]
         elif isinstance(variable, Shard):
-            other_tables.add(id(variable.array.layout))
+            other_tables.add(id(variable.storage.layout))
         else:
             weights.append(slots.outside(number, name_of(variable)))
     variables = [
         variable
         for variable in optimizer.variables
-        if not (isinstance(variable, Shard) and id(variable.array.layout) in other_tables)
+        if not (isinstance(variable, Shard) and id(variable.storage.layout) in other_tables)
     ]
     described = list(_describe("optimizer", variables, None))
     state = slots.with_weights([a for a, _, _ in described], weights, {a.key for a in weights})
@@ -87,7 +87,7 @@ def _describe(
     pairs = [
         (holder, variable)
         for variable in without_later_shards(variables)
-        for holder in (spans_of(variable.array) if isinstance(variable, Shard) else [variable])
+        for holder in (spans_of(variable.storage) if isinstance(variable, Shard) else [variable])
     ]
     for index, (holder, variable) in enumerate(pairs):
         fields = _layout(holder)
@@ -102,7 +102,7 @@ def _layout(holder: Holder) -> dict[str, Any]:
     if not isinstance(holder, TableSpan):
         return {"parts": holder.part_count} if isinstance(holder, Remainder) else {}
     partition, table, _ = holder.section
-    row_bytes = max(math.prod(holder.shape[1:]), 1) * holder.array.dtype.size
+    row_bytes = max(math.prod(holder.shape[1:]), 1) * holder.storage.dtype.size
     if isinstance(holder, KeyedSpan):  # whose layout is known only when it is saved
         piece_rows = max(PIECE_BYTES // (row_bytes + 8 * RECORD_FIELDS), 1)
         return {"piece_rows": piece_rows, "table": table, "keyed": True}
@@ -121,9 +121,9 @@ def transport_of(model: keras.Model) -> Transport:
     return next(distributed, None) or transport_for(model.distribute_strategy)
 
 
-def arrays_of(model: keras.Model) -> list[ShardedArray]:
+def arrays_of(model: keras.Model) -> list[Storage]:
     """Returns the arrays that hold the model's tables."""
-    return list({weight.array: None for weight in model.weights if isinstance(weight, Shard)})
+    return list({weight.storage: None for weight in model.weights if isinstance(weight, Shard)})
 
 
 def check_built(model: object) -> None:

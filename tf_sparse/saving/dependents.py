@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import keras
 
-from tf_sparse.internals.models import (
+from tf_sparse.compat.keras.models import (
     child_layers,
     first_with_weights_after,
     symbolic_inputs,

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.internals.models import layers_after, vocabulary_of
+from tf_sparse.compat.keras.models import layers_after, vocabulary_of
 from tf_sparse.layers.base import TableLayer
 from tf_sparse.saving.manifest import Encoder
 from tf_sparse.saving.names import named_layers

@@ -12,8 +12,8 @@ from tf_sparse.saving.history import Unclaimed
 from tf_sparse.saving.manifest import COMPILED, Manifest, OptimizerEntry, by_optimizer
 from tf_sparse.saving.matching import Matching
 from tf_sparse.saving.optimizers import Found
-from tf_sparse.storage import turns
-from tf_sparse.storage.shard import shards_of
+from tf_sparse.tables import turns
+from tf_sparse.tables.shard import shards_of
 
 Choice: TypeAlias = bool | keras.Optimizer | Sequence[keras.Optimizer]
 _Test: TypeAlias = Callable[[OptimizerEntry, OptimizerEntry], object]

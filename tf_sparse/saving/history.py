@@ -11,10 +11,10 @@ import keras
 from tf_sparse.saving import folder
 from tf_sparse.saving.contents import Holder
 from tf_sparse.saving.manifest import Array, OptimizerEntry
-from tf_sparse.storage import turns
-from tf_sparse.storage.keyed_span import spans_of
-from tf_sparse.storage.row_span import TableSpan
-from tf_sparse.storage.sharded_array import ShardedArray
+from tf_sparse.tables import turns
+from tf_sparse.tables.keyed.span import spans_of
+from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.storage import Storage
 
 _ACTION = "load_checkpoint"
 
@@ -30,7 +30,7 @@ class Unclaimed(NamedTuple):
 # By the `id` of each variable that a load has begun to write and not finished.
 _half_loaded: weakref.WeakValueDictionary[int, keras.Variable] = weakref.WeakValueDictionary()
 # For a stack that such a load has marked, how many first rows of each table it may have written.
-_in_doubt: weakref.WeakKeyDictionary[ShardedArray, dict[int, int]] = weakref.WeakKeyDictionary()
+_in_doubt: weakref.WeakKeyDictionary[Storage, dict[int, int]] = weakref.WeakKeyDictionary()
 _unclaimed: weakref.WeakKeyDictionary[keras.Model, Unclaimed] = weakref.WeakKeyDictionary()
 # The training run that each model's weights come from, as the callbacks name runs.
 runs: weakref.WeakKeyDictionary[keras.Model, str | None] = weakref.WeakKeyDictionary()
@@ -45,11 +45,11 @@ def loading(
     `weights` has each saved one with where it goes.
     """
     variables = [*(holder for _, holder in weights if not isinstance(holder, TableSpan)), *state]
-    loaded: dict[ShardedArray, dict[int, int]] = {}
+    loaded: dict[Storage, dict[int, int]] = {}
     for saved, span in weights:
         if isinstance(span, TableSpan):
             rows = (span if saved.keyed else saved).shape[0]
-            loaded.setdefault(span.array, {})[span.table_index] = rows
+            loaded.setdefault(span.storage, {})[span.table_index] = rows
     left = {array: _left_in_doubt(array, tables) for array, tables in loaded.items()}
     _half_loaded.update({id(variable): variable for variable in variables})
     _in_doubt.update({array: loaded[array] | left[array] for array in loaded})
@@ -67,7 +67,7 @@ def loading(
         _half_loaded.pop(id(variable), None)
 
 
-def _left_in_doubt(array: ShardedArray, loaded: Mapping[int, int]) -> dict[int, int]:
+def _left_in_doubt(array: Storage, loaded: Mapping[int, int]) -> dict[int, int]:
     """Returns the half-written tables that a load of so many rows of each does not make whole."""
     if not array.half_written_by:
         return {}

@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from tf_sparse.saving import files
 from tf_sparse.saving.manifest import Array, Piece
-from tf_sparse.storage.key_index import KEY, RECORD_FIELDS
-from tf_sparse.storage.keyed_span import AddUp, KeyedSpan
-from tf_sparse.storage.restoration import Restoration
+from tf_sparse.tables.keyed.key_index import KEY, RECORD_FIELDS
+from tf_sparse.tables.keyed.restoration import Restoration
+from tf_sparse.tables.keyed.span import AddUp, KeyedSpan
 
 # A table's own bundles hold whole records under this name, and those of its state only the keys.
 _RECORDS = "records"
@@ -111,7 +111,7 @@ class KeyedSource:
             self._restoration.begin()
             for records in self.waiting():
                 self._restoration.add(records, None)
-        self._span.array.notify_written()
+        self._span.storage.notify_written()
 
     def write(self, records: np.ndarray, rows: tf.Tensor) -> None:
         if self._restoration:

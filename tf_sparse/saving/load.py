@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from tf_sparse.internals.models import all_layers, has_call
+from tf_sparse.compat.keras.models import all_layers, has_call
 from tf_sparse.layers.base import TableLayer
 from tf_sparse.optimizers.state import StatefulOptimizer, state_of
 from tf_sparse.saving import (
@@ -28,8 +28,8 @@ from tf_sparse.saving.matching import Matching
 from tf_sparse.saving.names import named_by_path
 from tf_sparse.saving.reader import Reader
 from tf_sparse.saving.report import LoadReport
-from tf_sparse.storage import trainers, turns
-from tf_sparse.storage.shard import Shard
+from tf_sparse.tables import trainers, turns
+from tf_sparse.tables.shard import Shard
 
 
 def load_checkpoint(
@@ -144,7 +144,7 @@ def _write(model: keras.Model, reader: Reader, state: Filling, watch: optimizers
     for optimizer in state.filled:  # so that a save finds it, even before its next step
         for variable in optimizers.variables_of(optimizer):
             if isinstance(variable, Shard):
-                variable.array.optimizers[optimizer] = None
+                variable.storage.optimizers[optimizer] = None
     for layer in all_layers(model):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()  # it computes with copies of its weights

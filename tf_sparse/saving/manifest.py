@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_sparse.saving import files, schema
-from tf_sparse.storage.keyed_span import Census
-from tf_sparse.storage.partition import Partition
+from tf_sparse.tables.keyed.span import Census
+from tf_sparse.tables.partition import Partition
 
 FORMAT, VERSION, FILE_NAME = "tf_sparse checkpoint", 3, "manifest.json"
 # Holds every array that has no pieces of its own.

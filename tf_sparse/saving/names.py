@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import keras
 
-from tf_sparse.internals.models import all_layers, child_layers, default_name
+from tf_sparse.compat.keras.models import all_layers, child_layers, default_name
 from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.layers.embedding import DistEmbedding
 from tf_sparse.saving.manifest import Array

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import keras
 
-from tf_sparse.internals.models import alive, compiled_with, trained_by
+from tf_sparse.compat.keras.models import alive, compiled_with, trained_by
 from tf_sparse.saving.manifest import COMPILED
 from tf_sparse.saving.names import named_layers
-from tf_sparse.storage.shard import Shard, Weight, backing
-from tf_sparse.storage.trainers import was_replaced
-from tf_sparse.storage.training import wrapped_by
+from tf_sparse.tables.shard import Shard, Weight, backing
+from tf_sparse.tables.trainers import was_replaced
+from tf_sparse.tables.training import wrapped_by
 
 # Optimizers are looked for in lists and dicts within these bounds. Longer ones are vocabularies.
 _DEEPEST, _LONGEST = 3, 1000
@@ -32,7 +32,7 @@ def known_to(model: keras.Model) -> list[Found]:
             found += _inside(value, [*owner, attribute], _DEEPEST)
     found.sort(key=lambda entry: entry.attribute != COMPILED)
     shards = (weight for weight in model.weights if isinstance(weight, Shard))
-    used = (optimizer for shard in shards for optimizer in list(shard.array.optimizers))
+    used = (optimizer for shard in shards for optimizer in list(shard.storage.optimizers))
     found += [Found(optimizer, None) for optimizer in used if not was_replaced(optimizer)]
     return _outermost(found)
 

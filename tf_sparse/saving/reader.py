@@ -16,9 +16,9 @@ from tf_sparse.saving.contents import Holder
 from tf_sparse.saving.keyed_pieces import KeyedSource
 from tf_sparse.saving.manifest import COMMON_BUNDLE, FILE_NAME, Array, Manifest, Piece
 from tf_sparse.saving.progress import progress_bar
-from tf_sparse.storage import given_rows, row_span
-from tf_sparse.storage.keyed_span import KeyedSpan
-from tf_sparse.storage.row_span import TableSpan
+from tf_sparse.tables import given_rows, pieces
+from tf_sparse.tables.keyed.span import KeyedSpan
+from tf_sparse.tables.span import TableSpan
 
 
 class _Part(NamedTuple):
@@ -78,7 +78,7 @@ class Reader:
                 self.keyed[array.key].write(records, values)
             elif isinstance(holder, TableSpan):
                 holder.write_rows(range(array.shape[0]) if rows is None else rows, values)
-                holder.array.notify_written()
+                holder.storage.notify_written()
             elif rows is None:
                 holder.assign(values)
             else:  # one of our tables, into a stock layer
@@ -162,7 +162,7 @@ class Reader:
         return _Part(piece.rows, self._cast(values, array, holder), records)
 
     def _cast(self, values: tf.Tensor, array: Array, holder: Holder) -> tf.Tensor:
-        dtype = holder.array.dtype if isinstance(holder, TableSpan) else tf.as_dtype(holder.dtype)
+        dtype = holder.storage.dtype if isinstance(holder, TableSpan) else tf.as_dtype(holder.dtype)
         if dtype == values.dtype:
             return values
         with tf.device("CPU:0"):
@@ -186,8 +186,8 @@ class Reader:
 @contextlib.contextmanager
 def _first_rows_given(span: TableSpan, count: int) -> Iterator[None]:
     """Is `span.given()` for a larger table, whose new rows keep their state."""
-    record, table = given_rows.of(span.array), span.table_index
-    followers, parts = list(record.followers), list(row_span.pieces(count, *span.shape[1:]))
+    record, table = given_rows.of(span.storage), span.table_index
+    followers, parts = list(record.followers), list(pieces.pieces(count, *span.shape[1:]))
     for follower, part in itertools.product(followers, parts):
         follower.before_rows_change(table, np.arange(part.start, part.stop))
     yield

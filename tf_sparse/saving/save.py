@@ -12,7 +12,7 @@ from tf_sparse.saving import contents, encoders, files, folder, history, locks, 
 from tf_sparse.saving.manifest import COMMON_BUNDLE, Manifest, Score
 from tf_sparse.saving.progress import progress_bar
 from tf_sparse.saving.snapshot import Snapshot, raise_any_nan
-from tf_sparse.storage import turns
+from tf_sparse.tables import turns
 
 _NOT_SAVED = "Nothing was saved, and any earlier checkpoint is as it was."
 _NOT_REPLACED = (

@@ -18,14 +18,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.internals.models import all_layers
+from tf_sparse.compat.keras.models import all_layers
 from tf_sparse.ops.host import HOST
 from tf_sparse.saving import files
 from tf_sparse.saving.contents import Holder
 from tf_sparse.saving.manifest import Shipment
 from tf_sparse.saving.names import given_name
-from tf_sparse.storage.keyed_span import KeyedSpan
-from tf_sparse.storage.row_span import TableSpan
+from tf_sparse.tables.keyed.span import KeyedSpan
+from tf_sparse.tables.span import TableSpan
 
 # Stands for a weight or a table, without keeping it alive.
 Identity: TypeAlias = tuple[int, int]
@@ -60,7 +60,7 @@ _watched: set[int] = set()
 
 def identity_of(holder: Holder) -> Identity:
     owner, part = (
-        (holder.array, holder.table_index) if isinstance(holder, TableSpan) else (holder, 0)
+        (holder.storage, holder.table_index) if isinstance(holder, TableSpan) else (holder, 0)
     )
     if id(owner) not in _watched:
         _watched.add(id(owner))

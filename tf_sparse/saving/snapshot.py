@@ -13,9 +13,9 @@ from tf_sparse.cluster.remainder import Remainder
 from tf_sparse.saving import contents, keyed_pieces, nans, optimizers
 from tf_sparse.saving.keyed_pieces import Tensors
 from tf_sparse.saving.manifest import COMMON_BUNDLE, Array, Piece
-from tf_sparse.storage import turns
-from tf_sparse.storage.keyed_span import KeyedSpan
-from tf_sparse.storage.row_span import TableSpan
+from tf_sparse.tables import turns
+from tf_sparse.tables.keyed.span import KeyedSpan
+from tf_sparse.tables.span import TableSpan
 
 
 class Source(NamedTuple):
@@ -58,7 +58,7 @@ class Snapshot:
     def _as_saved(self, array: Array) -> Array:
         if not isinstance(span := self.holders[array.key], KeyedSpan):
             return array
-        sharing = self._processes if span.array.devices.spans_processes else Processes()
+        sharing = self._processes if span.storage.devices.spans_processes else Processes()
         return keyed_pieces.as_saved(array, span, sharing.add_up)
 
     def sources(self) -> Iterator[Source]:
@@ -66,7 +66,9 @@ class Snapshot:
         is_chief = self._processes.is_chief
         for key, array in self._arrays.items():
             holder = self.holders[key]
-            if isinstance(holder, TableSpan) and (is_chief or holder.array.devices.spans_processes):
+            if isinstance(holder, TableSpan) and (
+                is_chief or holder.storage.devices.spans_processes
+            ):
                 yield from (Source(p.bundle, p.rows, read) for p, read in _reads(array, holder))
         if is_chief:
             yield Source(COMMON_BUNDLE, None, self._common.copy)
@@ -103,7 +105,7 @@ def _reads(array: Array, span: TableSpan) -> Iterator[tuple[Piece, Callable[[], 
 
     if isinstance(span, KeyedSpan):
         return keyed_pieces.reads(array, span)
-    return ((p, partial(read, p)) for p in array.pieces() if p.shard in span.array.variables)
+    return ((p, partial(read, p)) for p in array.pieces() if p.shard in span.storage.variables)
 
 
 def _read_part(key: str, part: tf.Variable) -> Tensors:

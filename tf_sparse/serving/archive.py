@@ -9,14 +9,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse.internals.graphs import new_trackable, owners_of_captures
+from tf_sparse.compat.tf.saved_models import new_trackable, owners_of_captures
 from tf_sparse.saving import nans
 from tf_sparse.serving import draft, shipping
 from tf_sparse.serving.endpoints import Endpoint
 from tf_sparse.serving.sources import NOTHING_WRITTEN
 from tf_sparse.serving.tables import ServedTables, sources_of
-from tf_sparse.storage.row_span import pieces
-from tf_sparse.storage.shard import Shard
+from tf_sparse.tables.pieces import pieces
+from tf_sparse.tables.shard import Shard
 
 # How the names of ops begin that a server lacks, or that wait for other workers.
 _UNSERVABLE = ("TfSparse", "Collective")

@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.cluster.devices import create_plainly
 from tf_sparse.ops import checks
 from tf_sparse.ops.host import HOST
 from tf_sparse.serving.encodings import Encoding
 from tf_sparse.serving.report import TableReport
 from tf_sparse.serving.sources import Source
-from tf_sparse.storage.devices import create_plainly
-from tf_sparse.storage.row_span import write_variable_rows
+from tf_sparse.tables.pieces import write_variable_rows
 
 
 class ServedArray:
@@ -46,8 +46,8 @@ class ServedArray:
         *starts, self.size = itertools.accumulate(counts, initial=0)
         self.starts = {own.table: start for own, start in zip(self.sources, starts, strict=True)}
         stack, errors = self.sources[0].stack, [0.0] * len(counts)
-        is_whole = stack.array.is_one_variable and self.size == stack.array.shape[0]
-        if is_whole and [part.dtype for part in self.encoding.parts] == [stack.array.dtype]:
+        is_whole = stack.storage.is_one_variable and self.size == stack.storage.shape[0]
+        if is_whole and [part.dtype for part in self.encoding.parts] == [stack.storage.dtype]:
             self.parts = [stack.shards[0].variable]  # which is in serving form already
         else:
             self._allocate(self.size)
@@ -69,7 +69,7 @@ class ServedArray:
                 self.parts.append(self._new(empty, trainable and stack.shards[0].trainable))
 
     def _new(self, value: object, trainable: bool) -> tf.Variable:
-        name = self.sources[0].stack.array.path
+        name = self.sources[0].stack.storage.path
         make = partial(tf.Variable, value, trainable, name=name)
         self._created.append(create_plainly(make, HOST))
         return self._created[-1]

@@ -21,15 +21,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.internals import wiring
-from tf_sparse.internals.models import child_layers, vocabulary_of
+from tf_sparse.compat.keras import wiring
+from tf_sparse.compat.keras.models import child_layers, vocabulary_of
 from tf_sparse.layers.base import TableLayer, tables_of
 from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.layers.feature import Feature, options_for
 from tf_sparse.saving.names import given_name
 from tf_sparse.saving.shipments import Identity, identity_of
 from tf_sparse.serving.user_code import UserCode, function_of, is_users
-from tf_sparse.storage.shard import Shard
+from tf_sparse.tables.shard import Shard
 
 # Options of stock layers that do not change what a server answers.
 _IDLE = re.compile(

@@ -21,9 +21,9 @@ from tf_sparse.saving.shipments import Record, identity_of
 from tf_sparse.serving import change_file, encodings, shipping
 from tf_sparse.serving.sources import Source
 from tf_sparse.serving.tables import sources_of
-from tf_sparse.storage import fingerprints, turns
-from tf_sparse.storage.keyed_span import KeyedSpan
-from tf_sparse.storage.row_span import TableSpan
+from tf_sparse.tables import fingerprints, turns
+from tf_sparse.tables.keyed.span import KeyedSpan
+from tf_sparse.tables.span import TableSpan
 
 _NOT_WRITTEN = "No change file was written."
 # Models with tables take turns by those.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import keras
 import numpy as np
 
-from tf_sparse.internals.models import all_layers
+from tf_sparse.compat.keras.models import all_layers
 from tf_sparse.saving import encoders
 from tf_sparse.saving.manifest import Shipment
 from tf_sparse.saving.names import given_name

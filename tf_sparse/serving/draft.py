@@ -25,7 +25,7 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
 from tf_sparse.saving import files
-from tf_sparse.storage import turns
+from tf_sparse.tables import turns
 
 GRAPH_FILE = "saved_model.pb"
 _FIXED_NAMES = re.compile(

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_sparse.internals.graphs import separate_traces
-from tf_sparse.internals.models import as_tensor_spec, export_signature, symbolic_inputs
+from tf_sparse.compat.keras.models import as_tensor_spec, export_signature, symbolic_inputs
+from tf_sparse.compat.tf.saved_models import separate_traces
 from tf_sparse.layers import served
-from tf_sparse.layers.inputs.features import form_of
+from tf_sparse.step.inputs.features import form_of
 
 _COMPOSITE = tf.RaggedTensorSpec | tf.SparseTensorSpec
 _TAKEN = ("serve", "serving_default", "predict", "update", "signatures", "variables")

@@ -16,8 +16,8 @@ from tf_sparse.serving.archive import Archive
 from tf_sparse.serving.report import ExportReport
 from tf_sparse.serving.sources import NOTHING_WRITTEN
 from tf_sparse.serving.tables import ServedTables, TableDtype, sources_of
-from tf_sparse.storage import turns
-from tf_sparse.storage.row_span import TableSpan
+from tf_sparse.tables import turns
+from tf_sparse.tables.span import TableSpan
 
 
 def export(
@@ -69,7 +69,7 @@ def export(
         archive = Archive(model, main, others, tables)  # which may build layers, with other workers
     # An endpoint may also use tables that are not in the model. Waiting for those within the
     # first turn could deadlock with another export.
-    arrays = [*arrays_of(model), *(source.stack.array for source in tables.sources)]
+    arrays = [*arrays_of(model), *(source.stack.storage for source in tables.sources)]
     with turns.between_steps(arrays):
         transport.finish_steps()
         with processes.together():

@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.internals.hash_table import HashTable
+from tf_sparse.cluster.devices import create_plainly
+from tf_sparse.compat.tf.hash_table import HashTable
 from tf_sparse.ops import checks
 from tf_sparse.ops.host import HOST
 from tf_sparse.serving.arrays import ServedArray, scatter
 from tf_sparse.serving.encodings import Encoding
 from tf_sparse.serving.report import TableReport
-from tf_sparse.storage.devices import create_plainly
-from tf_sparse.storage.keyed_span import KeyedSpan
+from tf_sparse.tables.keyed.span import KeyedSpan
 
 
 class KeyedArray(ServedArray):

@@ -9,7 +9,7 @@ import math
 import tensorflow as tf
 
 from tf_sparse.serving.arrays import ServedArray
-from tf_sparse.storage.row_span import piece_length
+from tf_sparse.tables.pieces import piece_length
 
 # The blocks are written out in the graph, because the converters are poor at loops.
 _MOST_BLOCKS = 64

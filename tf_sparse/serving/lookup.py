@@ -9,15 +9,15 @@ from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
-from tf_sparse.layers.inputs import ids as id_rules
-from tf_sparse.layers.inputs import portable_bags
-from tf_sparse.layers.inputs.features import BAD_SPLITS, Feature, form_of, values_of
-from tf_sparse.layers.inputs.ids import FlatIds
-from tf_sparse.layers.inputs.portable_bags import run_numbers
 from tf_sparse.ops import checks
-from tf_sparse.ops.back_end import BackEnd
+from tf_sparse.ops.mode import BackEnd
 from tf_sparse.ops.rows import compute_dtype
 from tf_sparse.serving.arrays import ServedArray
+from tf_sparse.step.inputs import ids as id_rules
+from tf_sparse.step.inputs import portable_bags
+from tf_sparse.step.inputs.features import BAD_SPLITS, Feature, form_of, values_of
+from tf_sparse.step.inputs.ids import FlatIds
+from tf_sparse.step.inputs.portable_bags import run_numbers
 
 
 def look_up(features: Sequence[tuple[ServedArray, str, Feature]]) -> list[tf.Tensor]:
@@ -158,7 +158,7 @@ class _Joined:
             feature, flat = _with_spare_bag(feature, flat)
         with tf.control_dependencies(checks.enforce([*self._conditions, *flat.conditions])):
             found, held = array.read(flat.ids)
-        found = tf.cast(found, compute_dtype(feature.span.array.dtype))
+        found = tf.cast(found, compute_dtype(feature.span.storage.dtype))
         if masks := [mask for mask in (flat.present, held) if mask is not None]:
             found = tf.where((masks[0] & masks[-1])[:, None], found, tf.zeros([], found.dtype))
         with tf.control_dependencies([found]):  # and so for the conditions

@@ -19,8 +19,8 @@ from tf_sparse.saving.names import given_name
 from tf_sparse.saving.shipments import MISSING, Identity, Record, identity_of
 from tf_sparse.serving import blueprint, change_file, constants
 from tf_sparse.serving.arrays import ServedArray
-from tf_sparse.storage.keyed_span import KeyedSpan
-from tf_sparse.storage.row_span import TableSpan
+from tf_sparse.tables.keyed.span import KeyedSpan
+from tf_sparse.tables.span import TableSpan
 
 
 def holders_of(model: keras.Model) -> dict[Identity, Holder]:

@@ -11,9 +11,10 @@ from tf_sparse.layers.table_set import TableSet
 from tf_sparse.ops.host import HOST
 from tf_sparse.saving import nans
 from tf_sparse.serving.encodings import Encoding, encode_checked
-from tf_sparse.storage import fingerprints
-from tf_sparse.storage.row_span import TableSpan, pieces
-from tf_sparse.transport.stack import Stack
+from tf_sparse.tables import fingerprints
+from tf_sparse.tables.pieces import pieces
+from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.stack import Stack
 
 NOTHING_WRITTEN = "Nothing was exported."
 _PIECES_BETWEEN_TRIMS = 4

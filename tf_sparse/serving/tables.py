@@ -7,15 +7,15 @@ import keras
 import tensorflow as tf
 
 from tf_sparse import arguments
-from tf_sparse.internals.models import all_layers
+from tf_sparse.compat.keras.models import all_layers
 from tf_sparse.layers.base import TableLayer, tables_of
-from tf_sparse.layers.inputs.features import Feature
 from tf_sparse.layers.table_set import TableSet
 from tf_sparse.serving import encodings, logits, lookup
 from tf_sparse.serving.arrays import ServedArray
 from tf_sparse.serving.keyed_arrays import ChangingKeyedArray, KeyedArray
 from tf_sparse.serving.sources import Source
-from tf_sparse.storage.keyed_span import KeyedSpan
+from tf_sparse.step.inputs.features import Feature
+from tf_sparse.tables.keyed.span import KeyedSpan
 
 TableDtype: TypeAlias = arguments.DTypeLike | Mapping[str, arguments.DTypeLike]
 
@@ -64,7 +64,7 @@ class ServedTables:
     def encoding_of(self, source: Source) -> str:
         given = (self._by_name[name] for name in _names_of(source) if name in self._by_name)
         span = source.span
-        return encodings.chosen(next(given, self._default), span.array.dtype, span.shape[1])
+        return encodings.chosen(next(given, self._default), span.storage.dtype, span.shape[1])
 
     def _array_of(self, source: Source) -> ServedArray:
         span, dtype = source.span, self.encoding_of(source)

@@ -8,13 +8,13 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from tf_sparse.internals.graphs import opaque
+from tf_sparse.cluster.devices import create_plainly
+from tf_sparse.compat.tf.graphs import opaque
 from tf_sparse.ops import checks
 from tf_sparse.ops.host import HOST
 from tf_sparse.serving import change_file, draft
 from tf_sparse.serving.arrays import ServedArray
 from tf_sparse.serving.change_file import table_entry, weight_entry
-from tf_sparse.storage.devices import create_plainly
 
 Entries = Mapping[str, tf.Tensor]
 

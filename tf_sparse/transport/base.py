@@ -9,23 +9,24 @@ from typing import ClassVar
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.cluster.devices import DeviceMap
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.cluster.remainder import Remainder
 from tf_sparse.cluster.wire import Wire
-from tf_sparse.internals import call_stack, graphs
+from tf_sparse.compat import call_stack
+from tf_sparse.compat.tf import saved_models, tapes
 from tf_sparse.ops import checks, keys, library
 from tf_sparse.ops.autodiff import handle_for_reading
-from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.host import HOST, on_host
 from tf_sparse.ops.merge import unique
+from tf_sparse.ops.mode import BackEnd
 from tf_sparse.ops.picked import scales_input
 from tf_sparse.ops.rounding import is_half
-from tf_sparse.storage.devices import DeviceMap
-from tf_sparse.storage.row_span import TableSpan
+from tf_sparse.step.gradient import with_gradient, with_mapped_gradient
+from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.stack import Bags, Fetched, Lookup, Request, Stack, StackShard
 from tf_sparse.transport import gather
-from tf_sparse.transport.backward import with_gradient, with_mapped_gradient
-from tf_sparse.transport.stack import Bags, Fetched, Lookup, Request, Stack, StackShard
-from tf_sparse.transport.update import D, Delivery, DeliveryOptions, WeightGradient
+from tf_sparse.transport.messages import D, Delivery, DeliveryOptions, WeightGradient
 
 _NEEDS_THE_PLUGIN = (
     "It was traced before the save, and so looks '{}' up with tf_sparse's own ops, which a server "
@@ -104,7 +105,7 @@ class Transport(abc.ABC):
 
         The results have the stack's `compute_dtype`, and a gradient.
         """
-        if stack.array.keys:
+        if stack.storage.keys:
             _check_dynamic_lookup(stack, back_end)
         if request.bags is not None:
             return self._pool(stack, request, request.bags)
@@ -112,10 +113,10 @@ class Transport(abc.ABC):
             stack.shards[0].check_exportable()
             return [self._gather_here(stack, request, back_end)]
         if stack.has_stand_ins:
-            if stack.array.devices.spans_processes:
+            if stack.storage.devices.spans_processes:
                 raise ValueError(
-                    f"'{stack.array.path}' is sharded across workers, so `stateless_call` cannot "
-                    "replace its values. Call the layer itself."
+                    f"'{stack.storage.path}' is sharded across workers, so `stateless_call` "
+                    "cannot replace its values. Call the layer itself."
                 )
             return [self._gather_here(stack, request, back_end)]
         if back_end is BackEnd.MAPPED:
@@ -154,14 +155,14 @@ class Transport(abc.ABC):
 
     def _receiver(self, stack: Stack) -> StackShard | None:
         """Returns the shard that takes a lookup's whole gradient, if one does: see backward.py."""
-        return stack.shards[0] if stack.array.keys else None
+        return stack.shards[0] if stack.storage.keys else None
 
     def _pools_in_place(self, stack: Stack) -> bool:
         """Whether the pooling op should read the variables themselves, and not fetched rows."""
-        return stack.array.is_one_variable and not stack.array.keys
+        return stack.storage.is_one_variable and not stack.storage.keys
 
     def _wire(self, stack: Stack) -> Wire:
-        return Wire() if is_half(stack.array.dtype) else stack.wire
+        return Wire() if is_half(stack.storage.dtype) else stack.wire
 
     def _fetch_distinct(self, lookups: Sequence[Lookup], wires: Sequence[Wire]) -> list[Fetched]:
         """Returns the encoded rows of each request's ids, which are distinct."""
@@ -183,8 +184,8 @@ class Transport(abc.ABC):
     def _look_up_mapped(self, stack: Stack, request: Request) -> tf.Tensor:
         if call_stack.vectorized_mapping() is call_stack.Mapping.NESTED_INSIDE:
             raise ValueError(
-                f"Inside tf.vectorized_map, '{stack.array.path}' cannot be looked up in a loop, a "
-                "branch or a tf.function. Call the layer directly, or on the whole batch."
+                f"Inside tf.vectorized_map, '{stack.storage.path}' cannot be looked up in a loop, "
+                "a branch or a tf.function. Call the layer directly, or on the whole batch."
             )
         request = _checked(request, BackEnd.MAPPED)
         found = self._gather_here(stack, request, BackEnd.MAPPED)
@@ -199,7 +200,7 @@ class Transport(abc.ABC):
     def _wanted(self, lookup: Lookup) -> tuple[Request, tf.Tensor | None]:
         """Returns a request for only the ids that are present, and their positions if not all."""
         stack, request, back_end = lookup
-        if stack.array.keys:
+        if stack.storage.keys:
             _check_dynamic_lookup(stack, back_end)
         if request.bags is not None:
             return request, None
@@ -207,7 +208,9 @@ class Transport(abc.ABC):
         with on_host():
             positions = None if present is None else tf.where(present)
             ids = ids if positions is None else tf.gather_nd(ids, positions)
-            if not stack.array.keys:  # a bad id may be reported only later, by all workers at once
+            if (
+                not stack.storage.keys
+            ):  # a bad id may be reported only later, by all workers at once
                 ids = tf.maximum(ids, 0)
         return request._replace(ids=ids, present=None), positions
 
@@ -222,7 +225,7 @@ class Transport(abc.ABC):
             if back_end is BackEnd.KERNEL:
                 _refuse_saving_for_serving(stack)
             ids = request.ids
-            distinct, copies = keys.unique(ids) if stack.array.keys else unique(ids, back_end)
+            distinct, copies = keys.unique(ids) if stack.storage.keys else unique(ids, back_end)
             once.append(Lookup(stack, request._replace(ids=distinct, bags=None), back_end))
             places.append(copies)
         wires = [self._wire(lookup.stack) for lookup in lookups]
@@ -260,11 +263,13 @@ class Transport(abc.ABC):
 
         _refuse_saving_for_serving(stack)
         first, *others = (handle_for_reading(shard.variable) for shard in stack.shards)
-        rows = stack.array.layout.in_joined_shards(request.ids)
+        rows = stack.storage.layout.in_joined_shards(request.ids)
         sums = library.kernels.tf_sparse_pool_variable(first, others, rows, **common)
 
         def rows_found() -> tf.Tensor:
-            found = tf.raw_ops.ResourceGather(resource=first, indices=rows, dtype=stack.array.dtype)
+            found = tf.raw_ops.ResourceGather(
+                resource=first, indices=rows, dtype=stack.storage.dtype
+            )
             return tf.cast(found, tf.float32)
 
         return with_gradient(stack, self._receiver(stack), request, sums, rows_found)
@@ -279,27 +284,27 @@ def _checked(request: Request, back_end: BackEnd) -> Request:
 
 
 def _check_dynamic_lookup(stack: Stack, back_end: BackEnd) -> None:
-    stack.array.require_no_xla()
+    stack.storage.require_no_xla()
     if back_end is BackEnd.EXPORT:
         stack.shards[0].check_exportable()
     if stack.has_stand_ins:
-        stack.array.require_fixed("`stateless_call`", "the layer's ordinary call")
+        stack.storage.require_fixed("`stateless_call`", "the layer's ordinary call")
     if back_end is BackEnd.MAPPED:
         raise ValueError(
-            f"'{stack.array.path}' is a dynamic table, so it cannot be looked up inside "
+            f"'{stack.storage.path}' is a dynamic table, so it cannot be looked up inside "
             "tf.vectorized_map. Call the layer on the whole batch: it takes ids of any rank."
         )
-    if stack.shards[0].trainable and graphs.tape_is_recording() and call_stack.recomputing():
+    if stack.shards[0].trainable and tapes.tape_is_recording() and call_stack.recomputing():
         raise ValueError(
-            f"'{stack.array.path}' is a dynamic table, whose gradient cannot pass through "
+            f"'{stack.storage.path}' is a dynamic table, whose gradient cannot pass through "
             "`keras.remat` or `tf.recompute_grad`. Look the rows up outside."
         )
-    graphs.refuse_saving(
-        f"It looks up the dynamic table '{stack.array.path}'. Use tf_sparse.export."
+    saved_models.refuse_saving(
+        f"It looks up the dynamic table '{stack.storage.path}'. Use tf_sparse.export."
     )
 
 
 def _refuse_saving_for_serving(stack: Stack) -> None:
     """A training step may be saved with our ops. Whoever loads that has tf_sparse."""
-    if not graphs.tape_is_recording():
-        graphs.refuse_saving(_NEEDS_THE_PLUGIN.format(stack.array.path))
+    if not tapes.tape_is_recording():
+        saved_models.refuse_saving(_NEEDS_THE_PLUGIN.format(stack.storage.path))

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tf_sparse.internals.strategies import is_default
+from tf_sparse.compat.tf.strategies import is_default
 from tf_sparse.transport.base import Transport
 from tf_sparse.transport.local import LocalTransport
 from tf_sparse.transport.mirrored import MirroredTransport

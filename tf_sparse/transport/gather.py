@@ -2,26 +2,26 @@
 
 import tensorflow as tf
 
+from tf_sparse.cluster.devices import placed
 from tf_sparse.cluster.wire import Wire
-from tf_sparse.internals.graphs import in_control_flow
+from tf_sparse.compat.tf.graphs import in_control_flow
 from tf_sparse.ops import library
 from tf_sparse.ops.autodiff import handle_for_reading
-from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.host import on_host
+from tf_sparse.ops.mode import BackEnd
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.vouched import vouch
-from tf_sparse.storage.devices import placed
-from tf_sparse.transport.stack import Request, Stack, StackShard
+from tf_sparse.tables.stack import Request, Stack, StackShard
 
 
 def read_rows(
     shard: StackShard, rows: tf.Tensor, back_end: BackEnd, training: bool | tf.Tensor = False
 ) -> tf.Tensor:
     """Outside loops and branches, TensorFlow can differentiate this for a table of fixed size."""
-    if shard.array.keys:
+    if shard.storage.keys:
         handle, stack = handle_for_reading(shard.variable), shard.stack
         found = library.kernels.tf_sparse_read_keys(
-            handle, rows, training, shard.array.dtype, marks=stack.marks_rows(training)
+            handle, rows, training, shard.storage.dtype, marks=stack.marks_rows(training)
         )
         found.set_shape(rows.shape.concatenate([stack.fetched_width(training)]))
         return found
@@ -33,7 +33,7 @@ def read_rows(
     found = tf.raw_ops.ResourceGather(
         resource=handle_for_reading(shard.variable), indices=rows, dtype=shard.variable.dtype
     )
-    found.set_shape(rows.shape.concatenate(shard.array.row_shape))
+    found.set_shape(rows.shape.concatenate(shard.storage.row_shape))
     return found
 
 
@@ -53,7 +53,7 @@ def gather(stack: Stack, request: Request, back_end: BackEnd) -> tf.Tensor:
         asked = [tf.gather(ids, own) for own in positions[:-1]]
     width = stack.fetched_width(request.training)
     found = list(map(read, stack.shards, asked))
-    found.append(tf.zeros([tf.size(positions[-1]), width], stack.array.dtype))
+    found.append(tf.zeros([tf.size(positions[-1]), width], stack.storage.dtype))
     return tf.ensure_shape(tf.dynamic_stitch(positions, found), [None, width])
 
 
@@ -76,7 +76,7 @@ def _gather_with_fixed_shapes(
 ) -> tf.Tensor:
     """Asks every shard for every id. Under XLA a row past the end is safe, and takes no update."""
     positions = stack.shard_positions(ids, present)
-    result = tf.zeros([], stack.array.dtype)
+    result = tf.zeros([], stack.storage.dtype)
     for position, shard in enumerate(stack.shards):
         if shard.shape[0] > 0:
             held = tf.equal(positions, position)

@@ -9,14 +9,14 @@ from tf_sparse.ops.host import on_host
 from tf_sparse.ops.keys import ANY_KEY
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import Gradient
-from tf_sparse.transport.stack import Stack
+from tf_sparse.tables.stack import Stack
 
 
 def joined(
     stack: Stack, gradients: Sequence[Gradient | None]
 ) -> tuple[tf.IndexedSlices, list[checks.Check]]:
     """Returns the shards' gradients as one, and the conditions that it must still meet."""
-    array = stack.array
+    array = stack.storage
     assert array.keys is not None
     array.require_no_xla()
     shape, id_dtype = tf.TensorShape(array.gradient_shape()), array.keys.id_dtype
@@ -53,7 +53,7 @@ def by_shard(stack: Stack, gradients: Sequence[Gradient | None]) -> list[tf.Inde
     if len(stack.shards) == 1:
         return [slices]
     picked = Picked.behind(slices, ANY_KEY) or Picked([slices.values], tf.range(tf.size(ids)))
-    shape = stack.array.gradient_shape()
+    shape = stack.storage.gradient_shape()
     with on_host():
         return [
             picked.take(own).slices(tf.gather(ids, own), shape)

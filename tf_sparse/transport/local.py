@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from tf_sparse.cluster.devices import DeviceMap
 from tf_sparse.cluster.wire import Wire
-from tf_sparse.internals.graphs import in_control_flow
+from tf_sparse.compat.tf.graphs import in_control_flow
 from tf_sparse.ops import library
-from tf_sparse.ops.back_end import BackEnd
-from tf_sparse.storage.devices import DeviceMap
-from tf_sparse.transport.backward import with_gradient
+from tf_sparse.ops.mode import BackEnd
+from tf_sparse.step.gradient import with_gradient
+from tf_sparse.tables.stack import Request, Stack, stack_of
 from tf_sparse.transport.base import Transport
-from tf_sparse.transport.stack import Request, Stack, stack_of
+from tf_sparse.transport.messages import D, Delivery, DeliveryOptions, WeightGradient
 from tf_sparse.transport.stack_gradient import unmoved_updates
-from tf_sparse.transport.update import D, Delivery, DeliveryOptions, WeightGradient
 
 
 class LocalTransport(Transport):
@@ -30,7 +30,7 @@ class LocalTransport(Transport):
         super().__init__(strategy, devices)
 
     def update_device(self, variable: tf.Variable, stack: Stack | None) -> str | None:
-        elsewhere = stack is not None and stack.array.devices.devices != self.devices.devices
+        elsewhere = stack is not None and stack.storage.devices.devices != self.devices.devices
         return variable.device if elsewhere else None
 
     def ignores_compression(self) -> bool:
@@ -45,7 +45,7 @@ class LocalTransport(Transport):
         for stack in (stack_of(weight) for weight, _, _ in weights):
             if stack and stack.has_extra_occurrences and options.counts_occurrences:
                 raise ValueError(
-                    f"'{stack.array.path}' has an `embeddings_regularizer` and is looked up in a "
+                    f"'{stack.storage.path}' has an `embeddings_regularizer` and is looked up in a "
                     'loop or a branch, which does not work with duplicates="mean". Look it up '
                     "outside, or use the optimizer's `l2`."
                 )
@@ -57,7 +57,7 @@ class LocalTransport(Transport):
             context.merge_call(lambda _: write(delivery))
 
     def _pools_in_place(self, stack: Stack) -> bool:
-        return not stack.array.keys  # the shards are all on one device
+        return not stack.storage.keys  # the shards are all on one device
 
     def _wire(self, stack: Stack) -> Wire:
         return Wire()
@@ -67,7 +67,7 @@ class LocalTransport(Transport):
             return super()._look_up_rows(stack, request, back_end)
         found = self._gather_here(stack, request, back_end)
         # TensorFlow's own gradient would be rounded to a half-precision table's dtype.
-        is_stock = stack.array.dtype == stack.compute_dtype and not stack.array.keys
+        is_stock = stack.storage.dtype == stack.compute_dtype and not stack.storage.keys
         if len(stack.shards) > 1 or request.present is not None:
             # That of a stitch would copy each part's positions from a GPU to the host.
             is_stock &= not (back_end.is_ordinary and library.sees_gpu())
@@ -76,7 +76,7 @@ class LocalTransport(Transport):
         return with_gradient(stack, self._receiver(stack), request, [found])[0]
 
     def _look_up_mapped(self, stack: Stack, request: Request) -> tf.Tensor:
-        array = stack.array
+        array = stack.storage
         is_one_gather = array.is_one_variable and array.dtype == stack.compute_dtype
         if is_one_gather and request.present is None and not in_control_flow():
             return self._gather_here(stack, request, BackEnd.EXPORT)  # one stock gather

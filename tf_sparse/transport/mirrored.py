@@ -11,17 +11,18 @@ from typing import Any, cast
 import tensorflow as tf
 
 from tf_sparse.cluster.dense import Copies, Share, sum_over_replicas
+from tf_sparse.cluster.devices import DeviceMap, placed
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.cluster.remainder import Remainder
 from tf_sparse.cluster.replicas import Replicas
+from tf_sparse.compat.keras import keras_loops
 from tf_sparse.ops import checks
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.picked import Picked
-from tf_sparse.storage.devices import DeviceMap, placed
-from tf_sparse.storage.shard import backing
-from tf_sparse.transport import keras_loops
+from tf_sparse.tables.shard import backing
+from tf_sparse.tables.stack import Stack, StackShard, stack_of
 from tf_sparse.transport.base import Transport
-from tf_sparse.transport.stack import Stack, StackShard, stack_of
+from tf_sparse.transport.messages import D, Delivery, DeliveryOptions, Update, WeightGradient
 from tf_sparse.transport.stack_gradient import (
     Arrived,
     Parcel,
@@ -30,7 +31,6 @@ from tf_sparse.transport.stack_gradient import (
     touched_rows,
     update_for_shard,
 )
-from tf_sparse.transport.update import D, Delivery, DeliveryOptions, Update, WeightGradient
 
 
 class MirroredTransport(Transport):
@@ -93,7 +93,7 @@ class MirroredTransport(Transport):
             Parcel(
                 stack,
                 cast(Any, weight.gradients),
-                options.counts_occurrences or bool(stack.array.keys),
+                options.counts_occurrences or bool(stack.storage.keys),
             )
             for stack, weight in tables
         ]
@@ -101,7 +101,7 @@ class MirroredTransport(Transport):
         copied = {
             stack: [replicated_rows(stack, gradient.merged) for gradient in gradients]
             for stack, gradients, _ in parcels
-            if stack.array.layout.copied_rows
+            if stack.storage.layout.copied_rows
         }
         others = [weight for weight in weights if not stack_of(weight.weight)]
         delivery, totals = self._sum_dense(others, list(copied.values()), options)
@@ -112,7 +112,7 @@ class MirroredTransport(Transport):
             ):
                 slices, counts = update_for_shard(shard, own, replicated.get(stack))
                 occurrences = counts if parcel.is_counted else None
-                update = Update(destination, slices, occurrences, True, bool(stack.array.keys))
+                update = Update(destination, slices, occurrences, True, bool(stack.storage.keys))
                 delivery.updates.append(update.regularized(options.loss_scale))
         return delivery
 
@@ -153,7 +153,7 @@ class MirroredTransport(Transport):
 
 def _by_shard(stack: Stack, arrived: Arrived) -> list[Arrived]:
     """It leaves out the rows of replicated tables, which are summed apart."""
-    layout = stack.array.layout
+    layout = stack.storage.layout
     if len(stack.shards) == 1 and not layout.copied_rows:
         return [arrived]
     with on_host():

@@ -9,20 +9,21 @@ import tensorflow as tf
 
 from tf_sparse.cluster.announcement import Announcement, digest
 from tf_sparse.cluster.collectives import Collectives
+from tf_sparse.cluster.devices import DeviceMap
 from tf_sparse.cluster.route import Route, agree, swap
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.cluster.workers import Workers
-from tf_sparse.internals import call_stack
+from tf_sparse.compat import call_stack
 from tf_sparse.ops import keys
-from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.checks import Check
 from tf_sparse.ops.merge import Merged, merge
+from tf_sparse.ops.mode import BackEnd
 from tf_sparse.ops.picked import Picked
-from tf_sparse.storage.devices import DeviceMap
-from tf_sparse.storage.row_span import TableSpan, pieces
+from tf_sparse.tables.pieces import pieces
+from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.stack import Fetched, Lookup, Request, Stack
 from tf_sparse.transport import gather
 from tf_sparse.transport.mirrored import MirroredTransport
-from tf_sparse.transport.stack import Fetched, Lookup, Request, Stack
 from tf_sparse.transport.stack_gradient import Arrived, Parcel
 
 # What a route is for. With the stacks' numbers, this shows workers that are out of step.
@@ -68,7 +69,7 @@ class MultiWorkerTransport(MirroredTransport):
         self, stack: Stack, table: TableSpan, ids: range, wanted: bool = True
     ) -> np.ndarray:
         shape = (len(ids) if wanted else 0, *table.shape[1:])
-        result = np.empty(shape, stack.array.dtype.as_numpy_dtype)
+        result = np.empty(shape, stack.storage.dtype.as_numpy_dtype)
         for piece in pieces(len(ids), *table.shape[1:]):
             part = slice(piece.start, piece.stop if wanted else piece.start)
             own = np.arange(ids[part].start, ids[part].stop, ids.step)
@@ -77,7 +78,7 @@ class MultiWorkerTransport(MirroredTransport):
 
     def _look_up_mapped(self, stack: Stack, request: Request) -> tf.Tensor:
         raise ValueError(
-            f"'{stack.array.path}' is sharded across workers, so it cannot be looked up inside "
+            f"'{stack.storage.path}' is sharded across workers, so it cannot be looked up inside "
             "tf.vectorized_map. Call the layer on the whole batch: it takes ids of any rank."
         )
 
@@ -98,7 +99,7 @@ class MultiWorkerTransport(MirroredTransport):
         announced: int | tf.Tensor = 0,
     ) -> list[Route]:
         owners = [
-            stack.array.devices.process_of(stack.index.shard_of(own, stack.shards[0].index))
+            stack.storage.devices.process_of(stack.index.shard_of(own, stack.shards[0].index))
             for stack, own in ids
         ]
         subject = digest([purpose, *(stack.number for stack, _ in ids)])
@@ -107,8 +108,8 @@ class MultiWorkerTransport(MirroredTransport):
     def _fetch_distinct(self, lookups: Sequence[Lookup], wires: Sequence[Wire]) -> list[Fetched]:
         if not tf.executing_eagerly() and call_stack.in_parallel_dataset_function():
             raise ValueError(
-                f"'{lookups[0].stack.array.path}' is sharded across workers, which must make their "
-                "lookups in one order. So it cannot be looked up in a dataset's `map` or "
+                f"'{lookups[0].stack.storage.path}' is sharded across workers, which must make "
+                "their lookups in one order. So it cannot be looked up in a dataset's `map` or "
                 "`interleave` with `num_parallel_calls`. Leave that out, or use `model.predict`."
             )
         ids = [(stack, request.ids) for stack, request, _ in lookups]
@@ -118,7 +119,7 @@ class MultiWorkerTransport(MirroredTransport):
         modes = [
             tf.is_tensor(request.training) or repr(request.training)
             for stack, request, _ in lookups
-            if stack.array.keys
+            if stack.storage.keys
         ]
         trips: list[_Trip | None] = []
         announcement = Announcement(self._workers.host)
@@ -197,15 +198,15 @@ def _may_go_again(lookup: Lookup) -> bool:
     Only our kernels list distinct ids in the order in which they merge a gradient. And a worker
     with a shard more than the others could be given one gradient more, if only of zeros.
     """
-    array = lookup.stack.array
+    array = lookup.stack.storage
     shards, holders = array.layout.shards, array.devices.holder_count
     return lookup.back_end is BackEnd.KERNEL and max(shards, holders) % holders == 0
 
 
 def _any_local_id(stack: Stack) -> int | None:
-    if stack.array.keys:
+    if stack.storage.keys:
         return 0 if any(shard.shape[0] for shard in stack.shards) else None
-    runs = (run.rows for shard in stack.shards for run in stack.array.layout.runs(shard.index))
+    runs = (run.rows for shard in stack.shards for run in stack.storage.layout.runs(shard.index))
     return next((ids[0] for ids in runs if ids), None)
 
 
@@ -214,7 +215,7 @@ def _read(lookup: Lookup, words: tf.Tensor) -> tf.Tensor:
     stack, request, back_end = lookup
     if _any_local_id(stack) is None:
         return tf.zeros(
-            [tf.shape(words)[0], stack.fetched_width(request.training)], stack.array.dtype
+            [tf.shape(words)[0], stack.fetched_width(request.training)], stack.storage.dtype
         )
     asked = Request(keys.from_words(words), [], training=request.training)
     return gather.gather(stack, asked, back_end)
@@ -222,7 +223,7 @@ def _read(lookup: Lookup, words: tf.Tensor) -> tf.Tensor:
 
 def _once_each(parcel: Parcel) -> Merged:
     """Merges the gradients of this worker's replicas."""
-    parts, shape = [own.merged for own in parcel.gradients], parcel.stack.array.gradient_shape()
+    parts, shape = [own.merged for own in parcel.gradients], parcel.stack.storage.gradient_shape()
     if len(parts) == 1:
         return parts[0]
     joined = Arrived.join(parts)

@@ -12,21 +12,15 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse.cluster.devices import DeviceMap
 from tf_sparse.cluster.leftovers import ShardList
-from tf_sparse.internals import call_stack
-from tf_sparse.internals.strategies import cluster_of, partitions_variables
+from tf_sparse.compat import call_stack
+from tf_sparse.compat.tf.strategies import cluster_of, partitions_variables
 from tf_sparse.ops import library
-from tf_sparse.storage.devices import DeviceMap
+from tf_sparse.tables.stack import Stack
 from tf_sparse.transport.base import Transport
-from tf_sparse.transport.stack import Stack
+from tf_sparse.transport.messages import D, Delivery, DeliveryOptions, Update, WeightGradient
 from tf_sparse.transport.stack_gradient import unmoved_updates
-from tf_sparse.transport.update import (
-    D,
-    Delivery,
-    DeliveryOptions,
-    Update,
-    WeightGradient,
-)
 
 _USE_THE_TRAINER = (
     "Under ParameterServerStrategy, use the `fit`, `evaluate` and `push` of "

@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_sparse.cluster.devices import placed
+from tf_sparse.compat.keras import idle_replicas
 from tf_sparse.ops import checks, library, vouched
-from tf_sparse.ops.back_end import BackEnd
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.merge import Merged, merge, unique
+from tf_sparse.ops.mode import BackEnd
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import Gradient
-from tf_sparse.storage.devices import placed
-from tf_sparse.storage.row_span import as_tensor
-from tf_sparse.transport import idle_replicas, keyed_gradients
-from tf_sparse.transport.stack import Stack, StackShard, stack_of
-from tf_sparse.transport.update import D, Update, WeightGradient
+from tf_sparse.tables.pieces import as_tensor
+from tf_sparse.tables.stack import Stack, StackShard, stack_of
+from tf_sparse.transport import keyed_gradients
+from tf_sparse.transport.messages import D, Update, WeightGradient
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +31,7 @@ class StackGradient:
     @classmethod
     def of(cls, stack: Stack, gradients: Sequence[Gradient | None]) -> "StackGradient":
         """Runs in a replica, on each shard's gradient. A dense one may have the shard's shape."""
-        array = stack.array
+        array = stack.storage
         present = [gradient for gradient in gradients if gradient is not None]
         if len(present) == 1 and (trip := vouched.trip_of(present[0], stack)) is not None:
             return cls(_merged(stack, present[0]), [], trip)
@@ -61,9 +62,9 @@ class StackGradient:
 
 
 def _merged(stack: Stack, slices: tf.IndexedSlices) -> Merged:
-    count, *row_shape = stack.array.gradient_shape()
+    count, *row_shape = stack.storage.gradient_shape()
     with placed(stack.lookup_device):
-        merged = merge(slices, count, stack.array.path)
+        merged = merge(slices, count, stack.storage.path)
         (sums,) = idle_replicas.finite_if_idle([tf.ensure_shape(merged.sums, [None, *row_shape])])
     if library.is_on_gpu(stack.shards[0].variable) and library.has_kernel(sums.dtype):
         # The host routes the rows, and need not wait for the GPU to learn which they are.
@@ -77,7 +78,7 @@ def unmoved_updates(weights: Sequence[WeightGradient[D]]) -> list[Update[D]]:
     """For a lone replica, whose gradients already number each shard's own rows, or carry keys."""
     updates: list[Update[D]] = []
     for weight, gradients, destinations in weights:
-        if (stack := stack_of(weight)) and stack.array.keys:
+        if (stack := stack_of(weight)) and stack.storage.keys:
             pairs = zip(destinations, keyed_gradients.by_shard(stack, gradients), strict=True)
             updates += [Update(destination, own, by_key=True) for destination, own in pairs]
         else:
@@ -124,7 +125,7 @@ def replicated_rows(stack: Stack, merged: Merged) -> tf.Tensor:
 
     Its rows are the first of any shard. The replicas add these up as they do dense gradients.
     """
-    layout, (ids, sums, counts) = stack.array.layout, merged
+    layout, (ids, sums, counts) = stack.storage.layout, merged
     with on_host():
         positions = tf.where(layout.is_copied(ids))[:, 0]
         rows = stack.index.rows_of(tf.gather(ids, positions), 0)
@@ -154,7 +155,7 @@ def update_for_shard(
         rows, counts = stack.index.rows_of(arrived.ids, shard.index), arrived.counts
         decoded = [stack.wire.decode(m, stack.compute_dtype) for m in arrived.rows.matrices]
     values = arrived.rows._replace(matrices=decoded)
-    if replicated is not None and shard.index < stack.array.devices.holder_count:
+    if replicated is not None and shard.index < stack.storage.devices.holder_count:
         rows, counts = (
             tf.concat([replicated.ids, rows], 0),
             tf.concat([replicated.counts, counts], 0),
@@ -163,4 +164,4 @@ def update_for_shard(
         picks = tf.concat([tf.range(first), first + values.picks], 0)
         values = Picked([replicated.sums, *values.matrices], picks)
     with placed(shard.variable.device):
-        return values.slices(rows, stack.array.gradient_shape(shard.index)), counts
+        return values.slices(rows, stack.storage.gradient_shape(shard.index)), counts

@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from tf_sparse import arguments
 from tf_sparse.cluster.compression import Compression
-from tf_sparse.internals.stores import saved_name
+from tf_sparse.compat.keras.stores import saved_name
 from tf_sparse.ops.rows import along_rows
 from tf_sparse.optimizers.base import LearningRate, SparseOptimizer
-from tf_sparse.optimizers.target import Slot
-from tf_sparse.storage.keras_store import Store
+from tf_sparse.step.plan import Slot
+from tf_sparse.tables.keras_store import Store
 
 
 @dataclass(frozen=True)

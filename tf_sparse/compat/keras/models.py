@@ -1,0 +1,174 @@
+"""The private parts of a Keras model that we need."""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+from keras.src.export import export_utils
+from keras.src.utils import naming
+
+from tf_sparse.compat import call_stack
+
+T = TypeVar("T")
+
+
+def all_layers(model: keras.Model) -> list[keras.Layer]:
+    return model._flatten_layers()
+
+
+def symbolic_inputs(model: keras.Model) -> Any:
+    """The nest of `keras.Input`s that the model was made from, or None."""
+    return getattr(getattr(model, "_functional", model), "_inputs_struct", None)
+
+
+def export_signature(model: keras.Model) -> Any:
+    """The input signature that `model.export` would choose."""
+    return export_utils.get_input_signature(model)
+
+
+def as_tensor_spec(spec: Any) -> tf.TensorSpec:
+    """Takes whatever `model.export` takes in an input signature."""
+    return export_utils.make_tf_tensor_spec(spec)
+
+
+def resume_fit_at(model: keras.Model, epoch: int | None) -> None:
+    """Takes effect if called from `on_train_begin`, and lasts until it is called with None."""
+    model._initial_epoch = epoch
+
+
+def resumed_epoch(model: keras.Model) -> int | None:
+    return model._initial_epoch
+
+
+def build_for(model: keras.Model, batch_spec: Any) -> None:
+    """Builds whatever of the model, its loss, its metrics and its optimizer is not built."""
+    model._symbolic_build(data_batch=batch_spec)
+
+
+@contextlib.contextmanager
+def held_in_tensors(
+    variables: Sequence[keras.Variable], values: Sequence[tf.Tensor]
+) -> Iterator[None]:
+    """While this lasts, the variables start from `values`, and assigning to them writes nothing.
+
+    `keras.StatelessScope` would do that to all variables, and hide those not given to it from
+    their regularizers.
+    """
+
+    def hold(variable: keras.Variable, value: tf.Tensor) -> None:
+        variable._value = tf.cast(value, variable.dtype)
+
+    originals = [variable._value for variable in variables]
+    try:
+        for variable, value in zip(variables, values, strict=True):
+            variable._direct_assign = functools.partial(hold, variable)
+            hold(variable, value)
+        yield
+    finally:
+        for variable, original in zip(variables, originals, strict=True):
+            variable._value = original
+            vars(variable).pop("_direct_assign", None)
+
+
+def child_layers(layer: keras.Layer) -> list[keras.Layer]:
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def layers_after(layer: keras.Layer) -> Iterator[keras.Operation]:
+    """Yields what takes its output in a functional model, directly or not, nearest first."""
+    found = [layer]
+    for earlier in found:
+        for later in (node.operation for node in earlier._outbound_nodes):
+            if later not in found:
+                found.append(later)
+                yield later
+
+
+def was_called_symbolically(layer: keras.Layer) -> bool:
+    """Whether it is part of a functional model's graph, and not only an attribute."""
+    return hasattr(layer, "input")
+
+
+def first_with_weights_after(layer: keras.Layer) -> Iterator[tuple[keras.Layer, list[str]]]:
+    """Yields the layers with weights that its output reaches first, in a functional model.
+
+    With each come the keys under which it gets that output, if it is called on a dict.
+    """
+    passed = [layer]
+    for earlier in passed:
+        for node in earlier._outbound_nodes:
+            if getattr(node.operation, "weights", None):
+                given = next(iter(node.arguments.args), None)
+                origins = {
+                    key: getattr(value, "_keras_history", [None])[0]
+                    for key, value in (given.items() if isinstance(given, dict) else [])
+                }
+                yield node.operation, [key for key in origins if origins[key] is earlier]
+            elif node.operation not in passed:
+                passed.append(node.operation)
+
+
+def default_name(kind: type) -> str:
+    """Keras names a layer of this class so, and adds a number from the second on."""
+    return naming.to_snake_case(kind.__name__)
+
+
+def trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return list(optimizer._trainable_variables)
+
+
+def alive(base: type[T]) -> list[T]:
+    """Asks Python's collector for the objects of a class or a subclass, which takes a moment."""
+    kinds = [base]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    # An object refers to its class.
+    return [found for found in gc.get_referrers(*kinds) if type(found) in kinds]
+
+
+def compiled_with(optimizer: keras.Optimizer) -> list[keras.Model]:
+    """Returns models that have it as their `optimizer`, which Keras does not tell it."""
+
+    def among(models: Iterable[keras.Model]) -> list[keras.Model]:
+        return [model for model in models if vars(model).get("optimizer") is optimizer]
+
+    return among(call_stack.calling_models()) or among(alive(keras.Model))
+
+
+def vocabulary_of(lookup: keras.Layer) -> tuple[tf.Tensor, tf.Tensor] | None:
+    """Returns the tokens and their ids. `get_vocabulary` would make a Python object of each."""
+    table = lookup.lookup_table
+    return table.export() if table.size() > 0 else None
+
+
+def mode_of_metric(model: keras.Model, name: str) -> str:
+    """Returns "min" or "max", as Keras's callbacks decide it."""
+    judge = keras.callbacks.EarlyStopping(name)
+    judge.set_model(model)
+    try:
+        judge._set_monitor_op()
+    except ValueError:
+        raise ValueError(
+            f'Keras cannot tell whether \'{name}\' should rise or fall. Pass mode="max" or "min".'
+        ) from None
+    return "max" if judge.monitor_op(1, 0) else "min"
+
+
+def has_call(model: keras.Model) -> bool:
+    """Whether it can be called. A subclass may have only a `train_step`."""
+    return type(model).call is not keras.Model.call
+
+
+def build_in_fit(model: keras.Model) -> None:
+    """Builds the model as its first step would, from a callback of its `fit`. Trains nothing."""
+    if (data := call_stack.variable_of_fit("epoch_iterator")) is None:
+        return
+    dataset = data._distributed_dataset
+    if model.run_eagerly and has_call(model):
+        model(keras.utils.unpack_x_y_sample_weight(next(iter(dataset)))[0])
+    else:
+        tf.function(model.train_step).get_concrete_function(dataset.element_spec)

@@ -1,0 +1,40 @@
+"""The private parts of `tf.distribute` that we need."""
+
+import tensorflow as tf
+from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.eager import context
+
+from tf_sparse.compat.call_stack import calling_epoch_iterator
+
+
+def is_default(strategy: tf.distribute.Strategy) -> bool:
+    """Whether it is the one that stands for no strategy."""
+    return strategy is distribute_lib._get_default_strategy()
+
+
+def abort_collectives(message: str) -> None:
+    context.context().abort_collective_ops(tf.errors.DEADLINE_EXCEEDED, message)
+
+
+def cluster_of(strategy: tf.distribute.ParameterServerStrategy) -> tf.train.ClusterSpec:
+    """The strategy's public `cluster_resolver` is None."""
+    return strategy._cluster_resolver.cluster_spec()
+
+
+def partitions_variables(strategy: tf.distribute.ParameterServerStrategy) -> bool:
+    return strategy.extended._variable_partitioner is not None
+
+
+def set_length(dataset: tf.distribute.DistributedDataset, batches: int) -> None:
+    """Changes what the dataset says of its length, and not what it yields."""
+    dataset._cardinality = batches
+
+
+def set_length_in_keras_loop(batches: int) -> None:
+    """The same for the data that a Keras loop is distributing, if one is. Negative is unknown."""
+    if loop := calling_epoch_iterator():
+        loop._num_batches = batches if batches >= 0 else None
+        kind = type(loop.data_adapter)  # whose `num_batches` is a property
+        loop.data_adapter.__class__ = type(
+            kind.__name__, (kind,), {"num_batches": loop._num_batches}
+        )

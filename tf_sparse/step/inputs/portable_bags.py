@@ -1,0 +1,161 @@
+"""Pooling in stock ops, a feature at a time: for exports, XLA, and wherever there is no kernel."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_sparse.ops import checks, keys
+from tf_sparse.ops.mode import BackEnd
+from tf_sparse.step.inputs import features as forms
+from tf_sparse.step.inputs.features import Feature, form_of, layout_of, values_of
+from tf_sparse.step.inputs.ids import FlatIds, flatten, flatten_keys
+from tf_sparse.tables.stack import Request
+
+# A longer bag is summed in blocks of this many rows, as in cc/core, so that it stays exact.
+_BLOCK = 256
+_SMALLEST_FLOAT32 = 2.0**-126
+
+
+def joined_request(parts: Sequence[FlatIds]) -> Request:
+    """Returns one request for a row for each id of some features."""
+    present = None
+    if any(part.present is not None for part in parts):
+        present = _joined([_presence(part) for part in parts])
+    conditions = [condition for part in parts for condition in part.conditions]
+    return Request(_joined([part.ids for part in parts]), conditions, present)
+
+
+def _joined(vectors: list[tf.Tensor]) -> tf.Tensor:
+    return vectors[0] if len(vectors) == 1 else tf.concat(vectors, 0)
+
+
+def _presence(flat: FlatIds) -> tf.Tensor:
+    return tf.ones_like(flat.ids, tf.bool) if flat.present is None else flat.present
+
+
+def pool(feature: Feature, flat: FlatIds, rows: tf.Tensor, serving: bool = False) -> tf.Tensor:
+    """Takes a row for each id, and zeros for an absent one. Returns a row for each bag.
+
+    For `serving` it avoids float64, which LiteRT lacks, and sums dense bags in one op.
+    """
+    ids, width = values_of(feature.ids), feature.table.output_dim
+    if feature.combiner is None:
+        return _shaped_like(ids, rows, width)
+    if (scales := scales_of(feature, flat, rows.dtype, in_float64=not serving)) is not None:
+        rows *= scales[:, None]
+    longest = feature.ids.shape[-1] if feature.ids.shape.rank > 1 else 1
+    if serving and form_of(feature.ids) == "dense":
+        by_id = _shaped_like(ids, rows, width)
+        return tf.reduce_sum(by_id, -2) if ids.shape.rank > 1 else by_id
+    bags, shape = bags_of(feature)
+    if longest is None or longest > _BLOCK:
+        rows, bags = _sums_of_blocks(rows, bags, tf.reduce_prod(shape))
+    sums = tf.math.unsorted_segment_sum(rows, bags, tf.reduce_prod(shape))
+    return tf.reshape(sums, tf.concat([shape, [width]], 0))
+
+
+def _shaped_like(ids: tf.Tensor, rows: tf.Tensor, width: int) -> tf.Tensor:
+    return rows if ids.shape.rank == 1 else tf.reshape(rows, tf.concat([tf.shape(ids), [width]], 0))
+
+
+def run_numbers(ends: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """Returns the run of each of `count` positions. Runs that end at 2, 2 and 3 give 0, 0, 2.
+
+    A search would be shorter, but no converter has that op.
+    """
+    ending = tf.math.unsorted_segment_sum(tf.ones_like(ends), ends, count + 1)
+    return tf.cumsum(ending)[:-1]
+
+
+def _sums_of_blocks(
+    rows: tf.Tensor, bags: tf.Tensor, count: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the sum of each block, and its bag. An unused block is zeros.
+
+    Blocks are counted from each bag's start, so that its sum does not depend on the other bags.
+    With blocks of 2, bags of 3 and 2 rows get the blocks 0, 0, 1 and 2, 2.
+    """
+    positions = tf.range(tf.size(bags))
+    lengths = tf.math.unsorted_segment_sum(tf.ones_like(bags), bags, count)
+    starts = tf.cumsum(lengths, exclusive=True)
+    first_blocks = tf.range(count) + starts // _BLOCK
+    blocks = tf.gather(first_blocks, bags) + (positions - tf.gather(starts, bags)) // _BLOCK
+    block_count = tf.where(count > 0, count + tf.size(bags) // _BLOCK, 0)
+    owners = run_numbers(first_blocks[1:], block_count)
+    return tf.math.unsorted_segment_sum(rows, blocks, block_count), owners
+
+
+def stack_ids_of(feature: Feature, back_end: BackEnd) -> FlatIds:
+    """No op here can fail on bad input, which is for the result's conditions to report."""
+    table, span, values = feature.table, feature.span, values_of(feature.ids)
+    if feature.has_keys:
+        flat = flatten_keys(values, feature.drops_zero, feature.name)
+        ids, present = keys.in_table(flat.ids, span.number_in_ids), flat.present
+    else:
+        flat = flatten(values, table.input_dim, table.out_of_range, feature.name, back_end)
+        flat = flat.without_zeros() if feature.drops_zero else flat
+        ids, present = flat.ids + span.first if span.first else flat.ids, flat.present
+    conditions = [*layout_conditions(feature), *flat.conditions]
+    return FlatIds(ids, present, flat.refused, conditions)
+
+
+def layout_conditions(feature: Feature) -> list[checks.Check]:
+    name, ids, conditions = feature.name, feature.ids, list(feature.conditions)
+    if feature.weights is not None:
+        own, other = ([tf.shape(values_of(t)), *layout_of(t)] for t in (ids, feature.weights))
+        conditions.append(forms.check_same_layout(name, own, other))
+    if form_of(ids) == "ragged":
+        conditions.append(forms.check_splits(name, ids))
+    if form_of(ids) == "sparse":
+        outer, bags = len(feature.bags_shape), bags_of(feature)[0]
+        indices = ids.indices[:, :outer]
+        good = tf.reduce_all((indices >= 0) & (indices < ids.dense_shape[:outer]))
+        good &= tf.reduce_all(bags[1:] >= bags[:-1])
+        good &= tf.equal(tf.size(bags), tf.size(ids.values))
+        text = (
+            f"{checks.prefix(name)}the sparse indices must lie within the dense shape and be in "
+            "order. tf.sparse.reorder sorts them."
+        )
+        conditions.append(checks.Check(good, lambda: [text]))
+    return conditions
+
+
+def bags_of(feature: Feature) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the number of each id's bag, and the shape of the bags."""
+    ids, rank = feature.ids, len(feature.bags_shape)
+    positions = tf.range(tf.size(values_of(ids)))
+    if form_of(ids) == "dense":
+        length = tf.reduce_prod(tf.shape(ids)[rank:])
+        return positions // tf.maximum(length, 1), tf.shape(ids)[:rank]
+    if form_of(ids) == "ragged":
+        splits = tf.cast(ids.row_splits, tf.int32)
+        return run_numbers(splits[1:], tf.size(positions)), tf.shape(splits) - 1
+    shape = tf.cast(ids.dense_shape[:rank], tf.int32)
+    strides = tf.math.cumprod(shape, exclusive=True, reverse=True)
+    return tf.reduce_sum(tf.cast(ids.indices[:, :rank], tf.int32) * strides, 1), shape
+
+
+def scales_of(
+    feature: Feature, flat: FlatIds, dtype: tf.DType, in_float64: bool = True
+) -> tf.Tensor | None:
+    """Returns each id's weight over its bag's divisor, or None if all are 1."""
+    if feature.weights is None and feature.combiner in (None, "sum"):
+        return None
+    weights = tf.ones_like(flat.ids, dtype)
+    if feature.weights is not None:
+        weights = tf.cast(tf.reshape(values_of(feature.weights), [-1]), dtype)
+    if flat.present is not None:
+        weights = tf.where(flat.present, weights, 0)
+    if feature.combiner == "sum":
+        return weights
+    bags, shape = bags_of(feature)
+    if in_float64:  # as in the kernel: no float32's square overflows or vanishes there
+        weights = tf.cast(weights, tf.float64)
+    elif feature.combiner == "sqrtn" and feature.weights is not None:  # nor once it is scaled
+        largest = tf.math.unsorted_segment_max(tf.abs(weights), bags, tf.reduce_prod(shape))
+        weights /= tf.maximum(tf.gather(largest, bags), _SMALLEST_FLOAT32)
+    terms = weights if feature.combiner == "mean" else weights * weights
+    totals = tf.gather(tf.math.unsorted_segment_sum(terms, bags, tf.reduce_prod(shape)), bags)
+    divisors = tf.where(totals == 0, tf.ones_like(totals), totals)  # a root has no gradient at 0
+    divisors = divisors if feature.combiner == "mean" else tf.sqrt(divisors)
+    return tf.cast(tf.where(totals == 0, tf.zeros_like(weights), weights / divisors), dtype)

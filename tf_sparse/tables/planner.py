@@ -1,0 +1,149 @@
+"""Decides where the tables of a collection live. It needs only their sizes."""
+
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from tf_sparse.tables.layout import Section
+from tf_sparse.tables.partition import Partition
+
+SHARDINGS = ("auto", "replicated", "whole", "rows")
+# A batch reads most rows of such a table, so summing all of its gradient costs no more than sending
+# the touched rows, and its lookups send nothing.
+MAX_REPLICATED_ROWS = 1024
+# A whole table is at most this part of what a device holds, which bounds the imbalance.
+MAX_WHOLE_SHARE = 1 / 8
+
+
+class Demand(NamedTuple):
+    """What the planner is told of one table."""
+
+    sharding: str
+    partition: Partition  # for "rows"
+    width: int
+    element_bytes: int
+    on_host: bool = False
+    may_be_copied: bool = True
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.element_bytes
+
+    @property
+    def size(self) -> int:
+        return self.partition.rows * self.row_bytes
+
+
+class Placement(NamedTuple):
+    sharding: str
+    # Those that hold any of the table, numbered over all workers. With `on_host` they are workers.
+    devices: tuple[int, ...]
+    bytes_by_device: tuple[int, ...]
+    on_host: bool
+
+
+class Plan(Mapping[str, Placement]):
+    """Each table's placement, by its name. Printing it gives a table."""
+
+    def __init__(
+        self, demands: Mapping[str, Demand], devices: int, hosts: int = 1, copies: bool = True
+    ) -> None:
+        """Without `copies` a table that would be replicated is kept whole."""
+        self._copies = copies
+        self._demands, self._holders = (
+            dict(sorted(demands.items())),
+            {False: devices, True: hosts},
+        )
+        self._sections: dict[str, Section] = {}
+        self._placements: dict[str, Placement] = {}
+        for on_host in self._holders:
+            self._fill(on_host)
+
+    def _fill(self, on_host: bool) -> None:
+        demands = {name: own for name, own in self._demands.items() if own.on_host == on_host}
+        devices = self._holders[on_host]
+        share = sum(demand.size for demand in demands.values()) / devices
+        whole = []
+        for name, demand in demands.items():
+            sharding = _choose(demand, devices, share)
+            if sharding == "whole" or (sharding == "replicated" and not self._copies):
+                whole.append(name)
+            elif sharding == "rows":
+                self._place(name, sharding, Section(demand.partition, name))
+            else:
+                copied = Section(Partition(demand.partition.rows), name, devices)
+                self._place(name, sharding, copied)
+
+        # The largest first, each on the device that holds the least so far.
+        loads = sorted((load, device) for device, load in enumerate(self.loads(on_host)))
+        for name in sorted(whole, key=lambda name: -demands[name].size):
+            load, device = loads[0]
+            heapq.heapreplace(loads, (load + demands[name].size, device))
+            partition = Partition.whole(demands[name].partition.rows, device)
+            self._place(name, "whole", Section(partition, name))
+
+    def _place(self, name: str, sharding: str, section: Section) -> None:
+        demand = self._demands[name]
+        sizes = [0] * self._holders[demand.on_host]
+        for shard in range(max(section.partition.shards, section.copies)):
+            rows = len(section.rows_of(shard))
+            sizes[shard % len(sizes)] += rows * demand.row_bytes
+        devices = tuple(device for device, size in enumerate(sizes) if size)
+        self._sections[name] = section
+        self._placements[name] = Placement(sharding, devices, tuple(sizes), demand.on_host)
+
+    def loads(self, on_host: bool = False) -> list[int]:
+        """The bytes on each device, or in each worker's host memory, without optimizer state."""
+        sizes = [own.bytes_by_device for own in self._placements.values() if own.on_host == on_host]
+        return [sum(own[device] for own in sizes) for device in range(self._holders[on_host])]
+
+    def __getitem__(self, name: str) -> Placement:
+        return self._placements[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._demands)
+
+    def __len__(self) -> int:
+        return len(self._demands)
+
+    def __repr__(self) -> str:
+        lines = [("table", "rows", "width", "MiB", "sharding", "devices")]
+        for name, demand in self._demands.items():
+            sharding, devices, sizes, on_host = self[name]
+            everywhere = len(devices) == len(sizes) > 1
+            where = "all" if everywhere else ", ".join(map(str, devices))
+            rows, size = f"{demand.partition.rows:,}", _mebibytes(demand.size)
+            lines.append(
+                (name, rows, str(demand.width), size, sharding, "host: " * on_host + where)
+            )
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        totals = [
+            f"MiB by {kind}: {', '.join(map(_mebibytes, loads))}"
+            for kind, loads in (("device", self.loads()), ("host", self.loads(on_host=True)))
+            if any(loads)
+        ]
+        return "\n".join([*(_line(cells, widths) for cells in lines), *totals])
+
+
+def section_of(plan: Plan, name: str) -> Section:
+    """Not a method, because users are handed the plan."""
+    return plan._sections[name]
+
+
+def _choose(demand: Demand, devices: int, share: float) -> str:
+    if demand.sharding != "auto":
+        return demand.sharding
+    if devices == 1:
+        return "whole"
+    if demand.may_be_copied and demand.partition.rows <= MAX_REPLICATED_ROWS:
+        return "replicated"
+    return "whole" if demand.size <= MAX_WHOLE_SHARE * share else "rows"
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.2f}"
+
+
+def _line(cells: Sequence[str], widths: Sequence[int]) -> str:
+    aligned = zip(cells, "<>>><<", widths, strict=True)
+    return "  ".join(f"{cell:{side}{width}}" for cell, side, width in aligned).rstrip()

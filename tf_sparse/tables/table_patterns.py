@@ -1,0 +1,72 @@
+"""Keras's patterns of variable names, where they name a table of a collection.
+
+Keras matches them with variables, and a collection's variable is a whole stack, with a name such as
+"tables/embeddings0". A pattern that names one of its tables would match nothing, in silence.
+"""
+
+import re
+from collections.abc import Sequence
+
+import keras
+
+from tf_sparse.compat import call_stack
+from tf_sparse.compat.keras import patterns
+from tf_sparse.tables.storage import Storage
+
+
+def _table_names(array: Storage) -> list[str]:
+    return [section.name for section in array.layout.sections if section.name]
+
+
+def excluded_from_decay(optimizer: keras.Optimizer, array: Storage) -> list[bool]:
+    """Says for each table of the stack whether `exclude_from_weight_decay` names it."""
+    pattern = patterns.decay_exclusion(optimizer)
+    names = (section.name for section in array.layout.sections)
+    return [bool(pattern and name and pattern.search(name)) for name in names]
+
+
+def _remedy(array: Storage, named: Sequence[str], for_whole_stack: str) -> str:
+    others = [name for name in _table_names(array) if name not in named]
+    if not others:
+        return for_whole_stack
+    return f"That variable also holds {others}, so move {list(named)} to a layer of their own."
+
+
+def _matches(pattern: str, array: Storage, table: str) -> bool:
+    """Whether the pattern matches any path that a user might expect the table to have."""
+    layer = array.path.rpartition("/")[0]
+    paths = table, f"{layer}/{table}", f"{layer}/{table}/embeddings", f"{array.path}/{table}"
+    return any(re.fullmatch(pattern, path) for path in paths)
+
+
+def check_optimizer_map(optimizer: keras.Optimizer, array: Storage, path: str) -> None:
+    """Raises if the map of a calling `MultiOptimizer` names a table for another optimizer."""
+    for pattern, wanted in patterns.mapped_optimizers(call_stack.calling_optimizers()):
+        if wanted is optimizer or pattern == path or re.fullmatch(pattern, path):
+            continue
+        named = [name for name in _table_names(array) if _matches(pattern, array, name)]
+        if named:
+            exact = f"Use the pattern '{array.path}(_.*)?' instead."
+            raise ValueError(
+                f"The pattern '{pattern}' of the OptimizerMap names the tables {named}, but Keras "
+                f"matches it with their variable, '{array.path}', and so would give them to "
+                f"another optimizer. {_remedy(array, named, exact)} If the pattern is not meant "
+                "for these tables, make it narrower."
+            )
+
+
+def check_stock(optimizer: keras.Optimizer, array: Storage, path: str) -> None:
+    """Raises if a pattern names a table that a stock optimizer would treat as if it did not."""
+    if not _table_names(array):
+        return
+    check_optimizer_map(optimizer, array, path)
+    pattern = patterns.decay_exclusion(optimizer)
+    if not (optimizer.weight_decay and pattern) or pattern.search(path.rpartition("/")[2]):
+        return
+    if named := [name for name in _table_names(array) if pattern.search(name)]:
+        exact = f"Exclude '{array.name}' instead."
+        raise ValueError(
+            f"`exclude_from_weight_decay` names the tables {named}, but {type(optimizer).__name__} "
+            f"sees only their variable, '{array.path}'. {_remedy(array, named, exact)} An "
+            "optimizer of tf_sparse can exclude any table by its name."
+        )
