@@ -25,7 +25,8 @@ CORE_SOURCES = [
 # TensorFlow's headers cost each of these some 15 s, so keep them few.
 OP_SOURCES = [
     "cc/kernels/deduplicate_kernel.cc",
-    "cc/kernels/key_kernels.cc",
+    "cc/kernels/key_step_kernels.cc",
+    "cc/kernels/key_table_kernels.cc",
     "cc/kernels/lookup_kernels.cc",
     "cc/kernels/variable_kernels.cc",
     "cc/ops/key_ops.cc",
