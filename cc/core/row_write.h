@@ -13,8 +13,8 @@ struct RowWrite {
   int element_bytes;  // 2, 4 or 8
   const int64_t* ids;
   int64_t count;
-  const void* values;  // a row for each id,
-  bool repeats;        // or with this, one element for them all
+  const void* values;  // a row for each id, unless `repeats`
+  bool repeats;        // whether `values` is one element, for all the rows
 };
 
 }  // namespace tf_sparse

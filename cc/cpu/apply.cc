@@ -55,8 +55,8 @@ struct RowUpdater {
     }
   }
 
-  // Of the gradient that the rule will see. Eight partial sums on every instruction set, so that
-  // all give the same bits.
+  // Returns the mean square of the gradient that the rule will see. Every instruction set keeps
+  // eight partial sums, so that all give the same bits.
   template <int N>
   float MeanSquare(const Prologue prologue, int64_t row, const float* gradient) const {
     constexpr int kSums = 8, kLanes = std::min(N, kSums);
@@ -79,7 +79,7 @@ struct RowUpdater {
     return total / table.width;
   }
 
-  // Advances the row's own state.
+  // Returns the rule as it applies to this row, after advancing the row's state if it has one.
   template <int N>
   auto RuleFor(const Prologue& prologue, int64_t row, const float* gradient, int64_t later) const {
     if constexpr (Rule::kRowState != RowState::kNone) {
@@ -96,9 +96,9 @@ struct RowUpdater {
   void Update(int64_t row, const float* gradient, int64_t later_row, int64_t divisor = 1) const {
     Prologue scaled = prologue;
     if (divisor != 1) scaled.gradient_scale /= divisor;
-    const auto own_rule = RuleFor<N>(scaled, row, gradient, later_row);
+    const auto row_rule = RuleFor<N>(scaled, row, gradient, later_row);
     InTiles(row, true, [&](float* weights, int64_t column, int64_t count) {
-      UpdateFloats<N>(own_rule, scaled, table, weights, row * table.width + column, count,
+      UpdateFloats<N>(row_rule, scaled, table, weights, row * table.width + column, count,
                       gradient + column, later_row * table.width + column);
     });
   }
@@ -160,7 +160,7 @@ struct UpdateSink {
   Duplicates duplicates;
 };
 
-// Memory bandwidth bounds this one.
+// Updates every row of the table. Memory bandwidth bounds this loop.
 template <class Rule>
 void ApplyDenseRule(const Rule& rule, const Prologue& prologue, const TableView& table,
                     const float* gradient, Team& team) {

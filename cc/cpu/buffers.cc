@@ -15,7 +15,7 @@ namespace {
 constexpr size_t kMinKeptBytes = 1 << 16;
 constexpr size_t kMaxIdleBytes = 1 << 30;
 
-// Lies just before the buffer.
+// A header lies just before each buffer.
 struct alignas(kBufferAlignment) Header {
   size_t capacity;
   uint64_t returned_at;
@@ -52,7 +52,7 @@ class Pool {
     used_bytes_ -= header->capacity;
     if (header->capacity > kMaxIdleBytes) return std::free(header);
     header->returned_at = ++returns_;
-    // Before its equals, so that the buffer most likely to be in a cache is taken first.
+    // The buffer goes before its equals, so that the one most likely to be cached is taken first.
     idle_.emplace_hint(idle_.lower_bound(header->capacity), header->capacity, header);
     idle_bytes_ += header->capacity;
     while (idle_bytes_ > std::min(kMaxIdleBytes, 2 * most_used_bytes_)) {

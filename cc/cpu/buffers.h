@@ -14,7 +14,7 @@ namespace tf_sparse {
 
 inline constexpr size_t kBufferAlignment = 64;
 
-// Uninitialised, or null if memory has run out. Any thread may call these.
+// TakeBuffer returns uninitialised memory, or null if that has run out. Any thread may call these.
 void* TakeBuffer(size_t bytes);
 void ReturnBuffer(void* buffer);
 size_t IdleBufferBytes();

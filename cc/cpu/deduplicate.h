@@ -12,7 +12,7 @@
 
 namespace tf_sparse {
 
-// In two steps, so that the caller can allocate the outputs in between.
+// Counts the distinct ids and then writes them, so that the caller can allocate outputs in between.
 class Deduplicator {
  public:
   // `ids` must outlive this object.

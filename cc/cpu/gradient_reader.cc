@@ -19,7 +19,7 @@ std::vector<int64_t> Gradient::Cuts(int64_t count) const {
   if (picks == nullptr) return cuts;
   int64_t cut = 0;
   for (int64_t first_row : rows.first_rows()) {
-    // By hand, because std::lower_bound may not be given picks that are out of order.
+    // A binary search. std::lower_bound may not be given picks that are out of order.
     for (int64_t step = int64_t{1} << 31; step > 0; step /= 2) {
       if (cut + step <= count && picks[cut + step - 1] < first_row) cut += step;
     }

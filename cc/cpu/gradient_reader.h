@@ -40,7 +40,7 @@ struct Gradient {
 
 class GradientReader {
  public:
-  // For at most kMaxSpan entries.
+  // Finds the gradient rows of `count` entries, which may be at most kMaxSpan.
   GradientReader(const Entry* entries, int64_t count, const Gradient& gradient, Isa isa);
 
   // The sum of rows [begin, end): in `scratch`, or where it lies if there is nothing to compute.
@@ -53,7 +53,8 @@ class GradientReader {
     return scratch;
   }
 
-  // Not inline, or every rule would be compiled with a copy for every width.
+  // Writes the sum of rows [begin, end). If it were inline, every rule would be compiled with a
+  // copy for every width.
   void Write(int64_t begin, int64_t end, float* sum) const;
 
   // The same sum, with the same bits, for rows of width 1.

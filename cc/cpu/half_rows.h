@@ -9,7 +9,7 @@
 
 namespace tf_sparse {
 
-// For `count` elements of `row`, from `column` on.
+// Both convert `count` elements of `row`, from `column` on.
 void WidenRow(const TableView& table, int64_t row, int64_t column, int64_t count, float* to,
               Isa isa);
 void NarrowRow(const TableView& table, int64_t row, int64_t column, int64_t count,

@@ -36,7 +36,7 @@ float Quantile(double p) {
   return x;
 }
 
-// Interpolating that is within 0.003 of it, except in the outermost segments.
+// Interpolating Quantile is within 0.003 of it, except in the outermost segments.
 constexpr int kSegments = 4096, kOutermost = 4;
 constexpr float kBelowMinusTwo = 0.0227502f;
 

@@ -39,8 +39,8 @@ void WriteInitialRow(const KeyTable& table, int64_t key, const ShardArrays& arra
 
 }  // namespace
 
-// Memory latency bounds this. A key needs its bucket and then its record, so each is fetched for a
-// whole batch before the first is used. places[0] is for the key at `begin`.
+// Writes the place of each key from `begin` on, starting at places[0]. Memory latency bounds this:
+// a key needs its bucket and then its record, so each is fetched for a whole batch before any use.
 void KeyIndex::FindPlaces(Set set, Keys keys, int64_t begin, int64_t end, int64_t* places) const {
   constexpr int64_t kBatch = 64;
   const KeySet* sets[kBatch];
@@ -118,7 +118,7 @@ std::vector<int64_t> KeyIndex::Excess(Keys keys) const {
   const auto keep_excess = [&](std::vector<int64_t>& counts) {
     for (size_t t = 0; t < tables.size(); ++t) counts[t] *= counts[t] > tables[t].ledger.limit;
   };
-  // Usually they would fit even if all were distinct.
+  // Usually the keys would fit even if all were distinct.
   std::vector<int64_t> at_most = Counts(keys);
   keep_excess(at_most);
   if (*std::max_element(at_most.begin(), at_most.end()) == 0) return at_most;
@@ -149,7 +149,7 @@ void KeyIndex::Update(Keys keys, const int64_t* occurrences, const std::vector<b
   };
   FindPlaces(&KeyTable::held, keys, rows, team);
   KeyList missing;
-  std::vector<int32_t> positions;  // of those
+  std::vector<int32_t> positions;  // of the missing keys, in `keys`
   for (int64_t i = 0; i < keys.count; ++i) {
     if (const int64_t later = i + 2 * kRowsAhead; later < keys.count && rows[later] >= 0) {
       __builtin_prefetch(&tables[keys.Table(later)].held[rows[later]], 1);
@@ -185,8 +185,8 @@ void KeyIndex::Update(Keys keys, const int64_t* occurrences, const std::vector<b
                  [&](int64_t t) { tables[t].Admit(newcomers[t], ends[t]); });
   for (size_t t = 0; t < tables.size(); ++t) {
     std::vector<int64_t> places;
-    for (const Newcomer& own : newcomers[t]) {
-      if (own.place >= 0) places.push_back(own.place);
+    for (const Newcomer& candidate : newcomers[t]) {
+      if (candidate.place >= 0) places.push_back(candidate.place);
     }
     Start(t, places, arrays, team);
   }

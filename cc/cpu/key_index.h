@@ -27,7 +27,7 @@ struct StateArray {
   std::vector<char> fresh_row;
 };
 
-// All that a key's row has a part of.
+// A shard's weights and state: every array in which a key has a row.
 struct ShardArrays {
   RowArray weights;
   Storage storage;

@@ -46,7 +46,7 @@ class KeyMap {
     return -1;
   }
 
-  // There must be a free slot.
+  // Adds a key's place. There must be a free slot.
   void Insert(uint64_t hash, int64_t place) {
     for (int64_t at = Reduce(hash, size_);; at = Next(at)) {
       Bucket& bucket = buckets_[at];
@@ -59,7 +59,7 @@ class KeyMap {
     }
   }
 
-  // It must have been inserted.
+  // Removes a key's place, which must have been inserted.
   void Erase(uint64_t hash, int64_t place) {
     for (int64_t at = Reduce(hash, size_);; at = Next(at)) {
       Bucket& bucket = buckets_[at];

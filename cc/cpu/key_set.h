@@ -36,9 +36,9 @@ struct Record {
   static constexpr uint64_t kFree = ~uint64_t{0};
 
   bool is_free() const { return stamp.bits == kFree; }
-  // By date, then count, then key.
+  // Ranks by date, then count, then key.
   Rank ByAge() const { return Ranked(stamp.bits); }
-  // By count, then date, then key.
+  // Ranks by count, then date, then key.
   Rank ByCount() const { return Ranked(stamp.bits << (64 - Stamp::kCountBits) | stamp.date()); }
 
   int64_t key;

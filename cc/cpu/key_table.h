@@ -38,18 +38,19 @@ class KeyTable {
  public:
   static constexpr int64_t kWaitingPerRow = 2;
 
-  // It starts without keys.
+  // Makes a table without keys.
   KeyTable(const KeyRules& rules, const Ledger& ledger);
 
-  // The rest of an update whose held keys have been touched, and that has at most ledger.limit
-  // open keys with the newcomers. Unless it `ends`, the next call belongs to the same update.
+  // Admits an update's newcomers, or lets them wait. Its held keys must have been touched, and with
+  // the newcomers it may have at most ledger.limit open keys. Unless the update `ends`, the next
+  // call belongs to it too.
   void Admit(std::vector<Newcomer>& newcomers, bool ends);
 
   // Makes distinct keys held, as if the last update had touched them, and lists the places that
   // were added. Returns whether they fit. If they do not, or without a list, it changes nothing.
   bool Include(const std::vector<int64_t>& keys, std::vector<int64_t>* added);
 
-  // Whether it is held or waits, the key is forgotten.
+  // Forgets a key, whether it is held or waits.
   void Drop(int64_t key);
 
   // Adds a saved key, unless it is here or has expired. In a full table the oldest key gives way,

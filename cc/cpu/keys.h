@@ -27,8 +27,8 @@ inline uint64_t Scramble(uint64_t x) {
 
 inline constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
 
-// For maps in memory. It differs from process to process, so that nobody can choose keys that crowd
-// into one bucket. No result depends on it.
+// The salt of the maps in memory. It differs from process to process, so that nobody can choose
+// keys that crowd into one bucket. No result depends on it.
 extern const uint64_t kHashSalt;
 inline uint64_t HashOf(uint64_t key) { return Scramble(key ^ kHashSalt); }
 

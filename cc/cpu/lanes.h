@@ -11,7 +11,7 @@
 
 namespace tf_sparse {
 
-// Apart from Lanes, where GCC would take the type for a plain float until N is known.
+// The vector type is declared outside Lanes, where GCC would take it for a float until N is known.
 template <int N>
 struct RawLanes {
   typedef float Type __attribute__((vector_size(4 * N)));

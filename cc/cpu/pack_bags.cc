@@ -51,7 +51,7 @@ void NumberBags(const Feature& feature, int64_t begin, int64_t end, int64_t firs
   }
 }
 
-// Returns the position of the first bad id, or -1. The outputs point at this task's own part.
+// Packs one task's bags into its part of the outputs. Returns the first bad id's position, or -1.
 template <class Index>
 int64_t Pack(const Feature feature, const Index* ids, int64_t begin, int64_t end, int64_t first_bag,
              int64_t* rows, int32_t* bags, float* scales) {

@@ -40,8 +40,8 @@ struct BadId {
   int64_t feature, position, id;
 };
 
-// In two steps, so that the caller can allocate the outputs in between. Bags are numbered on
-// through the features. There may be kMaxIds of them, and as many ids.
+// Counts the ids that are kept and then writes them, so that the caller can allocate the outputs in
+// between. Bags are numbered on through the features. There may be kMaxIds bags, and as many ids.
 class BagPacker {
  public:
   // `features` must outlive this object.
@@ -59,7 +59,7 @@ class BagPacker {
 
  private:
   struct Task {
-    int64_t feature, begin, end;  // the feature's own bags
+    int64_t feature, begin, end;  // bags, counted within the feature
     int64_t first_bag;            // of the feature
     int64_t first_output;
   };

@@ -8,7 +8,7 @@
 
 namespace tf_sparse {
 
-// Aligned to a cache line, or null if the address space has run out.
+// Returns zeros that are aligned to a cache line, or null if the address space has run out.
 void* ReservePages(size_t bytes);
 void ReleasePages(void* pages);
 

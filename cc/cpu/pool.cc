@@ -40,7 +40,7 @@ struct Task {
   int64_t filled;
 };
 
-// See kBagBlock. It is not inlined, which keeps the loop over short bags small.
+// Sums a bag of more than kBagBlock rows. Not inlining it keeps the loop over short bags small.
 template <class Sum>
 [[gnu::noinline]] void SumLongBag(const Sum sum, int64_t begin, int64_t end, float* out, Isa isa) {
   std::vector<double> total(sum.width);
@@ -71,7 +71,7 @@ void SumBags(const Task task, const StackedRows& sums, Isa isa) {
   });
 }
 
-// For bags of one row each, whose outputs follow one another from `out` on. No address is loaded
+// Pools bags of one row each, whose outputs follow one another from `out` on. No address is loaded
 // that depends on an earlier store, and the width is looked at once.
 template <class T, class Index>
 void CopyRows(const StackedRows::View table, const Index* rows, int64_t count, int64_t width,
@@ -109,9 +109,11 @@ void CopyRows(const StackedRows::View table, const Index* rows, int64_t count, i
 bool CountsUp(const int32_t* values, int64_t count, int64_t first, Isa isa) {
   uint32_t differences = 0;
   RunOn(isa, [&](auto) {
-    uint32_t own = 0;
-    for (int64_t i = 0; i < count; ++i) own |= values[i] ^ static_cast<uint32_t>(first + i);
-    differences = own;
+    uint32_t differing_bits = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      differing_bits |= values[i] ^ static_cast<uint32_t>(first + i);
+    }
+    differences = differing_bits;
   });
   return differences == 0;
 }

@@ -65,7 +65,7 @@ class Ranking {
  private:
   static constexpr int64_t kWays = 8;
 
-  // It is stored inverted, so that untouched pages say "unranked".
+  // A lower bound of ranks. It is stored inverted, so that untouched pages say "unranked".
   struct Bound {
     static Bound Of(Rank rank) { return {~rank}; }
     Rank rank() const { return ~inverse; }

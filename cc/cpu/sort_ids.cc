@@ -129,7 +129,7 @@ std::vector<Run> AscendingRuns(const Index* ids, int64_t count, std::vector<int6
   return runs;
 }
 
-// Least significant digit first: each thread has an equal share whatever the ids' distribution.
+// Sorts by the least significant digit first, so each thread has an equal share for any ids.
 template <class Index>
 void RadixSort(const Index* ids, const int32_t* labels, Run run, Entry* entries, Team& team) {
   const Chunks chunks(run.end - run.begin, team);

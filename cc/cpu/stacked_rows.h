@@ -12,7 +12,7 @@ namespace tf_sparse {
 
 class StackedRows {
  public:
-  // Small enough to copy into a loop's registers.
+  // Finds a row's address, and is small enough to copy into a loop's registers.
   struct View {
     template <class T>
     T* Row(int64_t row) const {
@@ -59,7 +59,7 @@ class StackedRows {
       return;
     }
     for (int64_t i = 0; i < count; ++i) {
-      // Without branches, which would be mispredicted half the time.
+      // The search has no branches, which would be mispredicted half the time.
       size_t part = 0;
       for (size_t span = searched_.size(); span > 1; span -= span / 2) {
         part += first_rows_[part + span / 2] <= rows[i] ? span / 2 : 0;

@@ -45,7 +45,7 @@ struct RowUpdater {
   }
 
   template <class RowRule, class GradientAt>
-  TF_SPARSE_DEVICE void Write(const Group& group, const RowRule& own_rule, const Prologue& scaled,
+  TF_SPARSE_DEVICE void Write(const Group& group, const RowRule& row_rule, const Prologue& scaled,
                               int64_t row, const GradientAt& gradient) const {
     group.EachLane([&](int lane) {
       ForColumns<V>(group, lane, table.width, [&](int64_t column) {
@@ -58,7 +58,7 @@ struct RowUpdater {
           float state[kMaxSlots];
           for (int s = 0; s != Rule::kSlots; ++s) state[s] = slots[s].at[k];
           scaled.Apply(g.at[k], w.at[k]);
-          own_rule.Update(g.at[k], w.at[k], state);
+          row_rule.Update(g.at[k], w.at[k], state);
           for (int s = 0; s != Rule::kSlots; ++s) slots[s].at[k] = state[s];
         }
         StoreWeights(w, row, column);
@@ -108,9 +108,9 @@ struct UpdateRuns {
 template <class Rule, int V>
 struct UpdateAll {
   TF_SPARSE_DEVICE void operator()(const Group& group) const {
-    const float* const own = gradient + group.index * updater.table.width;
+    const float* const row_gradient = gradient + group.index * updater.table.width;
     updater.Update(group, group.index, 1,
-                   [&](int64_t column) { return Floats<V>::Load(own, column); });
+                   [&](int64_t column) { return Floats<V>::Load(row_gradient, column); });
   }
 
   RowUpdater<Rule, V> updater;

@@ -10,7 +10,8 @@
 
 namespace tf_sparse {
 
-// Holds the variables' locks for as long as it lives. The scalars must be in host memory.
+// An apply op's checked inputs. It holds the variables' locks for as long as it lives. The scalars
+// must be in host memory.
 class ApplyCall {
  public:
   absl::Status Read(tensorflow::OpKernelContext* context, const ApplyInputs& inputs) {

@@ -79,8 +79,10 @@ class FeaturesInput {
                       ", but the ids have shape ", ids.shape().DebugString(), ".");
       }
       for (int i = layout; i < layout + tensors; ++i) {
-        const tensorflow::Tensor &own = context_->input(i), &other = context_->input(i + tensors);
-        if (own.shape() != other.shape() || own.tensor_data() != other.tensor_data()) {
+        const tensorflow::Tensor &of_ids = context_->input(i),
+                                 &of_weights = context_->input(i + tensors);
+        if (of_ids.shape() != of_weights.shape() ||
+            of_ids.tensor_data() != of_weights.tensor_data()) {
           return Refuse("", "the weights have another shape than the ids: their bags differ.");
         }
       }

@@ -42,7 +42,7 @@ class GpuCall {
     return allocations_.ok() ? tensor.data() : nullptr;
   }
 
-  // For LockedVariables::PrepareToWrite.
+  // Returns the `copy` function that LockedVariables::PrepareToWrite takes.
   auto Copier() {
     return [this](void* to, const void* from, size_t bytes) {
       queue.Copy(to, from, bytes);
@@ -70,7 +70,8 @@ class GpuCall {
   absl::Status allocations_;
 };
 
-// Asynchronous, so that no thread of the executor and no variable's lock waits for the GPU.
+// The base of the kernels that enqueue work. It is asynchronous, so that no thread of the executor
+// and no variable's lock waits for the GPU.
 class GpuKernel : public tensorflow::AsyncOpKernel {
  public:
   explicit GpuKernel(tensorflow::OpKernelConstruction* context) : AsyncOpKernel(context) {

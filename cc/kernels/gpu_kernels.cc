@@ -72,7 +72,9 @@ class ApplyKernel : public GpuKernel {
     if (inputs_.sparse && context->input(inputs_.slices.ids).NumElements() > 0) {
       slices.emplace(call, inputs_.table, context->input(inputs_.slices.ids),
                      GradientOf(context, inputs_.slices), apply.table().rows);
-      call.then = [own = *slices](const gpu::Report& report) { return own.Check(report); };
+      call.then = [enqueued = *slices](const gpu::Report& report) {
+        return enqueued.Check(report);
+      };
     }
     if (apply.writes_nothing()) return absl::OkStatus();
     TF_RETURN_IF_ERROR(apply.variables.PrepareToWrite(context, inputs_.sparse, call.Copier()));
@@ -89,8 +91,8 @@ class ApplyKernel : public GpuKernel {
   ApplyInputs inputs_;
 };
 
-// For ops whose outputs' size is known only once the ids are counted. Calls allocate(distinct), and
-// then write(slices) unless there are no ids.
+// Serves ops whose outputs' size is known only once the ids are counted. Calls allocate(distinct),
+// and then write(slices) unless there are no ids.
 template <class Allocate, class Write>
 absl::Status AfterCounting(GpuCall& call, const std::string& table, const Tensor& ids,
                            const gpu::Gradient& gradient, int64_t rows, const Allocate& allocate,
@@ -199,7 +201,7 @@ class CudaProblemKernel : public GuardedKernel {
   }
 };
 
-// The stand-in GPU's copies of these kernels have a higher one.
+// The stand-in GPU's copies of these kernels are registered with a higher priority.
 #ifndef TF_SPARSE_GPU_PRIORITY
 #define TF_SPARSE_GPU_PRIORITY 0
 #endif

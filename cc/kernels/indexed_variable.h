@@ -36,8 +36,8 @@ struct IndexOfVariable {
   tensorflow::core::WeakPtr<tensorflow::Var> owner;  // whose end removes this from the registry
 };
 
-// An index is no resource of its own, so that one handle orders all the ops on a table, reaches it
-// on a parameter server, and frees it.
+// Finds a variable's index. An index is not a separate resource, so that one handle orders all the
+// ops on a table, reaches it on a parameter server, and frees it.
 class IndexRegistry {
  public:
   static IndexRegistry& Get() {
@@ -45,7 +45,7 @@ class IndexRegistry {
     return *registry;
   }
 
-  // Returns false if the variable has one already.
+  // Gives the variable an index, or returns false if it has one already.
   bool Add(tensorflow::Var* variable, std::shared_ptr<IndexOfVariable> index) {
     index->owner = decltype(index->owner)(variable, [this, variable] { Remove(variable); });
     const std::lock_guard lock(mutex_);
@@ -69,7 +69,7 @@ class IndexRegistry {
   std::unordered_map<const tensorflow::Var*, std::shared_ptr<IndexOfVariable>> indexes_;
 };
 
-// Holds its locks for as long as it lives. The variable is the op's input 0.
+// The variable that is an op's input 0, with its index. Its locks are held for as long as it lives.
 class IndexedVariable {
  public:
   absl::Status LockToRead(tensorflow::OpKernelContext* context) {

@@ -31,7 +31,7 @@ class IntraOpTeam : public Team {
   tensorflow::port::ScopedFlushDenormal flush_;
 };
 
-// For an output of the size of a batch: see cpu/buffers.h.
+// Allocates a tensor of the size of a batch, in a buffer that is kept: see cpu/buffers.h.
 inline absl::Status AllocateKept(tensorflow::DataType dtype, const tensorflow::TensorShape& shape,
                                  tensorflow::Tensor* tensor) {
   struct KeepingAllocator : tensorflow::Allocator {

@@ -45,7 +45,7 @@ class LockedVariables {
     return LockAdded(table);
   }
 
-  // The same in two steps, for variables that are no inputs.
+  // Add and then LockAdded lock variables that are not the op's inputs.
   void Add(tensorflow::core::RefCountPtr<tensorflow::Var> variable) {
     variables_.push_back(std::move(variable));
   }
@@ -89,11 +89,11 @@ class LockedVariables {
         tensorflow::AllocatorAttributes attributes;
         attributes.set_gpu_compatible(true);
         attributes.set_nic_compatible(true);
-        tensorflow::Tensor own;
+        tensorflow::Tensor unshared;
         TF_RETURN_IF_ERROR(
-            context->allocate_temp(shared.dtype(), shared.shape(), &own, attributes));
-        TF_RETURN_IF_ERROR(copy(own.data(), shared.data(), own.TotalBytes()));
-        shared = own;
+            context->allocate_temp(shared.dtype(), shared.shape(), &unshared, attributes));
+        TF_RETURN_IF_ERROR(copy(unshared.data(), shared.data(), unshared.TotalBytes()));
+        shared = unshared;
       }
       if (sparse) variable->copy_on_read_mode.store(true);
     }

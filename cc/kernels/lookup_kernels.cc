@@ -94,7 +94,7 @@ class PackBagsKernel : public GuardedKernel {
     return absl::OkStatus();
   }
 
-  // Sets the outputs only if it succeeds.
+  // Packs the features' bags, and sets the outputs only if that succeeds.
   absl::Status Pack(OpKernelContext* context) const {
     FeaturesInput input;
     TF_RETURN_IF_ERROR(input.Read(context, specs_, layouts_));

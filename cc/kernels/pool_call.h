@@ -17,15 +17,15 @@ namespace tf_sparse {
 
 enum class PoolForm { kVariable, kMatrices, kSpread };
 
-// Holds a reader's lock on the variables for as long as it lives. The shapes must be in host
-// memory.
+// The op's checked inputs and its outputs. It holds a reader's lock on the variables for as long as
+// it lives. The shapes must be in host memory.
 class PoolCall {
  public:
   static absl::Status OutOfRange() {
     return Refuse("", "a row, pick or bag is out of range or out of order.");
   }
 
-  // Also allocates the outputs. `ranks` is the pooling ops' attribute.
+  // Checks the inputs' shapes and allocates the outputs. `ranks` is the pooling ops' attribute.
   absl::Status Read(tensorflow::OpKernelContext* context, PoolForm form,
                     const std::vector<int>& ranks, OutputAllocator allocate) {
     if (form == PoolForm::kSpread) return ReadSpread(context, allocate);
@@ -38,12 +38,12 @@ class PoolCall {
       table = InputMatrices(context, 0, first);
     }
     rows = &context->input(first);
-    const tensorflow::Tensor &own_bags = context->input(first + 1),
-                             &own_scales = context->input(first + 2),
+    const tensorflow::Tensor &bag_tensor = context->input(first + 1),
+                             &scale_tensor = context->input(first + 2),
                              &shapes = context->input(first + 3);
-    TF_RETURN_IF_ERROR(CheckPicks("", rows->shape(), own_bags.shape(), own_scales.shape()));
-    bags = Data<int32_t>(own_bags);
-    scales = OptionalScales(own_scales);
+    TF_RETURN_IF_ERROR(CheckPicks("", rows->shape(), bag_tensor.shape(), scale_tensor.shape()));
+    bags = Data<int32_t>(bag_tensor);
+    scales = OptionalScales(scale_tensor);
     if (static_cast<int>(ranks.size()) != context->num_outputs() ||
         *std::min_element(ranks.begin(), ranks.end()) < 0 ||
         std::accumulate(ranks.begin(), ranks.end(), int64_t{0}) != shapes.NumElements()) {

@@ -14,7 +14,7 @@ inline int64_t RowWidth(const tensorflow::Tensor& tensor) {
   return tensor.NumElements() == 0 ? 0 : tensor.NumElements() / tensor.dim_size(0);
 }
 
-// Slices of tensors may be unaligned, which the core allows.
+// Returns a tensor's elements. Those of a slice may be unaligned, which the core allows.
 template <class T>
 T* Data(const tensorflow::Tensor& tensor) {
   return static_cast<T*>(tensor.data());
@@ -40,7 +40,7 @@ T* Output(tensorflow::OpKernelContext* context, int index) {
   return Data<T>(*context->mutable_output(index));
 }
 
-// Inputs [first, first + count), which have passed CheckMatrices. Rows run along the last axis.
+// Views inputs [first, first + count), which have passed CheckMatrices, as rows of the last axis.
 inline Matrices InputMatrices(tensorflow::OpKernelContext* context, int first, int count) {
   const tensorflow::Tensor& head = context->input(first);
   Matrices all{{}, head.dim_size(head.dims() - 1)};
@@ -59,7 +59,7 @@ inline Matrices GradientMatrices(tensorflow::OpKernelContext* context, const Sli
 using OutputAllocator = absl::Status (*)(tensorflow::OpKernelContext*, int index,
                                          const tensorflow::TensorShape&);
 
-// The outputs of the ops that de-duplicate.
+// Allocates the outputs of the ops that de-duplicate.
 inline absl::Status AllocateMerged(tensorflow::OpKernelContext* context, int64_t distinct,
                                    const Shape& row, OutputAllocator allocate) {
   tensorflow::TensorShape sums({distinct});

@@ -63,7 +63,7 @@ class ApplyKernel : public GuardedKernel {
   ApplyInputs inputs_;
 };
 
-// For a graph that was traced for a GPU. On a CPU the stock op serves.
+// Lets a graph that was traced for a GPU write rows on a CPU. Other graphs use the stock op.
 class WriteRowsKernel : public GuardedKernel {
  public:
   using GuardedKernel::GuardedKernel;

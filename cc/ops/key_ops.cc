@@ -46,9 +46,9 @@ REGISTER_OP("TfSparseKeyOwners")
     .Attr("shard_counts: list(int)")
     .SetShapeFn(tensorflow::shape_inference::UnchangedShape);
 
-// Each table has a row of `rules`: its first row, room, min_count, ttl, whether it evicts by count
-// and its distribution, as in cpu/key_table.h. It has two `parameters` for that distribution. A
-// table can hold no key until TfSparseClearKeys has given it a limit.
+// Gives a variable its index. Each table has a row of `rules`: its first row, room, min_count, ttl,
+// whether it evicts by count and its distribution, as in cpu/key_table.h. It has two `parameters`
+// for that distribution. A table can hold no key until TfSparseClearKeys has given it a limit.
 REGISTER_OP("TfSparseCreateIndex")
     .Input("variable: resource")
     .Input("rules: int64")

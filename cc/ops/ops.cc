@@ -105,15 +105,15 @@ REGISTER_OP("TfSparseApplyRows")
     .TF_SPARSE_CHECKED.Attr("duplicates: {'sum', 'mean'} = 'sum'")
     .SetShapeFn(ApplyShape<GradientForm::kRows>);
 
-// The same for a gradient of the variable's own shape.
+// As TfSparseApplyRows, for a gradient of the variable's shape.
 REGISTER_OP("TfSparseApplyDense")
     .Input("variable: resource")
     .Input("states: num_states * resource")
     .Input("gradient: T")
     .TF_SPARSE_RULE_SIGNATURE.SetShapeFn(ApplyShape<GradientForm::kDense>);
 
-// The same for the slices of `ids` and TfSparseSpread(gradients, ids, picks, scales), without
-// computing those.
+// As TfSparseApplyRows, for the slices of `ids` and TfSparseSpread(gradients, ids, picks, scales),
+// without computing those.
 REGISTER_OP("TfSparseApplySpread")
     .Input("variable: resource")
     .Input("states: num_states * resource")
@@ -140,7 +140,7 @@ REGISTER_OP("TfSparseDeduplicate")
     .Attr("table: string = ''")
     .SetShapeFn(DeduplicateShape<false>);
 
-// The same for the slices that TfSparseApplySpread takes.
+// As TfSparseDeduplicate, for the slices that TfSparseApplySpread takes.
 REGISTER_OP("TfSparseDeduplicateSpread")
     .Input("gradients: N * float")
     .Input("ids: Tindices")
@@ -185,7 +185,7 @@ REGISTER_OP("TfSparseSpread")
 // each feature's bags. Each list attribute has an entry for each feature.
 //
 // A ragged feature takes its row splits from `layouts`, and a sparse one its indices and dense
-// shape. A weighted one then takes its weights' own, and its weights from `weights`.
+// shape. A weighted one then takes the same for its weights, and their values from `weights`.
 //
 // With `key_words`, ids are the keys of dynamic tables and have no range. A string's key is that of
 // StringToHashBucketFast with 2^63 - 1 buckets. `rows` then holds the keys, and if `key_words` is 2
@@ -237,7 +237,7 @@ REGISTER_OP("TfSparsePoolVariable")
     .Attr("num_others: int >= 0 = 0")
     .TF_SPARSE_POOL_SIGNATURE;
 
-// The same for rows of matrices, one under another.
+// As TfSparsePoolVariable, for rows of matrices, one under another.
 REGISTER_OP("TfSparsePool")
     .Input("matrices: N * float")
     .Attr("N: int >= 1")
@@ -249,7 +249,7 @@ REGISTER_OP("TfSparseCudaProblem")
     .SetIsStateful()
     .SetShapeFn(tensorflow::shape_inference::ScalarShape);
 
-// See cpu/huge_pages.h.
+// Asks for huge pages under a variable: see cpu/huge_pages.h.
 REGISTER_OP("TfSparseUseHugePages")
     .Input("variable: resource")
     .SetShapeFn(tensorflow::shape_inference::NoOutputs);

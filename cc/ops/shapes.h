@@ -69,7 +69,7 @@ inline absl::Status BadPick(const std::string& table, int64_t rows) {
   return Refuse(table, "a pick is outside the gradients' ", rows, " rows.");
 }
 
-// In both, negative `rows` means no upper limit.
+// The largest valid id. Here and in BadIdText, negative `rows` means no upper limit.
 inline int64_t MaxId(int64_t rows) { return rows < 0 ? INT64_MAX : rows - 1; }
 
 inline std::string BadIdText(int64_t id, int64_t position, int64_t rows) {
@@ -85,7 +85,7 @@ inline std::optional<Storage> StorageOf(tensorflow::DataType dtype) {
   return std::nullopt;
 }
 
-// `Context` is that of a shape function or of a kernel's constructor.
+// Reads an apply op's attributes. `Context` is that of a shape function or a kernel's constructor.
 template <class Context>
 absl::Status ReadApplyAttributes(Context* context, GradientForm form, ApplyInputs* inputs) {
   std::string rule;
@@ -112,8 +112,8 @@ absl::Status ReadApplyAttributes(Context* context, GradientForm form, ApplyInput
   return absl::OkStatus();
 }
 
-// All dimensions but the first. A shape without rows may have others whose product overflows, and
-// the methods of Shape that return no status would then end the process.
+// Sets `row` to all dimensions but the first. In a shape without rows their product may overflow,
+// and the methods of Shape that return no status would then end the process.
 inline absl::Status RowShape(const std::string& table, const Shape& shape, Shape* row) {
   *row = Shape();
   if (shape.unknown_rank()) return absl::OkStatus();
@@ -136,7 +136,7 @@ inline absl::Status CheckIds(const std::string& table, const Shape& ids) {
   return absl::OkStatus();
 }
 
-// Vectors of one length, but `scales` may be empty instead.
+// Checks that the three are vectors of one length, except that `scales` may be empty.
 inline absl::Status CheckPicks(const std::string& table, const Shape& ids, const Shape& picks,
                                const Shape& scales) {
   TF_RETURN_IF_ERROR(CheckIds(table, ids));
@@ -155,18 +155,18 @@ absl::Status CheckMatrices(const std::string& table, int first, int count,
   for (int i = first; i < first + count; ++i) {
     const Shape shape = input_shape(i);
     if (shape.unknown_rank()) continue;
-    const int64_t own = shape.dims() == 0 ? 0 : shape.dim_size(shape.dims() - 1);
-    if (own == 0 || (own > 0 && width > 0 && own != width)) {
+    const int64_t columns = shape.dims() == 0 ? 0 : shape.dim_size(shape.dims() - 1);
+    if (columns == 0 || (columns > 0 && width > 0 && columns != width)) {
       return Refuse(table, "the matrices must have one width above 0, but one has shape ",
                     shape.DebugString(), ".");
     }
-    width = std::max(width, own);
+    width = std::max(width, columns);
   }
   *row = Shape({width});
   return absl::OkStatus();
 }
 
-// Also gives the shape of the gradient of one id.
+// Checks that the ids and their gradient fit, and sets `row` to the shape of one id's gradient.
 template <class InputShape>
 absl::Status CheckSlices(const std::string& table, const SliceInputs& inputs,
                          const InputShape& input_shape, Shape* row) {
@@ -188,7 +188,7 @@ absl::Status CheckSlices(const std::string& table, const SliceInputs& inputs,
   return RowShape(table, values, row);
 }
 
-// `variables` is the variable and then its state.
+// Checks the shapes and dtypes of an apply op. `variables` is the variable and then its state.
 template <class InputShape>
 absl::Status CheckApply(const ApplyInputs& inputs, const std::vector<VariableSpec>& variables,
                         const InputShape& input_shape) {
@@ -216,12 +216,12 @@ absl::Status CheckApply(const ApplyInputs& inputs, const std::vector<VariableSpe
   }
 
   const Shape gradient = input_shape(inputs.slices.values);
-  Shape row, own_row;
+  Shape row, variable_row;
   if (inputs.sparse) {
     TF_RETURN_IF_ERROR(CheckSlices(table, inputs.slices, input_shape, &row));
-    TF_RETURN_IF_ERROR(RowShape(table, shape, &own_row));
+    TF_RETURN_IF_ERROR(RowShape(table, shape, &variable_row));
   }
-  if (inputs.sparse ? !row.IsCompatibleWith(own_row) : !gradient.IsCompatibleWith(shape)) {
+  if (inputs.sparse ? !row.IsCompatibleWith(variable_row) : !gradient.IsCompatibleWith(shape)) {
     return Refuse(table, "a gradient of shape ", gradient.DebugString(),
                   " does not fit a variable of shape ", shape.DebugString(), ".");
   }
@@ -234,14 +234,14 @@ absl::Status CheckApply(const ApplyInputs& inputs, const std::vector<VariableSpe
   for (int i = 0; i < inputs.scalars(); ++i) {
     const Shape scalar = input_shape(inputs.first_scalar() + i);
     if (scalar.dims() <= 0) continue;
-    const int own = i - ApplyInputs::kFixedScalars;
-    return Refuse(table, own < 0 ? kNames[i] : absl::StrCat("hyperparameter ", own),
+    const int number = i - ApplyInputs::kFixedScalars;
+    return Refuse(table, number < 0 ? kNames[i] : absl::StrCat("hyperparameter ", number),
                   " must be a scalar, but has shape ", scalar.DebugString(), ".");
   }
   return absl::OkStatus();
 }
 
-// The inputs of either op that de-duplicates. The last is the number of rows.
+// Locates the inputs of either op that de-duplicates. The last input is the number of rows.
 inline SliceInputs DeduplicateInputs(bool picked, int inputs) {
   return picked ? SliceInputs::Picked(0, inputs - 4) : SliceInputs{1, 0};
 }

@@ -89,17 +89,17 @@ TEST(PoolsBagsOfEveryLength) {
     for (int64_t i = 50; i < count; ++i)
       bags[i] = bags[i - 1] + (generator() % 4 ? 0 : generator() % 3);
     const int64_t total = bags.back() + 3;
-    for (const float* own_scales : {scales.data(), static_cast<const float*>(nullptr)}) {
+    for (const float* given_scales : {scales.data(), static_cast<const float*>(nullptr)}) {
       std::vector<double> expected(total * width);
       for (int64_t i = 0; i < count * width; ++i) {
         const int64_t at = i / width, column = i % width;
         expected[bags[at] * width + column] +=
-            table[rows[at] * width + column] * (own_scales ? scales[at] : 1);
+            table[rows[at] * width + column] * (given_scales ? scales[at] : 1);
       }
       for (Isa isa : Isas()) {
         std::vector<float> upper(5 * width, NAN), lower((total - 5) * width, NAN);
         Team team(3, ScheduleOnNewThread, isa);
-        CHECK(Pool({{{table.data(), 300}}, width}, rows.data(), bags.data(), own_scales, count,
+        CHECK(Pool({{{table.data(), 300}}, width}, rows.data(), bags.data(), given_scales, count,
                    {{{upper.data(), 5}, {lower.data(), total - 5}}, width}, team));
         upper.insert(upper.end(), lower.begin(), lower.end());
         CHECK(std::equal(upper.begin(), upper.end(), expected.begin(), Near));

@@ -126,9 +126,9 @@ void CheckRows(const std::string& rule, const std::vector<int64_t>& ids, int64_t
   const Gradient gradient{{{{first.data(), upper}, {nullptr, 0}, {second.data(), lower}}, width},
                           picked ? picks.data() : nullptr,
                           picked ? scales.data() : nullptr};
-  const Array<int64_t> own_ids(ids);
+  const Array<int64_t> device_ids(ids);
   TestQueue queue;
-  CHECK(Apply(queue, rule, table.View(rule), own_ids.data(), count, gradient, duplicates)
+  CHECK(Apply(queue, rule, table.View(rule), device_ids.data(), count, gradient, duplicates)
             .bad_position == Report::kNone);
   CheckNear(table, expected);
 }

@@ -35,9 +35,10 @@ void CheckDeduplicate(int64_t count, int64_t max_id, int64_t width) {
   WritePlaces(queue, sorted, again.data(), places.data());
   queue.Finish();
   int64_t at = 0;
-  for (const auto& [id, own] : expected) {
-    CHECK(distinct[at] == id && again[at] == id && counts[at] == own.first);
-    CHECK(std::equal(own.second.begin(), own.second.end(), sums.data() + at++ * width));
+  for (const auto& [id, count_and_sum] : expected) {
+    CHECK(distinct[at] == id && again[at] == id && counts[at] == count_and_sum.first);
+    CHECK(std::equal(count_and_sum.second.begin(), count_and_sum.second.end(),
+                     sums.data() + at++ * width));
   }
   for (int64_t i = 0; i < count; ++i) CHECK(again[places[i]] == given[i]);
 }
