@@ -106,18 +106,6 @@ void CopyRows(const StackedRows::View table, const Index* rows, int64_t count, i
   });
 }
 
-bool CountsUp(const int32_t* values, int64_t count, int64_t first, Isa isa) {
-  uint32_t differences = 0;
-  RunOn(isa, [&](auto) {
-    uint32_t differing_bits = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      differing_bits |= values[i] ^ static_cast<uint32_t>(first + i);
-    }
-    differences = differing_bits;
-  });
-  return differences == 0;
-}
-
 template <class Index>
 bool InRange(const Index* values, int64_t count, int64_t limit, Isa isa) {
   bool inside = true;
@@ -189,6 +177,18 @@ bool PoolBetween(const StackedRows& table, const Index* rows, const int32_t* bag
 }
 
 }  // namespace
+
+bool CountsUp(const int32_t* values, int64_t count, int64_t first, Isa isa) {
+  uint32_t differences = 0;
+  RunOn(isa, [&](auto) {
+    uint32_t differing_bits = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      differing_bits |= values[i] ^ static_cast<uint32_t>(first + i);
+    }
+    differences = differing_bits;
+  });
+  return differences == 0;
+}
 
 template <class Index>
 bool Pool(const StackedRows& table, const Index* rows, const int32_t* bags, const float* scales,

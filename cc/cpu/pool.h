@@ -18,6 +18,9 @@ template <class Index>
 bool Pool(const StackedRows& table, const Index* rows, const int32_t* bags, const float* scales,
           int64_t count, const StackedRows& sums, Team& team);
 
+// Whether values[0, count) are first, first + 1, first + 2 and so on.
+bool CountsUp(const int32_t* values, int64_t count, int64_t first, Isa isa);
+
 // Whether all of values[0, count) are in [0, limit).
 template <class Index>
 bool AllBelow(const Index* values, int64_t count, int64_t limit, Team& team);

@@ -147,6 +147,30 @@ class PoolKernel : public GuardedKernel {
   std::vector<int> ranks_;
 };
 
+// Copies the picked rows, unless they are all the rows of one matrix, in order and unscaled. The
+// output then shares that matrix's buffer.
+class SpreadKernel : public PoolKernel<PoolForm::kSpread> {
+ public:
+  using PoolKernel::PoolKernel;
+
+  absl::Status Run(OpKernelContext* context) const override {
+    const SliceInputs inputs = SliceInputs::Picked(0, context->num_inputs() - 3);
+    Shape row;
+    TF_RETURN_IF_ERROR(CheckSlices("", inputs, InputShapes(context), &row));
+    const Tensor &matrix = context->input(inputs.values), &picks = context->input(inputs.picks());
+    const int64_t count = picks.NumElements(), width = row.dim_size(0);
+    const bool is_identity = inputs.matrices == 1 && matrix.NumElements() / width == count &&
+                             !OptionalScales(context->input(inputs.scales())) &&
+                             CountsUp(Data<int32_t>(picks), count, 0, SupportedIsas().back());
+    // TensorFlow's kernels end the process if they are given an unaligned slice.
+    if (!is_identity || !matrix.IsAligned()) return PoolKernel::Run(context);
+    Tensor values;
+    TF_RETURN_IF_ERROR(values.BitcastFrom(matrix, matrix.dtype(), {count, width}));
+    context->set_output(0, values);
+    return absl::OkStatus();
+  }
+};
+
 REGISTER_KERNEL_BUILDER(Name("TfSparsePackBags").Device("CPU"), PackBagsKernel);
 // Its outputs' sizes depend on the ids, so on a GPU too it is the host that packs.
 REGISTER_KERNEL_BUILDER(Name("TfSparsePackBags")
@@ -163,7 +187,7 @@ REGISTER_KERNEL_BUILDER(Name("TfSparsePackBags")
 REGISTER_KERNEL_BUILDER(Name("TfSparsePoolVariable").Device("CPU"),
                         PoolKernel<PoolForm::kVariable>);
 REGISTER_KERNEL_BUILDER(Name("TfSparsePool").Device("CPU"), PoolKernel<PoolForm::kMatrices>);
-REGISTER_KERNEL_BUILDER(Name("TfSparseSpread").Device("CPU"), PoolKernel<PoolForm::kSpread>);
+REGISTER_KERNEL_BUILDER(Name("TfSparseSpread").Device("CPU"), SpreadKernel);
 
 }  // namespace
 }  // namespace tf_sparse

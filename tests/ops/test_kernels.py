@@ -213,6 +213,52 @@ def test_every_occurrence_is_applied_once(rows, width, count, skew, dtype):
     np.testing.assert_array_equal(table, expected)
 
 
+def spread(matrices, picks, scales=(), ids=None):
+    picks = tf.constant(picks, tf.int32)
+    with tf.device("CPU"):
+        return kernels.tf_sparse_spread(
+            matrices, picks if ids is None else ids, picks, tf.constant(scales, tf.float32)
+        )
+
+
+def address(tensor):
+    return np.asarray(memoryview(tensor)).ctypes.data
+
+
+@pytest.mark.parametrize(
+    ("picks", "scales", "shared"),
+    [
+        ([0, 1, 2, 3, 4, 5], [], True),
+        ([0, 1, 2, 3, 5, 4], [], False),
+        ([0, 1, 2, 3, 4], [], False),
+        ([0, 1, 2, 3, 4, 5], [1, 2, 3, 4, 5, 6], False),
+    ],
+    ids=["identity", "permuted", "too short", "scaled"],
+)
+@pytest.mark.parametrize("shape", [(6, 4), (2, 3, 4)])
+def test_spread_copies_unless_it_picks_every_row_in_order(shape, picks, scales, shared):
+    rows = np.arange(24, dtype=np.float32).reshape(6, 4)
+    with tf.device("CPU"):
+        matrix = tf.constant(rows.reshape(shape))
+    values = spread([matrix], picks, scales)
+    expected = rows[picks] * np.float32(scales or [1])[:, None]
+    np.testing.assert_array_equal(values.numpy(), expected, strict=True)
+    assert (address(values) == address(matrix)) == shared
+
+
+def test_spread_with_picks_in_order_reads_and_checks_all_its_inputs():
+    rows = tf.reshape(tf.range(6.0), [3, 2])
+    np.testing.assert_array_equal(spread([rows[:1], rows[1:]], [0, 1, 2]), rows)
+    assert spread([rows[:0]], []).shape == (0, 2)
+    for message, refused in {
+        "out of range": lambda: spread([rows], [0, 1, 2, 3]),
+        "need a pick and a scale each": lambda: spread([rows], [0, 1, 2], ids=tf.range(2)),
+        "one width above 0": lambda: spread([rows, tf.ones([1, 3])], [0, 1, 2]),
+    }.items():
+        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+            refused()
+
+
 BITS = """
 import hashlib, sys, numpy as np, tensorflow as tf, tf_sparse
 tf.config.threading.set_intra_op_parallelism_threads(int(sys.argv[1]))
