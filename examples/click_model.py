@@ -30,7 +30,7 @@ Lookup = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 
 def tables_of(width: int) -> tf_sparse.DistEmbeddingCollection:
-    """They take the categories as the file has them. An empty one reads zeros."""
+    """Returns tables that take the categories as the file has them. An empty one reads zeros."""
     table = tf_sparse.DynamicTable(
         CAPACITY, width, min_count=MIN_OCCURRENCES, combiner="sum", mask_zero=True
     )

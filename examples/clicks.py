@@ -88,20 +88,20 @@ def _read(path: Path, limit: int) -> Clicks:
             continue
         if len(cells) <= max(columns) or any(cells[width:]):
             raise TextError(f"line {number} has {len(cells)} columns, but {width} were expected.")
-        label, *own = (cells[column] for column in columns)
+        label, *fields = (cells[column] for column in columns)
         if (value := _number(label)) not in (0, 1):
             if _header_columns(cells) == columns:
                 continue  # files joined end to end
             raise TextError(f"line {number}: the label {label!r} is neither 0 nor 1.")
         labels.append(value or 0)
-        for index, cell in enumerate(own[:COUNTS], 1):
+        for index, cell in enumerate(fields[:COUNTS], 1):
             if (value := _number(cell) if cell else math.nan) is None:
                 raise TextError(
                     f"line {number}: the count I{index}, {cell!r}, is not plainly a whole number. "
                     "Write it in digits alone, or leave it empty."
                 )
             counts.append(value)
-        categories.extend(map(sys.intern, own[COUNTS:]))
+        categories.extend(map(sys.intern, fields[COUNTS:]))
         if len(labels) == limit:
             break
     if not labels:

@@ -83,7 +83,7 @@ def dynamic(ids: keras.KerasTensor, name: str, capacity: int) -> keras.KerasTens
 
 
 def hashed(ids: keras.KerasTensor, name: str, capacity: int) -> keras.KerasTensor:
-    """It needs no memory for keys, and so gets more rows."""
+    """Looks up hashed ids in a table that needs no memory for keys, and so gets more rows."""
     rows = capacity * (ROW_BYTES + KEY_BYTES) // ROW_BYTES
     return tf_sparse.DistEmbedding(rows, WIDTH + 1, name=name)(keras.layers.Hashing(rows)(ids))
 
@@ -120,7 +120,7 @@ def retrain(
         if server:
             outcome.shipped.append(server.ship(model))
         tf_sparse.save_checkpoint(model, folder)  # last, so that it knows what has been shipped
-        tables = (own for own in model.layers if isinstance(own, tf_sparse.DynamicEmbedding))
+        tables = (layer for layer in model.layers if isinstance(layer, tf_sparse.DynamicEmbedding))
         outcome.held.append(sum(table.stats()["held"] for table in tables))
     return outcome
 
@@ -134,8 +134,8 @@ def report(ours: Outcome, theirs: Outcome, seen: list[int]) -> None:
         print(
             f"{number:6}  {a:13.4f}  {b:.4f}  {c:.4f}  {held:9,}  {known:9,}  {size / 1000:13,.0f}"
         )
-    for name, own in errors.items():
-        print(f"RMSE over all later periods, {name}: {np.sqrt(np.mean(np.square(own))):.4f}")
+    for name, by_period in errors.items():
+        print(f"RMSE over all later periods, {name}: {np.sqrt(np.mean(np.square(by_period))):.4f}")
 
 
 def plot(outcomes: dict[str, Outcome], seen: list[int], path: Path) -> None:

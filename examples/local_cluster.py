@@ -34,7 +34,7 @@ class Cluster:
             for job, count in tasks_by_job.items()
             if count
         }
-        self.tasks = [(job, i) for job, own in self.jobs.items() for i in range(len(own))]
+        self.tasks = [(job, i) for job, hosts in self.jobs.items() for i in range(len(hosts))]
         self._processes: list[subprocess.Popen[Any]] = []
 
     def check_network(self) -> None:

@@ -93,11 +93,11 @@ def step_milliseconds(models: list[keras.Model], train: Ratings) -> list[float]:
     times: list[list[float]] = [[] for _ in models]
     for _ in range(30):
         batch = train.take(random.integers(len(train.stars), size=BATCH))
-        for model, own in zip(models, times, strict=True):
+        for model, samples in zip(models, times, strict=True):
             start = time.perf_counter()
             model.train_on_batch(features(batch), batch.stars)
-            own.append(time.perf_counter() - start)
-    return [1000 * statistics.median(own) for own in times]
+            samples.append(time.perf_counter() - start)
+    return [1000 * statistics.median(samples) for samples in times]
 
 
 def new_figure(width: float, height: float) -> Any:
@@ -188,7 +188,8 @@ def main() -> None:
         folder = arguments.output / f"serving_{dtype}"
         tables = tf_sparse.export(model, folder, table_dtype=dtype).tables.values()
         reloaded = tf.saved_model.load(str(folder))
-        error, size = rmse(reloaded.serve(features(test)), test), sum(own.bytes for own in tables)
+        error = rmse(reloaded.serve(features(test)), test)
+        size = sum(table.bytes for table in tables)
         print(f"In {dtype}, the tables take {size / 1e6:.1f} MB and the RMSE is {error:.4f}")
 
     stock = build_model(*shape, embedding=keras.layers.Embedding)

@@ -36,8 +36,8 @@ def train(
 
     def training_batches(context: tf.distribute.InputContext) -> tf.data.Dataset:
         ratings = tf.data.Dataset.from_tensor_slices((movielens.features(train), train.stars))
-        own = ratings.shard(context.num_input_pipelines, context.input_pipeline_id)
-        return own.shuffle(len(train.stars)).repeat().batch(movielens.BATCH).prefetch(2)
+        share = ratings.shard(context.num_input_pipelines, context.input_pipeline_id)
+        return share.shuffle(len(train.stars)).repeat().batch(movielens.BATCH).prefetch(2)
 
     def test_batches() -> tf.data.Dataset:
         ratings = tf.data.Dataset.from_tensor_slices((movielens.features(test), test.stars))

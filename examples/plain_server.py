@@ -21,9 +21,10 @@ def main() -> None:
         else:
             features = request["predict"].items()
             answer = predict(
-                **{name: tf.constant(own, specs[name].dtype) for name, own in features}
+                **{name: tf.constant(values, specs[name].dtype) for name, values in features}
             )
-        print(json.dumps({name: own.numpy().tolist() for name, own in answer.items()}), flush=True)
+        lists = {name: values.numpy().tolist() for name, values in answer.items()}
+        print(json.dumps(lists), flush=True)
 
 
 if __name__ == "__main__":

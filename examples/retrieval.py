@@ -38,9 +38,10 @@ def split(ratings: Ratings) -> tuple[Examples, Examples]:
     is_late = places - first >= (1 - HELD_OUT) * count
     train, test = (
         Examples(
-            {"user": ratings.users[own], "history": tf.gather(history, own)}, ratings.movies[own]
+            {"user": ratings.users[chosen], "history": tf.gather(history, chosen)},
+            ratings.movies[chosen],
         )
-        for own in (places[~is_late], places[is_late])
+        for chosen in (places[~is_late], places[is_late])
     )
     return train, test
 
@@ -86,8 +87,8 @@ class InBatchSoftmax(keras.Model):
         return self.remove_hits(logits, tf.eye(tf.shape(logits)[0]), inputs["movie"])
 
     def compute_loss(self, x: Any, y: Any, y_pred: tf.Tensor, *_: Any, **__: Any) -> tf.Tensor:
-        own = tf.range(tf.shape(y_pred)[0])
-        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(own, y_pred))
+        diagonal = tf.range(tf.shape(y_pred)[0])
+        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(diagonal, y_pred))
 
 
 def top_movies(
@@ -100,7 +101,7 @@ def top_movies(
     places = search(query_tower.output)
     return keras.Model(
         query_tower.input,
-        keras.layers.Lambda(lambda own: tf.gather(movies, own), (search.k,))(places),
+        keras.layers.Lambda(lambda best: tf.gather(movies, best), (search.k,))(places),
     )
 
 

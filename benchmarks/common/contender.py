@@ -69,7 +69,7 @@ def in_turns(contenders: Mapping[str, Contender], rounds: int) -> dict[str, floa
             times[name] += contender.ask("turn")
     for contender in contenders.values():
         contender.ask("release")
-    return {name: statistics.median(own) for name, own in times.items()}
+    return {name: statistics.median(samples) for name, samples in times.items()}
 
 
 def serve(name: str) -> None:

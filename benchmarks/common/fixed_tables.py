@@ -8,5 +8,5 @@ import tf_sparse
 def tables_of(
     rows: Mapping[str, int], width: int, wire_dtype: str | None = None
 ) -> tf_sparse.DistEmbeddingCollection:
-    tables = {name: tf_sparse.Table(own, width, combiner="sum") for name, own in rows.items()}
+    tables = {name: tf_sparse.Table(count, width, combiner="sum") for name, count in rows.items()}
     return tf_sparse.DistEmbeddingCollection(tables, wire_dtype=wire_dtype, name="tables")

@@ -1,4 +1,4 @@
-"""For a task of a benchmark's cluster. It must be imported before any library that prints."""
+"""Lets a task of a benchmark's cluster answer requests. Import it before anything that prints."""
 
 import json
 import os

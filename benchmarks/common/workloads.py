@@ -48,17 +48,19 @@ class Tables:
         ).tolist()
 
     def bags(self) -> list[list[tuple[np.ndarray, np.ndarray]]]:
-        """For each batch and table: Zipf ids, and the length of each bag."""
+        """Returns Zipf ids and the length of each bag, for each batch and table."""
         by_table = []
         for seed, rows in enumerate(self.rows):
             random = np.random.default_rng(seed)
             lengths = 1 + random.poisson(self.bag - 1, (BATCHES, self.batch))
             ids = Workload(rows, self.width, lengths.sum(1).max(), 1.05).id_batches(seed)
-            by_table.append([(own[: n.sum()], n) for own, n in zip(ids, lengths, strict=True)])
+            by_table.append(
+                [(batch_ids[: n.sum()], n) for batch_ids, n in zip(ids, lengths, strict=True)]
+            )
         return [list(batch) for batch in zip(*by_table, strict=True)]
 
     def gradient(self) -> np.ndarray:
-        """Of the pooled rows, by table."""
+        """Returns a gradient for the pooled rows, by table."""
         shape = (self.count, self.batch, self.width)
         return np.random.default_rng(1).standard_normal(shape, np.float32) / 100
 

@@ -28,8 +28,8 @@ MODES = [
 def network(users: int, movies: int, mean: float, wire_dtype: str | None) -> keras.Model:
     ids = {name: keras.Input((), dtype="int64", name=name) for name in ("user", "movie")}
     user, movie = (
-        tf_sparse.DistEmbedding(rows, movielens.WIDTH, wire_dtype=wire_dtype)(own)
-        for rows, own in zip((users, movies), ids.values(), strict=True)
+        tf_sparse.DistEmbedding(rows, movielens.WIDTH, wire_dtype=wire_dtype)(column)
+        for rows, column in zip((users, movies), ids.values(), strict=True)
     )
     joined = keras.layers.Concatenate()([user, movie, user * movie])
     return keras.Model(ids, keras.layers.Dense(1)(keras.layers.Dense(64, "relu")(joined)) + mean)
@@ -57,10 +57,10 @@ def main() -> None:
     print("| compression | wire_dtype | mean RMSE | change | over the seeds |\n|" + " --- |" * 5)
     plain = None
     for mode in MODES:
-        own = [rmse(*mode, seed) for seed in range(arguments.seeds)]
-        mean = statistics.mean(own)
+        errors = [rmse(*mode, seed) for seed in range(arguments.seeds)]
+        mean = statistics.mean(errors)
         plain = plain or mean
-        cells = f"{mean:.4f} | {mean / plain - 1:+.2%} | {min(own):.4f} to {max(own):.4f}"
+        cells = f"{mean:.4f} | {mean / plain - 1:+.2%} | {min(errors):.4f} to {max(errors):.4f}"
         print(f"| {mode[0]} | {mode[1]} | {cells} |", flush=True)
 
 

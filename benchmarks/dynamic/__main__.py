@@ -18,7 +18,9 @@ GROWTH = [["pauses"], ["per_key", "lru"], ["per_key", "lfu"], ["nearly_empty"], 
 def compare(names: list[str], tfra_python: str | None, rounds: int) -> None:
     pythons = {name: tfra_python if name.startswith("tfra") else sys.executable for name in names}
     for rule in ("adam", "adagrad"):
-        present = {name: Contender(own, f"dynamic.{name}") for name, own in pythons.items() if own}
+        present = {
+            name: Contender(python, f"dynamic.{name}") for name, python in pythons.items() if python
+        }
         for contender in present.values():
             contender.ask("prepare", rule, "zipf")
         medians = in_turns(present, rounds)

@@ -18,7 +18,7 @@ def random_keys(count: int, seed: int = 0) -> np.ndarray:
 
 @functools.cache
 def _upstream(workload: Workload) -> tf.Tensor:
-    """A copy, so that the memory is TensorFlow's own, as a backward pass's would be."""
+    """Copies a gradient into memory that TensorFlow allocates, as a backward pass would."""
     return tf.constant(workload.gradients()[0]) * 1
 
 

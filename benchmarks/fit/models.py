@@ -19,7 +19,7 @@ class Model:
         return replace(self, rows=tuple(int(rows * n) for n in self.rows), width=width, batch=batch)
 
     def id_batches(self) -> list[np.ndarray]:
-        """For each table, an array of shape [batch number, example, id]."""
+        """Returns an array of shape [batch number, example, id] for each table."""
         return [
             np.reshape(
                 Workload(rows, self.width, self.batch * ids, 1.05).id_batches(seed),

@@ -49,7 +49,7 @@ def ours(task: str, model: Model) -> Callable[[int], None]:
     done: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     class Turns(keras.callbacks.Callback):
-        """It has no batch hooks, as in a `fit` without callbacks. An epoch's own cost counts."""
+        """Runs an epoch when asked, overhead included. Like a plain `fit`, has no batch hooks."""
 
         def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
             asked.get()

@@ -18,7 +18,7 @@ def sparse(task: str, model: Model) -> Callable[[int], None]:
     ids = list(map(torch.from_numpy, model.id_batches()))
 
     def look_up(batch: int) -> Any:
-        found = [table(own[batch]) for table, own in zip(tables, ids, strict=True)]
+        found = [table(table_ids[batch]) for table, table_ids in zip(tables, ids, strict=True)]
         return torch.cat(found, 2).flatten(1) if model.head == "linear" else found
 
     return _trainer(model, look_up, [table.weight for table in tables])

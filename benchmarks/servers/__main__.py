@@ -20,7 +20,7 @@ Tasks = dict[tuple[str, int], Any]
 
 @contextlib.contextmanager
 def job(python: str, kind: str, rows: int, hidden: int) -> Iterator[Tasks]:
-    """It has had one turn to warm up."""
+    """Starts a cluster, and yields its tasks after one turn to warm up."""
     command = [python, "-m", "benchmarks.servers.job", kind, rows, hidden, BATCH, STEPS]
     with jobs.Cluster(chief=1, ps=2, worker=2) as cluster:
         tasks = {task: cluster.start(*task, command, **jobs.PIPES) for task in cluster.tasks}
@@ -29,7 +29,7 @@ def job(python: str, kind: str, rows: int, hidden: int) -> Iterator[Tasks]:
 
 
 def turn(tasks: Tasks) -> float:
-    """Examples a second."""
+    """Runs one turn, and returns its examples a second."""
     return STEPS * BATCH / jobs.ask([tasks["chief", 0]])[0]
 
 
@@ -40,14 +40,14 @@ def speed(pythons: dict[str, str], hidden: int, rounds: int) -> None:
             for kind, python in pythons.items()
         }
         turns = [[turn(tasks) for tasks in started.values()] for _ in range(rounds)]
-    for kind, own in zip(started, zip(*turns, strict=True), strict=True):
-        spread = f"{min(own):,.0f} to {max(own):,.0f}"
-        print(f"| {hidden} | {kind} | {statistics.median(own):,.0f} | {spread} |", flush=True)
+    for kind, rates in zip(started, zip(*turns, strict=True), strict=True):
+        spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
+        print(f"| {hidden} | {kind} | {statistics.median(rates):,.0f} | {spread} |", flush=True)
 
 
 @contextlib.contextmanager
 def distant_job(kind: str, workers: int, delay: float) -> Iterator[Tasks]:
-    """Its steps are so small that the delay, and not the cores, is the limit."""
+    """Starts a job over slow links, with steps so small that the delay is its only limit."""
     command = [sys.executable, "-m", "benchmarks.servers.job", kind, 100_000, 0, 8, DISTANT_STEPS]
     with jobs.Cluster(chief=1, ps=2, worker=workers) as cluster, contextlib.ExitStack() as stack:
         tasks = {task: cluster.start(*task, command, **jobs.PIPES) for task in cluster.tasks[1:]}
@@ -62,7 +62,7 @@ def scaling(kind: str, milliseconds: float, rounds: int) -> None:
     with contextlib.ExitStack() as stack:
         started = [stack.enter_context(distant_job(kind, n, milliseconds / 1000)) for n in (1, 4)]
         turns = [[jobs.ask([tasks["chief", 0]])[0] for tasks in started] for _ in range(rounds)]
-    one, four = (DISTANT_STEPS / statistics.median(own) for own in zip(*turns, strict=True))
+    one, four = (DISTANT_STEPS / statistics.median(seconds) for seconds in zip(*turns, strict=True))
     print(f"| {milliseconds:g} | {kind} | {one:.1f} | {four:.1f} | {four / one:.2f}x |", flush=True)
 
 
@@ -70,7 +70,7 @@ def peaks(rows: int) -> None:
     with job(sys.executable, "asynchronous", rows, 0) as tasks:
         turn(tasks)
         most = [
-            max(memory.peak(process.pid) for (own, _), process in tasks.items() if own == name)
+            max(memory.peak(process.pid) for (role, _), process in tasks.items() if role == name)
             for name in ("worker", "chief", "ps")
         ]
     print(f"| {rows:,} | {' | '.join(f'{size / 2**20:,.0f}' for size in most)} |", flush=True)

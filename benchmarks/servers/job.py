@@ -77,11 +77,13 @@ def lead(resolver: Any) -> None:
 
 
 def main() -> None:
-    own = tf.distribute.cluster_resolver.TFConfigClusterResolver()
-    if own.task_type == "chief":
-        lead(own)
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    if resolver.task_type == "chief":
+        lead(resolver)
     else:
-        tf.distribute.Server(own.cluster_spec(), own.task_type, own.task_id, "grpc").join()
+        tf.distribute.Server(
+            resolver.cluster_spec(), resolver.task_type, resolver.task_id, "grpc"
+        ).join()
 
 
 if __name__ == "__main__":

@@ -30,8 +30,10 @@ def delayed(addresses: Sequence[str], delay: float) -> Iterator[list[str]]:
     """Yields another address for each, through which data takes `delay` seconds each way."""
     loop = asyncio.new_event_loop()
     servers = [
-        loop.run_until_complete(asyncio.start_server(partial(_connect, own, delay), "127.0.0.1", 0))
-        for own in addresses
+        loop.run_until_complete(
+            asyncio.start_server(partial(_connect, address, delay), "127.0.0.1", 0)
+        )
+        for address in addresses
     ]
     threading.Thread(target=loop.run_forever, daemon=True).start()
     try:

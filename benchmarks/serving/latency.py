@@ -46,7 +46,7 @@ def compare(servers: dict[str, Any], examples: int) -> None:
                 start = time.perf_counter()
                 serve(ids=request)
                 times[name].append(1000 * (time.perf_counter() - start))
-    medians = {name: statistics.median(own) for name, own in times.items()}
+    medians = {name: statistics.median(samples) for name, samples in times.items()}
     cells = (f"{name} {ms:.3f} ms ({ms / medians['stock']:.2f}x)" for name, ms in medians.items())
     print(f"{examples} examples: {'; '.join(cells)}", flush=True)
 

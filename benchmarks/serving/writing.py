@@ -79,7 +79,9 @@ def tracking(folder: Path) -> None:
         steps.append(partial(lambda update, batch: update(batches[batch]), update))
         turn(steps[-1], 0)
     times = [[turn(step, 0) for step in steps] for _ in range(10 * ROUNDS)]
-    plain, tracked_ms = (statistics.median(np.concatenate(own)) for own in zip(*times, strict=True))
+    plain, tracked_ms = (
+        statistics.median(np.concatenate(samples)) for samples in zip(*times, strict=True)
+    )
     print(f"a step: {plain:.2f} ms, and {tracked_ms:.2f} ms tracked, {tracked_ms / plain:.3f}x")
 
 

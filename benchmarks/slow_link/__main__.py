@@ -87,17 +87,17 @@ def workers(names: list[str], width: int, batch: int) -> Iterator[list[Any]]:
 def dense_bytes(processes: list[Any]) -> None:
     print("| compression | kB a step from each worker | share |\n|" + " --- |" * 3)
     sent = {name: statistics.mean(jobs.ask(processes, "dense", name)) for name, _ in MODES[:3]}
-    for name, own in sent.items():
-        print(f"| {name} | {own / 1e3:,.0f} | {own / sent['None']:.3f} |")
+    for name, size in sent.items():
+        print(f"| {name} | {size / 1e3:,.0f} | {size / sent['None']:.3f} |")
 
 
 def steps(processes: list[Any], rounds: int) -> None:
     turns = [[jobs.ask(processes, "fit", *mode)[0] for mode in MODES] for _ in range(rounds + 1)]
     print("| compression | wire_dtype | MB a step | ms a step | speed-up |\n|" + " --- |" * 5)
     plain = None
-    for (compression, dtype), own in zip(MODES, zip(*turns[1:], strict=True), strict=True):
-        seconds = statistics.median(t for times, _ in own for t in times)
-        sent = statistics.mean(b for _, counts in own for b in counts)
+    for (compression, dtype), answers in zip(MODES, zip(*turns[1:], strict=True), strict=True):
+        seconds = statistics.median(t for times, _ in answers for t in times)
+        sent = statistics.mean(b for _, counts in answers for b in counts)
         plain = plain or seconds
         cells = f"{sent / 1e6:.2f} | {1000 * seconds:.1f} | {plain / seconds:.2f}"
         print(f"| {compression} | {dtype} | {cells} |", flush=True)

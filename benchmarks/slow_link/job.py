@@ -45,16 +45,16 @@ def model_with(compression: str, wire_dtype: str | None) -> keras.Model:
     return model
 
 
-def own_batches() -> tf.data.Dataset:
+def worker_batches() -> tf.data.Dataset:
     ids = np.array([[ids for ids, _ in batch] for batch in WORKLOAD.bags()])
     counts, labels = WORKLOAD.counts_and_labels(COUNTS)
     columns = {"counts": counts, **{name: ids[:, i] for i, name in enumerate(ROWS)}}, labels
-    own = keras.tree.map_structure(lambda column: column[:, INDEX::2], columns)
-    return tf.data.Dataset.from_tensor_slices(own).cache().repeat()
+    share = keras.tree.map_structure(lambda column: column[:, INDEX::2], columns)
+    return tf.data.Dataset.from_tensor_slices(share).cache().repeat()
 
 
 def dense_bytes(compression: str) -> float:
-    """For the gradients of the model's dense weights alone."""
+    """Returns the bytes that a step sends for the gradients of the model's dense weights alone."""
     weights = [w for w in model_with("None", None).trainable_weights if "embeddings" not in w.name]
     with STRATEGY.scope():
         optimizer = optimizer_with(compression)
@@ -71,8 +71,8 @@ def dense_bytes(compression: str) -> float:
 
 
 def main() -> None:
-    own = own_batches()
-    data = STRATEGY.distribute_datasets_from_function(lambda _: own)
+    batches = worker_batches()
+    data = STRATEGY.distribute_datasets_from_function(lambda _: batches)
     for command, *arguments in task.requests():
         if command == "dense":
             task.answer(dense_bytes(*arguments))

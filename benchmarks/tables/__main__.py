@@ -37,7 +37,9 @@ def growth(rounds: int) -> None:
     )
     for workload in ("single", "bags"):
         contenders = {f"{count} {workload}": Contender(sys.executable, OURS) for count in (26, 260)}
-        first_calls = [own.ask("prepare", "adagrad", name)[0] for name, own in contenders.items()]
+        first_calls = [
+            contender.ask("prepare", "adagrad", name)[0] for name, contender in contenders.items()
+        ]
         cells = [workload]
         for few, many in (first_calls, in_turns(contenders, rounds).values()):
             cells += [f"{few:.1f}", f"{many:.1f}", f"{many / few:.1f}x"]

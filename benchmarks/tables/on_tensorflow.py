@@ -28,7 +28,8 @@ def _batches(workload: Tables, padded: bool = False) -> list[dict[str, Any]]:
 
     names = _rows(workload)
     return [
-        {n: tensor(*own) for n, own in zip(names, batch, strict=True)} for batch in workload.bags()
+        {n: tensor(*bags) for n, bags in zip(names, batch, strict=True)}
+        for batch in workload.bags()
     ]
 
 
@@ -62,7 +63,7 @@ def ours(task: str, workload: Tables) -> Callable[[int], None]:
 
 
 def stock_keras(task: str, workload: Tables) -> Callable[[int], None]:
-    """It cannot pool ragged ids, so it gets bags padded with 0."""
+    """Returns a step with Keras's Embedding, which cannot pool ragged ids and gets padded bags."""
 
     def look_up(ids: Mapping[str, Any]) -> dict[str, Any]:
         pooled = {}
@@ -85,8 +86,8 @@ def _fit(look_up: Any, optimizer: Any, workload: Tables, padded: bool) -> Callab
     model.compile(optimizer, keras.losses.BinaryCrossentropy(from_logits=True))
     counts, labels = workload.counts_and_labels(COUNTS)
     batches = [
-        tf.data.Dataset.from_tensors(({"counts": counts[i], **own}, labels[i]))
-        for i, own in enumerate(_batches(workload, padded))
+        tf.data.Dataset.from_tensors(({"counts": counts[i], **features}, labels[i]))
+        for i, features in enumerate(_batches(workload, padded))
     ]
     data = (
         tf.data.Dataset.choose_from_datasets(batches, tf.data.Dataset.range(BATCHES))

@@ -15,7 +15,7 @@ COUNTS, BOTTOM, TOP = 13, (512, 256), (512, 256)
 
 
 def fbgemm(task: str, workload: Tables) -> Callable[[int], None]:
-    """It gets all tables' ids and offsets already joined, as it needs them."""
+    """Returns a step with FBGEMM, which gets all tables' ids and offsets already joined."""
     on_host = (workload.width, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
     rules = {"lookup": "EXACT_SGD", "row_wise": "EXACT_ROWWISE_ADAGRAD"}
     layer = tbe.SplitTableBatchedEmbeddingBagsCodegen(

@@ -34,7 +34,11 @@ def takes_part(name: str, rule: str, workload: str) -> bool:
 def measure(
     contenders: dict[str, Contender], rule: str, workload: str, rounds: int
 ) -> dict[str, float]:
-    present = {name: own for name, own in contenders.items() if takes_part(name, rule, workload)}
+    present = {
+        name: contender
+        for name, contender in contenders.items()
+        if takes_part(name, rule, workload)
+    }
     for contender in present.values():
         contender.ask("prepare", rule, workload)
     return in_turns(present, rounds)
@@ -52,7 +56,9 @@ def row(medians: dict[str, float], names: list[str]) -> list[str]:
 def lookups(workloads: list[str], rounds: int) -> None:
     names = dict.fromkeys(("in fit", "stock ops", "empty call"), "on_tensorflow.lookup")
     names["floor"] = "floor.lookup_floor"
-    contenders = {name: Contender(sys.executable, f"updates.{own}") for name, own in names.items()}
+    contenders = {
+        name: Contender(sys.executable, f"updates.{target}") for name, target in names.items()
+    }
     print("\n| lookup |", " | ".join(names), "| in fit / floor |\n|" + " --- |" * 6)
     for workload in workloads:
         for name, contender in contenders.items():

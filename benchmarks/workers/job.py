@@ -76,10 +76,10 @@ def main() -> None:
     strategy, (keras, model) = build()
     batches = Workload(ROWS, WIDTH, BATCH * FEATURES, 1.05).id_batches(seed=INDEX)
     labels = np.random.default_rng(INDEX).normal(size=(BATCHES, BATCH, 1)).astype("float32")
-    own = tf.data.Dataset.from_tensor_slices(
+    dataset = tf.data.Dataset.from_tensor_slices(
         (np.reshape(batches, (BATCHES, BATCH, FEATURES)), labels)
     ).repeat()
-    data = strategy.distribute_datasets_from_function(lambda _: own) if TOGETHER else own
+    data = strategy.distribute_datasets_from_function(lambda _: dataset) if TOGETHER else dataset
     # Each distinct remote row comes in, and its gradient goes out.
     remote = np.mean([np.sum(np.unique(ids) % WORKERS != INDEX) for ids in batches])
     dense = sum(int(np.prod(w.shape)) for w in model.weights if "embeddings" not in w.name)
