@@ -1,4 +1,4 @@
-"""Every use of a private name of Keras or TensorFlow, behind names of our own."""
+"""Wraps every private name of Keras and TensorFlow, every patch and every look at the stack."""
 
 from tf_sparse.compat import required
 

@@ -1,13 +1,15 @@
-"""Every question that only the call stack can answer. None assumes a fixed depth.
+"""Finds out who is calling, where only the call stack can tell. No function counts frames.
 
-Keras and TensorFlow call our code in these situations exactly as they do in ordinary ones. They
-pass no argument and set no state that tells them apart, and we patch none of their classes. Each
-function says what would go wrong without it.
+Keras and TensorFlow call our code in these situations exactly as they do in ordinary ones: they
+pass no argument and set no state that tells them apart. Each thread has a separate stack, so a
+replica of `MirroredStrategy` does not see the calls that led to its step.
 """
 
 import enum
 import inspect
-from collections.abc import Iterator
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -18,14 +20,17 @@ from tensorflow.python.data.ops import interleave_op, map_op
 
 T = TypeVar("T")
 
+_FRAMEWORKS = ("keras.", "tensorflow.")
+_KERAS_LOOPS = TFEpochIterator.__module__  # the module of `fit`, `evaluate` and `predict`
 _PICKING_WORDS = {
     *("concat", "gather", "lookup", "scatter", "segment", "slice", "take"),
     *("dot", "einsum", "matmul", "matvec", "tensordot"),
 }
 
 
-def _frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
+def _frames(thread: int | None = None) -> Iterator[FrameType]:
+    """Yields the frames of a thread, by default the current one, innermost first."""
+    frame = inspect.currentframe() if thread is None else sys._current_frames().get(thread)
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -35,8 +40,16 @@ def _module(frame: FrameType) -> str:
     return frame.f_globals.get("__name__", "")
 
 
+def _frames_named(name: str) -> Iterator[FrameType]:
+    return (frame for frame in _frames() if frame.f_code.co_name == name)
+
+
+def _frame_of(function: Callable[..., Any]) -> FrameType | None:
+    return next((frame for frame in _frames() if frame.f_code is function.__code__), None)
+
+
 def _callers(kind: type[T]) -> Iterator[T]:
-    """The objects of this class that have a method on the call stack, innermost first."""
+    """Yields the objects of this class that have a method on the call stack, innermost first."""
     for frame in _frames():
         if frame.f_code.co_varnames[:1] == ("self",):
             caller = frame.f_locals.get("self")
@@ -45,77 +58,82 @@ def _callers(kind: type[T]) -> Iterator[T]:
 
 
 def calling_optimizers() -> Iterator[keras.Optimizer]:
-    """A variable is not told who updates it, nor an optimizer who wraps it.
+    """Yields the optimizer of each running method, innermost first, so a wrapper comes last.
 
-    A stock class that trains a table wrongly or slowly would go unnoticed, and a checkpoint would
-    lack the optimizer of a custom loop, or its wrapper.
+    Keras tells neither a variable who updates it, nor an optimizer who wraps it.
     """
     return _callers(keras.Optimizer)
 
 
 def optimizer_is_applying() -> bool:
-    """An optimizer asks a variable the same questions when it is only built, as for a load."""
-    calls = (frame for frame in _frames() if frame.f_code.co_name == "apply")
-    return any(isinstance(frame.f_locals.get("self"), keras.Optimizer) for frame in calls)
+    """Whether an optimizer's `apply` is running, and not just its `build`, as for a load."""
+    callers = (frame.f_locals.get("self") for frame in _frames_named("apply"))
+    return any(isinstance(caller, keras.Optimizer) for caller in callers)
 
 
 def stock_optimizer_is_storing() -> bool:
-    """`MultiOptimizer` stores its optimizers' variables, though those also store themselves.
+    """Whether Keras's base class is saving or loading an optimizer's variables, as plain arrays.
 
-    It would fail on a dynamic table's state, whose variable means nothing without the keys.
+    `MultiOptimizer` does so with its optimizers' variables, though those also store themselves.
     """
-    own = keras.Optimizer.save_own_variables.__code__, keras.Optimizer.load_own_variables.__code__
-    return any(frame.f_code in own for frame in _frames())
+    methods = keras.Optimizer.save_own_variables, keras.Optimizer.load_own_variables
+    return any(map(_frame_of, methods))
 
 
 def weights_being_set() -> list[tuple[keras.Variable, Any]]:
-    """Returns each variable of a running `set_weights` with its value, or else nothing.
+    """Returns each variable of a running `set_weights` with its new value, or an empty list.
 
     Keras assigns them one by one, so an interrupt or a step could come between a table's shards.
     """
-    for frame in _frames():
-        if frame.f_code is keras.Layer.set_weights.__code__:
-            given = frame.f_locals
-            return list(zip(given["layer_weights"], given["weights"], strict=True))
-    return []
+    if (frame := _frame_of(keras.Layer.set_weights)) is None:
+        return []
+    return list(zip(frame.f_locals["layer_weights"], frame.f_locals["weights"], strict=True))
 
 
 def running_get_weights() -> tuple[object, keras.Layer] | None:
-    """Returns something that stands for that call, and its layer. It too goes one by one."""
-    calls = (frame for frame in _frames() if frame.f_code is keras.Layer.get_weights.__code__)
-    return next(((frame, frame.f_locals["self"]) for frame in calls), None)
+    """Returns a token that identifies the running `get_weights`, and its layer, or else None."""
+    frame = _frame_of(keras.Layer.get_weights)
+    return None if frame is None else (frame, frame.f_locals["self"])
 
 
 def called_by(owner: object) -> bool:
-    """A sharded store of Keras's calls its own `close` at each change of file, as if at the end."""
+    """Whether a method of `owner` is running, as when a store closes itself to change files."""
     return any(caller is owner for caller in _callers(type(owner)))
 
 
+def running_call_into(module: str) -> Callable[[], bool] | None:
+    """Returns a function that tells any thread whether the outermost call into a module still runs.
+
+    The result is None if the current thread is not inside such a call.
+    """
+    thread, calls = threading.get_ident(), [f for f in _frames() if _module(f) == module]
+    return (lambda: calls[-1] in _frames(thread)) if calls else None
+
+
 def writing_legacy_file() -> bool:
-    """Keras's old .h5 format reads variables as NumPy does, and never asks their layer."""
-    return any(frame.f_code.co_name == "save_subset_weights_to_hdf5_group" for frame in _frames())
+    """Whether Keras is writing its old .h5 format, which reads variables and not their layers."""
+    return any(_frames_named("save_subset_weights_to_hdf5_group"))
 
 
 def drawing_for_tensorboard() -> bool:
-    """The callback takes every weight for an array, and has no option to leave one out."""
-    return next(_callers(keras.callbacks.TensorBoard), None) is not None
+    """Whether the `TensorBoard` callback is running. It reads every weight, and can omit none."""
+    return any(_callers(keras.callbacks.TensorBoard))
 
 
 def drawing_an_image() -> bool:
-    """That callback fails on a weight without rows, but only when it makes an image of it."""
-    return any(frame.f_code.co_name == "_log_weight_as_image" for frame in _frames())
+    """Whether `TensorBoard` is making an image of a weight, which fails for one without rows."""
+    return any(_frames_named("_log_weight_as_image"))
 
 
 def function_that_picks_rows() -> str | None:
-    """Names the function of TensorFlow's or Keras's that was called, if it goes by rows' numbers.
+    """Returns the name of the stock function that the user called, if the order of rows matters.
 
-    These convert a variable just as a sum does. They would take a shard's row 1 for id 1, a product
-    would give logits in that order, and `tf.nn.embedding_lookup` and `tf.concat` take a list of
-    shards for consecutive runs of ids.
+    Examples are `gather`, `matmul` and `concat`. For `reduce_sum` the result is None, though all
+    convert a variable to a tensor alike. A shard's row 1 need not be that of id 1.
     """
     name = None
     for frame in _frames():
-        if _module(frame).startswith(("keras.", "tensorflow.")):
+        if _module(frame).startswith(_FRAMEWORKS):
             if _PICKING_WORDS.intersection(frame.f_code.co_name.split("_")):
                 name = frame.f_code.co_name.removesuffix("_v2")
         elif not _module(frame).startswith("tf_sparse."):
@@ -124,23 +142,22 @@ def function_that_picks_rows() -> str | None:
 
 
 def calling_models() -> Iterator[keras.Model]:
-    """A strategy is not told whose `fit` runs, and so could not refuse one that cannot work.
+    """Yields the model of each running method, such as `fit` or `save`, innermost first.
 
-    Nor is a layer told whose weights are being saved or loaded. That decides which tables must be
-    held still, and whether a stock file can be read.
+    Keras tells neither a strategy whose `fit` runs, nor a layer whose weights are being stored.
     """
     return _callers(keras.Model)
 
 
 def calling_epoch_iterator() -> TFEpochIterator | None:
-    """Keras has counted a dataset's batches before it hands the dataset to the strategy."""
+    """Returns the iterator of the Keras loop that is handing its data to a strategy, or None."""
     return next(_callers(TFEpochIterator), None)
 
 
 def exporting() -> bool:
     """Whether Keras or TensorFlow is writing a model for serving, which must not need our ops.
 
-    TensorFlow's own `in_save_context` is not enough. Keras's exporters trace before it begins, or
+    TensorFlow's `in_save_context` is not enough. Keras's exporters trace before it begins, or
     never enter it, and `tf.saved_model.save` reads the variables after it has ended.
     """
     writers = ("keras.src.export.", "tensorflow.python.saved_model.save")
@@ -148,7 +165,7 @@ def exporting() -> bool:
 
 
 class Mapping(enum.Enum):
-    """How the caller stands to a `tf.vectorized_map`."""
+    """Where the caller is, relative to a `tf.vectorized_map`."""
 
     OUTSIDE = enum.auto()
     DIRECTLY_INSIDE = enum.auto()
@@ -156,9 +173,9 @@ class Mapping(enum.Enum):
 
 
 def vectorized_mapping() -> Mapping:
-    """`tf.vectorized_map` traces into the caller's graph, and then rewrites the new ops.
+    """Returns whether, and how directly, `tf.vectorized_map` is tracing the caller.
 
-    It drops custom gradients as it does so, and cannot stack results whose sizes differ.
+    It then rewrites the new ops, drops custom gradients, and cannot stack results of unequal size.
     """
     nested = False
     for frame in _frames():
@@ -169,61 +186,49 @@ def vectorized_mapping() -> Mapping:
 
 
 def recomputing() -> bool:
-    """`tf.recompute_grad`, on which `keras.remat` rests, makes every gradient dense.
-
-    That fails for a dynamic table, with a message that names neither.
-    """
-    return any(frame.f_code.co_name == "inner_recompute_grad" for frame in _frames())
+    """Whether `tf.recompute_grad` or `keras.remat` is repeating a forward pass for its gradient."""
+    return any(_frames_named("inner_recompute_grad"))
 
 
 def in_parallel_dataset_function() -> bool:
-    """tf.data traces a function alike whether or not it will run several calls at once."""
+    """Whether tf.data is tracing a function for `map` or `interleave` with `num_parallel_calls`."""
     parallel = map_op._ParallelMapDataset | interleave_op._ParallelInterleaveDataset
     return any(isinstance(caller, parallel) for caller in _callers(tf.data.Dataset))
 
 
 def _nearest_framework_frame() -> FrameType | None:
-    """Our frames do not count, nor those of a user's subclass, nor AutoGraph's wrappers."""
-    for frame in _frames():
-        module = _module(frame)
-        if module.startswith(("keras.", "tensorflow.")) and ".autograph." not in module:
-            return frame
-    return None
+    """Returns the innermost frame of Keras or TensorFlow, apart from AutoGraph's wrappers."""
+    frames = (frame for frame in _frames() if _module(frame).startswith(_FRAMEWORKS))
+    return next((frame for frame in frames if ".autograph." not in _module(frame)), None)
 
 
 def called_by_keras_loop() -> bool:
     """Whether `fit`, `evaluate` or `predict` itself called the strategy, and not a user's step."""
     frame = _nearest_framework_frame()
-    return frame is not None and _module(frame) == TFEpochIterator.__module__
+    return frame is not None and _module(frame) == _KERAS_LOOPS
 
 
 def keras_is_peeking_at_a_batch() -> bool:
-    """Keras asks the strategy for the mean of the first batch, of which it needs only the shapes.
+    """Whether Keras called the strategy in order to build a model from the first batch's shapes.
 
-    That mean does not exist for ragged or uneven batches, nor for a nest across workers.
+    It asks for that batch's mean, which ragged or uneven batches lack, as do nests across workers.
     """
     frame = _nearest_framework_frame()
     return frame is not None and frame.f_code.co_name == "_maybe_symbolic_build"
 
 
 def variable_of_fit(name: str) -> Any:
-    """Returns a local variable of Keras's `fit`, or None outside it.
+    """Returns a local variable of Keras's running `fit`, or None outside it.
 
-    A callback is not given the data, which an unbuilt model needs before a backup can be loaded. A
-    strategy is not given the callbacks, of which some would fail only after a whole epoch.
+    Keras gives neither the data to a callback, nor the callbacks to a strategy or an optimizer.
     """
-    fits = (
-        f
-        for f in _frames()
-        if (_module(f), f.f_code.co_name) == (TFEpochIterator.__module__, "fit")
-    )
+    fits = (frame for frame in _frames_named("fit") if _module(frame) == _KERAS_LOOPS)
     return next((frame.f_locals.get(name) for frame in fits), None)
 
 
 def running_fits() -> list[object]:
-    """Returns something that stands for each call of `fit`, Keras's or ours, innermost first.
+    """Returns a token that identifies each running `fit`, Keras's or ours, innermost first.
 
     No callback is told when `fit` raises, so a signal's handler may outlive the call that set it.
     """
-    fits = (frame for frame in _frames() if frame.f_code.co_name == "fit")
-    return [frame for frame in fits if _module(frame).startswith(("keras.", "tf_sparse."))]
+    return [f for f in _frames_named("fit") if _module(f).startswith(("keras.", "tf_sparse."))]

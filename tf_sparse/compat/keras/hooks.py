@@ -1,4 +1,4 @@
-"""Base classes that override private methods of Keras's, and offer hooks in their place."""
+"""Base classes that override or call Keras's private methods, so that subclasses need not."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ _CHECKPOINT_KEY, _LABEL_KEY = "VARIABLE_VALUE", "LABEL"
 
 
 class LayerHooks(keras.Layer):
-    """A layer that has a say in its own `losses`."""
+    """A layer that is told when Keras clears its `losses`, and when Keras reads them."""
 
     def _begin_forward_pass(self) -> None:
         """Runs when the outermost layer or model is called."""
@@ -29,7 +29,7 @@ class LayerHooks(keras.Layer):
 
 
 class VariableHooks(keras.Variable):
-    """A Keras variable around an existing `tf.Variable`, which decides how it is stored."""
+    """Wraps an existing `tf.Variable`, and lets a subclass control assignment and checkpoints."""
 
     def __init__(self, variable: tf.Variable, name: str, trainable: bool) -> None:
         super().__init__(
@@ -47,13 +47,15 @@ class VariableHooks(keras.Variable):
         return stateless_scope.in_stateless_scope()
 
     def store(self, value: tf.Tensor) -> None:
+        """Writes the value that `assign` was given."""
         raise NotImplementedError
 
     def checkpoint_value(self) -> tf.Tensor:
+        """Returns what a `tf.train.Checkpoint` saves for this variable."""
         raise NotImplementedError
 
     def checkpoint_label(self) -> str | None:
-        """What must be the same where the value is restored, besides its shape."""
+        """Returns a text to save beside the value, which `restore_checkpoint_value` gets back."""
         raise NotImplementedError
 
     def restore_checkpoint_value(self, value: tf.Tensor, label: tf.Tensor | None) -> None:
@@ -94,18 +96,18 @@ class VariableHooks(keras.Variable):
 
 
 class OptimizerHooks(keras.Optimizer):
-    """What an optimizer that replaces `apply` still needs from Keras's base class."""
+    """Gives an optimizer that replaces `apply` the private parts of Keras's base class."""
 
     def variable_key(self, variable: Any) -> Any:
-        """The same for a Keras variable, its `tf.Variable` and each replica's copy of that."""
+        """Returns a key that a Keras variable shares with its `tf.Variable` and its replicas."""
         return self._var_key(variable)
 
     def track(self, variable: keras.Variable) -> None:
-        """Adds to `variables`. Assigning would too, but not while a wrapper builds us."""
+        """Adds to `variables`, which setting an attribute does not while a wrapper builds us."""
         self._track_variable(variable)
 
     def step_counter(self) -> tf.Variable:
-        """Counts calls of `apply`, whereas `iterations` counts whole accumulated steps."""
+        """Returns the count of calls of `apply`. `iterations` counts whole accumulated steps."""
         return self._iterations.value
 
     def decays(self, variable: Any) -> bool:

@@ -15,6 +15,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse.compat.tf.strategies import has_several_workers
+
 # Whether the batch of the replica that runs in this thread is empty, or None if it cannot be.
 _idle: contextvars.ContextVar[tf.Tensor | None] = contextvars.ContextVar("idle", default=None)
 
@@ -36,7 +38,7 @@ def run_step(
 
     Scalar logs are averaged over the replicas that have examples, in one collective.
     """
-    across_workers = strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
+    across_workers = has_several_workers(strategy)
     may_be_idle = any(map(_may_be_empty, strategy.experimental_local_results(batch)))
     if not may_be_idle and not across_workers:
         return run(step)
@@ -79,7 +81,7 @@ def finite_if_idle(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
 @contextlib.contextmanager
 def _guarded(model: keras.Model) -> Iterator[None]:
-    """Overrides, on the instances, the methods through which a step leaves something behind."""
+    """Patches a model's variables and optimizers, so that an idle replica writes no NaN."""
     overrides: dict[int, tuple[Any, str, Callable[..., Any]]] = {}
     for variable in model.non_trainable_weights:
         if keras.backend.is_float_dtype(variable.dtype):
@@ -100,6 +102,7 @@ def _guarded(model: keras.Model) -> Iterator[None]:
 
 
 def _assign_metric(variable: keras.Variable, assign: Callable[[Any], Any], value: Any) -> Any:
+    """Assigns the value, except on an idle replica."""
     if (idle := _idle.get()) is None:
         return assign(value)
     value = keras.ops.convert_to_tensor(value, variable.dtype)
@@ -107,7 +110,7 @@ def _assign_metric(variable: keras.Variable, assign: Callable[[Any], Any], value
 
 
 def _assign_statistic(variable: keras.Variable, assign: Callable[[Any], Any], value: Any) -> Any:
-    """A finite value is written, since it may be a count of steps that all replicas must share."""
+    """Assigns only finite values on an idle replica. One may be a count that all must share."""
     if (idle := _idle.get()) is None:
         return assign(value)
     value = keras.ops.convert_to_tensor(value, variable.dtype)
@@ -116,7 +119,7 @@ def _assign_statistic(variable: keras.Variable, assign: Callable[[Any], Any], va
 
 
 def _apply(apply: Callable[..., Any], grads: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-    """Our tables' slices must arrive untouched, and are made finite once they are merged."""
+    """Applies gradients, with the dense ones made finite. Slices are made so after merging."""
     grads = list(grads)
     dense = iter(finite_if_idle([one for one in grads if isinstance(one, tf.Tensor)]))
     grads = [next(dense) if isinstance(one, tf.Tensor) else one for one in grads]
@@ -128,6 +131,7 @@ def _is_averaged(log: object) -> bool:
 
 
 def _with_rows(batch: Any) -> list[Any]:
+    """Returns the tensors of a batch that have a first axis."""
     kinds = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
     return [part for part in tf.nest.flatten(batch) if isinstance(part, kinds) and part.shape.rank]
 
@@ -138,7 +142,7 @@ def _may_be_empty(batch: Any) -> bool:
 
 
 def _is_empty(batch: Any) -> tf.Tensor:
-    """Asks the first input and the last label, since a hundred features would take time."""
+    """Whether a batch has no examples. To save time, only its first and last tensor count."""
     parts = _with_rows(batch)
     first, last = (
         part.nrows(tf.int32) if isinstance(part, tf.RaggedTensor) else tf.shape(part)[0]

@@ -8,23 +8,23 @@ import tensorflow as tf
 
 from tf_sparse.compat import call_stack
 from tf_sparse.compat.keras import idle_replicas
-from tf_sparse.compat.tf import graphs
+from tf_sparse.compat.tf import graphs, strategies
 
 T = TypeVar("T")
 
 
 class MendsKerasLoops:
-    """Marks our own strategy, whose class calls the functions below."""
+    """Marks a strategy whose class calls the functions below, so that `prepare` skips it."""
 
 
 def is_mirroring(strategy: tf.distribute.Strategy) -> bool:
-    """Whether there are several replicas, each with its own copy of an ordinary variable."""
+    """Whether there are several replicas, each with a copy of every ordinary variable."""
     kinds = tf.distribute.MirroredStrategy | tf.distribute.MultiWorkerMirroredStrategy
     return isinstance(strategy, kinds) and strategy.num_replicas_in_sync > 1
 
 
 def first_replicas_batch(strategy: tf.distribute.Strategy, batch: Any) -> Any:
-    """Answers Keras when it peeks at a batch, of which it needs only the shapes."""
+    """Returns what stands in for a batch's mean, of which Keras needs only the shapes."""
     return strategy.experimental_local_results(batch)[0]
 
 
@@ -35,7 +35,7 @@ def run_step(
     args: Any,
     *others: Any,
 ) -> Any:
-    """Calls the stock `run` of a strategy."""
+    """Calls a strategy's stock `run`, and in a Keras loop guards against empty batches."""
     if not call_stack.called_by_keras_loop():
         return run(fn, args, *others)
     args = _with_empty_batches_hidden(args)
@@ -47,7 +47,7 @@ def run_step(
 
 
 def for_any_steps_per_execution(result: T) -> T:
-    """Returns what a strategy has just traced. Keras may call that function in a loop."""
+    """Returns `result`, and lets Keras call the step being traced from a `tf.while_loop`."""
     if call_stack.called_by_keras_loop():
         graphs.allow_calls_in_control_flow()
     return result
@@ -78,14 +78,14 @@ def _has_rows(part: object) -> bool:
 
 
 def prepare(strategy: tf.distribute.Strategy) -> None:
-    """Overrides two methods on one instance of a stock strategy, in whose scope we are used.
+    """Patches `run` and `reduce` on one stock strategy, so that Keras takes uneven batches.
 
-    Keras fails there before it calls any layer or optimizer, so nothing else of ours could help.
+    Keras fails in those before it calls any layer or optimizer, so no layer could mend it.
     """
     if isinstance(strategy, MendsKerasLoops) or "reduce" in vars(strategy):
         return
     stock_reduce, stock_run = strategy.reduce, strategy.run
-    across_workers = strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
+    across_workers = strategies.has_several_workers(strategy)
 
     def reduce(reduce_op: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         if across_workers and call_stack.called_by_keras_loop():

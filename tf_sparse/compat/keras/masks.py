@@ -11,10 +11,10 @@ _RECURRENT = keras.layers.RNN | keras.layers.Bidirectional
 
 
 def dropped_mask(tensor: Any) -> keras.KerasTensor | None:
-    """Returns the mask that a symbolic tensor has, or would have had they passed theirs on.
+    """Returns the mask that a symbolic tensor has, or would have if no layer had dropped it.
 
-    It asks each layer since the nearest masked tensors. A real tensor has no such history, and
-    after `Add` it lacks the mask that the symbolic one has.
+    Each layer since the nearest masked tensors is asked for its mask. The result is None for a real
+    tensor, which has no such history.
     """
     if not isinstance(tensor, keras.KerasTensor):
         return None
@@ -36,7 +36,7 @@ def dropped_mask(tensor: Any) -> keras.KerasTensor | None:
 
 
 def _source_of(tensor: Any) -> tuple[keras.Layer, Any, int] | None:
-    """Returns the layer that made it, its input and the output's place, if masks can pass it."""
+    """Returns the layer that made a tensor, its input and the output's place, if masks pass."""
     if not hasattr(tensor, "_keras_history"):
         return None
     call, place = wiring.origin_of(tensor)
@@ -49,6 +49,7 @@ def _source_of(tensor: Any) -> tuple[keras.Layer, Any, int] | None:
 
 
 def _mask_after(layer: keras.Layer, inputs: Any, masks: Any, place: int) -> Any:
+    """Returns the mask of a layer's output number `place`, given the masks of its inputs."""
     if all(mask is None for mask in keras.tree.flatten(masks)):
         return None
     if isinstance(layer, keras.layers.TimeDistributed):

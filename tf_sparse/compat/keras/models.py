@@ -1,4 +1,4 @@
-"""The private parts of a Keras model that we need."""
+"""Inspects, builds and resumes Keras models, where Keras has no public way to."""
 
 import contextlib
 import functools
@@ -21,26 +21,27 @@ def all_layers(model: keras.Model) -> list[keras.Layer]:
 
 
 def symbolic_inputs(model: keras.Model) -> Any:
-    """The nest of `keras.Input`s that the model was made from, or None."""
+    """Returns the nest of `keras.Input`s that the model was made from, or None."""
     return getattr(getattr(model, "_functional", model), "_inputs_struct", None)
 
 
 def export_signature(model: keras.Model) -> Any:
-    """The input signature that `model.export` would choose."""
+    """Returns the input signature that `model.export` would choose."""
     return export_utils.get_input_signature(model)
 
 
 def as_tensor_spec(spec: Any) -> tf.TensorSpec:
-    """Takes whatever `model.export` takes in an input signature."""
+    """Converts whatever `model.export` takes as an entry of an input signature."""
     return export_utils.make_tf_tensor_spec(spec)
 
 
 def resume_fit_at(model: keras.Model, epoch: int | None) -> None:
-    """Takes effect if called from `on_train_begin`, and lasts until it is called with None."""
+    """Makes `fit` start at `epoch`, even from `on_train_begin`, until it is set to None."""
     model._initial_epoch = epoch
 
 
 def resumed_epoch(model: keras.Model) -> int | None:
+    """Returns the epoch that `resume_fit_at` or Keras's `BackupAndRestore` has set, or None."""
     return model._initial_epoch
 
 
@@ -53,9 +54,9 @@ def build_for(model: keras.Model, batch_spec: Any) -> None:
 def held_in_tensors(
     variables: Sequence[keras.Variable], values: Sequence[tf.Tensor]
 ) -> Iterator[None]:
-    """While this lasts, the variables start from `values`, and assigning to them writes nothing.
+    """Replaces the variables' storage by tensors, which start as `values`, until the block ends.
 
-    `keras.StatelessScope` would do that to all variables, and hide those not given to it from
+    `keras.StatelessScope` would do so to all variables, and hide those not given to it from
     their regularizers.
     """
 
@@ -79,7 +80,7 @@ def child_layers(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def layers_after(layer: keras.Layer) -> Iterator[keras.Operation]:
-    """Yields what takes its output in a functional model, directly or not, nearest first."""
+    """Yields each operation that a layer's output reaches in a functional model, nearest first."""
     found = [layer]
     for earlier in found:
         for later in (node.operation for node in earlier._outbound_nodes):
@@ -89,12 +90,12 @@ def layers_after(layer: keras.Layer) -> Iterator[keras.Operation]:
 
 
 def was_called_symbolically(layer: keras.Layer) -> bool:
-    """Whether it is part of a functional model's graph, and not only an attribute."""
+    """Whether a layer is part of a functional model's graph, and not only an attribute."""
     return hasattr(layer, "input")
 
 
 def first_with_weights_after(layer: keras.Layer) -> Iterator[tuple[keras.Layer, list[str]]]:
-    """Yields the layers with weights that its output reaches first, in a functional model.
+    """Yields the layers with weights that a layer's output reaches first, in a functional model.
 
     With each come the keys under which it gets that output, if it is called on a dict.
     """
@@ -113,16 +114,17 @@ def first_with_weights_after(layer: keras.Layer) -> Iterator[tuple[keras.Layer, 
 
 
 def default_name(kind: type) -> str:
-    """Keras names a layer of this class so, and adds a number from the second on."""
+    """Returns Keras's name for the first layer of a class. Later ones get a number after it."""
     return naming.to_snake_case(kind.__name__)
 
 
 def trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Returns the variables that an optimizer was built for."""
     return list(optimizer._trainable_variables)
 
 
 def alive(base: type[T]) -> list[T]:
-    """Asks Python's collector for the objects of a class or a subclass, which takes a moment."""
+    """Returns the live objects of a class and its subclasses, by a slow search of the heap."""
     kinds = [base]
     for kind in kinds:
         kinds += kind.__subclasses__()
@@ -131,7 +133,7 @@ def alive(base: type[T]) -> list[T]:
 
 
 def compiled_with(optimizer: keras.Optimizer) -> list[keras.Model]:
-    """Returns models that have it as their `optimizer`, which Keras does not tell it."""
+    """Returns the calling models that were compiled with an optimizer, or else all that were."""
 
     def among(models: Iterable[keras.Model]) -> list[keras.Model]:
         return [model for model in models if vars(model).get("optimizer") is optimizer]
@@ -140,13 +142,13 @@ def compiled_with(optimizer: keras.Optimizer) -> list[keras.Model]:
 
 
 def vocabulary_of(lookup: keras.Layer) -> tuple[tf.Tensor, tf.Tensor] | None:
-    """Returns the tokens and their ids. `get_vocabulary` would make a Python object of each."""
+    """Returns a lookup layer's tokens and ids, or None. `get_vocabulary` would make a list."""
     table = lookup.lookup_table
     return table.export() if table.size() > 0 else None
 
 
 def mode_of_metric(model: keras.Model, name: str) -> str:
-    """Returns "min" or "max", as Keras's callbacks decide it."""
+    """Returns "min" if a metric should fall and "max" if it should rise, as Keras decides it."""
     judge = keras.callbacks.EarlyStopping(name)
     judge.set_model(model)
     try:
@@ -159,7 +161,7 @@ def mode_of_metric(model: keras.Model, name: str) -> str:
 
 
 def has_call(model: keras.Model) -> bool:
-    """Whether it can be called. A subclass may have only a `train_step`."""
+    """Whether a model can be called. A subclass may have only a `train_step`."""
     return type(model).call is not keras.Model.call
 
 

@@ -12,7 +12,7 @@ def decay_exclusion(optimizer: keras.Optimizer) -> re.Pattern[str] | None:
 
 
 def mapped_optimizers(wrappers: Iterable[keras.Optimizer]) -> Iterator[tuple[str, keras.Optimizer]]:
-    """Yields the entries of each `OptimizerMap` that one of the wrappers goes by."""
+    """Yields each pattern and its optimizer, from the wrappers that have an `OptimizerMap`."""
     for wrapper in wrappers:
         mapping = getattr(wrapper, "_optimizer_map", None)
         if isinstance(mapping, keras.optimizers.OptimizerMap):

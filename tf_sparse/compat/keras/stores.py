@@ -1,21 +1,18 @@
-"""Reads what Keras and TensorFlow keep to themselves about a file that is in use."""
+"""Reads the private state of a running save or load: its entry, its writer, its progress."""
 
 import posixpath
 import re
-import sys
-import threading
-import traceback
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 from keras.src.saving import saving_lib
 
+from tf_sparse.compat import call_stack
 from tf_sparse.compat.keras.models import default_name
 
 
 class Entry:
-    """The place where Keras looks for a layer of some class."""
+    """The entry, as "layers/dense_1", in which a weights file is asked for a layer of a class."""
 
     def __init__(self, store: Any, kind: type) -> None:
         self._store, self._kind = store, kind
@@ -27,14 +24,17 @@ class Entry:
         return posixpath.join(self._folder, default_name(kind) + (number or ""))
 
     def is_missing_but_saved_as(self, other: type) -> bool:
+        """Whether the file lacks this entry, but has a layer of class `other` in its folder."""
         if self._number is None or self._store.has_path(self._path(self._kind)):
             return False
         return self._store.has_path(self._path(other, numbered=False))
 
     def has_saved_siblings(self) -> bool:
+        """Whether the file has any layer of this entry's class in the same folder."""
         return self._store.has_path(self._path(self._kind, numbered=False))
 
     def saved_as(self, other: type) -> Any:
+        """Moves the store to the entry of class `other` with the same number, and returns it."""
         return self._store.get(self._path(other))
 
 
@@ -51,13 +51,6 @@ def restore_number(variable: Any) -> int:
 def running_file_operation() -> Callable[[], bool] | None:
     """Returns a function by which any thread can ask if the calling save or load still runs.
 
-    It returns None unless the caller is inside Keras's saving or loading of a file.
+    The result is None unless the caller is inside Keras's saving or loading of a file.
     """
-    thread = threading.get_ident()
-
-    def frames() -> list[FrameType]:
-        innermost = sys._current_frames().get(thread)
-        return [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
-
-    of_keras = [f for f in frames() if f.f_globals.get("__name__") == saving_lib.__name__]
-    return (lambda: of_keras[-1] in frames()) if of_keras else None
+    return call_stack.running_call_into(saving_lib.__name__)

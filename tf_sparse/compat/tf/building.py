@@ -11,7 +11,7 @@ import tensorflow as tf
 def outside_tracing() -> Iterator[None]:
     """Makes variables eagerly, unseen by a `tf.function`, which would otherwise trace again.
 
-    It suits only variables that nothing earlier in the step reads. A loss scale is not one: until
+    This suits only variables that nothing earlier in the step reads. A loss scale is not one: until
     it exists, Keras's `scale_loss` uses a constant, which only the second trace replaces.
     """
 

@@ -22,7 +22,7 @@ def is_shard(stage: tf.data.Dataset) -> bool:
 
 
 def is_opaque(stage: tf.data.Dataset) -> bool:
-    """Whether only its tensor is known, as for a dataset that a `tf.function` has returned."""
+    """Whether a stage hides its inputs, as does a dataset that a `tf.function` has returned."""
     return isinstance(stage, dataset_ops._VariantDataset)
 
 

@@ -1,4 +1,4 @@
-"""Questions to TensorFlow about the graph that is being traced, and marks on that graph."""
+"""Describes the graph that TensorFlow is tracing, and reaches out of its loops and branches."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -30,7 +30,7 @@ def in_control_flow() -> bool:
 
 
 def enclosing_graphs() -> Iterator[tf.Graph]:
-    """The current graph, those of the loops and branches around it, and last their function's."""
+    """Yields the current graph, those of the loops and branches around it, and the function's."""
     graph = current_graph()
     while graph is not None:
         yield graph
@@ -40,7 +40,7 @@ def enclosing_graphs() -> Iterator[tf.Graph]:
 def directly_in_strategy_run() -> bool:
     """Whether the function being traced has itself called `Strategy.run`, as Keras's steps do.
 
-    It is false in a `tf.function` that the step calls, whose trace may later be used elsewhere.
+    The answer is no in a `tf.function` that the step calls, whose trace may be used elsewhere.
     """
     *_, function = None, *enclosing_graphs()
     if function is None or not function.building_function:
@@ -50,7 +50,7 @@ def directly_in_strategy_run() -> bool:
 
 
 def is_nested_in_current(graph: tf.Graph | None) -> bool:
-    """Whether it is that of a loop, a branch or a function that the current graph has called."""
+    """Whether `graph` is the current one, or a loop, a branch or a function traced inside it."""
     current = current_graph()
     while graph is not None and graph is not current:
         graph = getattr(graph, "outer_graph", None)
@@ -58,7 +58,7 @@ def is_nested_in_current(graph: tf.Graph | None) -> bool:
 
 
 def outside_control_flow() -> AbstractContextManager[object]:
-    """New ops go to the function around the current loops and branches."""
+    """Returns a context in which new ops go to the function around the loops and branches."""
     if not in_control_flow():
         return nullcontext()
     *_, function = enclosing_graphs()
@@ -66,7 +66,7 @@ def outside_control_flow() -> AbstractContextManager[object]:
 
 
 def captured_at_each_level(tensor: tf.Tensor) -> tf.Tensor:
-    """Brings a tensor in from there. The gradient of a branch may reach only one level out."""
+    """Captures an outer tensor level by level, since a branch's gradient sees one level out."""
     for graph in reversed(list(enclosing_graphs())[:-1]):
         tensor = graph.capture(tensor)
     return tensor
@@ -75,8 +75,8 @@ def captured_at_each_level(tensor: tf.Tensor) -> tf.Tensor:
 def allow_calls_in_control_flow() -> None:
     """Lets a loop or a branch call the function being traced, though that has stock collectives.
 
-    Each takes a key that is made when the outermost function is called. TensorFlow passes such
-    values on from function to function, but a loop or a branch would leave them unfed.
+    A collective takes a key that is made when the outermost function is called. TensorFlow passes
+    such values on from function to function, but a branch, as in Keras's loop, leaves them unfed.
     """
     graph = current_graph()
     if graph is None or not graph.building_function:
@@ -88,6 +88,8 @@ def allow_calls_in_control_flow() -> None:
 
 
 class _MadeOutside:
+    """Wraps the closure that makes such a key, so that it runs outside loops and branches."""
+
     def __init__(self, closure: Any) -> None:
         self.closure, self.output_spec = closure, closure.output_spec
 
@@ -97,7 +99,7 @@ class _MadeOutside:
 
 
 def opaque(tensor: tf.Tensor) -> tf.Tensor:
-    """Returns the tensor again, so that TensorFlow can infer neither its value nor its shape."""
+    """Returns a copy of a tensor, of which TensorFlow can infer neither value nor shape."""
     wrapped = tf.raw_ops.OptionalFromValue(components=[tensor])
     return tf.raw_ops.OptionalGetValue(
         optional=wrapped, output_types=[tensor.dtype], output_shapes=[None]

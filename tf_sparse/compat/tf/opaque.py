@@ -14,9 +14,9 @@ _ACCESSES = (
 
 
 class OpaqueVariable(tf.Variable):
-    """Tapes and optimizers take it for the original. To read or write it calls `refuse`.
+    """Passes for `original` with tapes and optimizers, but calls `refuse` on any read or write.
 
-    It is no `ResourceVariable`, because eager ops read those without calling any method.
+    This is no `ResourceVariable`, because eager ops read those without calling any method.
     """
 
     _should_act_as_resource_variable = True

@@ -13,12 +13,12 @@ from tf_sparse.compat.tf import graphs
 
 
 def declare_read_only(op: str) -> None:
-    """Otherwise a `tf.function` runs it even if nothing needs it, and never beside another read."""
+    """Declares that an op only reads variables, so a `tf.function` may prune or overlap it."""
     auto_control_deps_utils.register_read_only_resource_op(op)
 
 
 def hide_variable_behind(handle: tf.Tensor) -> None:
-    """TensorFlow makes no zeros for the missing gradient of a variable whose shape it lacks."""
+    """Erases a handle's record of its variable, so that no zeros are made for its gradient."""
     data = handle_data_util.create_handle_data(tf.TensorShape(None), tf.float32)
     del data.shape_and_type[:]
     with handle.graph._c_graph.get() as graph:
@@ -28,6 +28,7 @@ def hide_variable_behind(handle: tf.Tensor) -> None:
 
 
 def alias_without_gradient(handle: tf.Tensor) -> tf.Tensor:
+    """Returns a second handle of a variable, to which loops and branches give no gradient."""
     alias = tf.raw_ops.Identity(input=handle)
     alias.tf_sparse_alias_of = handle
     hide_variable_behind(alias)
@@ -50,7 +51,7 @@ def _tf_sparse_aliases(op: tf.Operation, reads: MutableSet[Any], writes: object)
 
 
 def new_variable_at_each_run(dtype: tf.DType) -> tf.Tensor:
-    """Returns the handle of a scalar without a value, which is freed with that handle."""
+    """Returns the handle of an unset scalar variable, which each run makes anew and frees."""
 
     # In a function, because `tf.custom_gradient` takes any such op that it sees for a weight.
     @tf.function(autograph=False)

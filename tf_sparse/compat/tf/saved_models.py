@@ -1,4 +1,4 @@
-"""The private parts of `tf.saved_model` that an export needs."""
+"""Wraps the private parts of `tf.saved_model` that an export needs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ class _UnequalPolicy:
 
 @contextmanager
 def separate_traces() -> Iterator[None]:
-    """A `tf.function` that is called in the block is traced anew, and no later call has that trace.
+    """Makes each `tf.function` in the block trace anew, and keeps that trace from later calls.
 
     TensorFlow keeps a function's traces apart by the variable policy of the save that made them.
     """
@@ -41,11 +41,11 @@ def separate_traces() -> Iterator[None]:
 
 
 def new_trackable() -> Any:
-    """Returns an object whose attributes are saved. That of a `tf.Module` cannot be `variables`."""
+    """Returns an object whose attributes are saved, even `variables`, unlike a `tf.Module`'s."""
     return tf.__internal__.tracking.AutoTrackable()
 
 
 def owners_of_captures(function: tf.types.experimental.ConcreteFunction) -> list[Any]:
     """Returns the variables and other resources, such as vocabularies, that a function uses."""
-    references = (getattr(own, "_parent_trackable", None) for own in function.captured_inputs)
-    return [owner for own in references if own and (owner := own()) is not None]
+    references = (getattr(tensor, "_parent_trackable", None) for tensor in function.captured_inputs)
+    return [owner for reference in references if reference and (owner := reference()) is not None]

@@ -1,4 +1,4 @@
-"""The private parts of `tf.distribute` that we need."""
+"""Asks strategies what `tf.distribute` does not make public, and sets their datasets' lengths."""
 
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
@@ -8,16 +8,21 @@ from tf_sparse.compat.call_stack import calling_epoch_iterator
 
 
 def is_default(strategy: tf.distribute.Strategy) -> bool:
-    """Whether it is the one that stands for no strategy."""
+    """Whether a strategy is the one that TensorFlow uses outside any scope."""
     return strategy is distribute_lib._get_default_strategy()
 
 
+def has_several_workers(strategy: tf.distribute.Strategy) -> bool:
+    return strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
+
+
 def abort_collectives(message: str) -> None:
+    """Makes every waiting and later collective of this process raise `DeadlineExceededError`."""
     context.context().abort_collective_ops(tf.errors.DEADLINE_EXCEEDED, message)
 
 
 def cluster_of(strategy: tf.distribute.ParameterServerStrategy) -> tf.train.ClusterSpec:
-    """The strategy's public `cluster_resolver` is None."""
+    """Returns the strategy's cluster. Its public `cluster_resolver` is None."""
     return strategy._cluster_resolver.cluster_spec()
 
 
@@ -31,7 +36,7 @@ def set_length(dataset: tf.distribute.DistributedDataset, batches: int) -> None:
 
 
 def set_length_in_keras_loop(batches: int) -> None:
-    """The same for the data that a Keras loop is distributing, if one is. Negative is unknown."""
+    """Sets the length of the data that a Keras loop is distributing. Negative means unknown."""
     if loop := calling_epoch_iterator():
         loop._num_batches = batches if batches >= 0 else None
         kind = type(loop.data_adapter)  # whose `num_batches` is a property

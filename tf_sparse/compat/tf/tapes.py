@@ -1,4 +1,4 @@
-"""Questions to TensorFlow's gradient tapes, and ways to tell them of a gradient."""
+"""Asks what TensorFlow's gradient tapes are doing, and gives them custom gradients."""
 
 import itertools
 import weakref
@@ -19,17 +19,17 @@ def tape_is_recording() -> bool:
 
 
 def has_tangents(tensors: Sequence[tf.Tensor]) -> bool:
-    """Whether forward-mode differentiation follows any of them."""
+    """Whether forward-mode differentiation follows any of the tensors."""
     return bool(forwardprop_util.pack_tangents(list(tensors)).tangents)
 
 
 def tapes_are_paused() -> bool:
-    """They are while the forward pass of something that will be recomputed runs."""
+    """Whether gradient tapes are paused, as in the forward pass of `tf.recompute_grad`."""
     return pywrap_tfe.TFE_Py_TapeSetIsStopped()
 
 
 def is_at_most_first_order(source: tf.Tensor) -> bool:
-    """Whether no tape records, or just one watches this and can be asked only once."""
+    """Whether no tape records, or just one watches `source` and that one is not persistent."""
     first_order = gradients_util.POSSIBLE_GRADIENT_TYPES_FIRST_ORDER
     return (
         not tape_is_recording() or gradients_util.PossibleTapeGradientTypes([source]) == first_order
@@ -39,14 +39,14 @@ def is_at_most_first_order(source: tf.Tensor) -> bool:
 def record_on_tapes(
     outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], backward: Callable[..., Any]
 ) -> None:
-    """Replaces whatever the tapes knew of where the outputs come from."""
+    """Tells the tapes that `backward` alone takes the outputs' gradients to the inputs."""
     record.record_operation("tf_sparse", list(outputs), list(inputs), backward)
 
 
 def register_while_alive(gradient: Callable[..., Any]) -> str:
     """Registers a gradient function under a new name, for as long as the caller keeps it alive.
 
-    It takes the gradients of the op's outputs. TensorFlow has no public way to unregister one.
+    `gradient` takes the gradients of an op's outputs. TensorFlow has no public way to unregister.
     """
     name, weak = f"TfSparseGradient{next(_gradient_numbers)}", weakref.proxy(gradient)
     tf.RegisterGradient(name)(lambda _, *upstream: weak(*upstream))
