@@ -1,0 +1,46 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tf_sparse.compat.tf.opaque import OpaqueVariable
+
+probes = pytest.mark.probes
+
+
+def refuse():
+    raise PermissionError("refused")
+
+
+@probes("OpaqueVariable")
+def test_tapes_and_optimizers_take_it_for_the_original():
+    original = tf.Variable([3.0])
+    opaque = OpaqueVariable(original, refuse)
+    with tf.GradientTape() as tape:
+        loss = original * original
+    assert tape.gradient(loss, opaque) == 6
+    assert (opaque.shape, opaque.dtype, opaque.name) == ([1], tf.float32, original.name)
+    key = keras.optimizers.SGD()._var_key
+    assert key(opaque) == key(original) != key(tf.Variable([3.0]))
+
+
+@probes("OpaqueVariable")
+@pytest.mark.parametrize(
+    "use",
+    [
+        np.asarray,
+        tf.convert_to_tensor,
+        tf.reduce_sum,
+        lambda variable: variable + 1,
+        lambda variable: tf.gather(variable, [0]),
+        lambda variable: tf.raw_ops.Square(x=variable),
+        lambda variable: variable.assign([1.0]),
+        lambda variable: variable.scatter_add(tf.IndexedSlices([1.0], [0])),
+        lambda variable: tf.function(lambda: tf.square(variable), autograph=False)(),
+    ],
+)
+def test_every_read_and_write_is_refused(use):
+    original = tf.Variable([3.0])
+    with pytest.raises(PermissionError, match="refused"):
+        use(OpaqueVariable(original, refuse))
+    assert original == 3
