@@ -14,7 +14,7 @@ from tf_sparse.tables.fixed.table import Table
 from tf_sparse.tables.keyed.table import DynamicTable
 from tf_sparse.tables.shard_values import ShardValues
 
-_COMPRESSIONS = {kind.__name__: kind for kind in (Float16, Threshold, TopK)}
+_COMPRESSIONS: dict[str, object] = {kind.__name__: kind for kind in (Float16, Threshold, TopK)}
 
 
 class _EarlierTable(Table):
@@ -26,11 +26,27 @@ class _EarlierTable(Table):
         self.__class__ = Table  # type: ignore[assignment]
 
 
+class _EarlierDynamicTable(DynamicTable):
+    """The same for `DynamicTable`, which had every option of a `Table` while it was one."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        dropped = (
+            "input_dim",
+            "partition",
+            "out_of_range",
+            "placement",
+            "track_changes",
+            "weights",
+        )
+        vars(self).update({name: value for name, value in state.items() if name not in dropped})
+        self.__class__ = DynamicTable  # type: ignore[assignment]
+
+
 # What the pickles of earlier releases ask of each module.
 _EARLIER_MODULES: dict[str, dict[str, object]] = {
     "distribute.compression": _COMPRESSIONS,
     "distribute.sharded_array": {"_shard_values": ShardValues},
-    "layers.dynamic_table": {"DynamicTable": DynamicTable},
+    "layers.dynamic_table": {"DynamicTable": _EarlierDynamicTable},
     "layers.table": {"Table": _EarlierTable},
     "storage": {},
     "storage.shard": {"shard_values": ShardValues},

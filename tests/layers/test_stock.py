@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+from helpers import all_rows
 
 import tf_sparse
 
@@ -70,7 +71,7 @@ def test_adams_state_comes_along_or_is_skipped_with_a_warning(tmp_path, amsgrad,
     stock.save_weights(tmp_path / "m.weights.h5")
     ours.load_weights(tmp_path / "m.weights.h5")
     assert any("Keras's own Adam" in str(warning.message) for warning in recwarn) == amsgrad
-    velocity = ours.optimizer.variables[5].all_rows.read()
+    velocity = all_rows(ours.optimizer.variables[5])
     np.testing.assert_array_equal(velocity, 0 if amsgrad else stock.optimizer.variables[3])
 
 

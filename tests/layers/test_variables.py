@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import tf_sparse
 from tf_sparse import DistEmbedding, DistEmbeddingCollection, DynamicEmbedding, SparseSGD, Table
-from tf_sparse.tables import shard as shard_module
+from tf_sparse.tables.fixed.shard import FixedShard
 
 TABLE = np.arange(12, dtype="float32").reshape(6, 2)
 IDS = tf.constant([1, 2], tf.int64)
@@ -243,7 +243,7 @@ def test_a_half_written_table_is_not_saved_until_it_is_replaced(tmp_path, monkey
 
 def test_get_weights_reads_all_shards_between_the_same_two_steps(monkeypatch):
     layer = DistEmbedding(6, 2, weights=TABLE, num_shards=2)
-    after_each(monkeypatch, shard_module.Shard, "numpy", lambda: step(layer, SparseSGD(1.0)))
+    after_each(monkeypatch, FixedShard, "numpy", lambda: step(layer, SparseSGD(1.0)))
     np.testing.assert_array_equal(layer.get_weights(), [TABLE[::2], TABLE[1::2]])
 
 

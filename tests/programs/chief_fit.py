@@ -15,6 +15,7 @@ import row_cases
 import tensorflow as tf
 import twins
 import two_towers
+from helpers import all_rows
 
 import tf_sparse
 from tf_sparse.distribute import ParameterServerTrainer
@@ -209,7 +210,7 @@ def test_rows_and_model_checkpoint(cluster, tmp_path):
     tf_sparse.load_checkpoint(twin, keeper.latest)
     assert int(twin.optimizer.iterations) == 10
     twins.assert_alike(*(row_cases.exercise(own, train=lambda _: None) for own in (model, twin)), 0)
-    twins.assert_alike(*([own.optimizer.variables[2].all_rows.read()] for own in (model, twin)), 0)
+    twins.assert_alike(*([all_rows(m.optimizer.variables[2])] for m in (model, twin)), 0)
 
 
 def test_a_custom_steps_own_logs_and_a_list_of_inputs(cluster):

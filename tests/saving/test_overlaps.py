@@ -14,7 +14,7 @@ import tensorflow as tf
 import tf_sparse
 from tf_sparse import load_checkpoint, save_checkpoint
 from tf_sparse.saving import files, folder, manifest
-from tf_sparse.tables.span import RowSpan
+from tf_sparse.tables.fixed.span import FixedSpan
 
 
 def step(model, keys):
@@ -126,7 +126,7 @@ def test_a_stack_is_whole_once_each_half_loaded_table_is_loaded(tmp_path, monkey
         lambda: model.load_weights(tmp_path / "all.weights.h5"),
     ):
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            before_call(patch, RowSpan, "write_rows", 1, lambda: 1 / 0)
+            before_call(patch, FixedSpan, "write_rows", 1, lambda: 1 / 0)
             load_checkpoint(model, tmp_path / "ab", skip_mismatch=True)
         load_checkpoint(model, tmp_path / "a", skip_mismatch=True)
         with pytest.raises(ValueError, match="half written"):

@@ -87,6 +87,11 @@ def fit(model, epochs=2, data=None, **options):
     )
 
 
+def all_rows(shard):
+    """Returns the whole of the storage that a shard belongs to, in order of id."""
+    return np.concatenate([span.read(range(span.shape[0])) for span in shard.storage.spans()])
+
+
 def whole_weights(model):
     return [model.get_layer("table").get_table(), *model.get_layer("head").get_weights()]
 
@@ -165,7 +170,7 @@ def collection_for_formats():
 def collection_contents(model):
     """The tables, and then the optimizer's state for each stack."""
     tables = map(model.get_layer("tables").get_table, ("a", "b", "half"))
-    state = {id(shard.storage): shard.all_rows.read() for shard in model.optimizer.variables[2:]}
+    state = {id(shard.storage): all_rows(shard) for shard in model.optimizer.variables[2:]}
     return [array.astype("float32") for array in (*tables, *state.values())]
 
 

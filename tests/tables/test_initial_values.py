@@ -3,7 +3,7 @@ import pytest
 from keras import initializers
 
 from tf_sparse import DistEmbedding
-from tf_sparse.tables import initial_values
+from tf_sparse.tables.fixed import initializer as initializers_module
 
 SHAPE = (9001, 70)  # three blocks, the last one partial
 RANDOM = [
@@ -50,6 +50,6 @@ def test_other_initializers_give_what_keras_gives(initializer):
 
 
 def test_whole_table_initializer_warns_when_large(monkeypatch):
-    monkeypatch.setattr(initial_values, "_LARGE_BYTES", 100)
+    monkeypatch.setattr(initializers_module, "_LARGE_BYTES", 100)
     with pytest.warns(UserWarning, match="once on the whole table"):
         table(lambda shape, dtype: np.ones(shape), (9, 4))

@@ -3,6 +3,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tf_sparse.tables.layout import Layout, Section
 from tf_sparse.tables.partition import Partition, overlap
 
 
@@ -22,7 +23,9 @@ def test_every_row_has_one_place_and_all_views_agree(partition, start, length, s
     held = [list(partition.rows_of(shard)) for shard in range(partition.shards)]
     everything = list(range(partition.rows))
     assert sorted(row for rows in held for row in rows) == everything
-    shards, numbers = map(np.array, partition.locate(tf.range(partition.rows, dtype=tf.int64)))
+    shards, numbers = map(
+        np.array, Layout([Section(partition)]).locate(tf.range(partition.rows, dtype=tf.int64))
+    )
     assert [
         held[shard][number] for shard, number in zip(shards, numbers, strict=True)
     ] == everything

@@ -5,7 +5,9 @@ import tensorflow as tf
 
 from tf_sparse.tables.layout import Layout
 from tf_sparse.tables.partition import Partition
-from tf_sparse.tables.planner import SHARDINGS, Demand, Plan, section_of
+from tf_sparse.tables.planner import Demand, Plan, section_of
+
+SHARDINGS = ["auto", "replicated", "whole", "rows"]
 
 
 def plan_of(rows, devices, shardings=None, scheme="mod"):

@@ -40,7 +40,7 @@ class SavingCallback(keras.callbacks.Callback):
 
     @property
     def _processes(self) -> Processes:
-        return transport_of(self.model).processes
+        return transport_of(self.model).topology.processes
 
     @property
     def _verbose(self) -> bool:

@@ -103,5 +103,5 @@ def get(compression: object) -> Compression | None:
     return compression
 
 
-def keeps_remainders(compression: Compression | None) -> bool:
+def keeps_residuals(compression: Compression | None) -> bool:
     return isinstance(compression, Sparsifier) and bool(compression.error_feedback)

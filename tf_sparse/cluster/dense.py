@@ -21,14 +21,14 @@ class Share(NamedTuple):
 
     variable: tf.Variable | None  # None for a matrix that is no variable's, and never compressed
     gradients: Copies
-    remainders: Copies  # variables, or none at all
+    residuals: Copies  # variables, or none at all
 
 
 class Summed(NamedTuple):
     """One variable's gradient over all replicas, on each of this process's."""
 
     gradients: Copies
-    remainders: Copies = ()  # what they should hold once the step has passed its checks
+    residuals: Copies = ()  # what they should hold once the step has passed its checks
 
 
 def sum_over_replicas(
@@ -120,16 +120,16 @@ def _sum_chosen(
         raise ValueError(f"Sparsified weights may have {tf.int32.max} entries in all, not {end}.")
 
     def choose(
-        gradients: list[tf.Tensor], remainders: list[tf.Variable]
+        gradients: list[tf.Tensor], residuals: list[tf.Variable]
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         indices, values, left = [], [], []
         for i, gradient in enumerate(gradients):
             total = tf.reshape(gradient, shapes[i])
-            total = tf.reshape(total + remainders[i] if remainders else total, [-1])
+            total = tf.reshape(total + residuals[i] if residuals else total, [-1])
             chosen = sparsifier.choose(tf.abs(total), loss_scale)
             indices.append(chosen + starts[i])
             values.append(tf.gather(total, chosen))
-            if remainders:
+            if residuals:
                 finite = tf.where(tf.math.is_finite(total), total, 0)
                 rest = tf.tensor_scatter_nd_update(
                     finite, chosen[:, None], tf.zeros_like(values[i])
@@ -148,8 +148,8 @@ def _sum_chosen(
             for own, shape in zip(tf.split(total, sizes), shapes, strict=True)
         ]
 
-    gradients, remainders = [s.gradients for s in shares], [s.remainders for s in shares]
-    sent, left = zip(*_on_each_replica(replicas, choose, gradients, remainders), strict=True)
+    gradients, residuals = [s.gradients for s in shares], [s.residuals for s in shares]
+    sent, left = zip(*_on_each_replica(replicas, choose, gradients, residuals), strict=True)
     # A row of padding adds 0 to the first entry.
     everyones = replicas.processes.gather_matrices(sent, same_size=isinstance(sparsifier, TopK))
     sums = _on_each_replica(replicas, add_up)

@@ -1,12 +1,13 @@
 """Which process and device holds each shard."""
 
-import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
 import tensorflow as tf
+
+from tf_sparse.ops.host import placed
 
 T = TypeVar("T")
 
@@ -26,6 +27,7 @@ class DeviceMap:
     # Whether the model's other variables belong to a strategy. Stock code that relies on that
     # cannot handle the shards, which are plain variables.
     beside_distributed_variables: bool = False
+    are_remote: bool = False  # whether they are servers, whose steps run on other machines
 
     @property
     def holder_count(self) -> int:
@@ -39,7 +41,7 @@ class DeviceMap:
         return shard % self.holder_count // len(self.devices)
 
     def local_shards(self, shard_count: int) -> list[int]:
-        """Across processes, each device gets at least one, if need be an empty one past the end."""
+        """Returns this process's shards. Across processes each device has one, even if empty."""
         count = max(shard_count, self.holder_count) if self.spans_processes else shard_count
         return [shard for shard in range(count) if self.process_of(shard) == self.process]
 
@@ -47,12 +49,7 @@ class DeviceMap:
         return self.devices[shard % len(self.devices)]
 
     def note_allocation(self, variable: tf.Variable) -> None:
-        """Is told of each new shard, before anything is written to it."""
-
-
-def placed(device: str | None) -> contextlib.AbstractContextManager[None]:
-    """`tf.device`, except that None leaves the caller's choice in force."""
-    return tf.device(device) if device else contextlib.nullcontext()
+        """Lets a subclass keep track of a new shard, before anything is written to it."""
 
 
 def create_plainly(make: Callable[[], T], device: str | None) -> T:

@@ -1,12 +1,18 @@
 """What the processes of a job do together. A lone process does each of these by itself."""
 
 import contextlib
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import tensorflow as tf
 
 T = TypeVar("T")
+
+
+def digest(value: object) -> int:
+    """Returns a number below 2^31 that stands for the value, and is the same in every process."""
+    return zlib.crc32(repr(value).encode()) >> 1
 
 
 class Processes:
@@ -48,6 +54,10 @@ class Processes:
     def number_for_stack(self) -> int:
         """Returns a number that tells one stack's messages from another's."""
         return 0
+
+    def first_difference(self, descriptions: Sequence[str]) -> list[str] | None:
+        """Returns each process's entry at the first place where their lists differ, if they do."""
+        return None
 
     def wait_for_all(self) -> None:
         """Unlike `together`, this has a time limit for a process that never comes."""

@@ -13,12 +13,6 @@ _OUT_OF_STEP = (
     "same order, from one thread at a time. A loop or a branch around a lookup must therefore go "
     "the same way on all of them."
 )
-_OTHER_GRADIENTS = (
-    "The workers are at the same lookup, but would go on to apply the gradients of different ones. "
-    "Every worker must differentiate the same lookups and apply their gradients in the same way, "
-    "all eagerly or all in a tf.function. To leave a lookup out on one worker, multiply its part "
-    "of the loss by zero there."
-)
 # Headers of one width meet in one collective, even if the workers are out of step.
 _HEADER_WIDTH = 32
 
@@ -89,12 +83,10 @@ def agree(
     destinations: Sequence[tf.Tensor],
     conditions: Sequence[checks.Check],
     subject: int,
-    announced: int | tf.Tensor = 0,
 ) -> list[Route]:
     """Returns a route for each vector of its items' workers, after one collective.
 
-    Every worker raises if any one's `conditions` fail, or if they differ in their `subject` or in
-    the later use of the routes that they have `announced`.
+    Every worker raises if any one's `conditions` fail, or if they differ in their `subject`.
     """
     count, size = collectives.count, len(destinations)
     positions = [tf.dynamic_partition(tf.range(tf.size(own)), own, count) for own in destinations]
@@ -102,26 +94,25 @@ def agree(
         [[0 if i == worker else tf.size(own[i]) for own in positions] for i in range(count)]
     )
     failed = tf.cast(~checks.all_hold(conditions), tf.int32)
-    unused = [0] * (-(2 * size + 3) % _HEADER_WIDTH)
-    common = tf.concat([[failed, subject, announced, *unused], tf.reduce_max(sent, 0)], 0)
+    unused = [0] * (-(2 * size + 2) % _HEADER_WIDTH)
+    common = tf.concat([[failed, subject, *unused], tf.reduce_max(sent, 0)], 0)
     header = tf.cast(tf.concat([tf.tile(common[None], [count, 1]), sent], 1), tf.int64)
     header = tf.cast(collectives.all_to_all(header[:, None])[:, 0], tf.int32)
-    failures, subjects, announcements = header[:, 0], header[:, 1], header[:, 2]
+    failures, subjects = header[:, 0], header[:, 1]
 
-    def complaint() -> list[checks.Part]:
+    def message() -> list[checks.Part]:
         culprit = tf.argmax(failures)
-        # A graph words every complaint once any check fails, but an eager worker only that one's.
+        # A graph words every message once any check fails, but an eager worker only that one's.
         text = tf.cond(
             failures[culprit] > 0,
-            lambda: collectives.all_texts(checks.first_complaint(conditions))[culprit],
+            lambda: collectives.all_texts(checks.first_message(conditions))[culprit],
             lambda: tf.constant(""),
         )
         return [text, " (On worker ", culprit, ".)"]
 
     agreed = [
-        checks.Check(tf.reduce_max(failures) < 1, complaint),
+        checks.Check(tf.reduce_max(failures) < 1, message),
         checks.Check(tf.reduce_all(tf.equal(subjects, subject)), lambda: [_OUT_OF_STEP]),
-        checks.Check(tf.reduce_all(tf.equal(announcements, announced)), lambda: [_OTHER_GRADIENTS]),
     ]
     with tf.control_dependencies(checks.enforce(agreed)):
         columns = tf.unstack(header[:, -2 * size :], axis=1)

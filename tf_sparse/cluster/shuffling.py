@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from tf_sparse.cluster.announcement import digest
-from tf_sparse.cluster.processes import Processes
+from tf_sparse.cluster.processes import Processes, digest
 from tf_sparse.compat.tf import datasets
 
 # The two seeds of a shuffle. Zeros stand for no seed, and None for one that is computed.

@@ -1,10 +1,11 @@
-"""Half precision on the way between replicas or servers."""
+"""The forms in which rows and ids travel between replicas or servers."""
 
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from tf_sparse import arguments
+from tf_sparse.compat.tf.graphs import opaque
 
 _BIAS, _MANTISSA_BITS = 127, 23  # of float32
 _PEAK_EXPONENT = 14  # float16 ends just short of 2^16
@@ -21,6 +22,20 @@ def float16_exponent(peak: tf.Tensor) -> tf.Tensor:
 
 def power_of_two(exponent: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return tf.cast(tf.bitcast((exponent + _BIAS) * 2**_MANTISSA_BITS, tf.float32), dtype)
+
+
+def to_words(ids: tf.Tensor) -> tf.Tensor:
+    """Returns a row of int64 for each id: one, or two for the 16 bytes of a complex128."""
+    ids = tf.ensure_shape(ids, [None])
+    return ids[:, None] if ids.dtype == tf.int64 else tf.bitcast(ids, tf.int64)
+
+
+def from_words(matrix: tf.Tensor) -> tf.Tensor:
+    """Returns the ids that `to_words` made the matrix from."""
+    if matrix.shape[1] == 1:
+        return tf.reshape(matrix, [-1])
+    # Read as floats, small integers are denormal. An optimizer of constants takes those for zeros.
+    return tf.bitcast(tf.ensure_shape(opaque(matrix), [None, 2]), tf.complex128)
 
 
 class Wire(NamedTuple):

@@ -82,8 +82,6 @@ class Workers(Processes):
         return next(self._stack_numbers)
 
     def first_difference(self, descriptions: Sequence[str]) -> list[str] | None:
-        """Returns each worker's entry at the first place where their lists differ, if they do."""
-
         def digest(entries: Sequence[str]) -> str:
             return hashlib.sha256(repr(entries).encode()).hexdigest()
 

@@ -136,7 +136,7 @@ def function_that_picks_rows() -> str | None:
         if _module(frame).startswith(_FRAMEWORKS):
             if _PICKING_WORDS.intersection(frame.f_code.co_name.split("_")):
                 name = frame.f_code.co_name.removesuffix("_v2")
-        elif not _module(frame).startswith("tf_sparse."):
+        elif not _module(frame).startswith(("tf_sparse.", "optree.")):  # which Keras maps with
             break
     return name
 

@@ -17,8 +17,8 @@ from tf_sparse.compat.keras import keras_loops
 from tf_sparse.compat.keras.idle_replicas import Averaged
 from tf_sparse.compat.keras.models import all_layers
 from tf_sparse.compat.tf import strategies
+from tf_sparse.compat.tf.strategies import has_several_workers
 from tf_sparse.layers.base import TableLayer
-from tf_sparse.transport.multi_worker import has_several_workers
 
 
 class MultiWorkerMirroredStrategy(

@@ -13,25 +13,19 @@ from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike
 from tf_sparse.layers import rows as rows_of
-from tf_sparse.layers.base import Input, TableLayer
+from tf_sparse.layers.base import TableLayer
 from tf_sparse.layers.feature import Feature, as_config, options_for
-from tf_sparse.layers.mask_zero import makes_mask, mask_of
 from tf_sparse.layers.table_set import Stacking
 from tf_sparse.ops.checks import FeatureName
 from tf_sparse.step.inputs import features as forms
-from tf_sparse.step.inputs import ids as id_rules
 from tf_sparse.step.inputs.features import AnyTensor
-from tf_sparse.step.options.constraints import acts_on_each_row
 from tf_sparse.tables import keras_store
-from tf_sparse.tables.fixed.table import Table
-from tf_sparse.tables.keyed.table import DynamicTable, partition_of
 from tf_sparse.tables.layout import Section
 from tf_sparse.tables.planner import MAX_REPLICATED_ROWS, Demand, Plan, section_of
+from tf_sparse.tables.table import TableOptions
 
-# Their penalty on several tables' rows is the sum of those on each table's.
-_ADDITIVE = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2, type(None))
+# Tables share a stack only if they agree in these, and in their kind, width and dtype.
 _SHARED_OPTIONS = (
-    "placement",
     "embeddings_regularizer",
     "embeddings_constraint",
     "learning_rate_scale",
@@ -49,6 +43,7 @@ _NOTICEABLE_BYTES = 1 << 20
 class DistEmbeddingCollection(TableLayer):
     """Looks up a dict of features in many tables, with the same few ops however many there are.
 
+    >>> from tf_sparse import Table
     >>> collection = DistEmbeddingCollection(
     ...     tables={"users": Table(1000, 8), "items": Table(5000, 8, combiner="mean")},
     ...     features={"user": "users", "item": "items", "history": "items"},
@@ -68,7 +63,7 @@ class DistEmbeddingCollection(TableLayer):
     Args:
         tables: A dict from names to `Table`s and `DynamicTable`s.
         features: A dict from the name of each feature to that of its table, or to a `Feature`. By
-            default each table has one feature of its own name.
+            default each table has one feature of the same name.
         wire_dtype: As in `DistEmbedding`, for all the tables.
         **kwargs: The arguments of `keras.Layer`.
     """
@@ -77,18 +72,16 @@ class DistEmbeddingCollection(TableLayer):
 
     def __init__(
         self,
-        tables: Mapping[str, Table],
+        tables: Mapping[str, TableOptions],
         features: Mapping[str, str | Feature] | None = None,
         *,
         wire_dtype: DTypeLike = None,
         **kwargs: Any,
     ) -> None:
-        _check_dict("tables", tables, Table, "tf_sparse.Table")
+        _check_dict("tables", tables, TableOptions, "tf_sparse.Table")
         features = {name: name for name in tables} if features is None else features
         _check_dict("features", features, str | Feature, "the name of a table, or a Feature")
-        known = {
-            name: Feature(own) if isinstance(own, str) else own for name, own in features.items()
-        }
+        known = {name: Feature(f) if isinstance(f, str) else f for name, f in features.items()}
         for name, feature in known.items():
             if feature.table not in tables:
                 raise ValueError(
@@ -97,40 +90,41 @@ class DistEmbeddingCollection(TableLayer):
                 )
         super().__init__(tables, wire_dtype, **kwargs)
         object.__setattr__(self, "_features", known)  # untracked, as it holds no weight
-        self.supports_masking = any(makes_mask(self._table_of(name)) for name in known)
+        self.supports_masking = any(self._table_of(name).makes_mask for name in known)
 
     @property
     def plan(self) -> Plan:
         """Each table's `sharding` and `devices`. It can be read before any memory is taken."""
         tables = self._tables
-        holders = {place: tables.devices_for(place).holder_count for place in ("auto", "host")}
+        holders = {place: tables.holder_count(place) for place in ("auto", "host")}
         demands = {}
-        for name, table in self._tables.options.items():
-            rows = partition_of(table, holders[table.placement])
+        for name, table in tables.options.items():
+            rows, on_host = (
+                table.partition_over(holders[table.placement]),
+                table.placement == "host",
+            )
             sizes = table.output_dim, tables.dtype_of(table).size
-            on_host, fixed = table.placement == "host", not isinstance(table, DynamicTable)
-            demands[name] = Demand(table.sharding, rows, *sizes, on_host, may_be_copied=fixed)
-        copies = tables.transport.allows_replicated_tables
+            demands[name] = Demand(table.sharding, rows, *sizes, on_host, table.may_be_copied)
+        # A copy on another parameter server would be no nearer to a worker.
+        copies = not tables.transport.topology.has_servers
         return Plan(demands, holders["auto"], holders["host"], copies)
 
     def _stacking(self) -> Stacking:
-        """Neither the stacks nor the order within them depend on the plan, so files do not."""
+        """Groups the tables into stacks, in a way that no plan changes, so that files do not."""
         plan = self.plan
         stacks: dict[Hashable, dict[str, Section]] = defaultdict(dict)
         for name in plan:
             table = self._tables.options[name]
-            regularizer, constraint = table.embeddings_regularizer, table.embeddings_constraint
-            alone = type(regularizer) not in _ADDITIVE or not acts_on_each_row(constraint)
-            dynamic = isinstance(table, DynamicTable)
-            alone |= dynamic and regularizer is not None  # whose penalty takes plain keys
-            config = Table.get_config(table)
-            options = repr([dynamic, *(config[option] for option in _SHARED_OPTIONS)])
-            key = name if alone else (table.output_dim, self._tables.dtype_of(table), options)
+            config = TableOptions.get_config(table)
+            shared = repr([table.placement, *(config[option] for option in _SHARED_OPTIONS)])
+            likeness = table.storage_class, table.output_dim, self._tables.dtype_of(table), shared
+            key = likeness if table.may_share_a_stack else name
             stacks[key][name] = section_of(plan, name)
             _warn_if_large_and_replicated(name, table, plan)
         return {f"embeddings{index}": stack for index, stack in enumerate(stacks.values())}
 
     def _known(self, table: str) -> str:
+        """Returns the name again, and raises if no table has it."""
         if table not in self._tables.options:
             raise ValueError(
                 f"Layer '{self.name}' has no table {table!r}, but only "
@@ -140,11 +134,11 @@ class DistEmbeddingCollection(TableLayer):
 
     def get_table(self, name: str) -> np.ndarray:
         """Returns a copy of one whole table, in id order. Every worker must call this."""
-        return self._read(self._known(name))
+        return self._get_table(self._known(name))
 
     def set_table(self, name: str, array: ArrayLike) -> None:
         """Overwrites one whole table with an `(input_dim, output_dim)` array in id order."""
-        self._write(self._known(name), array, f"Table '{name}'")
+        self._set_table(self._known(name), array, f"Table '{name}'")
 
     def get_rows(self, name: str, ids: ArrayLike) -> np.ndarray:
         """`DistEmbedding.get_rows`, for the table of this name."""
@@ -160,20 +154,23 @@ class DistEmbeddingCollection(TableLayer):
 
     def keys(self, name: str) -> np.ndarray:
         """`DynamicEmbedding.keys`, for the table of this name."""
-        return rows_of.keys(self._built_tables(), self._known(name))
+        return rows_of.list_ids(self._built_tables(), self._known(name))
 
     def stats(self, name: str) -> dict[str, int]:
         """`DynamicEmbedding.stats`, for the table of this name."""
-        return rows_of.stats(self._built_tables(), self._known(name))
+        return rows_of.statistics(self._built_tables(), self._known(name))
 
-    def _table_of(self, feature: str) -> Table:
-        own = self._features[feature]
-        return options_for(own, self._tables.options[own.table])
+    def _table_of(self, feature: str) -> TableOptions:
+        """Returns the options of a feature's table, with the feature's combiner."""
+        known = self._features[feature]
+        return options_for(known, self._tables.options[known.table])
 
     def _given(self, features: Mapping[str, Any]) -> list[str]:
+        """Returns the names of the features that a call has, in the collection's order."""
         return [name for name in self._features if features.get(name) is not None]
 
     def _check_names(self, features: Any, weights: Any) -> None:
+        """Raises unless a call's arguments are dicts of known features."""
         known = self._features
         for argument, given in (
             ("features", features),
@@ -198,14 +195,13 @@ class DistEmbeddingCollection(TableLayer):
     def __call__(self, features: Any, weights: Any = None, **kwargs: Any) -> Any:
         self._check_names(features, weights)
         ids = {
-            name: id_rules.as_tensor(own, FeatureName(name), self._table_of(name))
-            for name, own in features.items()
-            if own is not None
+            name: forms.as_ids(given, FeatureName(name), self._table_of(name))
+            for name, given in features.items()
+            if given is not None
         }
         if weights:
             kwargs["weights"] = {
-                name: forms.weights_as_tensor(own, FeatureName(name))
-                for name, own in weights.items()
+                name: forms.as_weights(given, FeatureName(name)) for name, given in weights.items()
             }
         return super().__call__(ids, **kwargs)
 
@@ -218,24 +214,19 @@ class DistEmbeddingCollection(TableLayer):
     ) -> dict[str, AnyTensor]:
         # In the order of the stacked rows, so that the update can sort each table's ids apart.
         in_order = sorted((self._features[name].table, name) for name in self._given(features))
-        inputs = [
-            Input(
-                FeatureName(name),
-                table,
-                self._table_of(name),
-                features[name],
-                (weights or {}).get(name),
-            )
+        weights = weights or {}
+        given = [
+            (FeatureName(name), table, self._table_of(name), features[name], weights.get(name))
             for table, name in in_order
         ]
-        outputs = self._look_up(inputs, training)
+        outputs = self._look_up(given, training)
         return {name: outputs[name] for name in self._given(features)}
 
     def compute_mask(
         self, features: Mapping[str, AnyTensor], previous_mask: object = None
     ) -> dict[str, AnyTensor | None]:
         return {
-            name: mask_of(features[name], self._table_of(name)) for name in self._given(features)
+            name: self._table_of(name).mask_of(features[name]) for name in self._given(features)
         }
 
     def compute_output_shape(self, input_shape: Mapping[str, Any]) -> dict[str, Any]:
@@ -259,44 +250,43 @@ class DistEmbeddingCollection(TableLayer):
             for name in self._given(features)
         }
 
-    def _stored(self) -> keras_store.Holders:
-        return {_store_key(name): self._span(name) for name in self._tables.options}
+    def _entries(self) -> list[keras_store.Entries]:
+        """Returns how a Keras file holds each table, which is by its name."""
+        tables = self._built_tables()
+        return [tables.find(name)[1].entries(_store_key(name)) for name in tables.options]
 
     def save_own_variables(self, store: keras_store.Store) -> None:
         if self._tables.stacks:
-            keras_store.save(self._stored(), store)
+            keras_store.save(self._entries(), store)
 
     def load_own_variables(self, store: keras_store.Store) -> None:
         if not len(store.keys()) and not self.built:
             return
-        if set(store.keys()) != (expected := keras_store.entry_names(self._stored())):
+        if not keras_store.are_in(entries := self._entries(), store):
             raise ValueError(
-                f"Layer '{self.name}' has {sorted(expected)}, but the file has "
-                f"{sorted(store.keys())} for it." + ("" if len(store.keys()) else _IF_SHARED)
+                f"Layer '{self.name}' has {sorted(keras_store.names_of(entries))}, but the file "
+                f"has {sorted(store.keys())} for it." + ("" if len(store.keys()) else _IF_SHARED)
             )
-        keras_store.load(self._stored(), store)
+        keras_store.load(entries, store)
 
     def get_config(self) -> dict[str, Any]:
         # Lists of pairs, because Keras reads a meaning into some keys of a dict.
         return {
             **super().get_config(),
             "tables": [[name, table.get_config()] for name, table in self._tables.options.items()],
-            "features": [[name, *as_config(own)] for name, own in self._features.items()],
+            "features": [[name, *as_config(f)] for name, f in self._features.items()],
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "DistEmbeddingCollection":
-        tables = {
-            name: (DynamicTable if "capacity" in own else Table).from_config(own)
-            for name, own in config["tables"]
-        }
-        features = {name: Feature(*own) for name, *own in config["features"]}
+        tables = {name: TableOptions.from_config(options) for name, options in config["tables"]}
+        features = {name: Feature(*arguments) for name, *arguments in config["features"]}
         return cls(**{**config, "tables": tables, "features": features})
 
 
-def _warn_if_large_and_replicated(name: str, table: Table, plan: Plan) -> None:
+def _warn_if_large_and_replicated(name: str, table: TableOptions, plan: Plan) -> None:
     size = max(plan[name].bytes_by_device)
-    is_large = table.input_dim > MAX_REPLICATED_ROWS and size >= _NOTICEABLE_BYTES
+    is_large = table.size > MAX_REPLICATED_ROWS and size >= _NOTICEABLE_BYTES
     if is_large and section_of(plan, name).copies > 1:
         warnings.warn(
             f"Table '{name}' is replicated, so every step sums a gradient for the whole table "
@@ -307,11 +297,12 @@ def _warn_if_large_and_replicated(name: str, table: Table, plan: Plan) -> None:
 
 
 def _store_key(table: str) -> str:
-    """HDF5 would take a slash for a folder."""
+    """Returns a table's name in a Keras file, escaped because HDF5 takes a slash for a folder."""
     return "table " + table.replace("%", "%25").replace("/", "%2F")
 
 
 def _check_dict(argument: str, value: object, kind: type | UnionType, expected: str) -> None:
+    """Raises unless the value is a dict that maps some names to things of this kind."""
     if not isinstance(value, Mapping) or not value:
         raise ValueError(f"`{argument}` must be a dict that is not empty. Received: {value!r}")
     for name, entry in value.items():

@@ -8,9 +8,8 @@ import tensorflow as tf
 
 from tf_sparse.arguments import DTypeLike, Identifier
 from tf_sparse.layers import rows as rows_of
-from tf_sparse.layers.base import Input
 from tf_sparse.layers.single import TABLE, SingleTableLayer
-from tf_sparse.step.inputs.features import AnyTensor
+from tf_sparse.step.inputs.features import AnyTensor, as_ids, as_weights
 from tf_sparse.tables.keyed.table import DynamicTable
 
 # Options of `DistEmbedding`, and why they have no place here.
@@ -102,29 +101,30 @@ class DynamicEmbedding(SingleTableLayer):
         super().__init__(table, wire_dtype, **kwargs)
 
     @tf.autograph.experimental.do_not_convert
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:
         if kwargs.pop("reverse", False):
             raise ValueError(
                 f"'{self.name}' is a dynamic table, whose rows have no order, so it cannot give "
                 "logits with `reverse=True`. Look up the candidates' keys, and multiply."
             )
-        return super().__call__(*args, **kwargs)
+        if weights is not None:
+            kwargs["weights"] = as_weights(weights, self.name)
+        return super().__call__(as_ids(inputs, self.name, self._table), **kwargs)
 
     def keys(self) -> np.ndarray:
         """Returns the held keys as int64, in ascending order. Every worker must call this."""
-        return rows_of.keys(self._built_tables(), TABLE)
+        return rows_of.list_ids(self._built_tables(), TABLE)
 
     def stats(self) -> dict[str, int]:
         """Returns how many keys are `held` and `waiting`. Every worker must call this.
 
         It also has how many were ever `admitted`, `expired` and `evicted`.
         """
-        return rows_of.stats(self._built_tables(), TABLE)
+        return rows_of.statistics(self._built_tables(), TABLE)
 
     @tf.autograph.experimental.do_not_convert
     def call(
         self, inputs: AnyTensor, weights: AnyTensor | None = None, training: bool | None = None
     ) -> AnyTensor:
-        return self._look_up([Input(self.name, TABLE, self._table, inputs, weights)], training)[
-            self.name
-        ]
+        given = self.name, TABLE, self._table, inputs, weights
+        return self._look_up([given], training)[self.name]

@@ -11,15 +11,19 @@ from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike, Identifier
 from tf_sparse.compat.keras import masks
-from tf_sparse.layers import served, stock, tied
-from tf_sparse.layers.base import Input
+from tf_sparse.layers import served, stock
 from tf_sparse.layers.feature import Feature, options_for
 from tf_sparse.layers.single import TABLE, SingleTableLayer
-from tf_sparse.step.inputs.features import AnyTensor
+from tf_sparse.step.gradient import note_uncounted
+from tf_sparse.step.inputs.features import AnyTensor, as_ids, as_weights
 from tf_sparse.tables import keras_store
 from tf_sparse.tables.fixed.table import Table
 
-# Keras asks for the mask without the call's other arguments.
+_TIED = (
+    "'{}' is called with `reverse=True`, so its gradient has no number of occurrences for "
+    'duplicates="mean" to divide by. Use duplicates="sum".'
+)
+# Whether the running call has `reverse=True`. Keras asks for the mask without the arguments.
 _reversing = contextvars.ContextVar("reversing", default=False)
 
 
@@ -142,20 +146,22 @@ class DistEmbedding(SingleTableLayer):
 
         A bfloat16 table gives float32.
         """
-        return self._read(TABLE)
+        return self._get_table(TABLE)
 
     def set_table(self, array: ArrayLike) -> None:
         """Overwrites the whole table with an `(input_dim, output_dim)` array in id order."""
-        self._write(TABLE, array, f"Layer '{self.name}'")
+        self._set_table(TABLE, array, f"Layer '{self.name}'")
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:
         if kwargs.get("reverse") and "mask" not in kwargs:
             mask = masks.dropped_mask(inputs)
             kwargs |= {} if mask is None else {"mask": mask}
+        if weights is not None:
+            kwargs["weights"] = as_weights(weights, self.name)
         token = _reversing.set(bool(kwargs.get("reverse")))
         try:
-            return super().__call__(inputs, weights, **kwargs)
+            return super().__call__(as_ids(inputs, self.name, self._table), **kwargs)
         finally:
             _reversing.reset(token)
 
@@ -168,27 +174,29 @@ class DistEmbedding(SingleTableLayer):
         mask: AnyTensor | None = None,
     ) -> AnyTensor:
         if not reverse:
-            return self._look_up([Input(self.name, TABLE, self._table, inputs, weights)])[self.name]
+            return self._look_up([(self.name, TABLE, self._table, inputs, weights)])[self.name]
         self._check_hidden(inputs, weights)
         return tf.ragged.map_flat_values(self._logits, inputs)
 
     def _logits(self, hidden: tf.Tensor) -> tf.Tensor:
+        """Returns the product of each vector in `hidden` with each row of the table."""
         tables, hidden = self._built_tables(), tf.cast(hidden, self.compute_dtype)
         if server := served.current():
             return server.logits(self.name, tables, TABLE, hidden)
         # As a lookup of every id, this works for any sharding, dtype and strategy.
         unpooled = options_for(Feature(TABLE, None), self._table)
-        every_id = Input(self.name, TABLE, unpooled, tf.range(self.input_dim, dtype=tf.int64), None)
+        every_id = self.name, TABLE, unpooled, tf.range(self.input_dim, dtype=tf.int64), None
         rows = self._look_up([every_id])[self.name]
         rows.set_shape([self.input_dim, self.output_dim])
-        return tied.logits(hidden, tied.noting_gradient(rows, tables.stacks[0]))
-
-    def _begin_forward_pass(self) -> None:
-        super()._begin_forward_pass()
-        for stack in self._tables.stacks:
-            tied.forget_earlier_gradient(stack)
+        rows = note_uncounted(rows, tables.stacks[0], _TIED.format(tables.stacks[0].storage.path))
+        # The gradient of a batched product would hold a table for each element of the batch.
+        product = tf.matmul(tf.reshape(hidden, [-1, self.output_dim]), rows, transpose_b=True)
+        logits = tf.reshape(product, tf.concat([tf.shape(hidden)[:-1], [self.input_dim]], 0))
+        logits.set_shape(hidden.shape[:-1].concatenate([self.input_dim]))
+        return logits
 
     def _check_hidden(self, hidden: AnyTensor, weights: AnyTensor | None) -> None:
+        """Raises unless these can be the inputs of a call with `reverse=True`."""
         fits = tf.TensorShape(hidden.shape)[-1:].is_compatible_with([self.output_dim])
         if weights is not None or not fits or not tf.as_dtype(hidden.dtype).is_floating:
             raise ValueError(
@@ -199,7 +207,7 @@ class DistEmbedding(SingleTableLayer):
 
     @property
     def supports_masking(self) -> bool:
-        """The logits keep the mask of their input, which may have come from another layer."""
+        """Whether the output has a mask. Logits keep that of their input, wherever it came from."""
         return _reversing.get() or bool(super().supports_masking)
 
     @supports_masking.setter
@@ -224,4 +232,4 @@ class DistEmbedding(SingleTableLayer):
         return keras.KerasTensor(shape, self.compute_dtype, ragged=inputs.ragged)
 
     def load_own_variables(self, store: keras_store.Store) -> None:
-        super().load_own_variables(stock.own_or_stock_entry(store, self))
+        super().load_own_variables(stock.our_or_stock_entry(store, self))

@@ -3,7 +3,7 @@
 import copy
 from dataclasses import dataclass
 
-from tf_sparse.tables.fixed.table import Table, checked_combiner
+from tf_sparse.tables.table import TableOptions, checked_combiner
 
 _THE_TABLES = "the table's"
 
@@ -14,7 +14,7 @@ class Feature:
 
     So one table can serve a pooled history, and candidates that each keep their own row:
 
-    >>> from tf_sparse import DistEmbeddingCollection
+    >>> from tf_sparse import DistEmbeddingCollection, Table
     >>> features = {"history": Feature("items", combiner="mean"), "candidates": "items"}
     >>> collection = DistEmbeddingCollection({"items": Table(100, 8)}, features)
     >>> found = collection({"history": [[1, 2, 3]], "candidates": [[4, 5]]})
@@ -24,7 +24,7 @@ class Feature:
     Args:
         table: The name of the table.
         combiner: `"sum"`, `"mean"`, `"sqrtn"`, or None for a row for each id. If it is left out,
-            the table's own applies.
+            the table's applies.
     """
 
     table: str
@@ -34,19 +34,20 @@ class Feature:
         if not isinstance(table, str):
             raise ValueError(f"`table` must be the name of a table. Received: table={table!r}")
         object.__setattr__(self, "table", table)
-        own = combiner if combiner == _THE_TABLES else checked_combiner(combiner)
-        object.__setattr__(self, "combiner", own)
+        checked = combiner if combiner == _THE_TABLES else checked_combiner(combiner)
+        object.__setattr__(self, "combiner", checked)
 
 
-def options_for(feature: Feature, table: Table) -> Table:
+def options_for(feature: Feature, table: TableOptions) -> TableOptions:
     """Returns the table's options as the feature sees them."""
     if feature.combiner in (_THE_TABLES, table.combiner):
         return table
-    own = copy.copy(table)
-    own.combiner, own.weights = feature.combiner, None
-    return own
+    options = copy.copy(table)
+    options.combiner = feature.combiner
+    vars(options).pop("weights", None)
+    return options
 
 
 def as_config(feature: Feature) -> list[str | None]:
-    """Returns the arguments that make it again."""
+    """Returns the arguments that make the feature again."""
     return [feature.table] if feature.combiner == _THE_TABLES else [feature.table, feature.combiner]

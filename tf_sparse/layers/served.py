@@ -8,29 +8,32 @@ from typing import Protocol
 import tensorflow as tf
 
 from tf_sparse.layers.table_set import TableSet
-from tf_sparse.step.inputs.features import Feature
+from tf_sparse.step.inputs.features import FeatureInput
 
 
 class Server(Protocol):
+    """What answers lookups in place of the live tables."""
+
     def look_up(
-        self, layer: str, tables: TableSet, features: Sequence[tuple[str, Feature]]
+        self, layer: str, tables: TableSet, features: Sequence[tuple[str, FeatureInput]]
     ) -> list[tf.Tensor]:
         """Takes each feature with its table's name, and returns a row for each of its bags."""
 
     def logits(self, layer: str, tables: TableSet, table: str, hidden: tf.Tensor) -> tf.Tensor:
-        """Multiplies dense `hidden` by a fixed table's transpose, in the dtype of `hidden`."""
+        """Multiplies dense `hidden` by a table's transpose, in the dtype of `hidden`."""
 
 
 _server: contextvars.ContextVar[Server | None] = contextvars.ContextVar("server", default=None)
 
 
 def current() -> Server | None:
-    """A lookup under `tf.init_scope` is no part of the export, and needs the live table."""
+    """Returns the export that is tracing, if any. An eager lookup needs the live table."""
     return None if tf.executing_eagerly() else _server.get()
 
 
 @contextlib.contextmanager
 def by(server: Server) -> Iterator[None]:
+    """Sends the lookups that are traced in the block to this server."""
     token = _server.set(server)
     try:
         yield

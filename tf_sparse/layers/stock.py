@@ -27,6 +27,7 @@ _FLOATS = ("float32", "float64", "float16", "bfloat16")
 
 
 def _without_stock_options(options: dict[str, Any], kind: str) -> dict[str, Any]:
+    """Drops the options that only Keras's layer has, and raises if one of them is in use."""
     options = dict(options)
     options.pop("input_length", None)  # which Keras's layer ignores too
     options.pop("lora_alpha", None)
@@ -67,18 +68,19 @@ class StockOptions(LayerHooks):
         raise NotImplementedError(f"Layer '{self.name}' {_NO_QUANTIZATION}")
 
 
-def own_or_stock_entry(store: Store, layer: keras.Layer) -> Store:
-    """Keras files a layer under its class and its number among those, as "layers/embedding_1".
+def our_or_stock_entry(store: Store, layer: keras.Layer) -> Store:
+    """Returns the layer's entry in a file, or else that of the stock layer which it has replaced.
 
-    So a stock layer's entry is ours only if no stock layer is left, and none of ours was saved.
+    Keras files a layer under its class and its number among those, as "layers/embedding_1". So a
+    stock layer's entry is ours only if no stock layer is left, and none of ours was saved.
     """
     entry = stores.Entry(store, type(layer))
     if not entry.is_missing_but_saved_as(keras.layers.Embedding):
         return store
     models = list(call_stack.calling_models())
-    siblings = [own for model in models for own in all_layers(model)]
+    siblings = [other for model in models for other in all_layers(model)]
     tables = {
-        type(own) for own in siblings if isinstance(own, keras.layers.Embedding | type(layer))
+        type(other) for other in siblings if isinstance(other, keras.layers.Embedding | type(layer))
     }
     if entry.has_saved_siblings() or tables - {type(layer)}:
         raise ValueError(

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_sparse.ops import checks, library, rows
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.merge import merge_portably
-from tf_sparse.ops.mode import BackEnd
+from tf_sparse.ops.mode import BackEnd, Mode
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rounding import round_stochastically
 
@@ -42,6 +42,7 @@ class Step:
     l2: float = 0.0
     duplicates: str = "sum"
     table: str = ""  # for messages
+    mode: Mode = Mode(BackEnd.KERNEL)  # noqa: RUF009
     # For a half-precision variable: the four int64 of RoundingNoise::Make in cc/core/storage.h.
     rounding: tf.Tensor | None = None
     checked: bool = False  # whether the gradient has passed its checks, so that a GPU need not wait
@@ -50,12 +51,9 @@ class Step:
 def apply(
     step: Step, variable: tf.Variable, states: Sequence[tf.Variable], gradient: rows.Gradient
 ) -> tf.Operation | None:
-    """Updates the rows that a standardized gradient touches. Returns the op."""
-    values = tf.cast(rows.values_of(gradient), rows.compute_dtype(variable.dtype))
-    in_kernel = BackEnd.of(values.dtype, variable.device) is BackEnd.KERNEL
-    return (apply_kernel if in_kernel else apply_portably)(
-        step, variable, states, rows.with_values(gradient, values)
-    )
+    """Updates the rows that a standardized gradient touches, and their state. Returns the op."""
+    in_form = apply_kernel if step.mode.has_kernel else apply_portably
+    return in_form(step, variable, states, gradient)
 
 
 class _Descent:
@@ -81,17 +79,20 @@ def write_rounded(
         return rows.write(variable, ids, values)
     difference = tf.cast(rows.read(variable, ids), tf.float32) - tf.cast(values, tf.float32)
     gradient = difference if ids is None else tf.IndexedSlices(difference, ids)
-    return apply(Step(_Descent(), 1.0, rounding=rounding, checked=True), variable, [], gradient)
+    mode = Mode.of_update().at(variable)
+    step = Step(_Descent(), 1.0, mode=mode, rounding=rounding, checked=True)
+    return apply(step, variable, [], gradient)
 
 
 def apply_kernel(
     step: Step, variable: tf.Variable, states: Sequence[tf.Variable], gradient: rows.Gradient
 ) -> tf.Operation | None:
-    fixed = step.learning_rate, step.gradient_scale, step.weight_decay, step.l2
+    """Does the work of `apply` with one op of ours, which also checks and merges."""
+    scalars = step.learning_rate, step.gradient_scale, step.weight_decay, step.l2
     with on_host():
         learning_rate, gradient_scale, weight_decay, l2, *hyperparameters = (
             tf.convert_to_tensor(value, tf.float64)
-            for value in (*fixed, *step.rule.hyperparameters)
+            for value in (*scalars, *step.rule.hyperparameters)
         )
     common = {
         "variable": variable.handle,
@@ -119,6 +120,7 @@ def apply_kernel(
 def apply_portably(
     step: Step, variable: tf.Variable, states: Sequence[tf.Variable], gradient: rows.Gradient
 ) -> tf.Operation | None:
+    """Does the work of `apply` in stock ops."""
     checked = checks.enforce(checks.check_gradient(gradient, variable.shape, step.table))
     if 0 in variable.shape or rows.values_of(gradient).shape.num_elements() == 0:
         return tf.group(checked)  # XLA cannot gather from an empty array

@@ -14,7 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse.compat.tf import graphs, resources, tapes
-from tf_sparse.ops.keys import ANY_KEY
+from tf_sparse.ops.mode import Mode
 from tf_sparse.ops.picked import dense_shape
 from tf_sparse.ops.rows import Gradient, compute_dtype
 
@@ -101,22 +101,23 @@ def attach_slices(
     backward: Backward,
     table: str,
     trainable: bool,
-    key_dtype: tf.DType | None,
+    open_ids: tf.DType | None,
+    mode: Mode,
 ) -> list[tf.Tensor]:
-    """`attach_gradient` where `backward` gives slices for each variable, and then the others'.
+    """Does as `attach_gradient`, where `backward` gives slices for each variable, then the others'.
 
-    With a `key_dtype`, their ids are keys.
+    `open_ids` is the dtype of the slices' ids if those have no range, and otherwise None.
     """
     handles, count = [variable.handle for variable in variables], len(variables)
     for variable in variables:
         _watch(variable)
-    if not graphs.in_control_flow():
+    if not mode.in_control_flow:
         return attach_gradient(outputs, [*handles, *others], backward)
 
     sources: list[tf.Tensor] = []
     exits: list[Callable[[tf.IndexedSlices], tf.Tensor]] = []
-    if trainable and _can_bypass(variables[0]):
-        mailboxes = [_Mailbox(variable, key_dtype) for variable in variables]
+    if trainable and _can_bypass(variables[0], mode):
+        mailboxes = [_Mailbox(variable, open_ids) for variable in variables]
         sources, exits = [box.token for box in mailboxes], [box.post for box in mailboxes]
     elif trainable:
         sources, exits = handles, [partial(_as_dense, variable, table) for variable in variables]
@@ -129,23 +130,26 @@ def attach_slices(
     return attach_gradient(outputs, [*sources, *others], out_of_control_flow, for_tapes)
 
 
-def handle_for_reading(variable: tf.Variable) -> tf.Tensor:
+def handle_for_reading(variable: tf.Variable, mode: Mode) -> tf.Tensor:
     """Returns a handle to read rows through, for results that get `attach_slices`."""
-    if graphs.in_control_flow():
+    if mode.in_control_flow:
         _watch(variable)
-        if _can_bypass(variable):
+        if _can_bypass(variable, mode):
             with graphs.outside_control_flow(), tf.device(variable.device):
                 return resources.alias_without_gradient(variable.handle)
     return variable.handle
 
 
-def _can_bypass(variable: tf.Variable) -> bool:
-    """XLA has no lists of varying shapes, and higher orders wrap a loop in a function."""
-    return not graphs.compiling_with_xla() and tapes.is_at_most_first_order(variable.handle)
+def _can_bypass(variable: tf.Variable, mode: Mode) -> bool:
+    """Whether a `_Mailbox` can carry the variable's gradient out of the loops and branches.
+
+    XLA has no lists of varying shapes, and gradients of higher orders wrap a loop in a function.
+    """
+    return not mode.is_xla and tapes.is_at_most_first_order(variable.handle)
 
 
 def _as_dense(variable: tf.Variable, table: str, slices: tf.IndexedSlices) -> tf.Tensor:
-    """This is what stock Keras gives. Our optimizers warn of it."""
+    """Makes slices dense so that they can leave a loop, as in stock Keras. Our optimizers warn."""
     shape = None if slices.dense_shape is None else tf.get_static_value(slices.dense_shape)
     if shape is None or slices.dtype != variable.dtype or variable.shape != shape:
         raise ValueError(
@@ -157,7 +161,7 @@ def _as_dense(variable: tf.Variable, table: str, slices: tf.IndexedSlices) -> tf
 
 
 def _watch(variable: tf.Variable) -> None:
-    """A tape watches a variable, and a function lists it, only once a stock op has read it."""
+    """Makes tapes watch the variable, and functions list it, by reading no rows with a stock op."""
     with graphs.outside_control_flow():
         tf.gather(variable, tf.zeros([0], tf.int64))
 
@@ -169,16 +173,16 @@ class _Mailbox:
     iteration's slices to lists outside, which are complete once the token's gradient has come out.
     """
 
-    def __init__(self, variable: tf.Variable, key_dtype: tf.DType | None) -> None:
-        self._shape = [ANY_KEY if key_dtype else variable.shape[0], *variable.shape[1:]]
+    def __init__(self, variable: tf.Variable, open_ids: tf.DType | None) -> None:
+        self._shape = [None if open_ids else variable.shape[0], *variable.shape[1:]]
         values = compute_dtype(variable.dtype), [-1, *self._shape[1:]]
-        self._fields = [values, (key_dtype or tf.int64, [-1])]
+        self._fields = [values, (open_ids or tf.int64, [-1])]
         self._lists: list[tf.Tensor] = []  # the handles, in the backward pass being traced
         with graphs.outside_control_flow():
             (self.token,) = attach_gradient([tf.zeros([])], [variable.handle], self._collect)
 
     def post(self, slices: tf.IndexedSlices) -> tf.Tensor:
-        """Returns the token's gradient."""
+        """Appends one iteration's slices to the lists, and returns the token's gradient."""
         with graphs.outside_control_flow():
             handles = [resources.new_variable_at_each_run(tf.variant) for _ in self._fields]
             with tf.control_dependencies(self._empty(handles)):
@@ -193,6 +197,7 @@ class _Mailbox:
             return tf.identity(0.0)
 
     def _empty(self, handles: list[tf.Tensor]) -> list[tf.Operation]:
+        """Puts an empty list into each variable."""
         emptied = []
         for handle, (dtype, shape) in zip(handles, self._fields, strict=True):
             nothing = tf.raw_ops.EmptyTensorList(
@@ -202,6 +207,7 @@ class _Mailbox:
         return emptied
 
     def _collect(self, receipts: list[tf.Tensor]) -> list[tf.IndexedSlices | None]:
+        """Joins all that was posted into the variable's gradient, once the token's has come out."""
         handles, self._lists = self._lists, []
         if not handles:
             return [None]  # the loss does not depend on this lookup

@@ -9,20 +9,21 @@ from typing import NamedTuple, TypeAlias
 import tensorflow as tf
 
 from tf_sparse.compat.tf.graphs import compiling_with_xla, opaque
-from tf_sparse.ops import vouched
 from tf_sparse.ops.host import on_host
-from tf_sparse.ops.keys import are_keys
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import Gradient
 
 Part: TypeAlias = str | tf.Tensor  # of a message
 
+# The float dtypes that ids may have. From 2 ** bits on, neighbouring ids round to one value.
+EXACT_BITS = {tf.float64: 53, tf.float32: 24, tf.float16: 11, tf.bfloat16: 8}
 _ONE_ROW_EACH = "the gradient must have one row for each id, but has shape "
 
 
 def _misfit(gradient_shape: Part, shape: tf.TensorShape) -> list[Part]:
-    keyed = shape.rank and are_keys(shape[0])
-    variable = f"rows of shape {shape[1:]}" if keyed else f"a variable of shape {shape}"
+    """Returns the message for a gradient that does not have the shape of its variable."""
+    is_open = shape.rank and shape[0] is None
+    variable = f"rows of shape {shape[1:]}" if is_open else f"a variable of shape {shape}"
     return ["a gradient of shape ", gradient_shape, f" does not fit {variable}."]
 
 
@@ -31,29 +32,32 @@ class FeatureName(str):
 
 
 def prefix(table: str) -> str:
+    """Returns how a message about this table or feature begins."""
     kind = "Feature" if isinstance(table, FeatureName) else "Table"
     return f"{kind} '{table}': " if table else ""
 
 
 class Check(NamedTuple):
+    """A boolean scalar that must be true, with the message for when it is not."""
+
     holds: tf.Tensor
-    # It is computed only once some check has failed, but that may be another one.
-    complaint: Callable[[], Sequence[Part]]
+    # Is computed only once some check has failed, which may be another one than this.
+    message: Callable[[], Sequence[Part]]
 
     def text(self) -> tf.Tensor:
         def as_text(part: Part) -> Part:
             is_text = isinstance(part, str) or part.dtype == tf.string
             return part if is_text else tf.strings.format("{}", [part])
 
-        return tf.strings.join([as_text(part) for part in self.complaint()])
+        return tf.strings.join([as_text(part) for part in self.message()])
 
 
 def all_hold(checks: Sequence[Check]) -> tf.Tensor:
     return tf.reduce_all(tf.stack([True, *(check.holds for check in checks)]))
 
 
-def first_complaint(checks: Sequence[Check]) -> tf.Tensor:
-    """The message of the first check that fails, or an empty string."""
+def first_message(checks: Sequence[Check]) -> tf.Tensor:
+    """Returns the message of the first check that fails, or an empty string."""
     text = tf.constant("")
     for check in reversed(checks):
         text = tf.where(check.holds, text, check.text())
@@ -74,7 +78,7 @@ def enforce(checks: Sequence[Check]) -> list[tf.Tensor]:
 
     def fail() -> tf.Tensor:
         # The op would put a backslash before each quote.
-        unquoted = tf.strings.regex_replace(first_complaint(checks), "['\"]", "")
+        unquoted = tf.strings.regex_replace(first_message(checks), "['\"]", "")
         # `tf.vectorized_map` runs both branches, so the condition cannot be a plain False.
         with tf.control_dependencies([tf.raw_ops.Assert(condition=holds, data=[unquoted])]):
             return tf.constant(False)
@@ -82,39 +86,65 @@ def enforce(checks: Sequence[Check]) -> list[tf.Tensor]:
     return [tf.cond(holds, lambda: tf.constant(True), fail)]
 
 
-def once_held(checks: Sequence[Check], ids: tf.Tensor) -> tf.Tensor:
-    """Returns the ids again, on the host, once the checks have passed there."""
-    with on_host(), tf.control_dependencies(enforce(checks)):
+def once_held(checks: Sequence[Check], ids: tf.Tensor, to_host: bool = True) -> tf.Tensor:
+    """Returns the ids again, so that they exist only once the checks have passed."""
+    if not checks:
+        return ids
+    with on_host(to_host), tf.control_dependencies(enforce(checks)):
         return tf.identity(ids)
 
 
-def check_ids(good: tf.Tensor, ids: tf.Tensor, table: str, complaint: Sequence[Part]) -> Check:
-    """Names the first of a vector of ids that is not `good`."""
+def check_ids(good: tf.Tensor, ids: tf.Tensor, table: str, message: Sequence[Part]) -> Check:
+    """Returns the check that all ids are `good`. Its message names the first that is not."""
 
-    def message() -> list[Part]:
+    def naming_the_id() -> list[Part]:
         position = tf.argmin(tf.concat([good, [True]], 0))
         bad = tf.gather(tf.concat([ids, tf.zeros([1], ids.dtype)], 0), position)
-        return [prefix(table), "id ", bad, " (at position ", position, ") ", *complaint]
+        return [prefix(table), "id ", bad, " (at position ", position, ") ", *message]
 
-    return Check(tf.reduce_all(good), message)
+    return Check(tf.reduce_all(good), naming_the_id)
+
+
+def check_exact(ids: tf.Tensor, table: str) -> tuple[tf.Tensor | None, list[Check]]:
+    """For floats, returns which of the flattened ids are exact, and the check that all are."""
+    if not ids.dtype.is_floating:
+        return None, []
+    bits = EXACT_BITS[ids.dtype]
+    ids = tf.reshape(tf.cast(ids, tf.float64) if bits < 24 else ids, [-1])
+    exact = tf.equal(tf.floor(ids), ids) & (tf.abs(ids) < 2.0**bits)
+    message = (
+        f"is a float that is not a whole number below 2^{bits}, so it may have been rounded. "
+        'Pass integers, and give keras.Input the argument dtype="int64".'
+    )
+    return exact, [check_ids(exact, ids, table, [message])]
 
 
 def in_range(ids: tf.Tensor, rows: int | tf.Tensor) -> tf.Tensor:
-    """Negative `rows` means no upper limit."""
+    """Returns which ids are from 0 up to `rows`. Negative `rows` means no upper limit."""
     ids = tf.cast(ids, tf.int64)
     below = ids < rows if isinstance(rows, int) and rows >= 0 else (ids < rows) | (rows < 0)
     return (ids >= 0) & below
 
 
 def outside(rows: int | tf.Tensor) -> list[Part]:
+    """Returns the end of the message about an id that is not `in_range`."""
     if isinstance(rows, int) and rows < 0:
         return ["is negative. Map the ids into range."]
     limit = str(rows) if isinstance(rows, int) else rows
     return ["is outside [0, ", limit, "). Map the ids into range, or make the table larger."]
 
 
-def standardize(gradient: Gradient, shape: tf.TensorShape, table: str) -> Gradient:
-    """Converts a gradient to tensors, and refuses one whose type or known shape cannot fit."""
+def standardize(
+    gradient: Gradient,
+    shape: tf.TensorShape,
+    table: str,
+    dtype: tf.DType | None = None,
+    id_dtype: tf.DType = tf.int64,
+) -> Gradient:
+    """Converts a gradient to tensors, and refuses one whose type or known shape cannot fit.
+
+    The values are cast to `dtype`, if that is given. Ids are integers, or else of `id_dtype`.
+    """
 
     def refuse(cause: str) -> ValueError:
         return ValueError(prefix(table) + cause)
@@ -123,6 +153,7 @@ def standardize(gradient: Gradient, shape: tf.TensorShape, table: str) -> Gradie
     values = tf.convert_to_tensor(gradient.values if sparse else gradient)
     if not values.dtype.is_floating:
         raise refuse(f"the gradient must have a float dtype, but has {values.dtype.name}.")
+    values = tf.cast(values, dtype or values.dtype)
     misfit = "".join(_misfit(str(values.shape), shape))
     if not sparse:
         if not values.shape.is_compatible_with(shape):
@@ -130,8 +161,7 @@ def standardize(gradient: Gradient, shape: tf.TensorShape, table: str) -> Gradie
         return values
 
     ids = tf.convert_to_tensor(gradient.indices)
-    paired = ids.dtype == tf.complex128 and shape.rank and are_keys(shape[0])
-    if not ids.dtype.is_integer and not paired:
+    if not ids.dtype.is_integer and ids.dtype != id_dtype:
         raise refuse(f"ids must have an integer dtype, but have {ids.dtype.name}.")
     if ids.shape.rank not in (None, 1):
         raise refuse(f"ids must be a vector, but have shape {ids.shape}.")
@@ -141,33 +171,34 @@ def standardize(gradient: Gradient, shape: tf.TensorShape, table: str) -> Gradie
         raise refuse(f"{_ONE_ROW_EACH}{values.shape} for ids of shape {ids.shape}.")
     if not values.shape[1:].is_compatible_with(shape[1:]):
         raise refuse(misfit)
-    if ids.dtype not in (tf.int32, tf.int64) and not paired:
+    if ids.dtype not in (tf.int32, tf.int64, id_dtype):
         ids = tf.cast(ids, tf.int64)
     return tf.IndexedSlices(values, ids, gradient.dense_shape)
 
 
-def check_slices(slices: tf.IndexedSlices, rows: int | tf.Tensor, table: str) -> list[Check]:
+def check_slices(slices: tf.IndexedSlices, rows: int | tf.Tensor | None, table: str) -> list[Check]:
+    """Returns the checks that each id has one row, and is below `rows` unless that is None."""
     if Picked.behind(slices, rows):
         return []
     ids, values = slices.indices, slices.values
     checks = []
-    if not are_keys(rows) and not vouched.are_in_range(ids, rows):
+    if rows is not None:
         with on_host():
             flat = tf.reshape(ids, [-1])
             checks.append(check_ids(in_range(flat, rows), flat, table, outside(rows)))
     known = ids.shape.is_fully_defined() and values.shape[:1].is_fully_defined()
-    if not known and not vouched.have_a_row_each(ids, values):
-        own, other = tf.shape(values), tf.shape(ids)  # so that only these go to the host
+    if not known:
+        of_values, of_ids = tf.shape(values), tf.shape(ids)  # so that only these go to the host
         with on_host():
-            fits = tf.equal(tf.reduce_sum(own[:1]), tf.reduce_prod(other))
-            fits &= tf.equal(tf.size(other), 1) & (tf.size(own) > 0)
+            fits = tf.equal(tf.reduce_sum(of_values[:1]), tf.reduce_prod(of_ids))
+            fits &= tf.equal(tf.size(of_ids), 1) & (tf.size(of_values) > 0)
         start = prefix(table) + _ONE_ROW_EACH
-        checks.append(Check(fits, lambda: [start, own, " for ids of shape ", other]))
+        checks.append(Check(fits, lambda: [start, of_values, " for ids of shape ", of_ids]))
     return checks
 
 
 def check_gradient(gradient: Gradient, shape: tf.TensorShape, table: str) -> list[Check]:
-    """Checks at run time what `standardize` could not know."""
+    """Returns the checks of what `standardize` could not know before the graph runs."""
     sparse = isinstance(gradient, tf.IndexedSlices)
     values, first = (gradient.values, 1) if sparse else (gradient, 0)
     checks = check_slices(gradient, shape[0], table) if sparse else []

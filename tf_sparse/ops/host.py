@@ -1,4 +1,4 @@
-"""Keeps a step's small work on the host, where there is a GPU.
+"""Chooses the device of ops, and keeps a step's small work on the host where there is a GPU.
 
 The host must see a predicate before a branch, a size before an allocation, and the scalars of our
 kernels. Each that is computed on a GPU stalls the step until it has been copied back. So ids are
@@ -17,10 +17,12 @@ HOST = "/device:CPU:0"
 
 
 def _is_apart() -> bool:
+    """Whether ops run somewhere other than the host by default, and can be moved there."""
     return library.sees_gpu() and not compiling_with_xla()
 
 
 def on_host(wanted: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Places the ops of the block on the host, if that is `wanted` and there is a GPU."""
     return tf.device(HOST) if wanted and _is_apart() else contextlib.nullcontext()
 
 
@@ -31,3 +33,8 @@ def fetched(scalars: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     stacked = tf.stack(scalars)
     with on_host():
         return tf.unstack(stacked, len(scalars))
+
+
+def placed(device: str | None) -> contextlib.AbstractContextManager[None]:
+    """Places the ops of the block on a device. None leaves the caller's choice in force."""
+    return tf.device(device) if device else contextlib.nullcontext()

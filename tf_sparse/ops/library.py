@@ -1,4 +1,4 @@
-"""Loads the op library, and says when it serves."""
+"""Loads the op library, and says for which dtypes and devices it has kernels."""
 
 import functools
 import importlib.metadata
@@ -18,7 +18,7 @@ _FOLDER = Path(__file__).parent
 
 
 def _source() -> str:
-    """Where pip installed this package from, if it can be compiled again from there."""
+    """Returns where pip installed this package from, if it can be compiled again from there."""
     try:
         origin = json.loads(
             importlib.metadata.distribution("tf_sparse").read_text("direct_url.json") or "{}"
@@ -69,13 +69,10 @@ def load(folder: Path) -> tuple[dict[str, Any], Any]:
 
 BUILD, kernels = load(_FOLDER)
 
-# transport/backward.py gives lookups their gradients.
+# step/gradient.py gives lookups their gradients.
 for _op in ("Deduplicate", "DeduplicateSpread", "PackBags", "Pool", "PoolVariable", "Unique"):
     tf.no_gradient(f"TfSparse{_op}")
-for _op in ("FindKeys", "KeyOwners", "ReadKeys", "UniqueKeys"):
-    tf.no_gradient(f"TfSparse{_op}")
-for _op in ("ExcessKeys", "FindKeys", "KeyLedger", "ListKeys", "PoolVariable", "ReadKeys"):
-    declare_read_only(f"TfSparse{_op}")
+declare_read_only("TfSparsePoolVariable")
 
 
 def sees_gpu() -> bool:
@@ -83,6 +80,7 @@ def sees_gpu() -> bool:
 
 
 def _cuda_problem() -> str:
+    """Returns why the CUDA kernels cannot run, or an empty string."""
     if not BUILD["cuda"]:
         return (
             "it was built without CUDA. With nvcc 12 or 13 on the PATH, this builds them:\n"
@@ -95,7 +93,7 @@ def _cuda_problem() -> str:
 
 @functools.cache
 def cuda_works() -> bool:
-    """Ask only where there is a GPU."""
+    """Whether the CUDA kernels run on this machine, which must have a GPU. Warns once if not."""
     if problem := _cuda_problem():
         warnings.warn(
             "On GPUs tf_sparse takes its slower portable form. The CUDA kernels are not used, "
@@ -106,7 +104,7 @@ def cuda_works() -> bool:
 
 
 def _device_type(device: str) -> str:
-    """Without a device, that of the caller's scope or else TensorFlow's default."""
+    """Returns "CPU" or "GPU". Without a device, it goes by where the caller's ops would run."""
     if not device and sees_gpu():
         return tf.DeviceSpec.from_string(tf.identity(0.0).device).device_type or "GPU"
     return tf.DeviceSpec.from_string(device).device_type or "CPU"
@@ -125,6 +123,6 @@ def has_kernel(dtype: tf.DType, device: str = "") -> bool:
 
 
 def use_huge_pages(variable: tf.Variable) -> None:
-    """See cc/cpu/huge_pages.h."""
+    """Asks the system to back a host variable with huge pages. See cc/cpu/huge_pages.h."""
     if _device_type(variable.device) == "CPU":
         kernels.tf_sparse_use_huge_pages(variable.handle)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_sparse.compat.tf.graphs import compiling_with_xla
-from tf_sparse.ops import checks, keys, library
+from tf_sparse.ops import checks, library
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.mode import BackEnd
 from tf_sparse.ops.picked import Picked
@@ -13,12 +13,11 @@ from tf_sparse.ops.rows import along_rows, compute_dtype
 
 
 class Merged(NamedTuple):
-    """Distinct ids in ascending order, with the sum of each one's rows and how many there were.
+    """Distinct ids, with the sum of each one's rows and how many there were.
 
     Under XLA, where sizes are fixed, it is padded at the end with an id past the table's last row,
     a zero sum and a zero count. Bad ids become such padding.
 
-    The keys of a dynamic table are instead in the order that they first occurred.
     """
 
     ids: tf.Tensor
@@ -26,6 +25,7 @@ class Merged(NamedTuple):
     counts: tf.Tensor
 
     def slices(self, duplicates: str) -> tf.IndexedSlices:
+        """Returns the sums as a gradient, or the means if `duplicates` is "mean"."""
         values = self.sums
         if duplicates == "mean":
             values /= along_rows(tf.cast(tf.maximum(self.counts, 1), values.dtype), values)
@@ -38,18 +38,10 @@ def merge(
     table: str = "",
     occurrences: tf.Tensor | None = None,
 ) -> Merged:
-    """Merges standardized slices whose ids must be below `rows`, unless that is negative.
+    """Merges standardized slices into ascending ids, which must be below `rows` unless it is -1.
 
     `occurrences` says how many rows each of the given ones already stands for.
     """
-    if keys.are_keys(rows):
-        distinct, places = keys.unique(slices.indices)
-        picked = Picked.behind(slices, rows)
-        bound = tf.int32.max
-        by_place = (
-            picked.slices(places, [bound]) if picked else tf.IndexedSlices(slices.values, places)
-        )
-        return merge(by_place, bound, table, occurrences)._replace(ids=distinct)
     if occurrences is not None:
         counts = merge(
             tf.IndexedSlices(tf.cast(occurrences, tf.float32), slices.indices), rows
@@ -69,14 +61,8 @@ def merge(
     return merge_portably(tf.IndexedSlices(values, slices.indices), rows, table)
 
 
-def unique(ids: tf.Tensor, back_end: BackEnd) -> tuple[tf.Tensor, tf.Tensor]:
-    """The distinct values of int64 ids that are not negative, and each id's place among them."""
-    with on_host():
-        return (library.kernels.tf_sparse_unique if back_end is BackEnd.KERNEL else tf.unique)(ids)
-
-
 def merge_portably(slices: tf.IndexedSlices, rows: int | tf.Tensor, table: str) -> Merged:
-    """`merge` in stock ops. `tf.unique_with_counts` would be shorter, but XLA cannot compile it."""
+    """Does the work of `merge` in stock ops. XLA could not compile `tf.unique_with_counts`."""
     with tf.control_dependencies(checks.enforce(checks.check_slices(slices, rows, table))):
         ids, values = (
             tf.cast(tf.reshape(slices.indices, [-1]), tf.int64),

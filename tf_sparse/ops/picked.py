@@ -13,9 +13,10 @@ import tensorflow as tf
 from tf_sparse.compat.tf.graphs import in_control_flow
 from tf_sparse.ops import library
 from tf_sparse.ops.host import on_host
-from tf_sparse.ops.keys import are_keys
 from tf_sparse.ops.mode import BackEnd
-from tf_sparse.ops.vouched import vouch
+
+# What TfSparseSpread is told as its table's number of rows, if the ids have no range.
+_NO_RANGE = 2**63 - 1
 
 
 class Picked(NamedTuple):
@@ -26,6 +27,7 @@ class Picked(NamedTuple):
     scales: tf.Tensor | None = None
 
     def take(self, places: tf.Tensor) -> "Picked":
+        """Returns the rows at these places, and copies none of them."""
         with on_host():
             scales = None if self.scales is None else tf.gather(self.scales, places)
             return Picked(self.matrices, tf.gather(self.picks, places), scales)
@@ -47,21 +49,22 @@ class Picked(NamedTuple):
             starts = tf.cumsum(sizes, exclusive=True)
             sources = tf.searchsorted(starts, self.picks, side="right") - 1
             places = tf.dynamic_partition(tf.range(tf.size(sources)), sources, len(sizes))
-            wanted = [tf.gather(self.picks, own) - starts[i] for i, own in enumerate(places)]
+            wanted = [tf.gather(self.picks, part) - starts[i] for i, part in enumerate(places)]
             picks = tf.math.invert_permutation(tf.concat(places, 0))
         matrices = []
-        for matrix, own in zip(self.matrices, wanted, strict=True):
+        for matrix, rows in zip(self.matrices, wanted, strict=True):
             with tf.device(matrix.device):
-                matrices.append(tf.gather(matrix, own))
+                matrices.append(tf.gather(matrix, rows))
         return Picked(matrices, picks, self.scales)
 
     def op_inputs(self) -> dict[str, tf.Tensor]:
         return {"picks": self.picks, "scales": scales_input(self.scales)}
 
     def values(self, ids: tf.Tensor | None = None, table_rows: int = -1) -> tf.Tensor:
+        """Copies the rows out into one matrix. The arguments are a record for `behind`."""
         if BackEnd.of(self.matrices[0].dtype) is BackEnd.KERNEL:
             ids = self.picks if ids is None else ids
-            # In a loop or a branch, transport/backward.py has not checked the matrices' shapes.
+            # In a loop or a branch, step/gradient.py has not checked the matrices' shapes.
             return library.kernels.tf_sparse_spread(
                 self.matrices,
                 ids,
@@ -72,17 +75,20 @@ class Picked(NamedTuple):
         return self.values_portably()
 
     def values_portably(self) -> tf.Tensor:
+        """Does the work of `values` in stock ops."""
         stacked = tf.concat([tf.reshape(m, [-1, m.shape[-1]]) for m in self.matrices], 0)
         values = tf.gather(stacked, self.picks)
         return values if self.scales is None else values * self.scales[:, None]
 
-    def slices(self, ids: tf.Tensor, shape: Sequence[int]) -> tf.IndexedSlices:
-        """The caller vouches that the ids are rows of a table of this shape."""
-        return vouched_slices(self.values(ids, shape[0]), ids, shape)
+    def slices(self, ids: tf.Tensor, shape: Sequence[int | None]) -> tf.IndexedSlices:
+        """Returns the rows as a gradient for ids that are known to be valid for this shape."""
+        values = self.values(ids, _NO_RANGE if shape[0] is None else shape[0])
+        return tf.IndexedSlices(values, ids, dense_shape(shape))
 
     @classmethod
-    def behind(cls, slices: object, table_rows: int | tf.Tensor) -> "Picked | None":
-        """What `slices` made these from, if it did so in this graph and for such a table."""
+    def behind(cls, slices: object, table_rows: int | tf.Tensor | None) -> "Picked | None":
+        """Returns what `slices` made a gradient from, if in this graph and for such a table."""
+        table_rows = _NO_RANGE if table_rows is None else table_rows
         if not isinstance(slices, tf.IndexedSlices) or not tf.is_symbolic_tensor(slices.values):
             return None
         op = slices.values.op
@@ -95,7 +101,7 @@ class Picked(NamedTuple):
 
 @tf.RegisterGradient("TfSparseSpread")
 def _spread_gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
-    """For the gradient of a gradient."""
+    """Differentiates `Picked.values`, which is needed for the gradient of a gradient."""
     *matrices, _, picks, scales = op.inputs
     matrices = tf.identity_n(matrices)  # a tape would give a repeated one its total each time
     ones = tf.ones([tf.size(picks) - tf.size(scales)])
@@ -106,17 +112,11 @@ def _spread_gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | 
     return [*of_matrices, None, None, of_scales]
 
 
-def vouched_slices(values: tf.Tensor, ids: tf.Tensor, shape: Sequence[int]) -> tf.IndexedSlices:
-    """The caller vouches that the ids are rows of a table of this shape, with a row each."""
-    vouch(ids, shape[0], values)
-    return tf.IndexedSlices(values, ids, dense_shape(shape))
-
-
-def dense_shape(shape: Sequence[int]) -> tf.Tensor | None:
-    """Slices by key have none, so that nothing can take their keys for rows and make them dense."""
-    return None if are_keys(shape[0]) else tf.constant(list(shape), tf.int64)
+def dense_shape(shape: Sequence[int | None]) -> tf.Tensor | None:
+    """Returns the `dense_shape` of slices. Ids without a range get none, so never turn dense."""
+    return None if shape[0] is None else tf.constant(list(shape), tf.int64)
 
 
 def scales_input(scales: tf.Tensor | None) -> tf.Tensor:
-    """The ops take no scales for all ones."""
+    """Returns the scales as our ops take them, where an empty vector stands for all ones."""
     return tf.zeros([0]) if scales is None else scales

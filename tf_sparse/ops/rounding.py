@@ -12,7 +12,7 @@ def is_half(dtype: tf.DType) -> bool:
 
 
 def round_stochastically(values: tf.Tensor, dtype: tf.DType, key: tf.Tensor) -> tf.Tensor:
-    """Each float32 becomes one of its two neighbours in `dtype`, and on average stays as it is."""
+    """Rounds each float32 to one of its two neighbours in `dtype`, with no bias on average."""
     bits, least = _FORMATS[dtype]
     octave = tf.bitcast(tf.bitcast(values, tf.int32) & _EXPONENT_MASK, tf.float32)
     spacing = tf.maximum(octave * 2.0**-bits, least)

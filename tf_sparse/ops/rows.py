@@ -23,7 +23,7 @@ _ROUND_TRIP = (
 
 
 def compute_dtype(dtype: tf.DType | str) -> tf.DType:
-    """The dtype of arithmetic and state for a variable. Adam's epsilon underflows in float16."""
+    """Returns the dtype of a variable's arithmetic and state. Half precision would underflow."""
     return tf.float64 if tf.as_dtype(dtype) == tf.float64 else tf.float32
 
 
@@ -47,7 +47,7 @@ def read(variable: tf.Variable, ids: tf.Tensor | None) -> tf.Tensor:
 
 
 def write(variable: tf.Variable, ids: tf.Tensor | None, values: tf.Tensor) -> tf.Operation | None:
-    """Returns the op. `ids` must be distinct; with ids, `values` may be a scalar."""
+    """Overwrites distinct rows, and returns the op. With ids, `values` may be a scalar."""
     values = tf.cast(values, variable.dtype)
     if ids is None:
         return variable.assign(values, read_value=False)
@@ -63,14 +63,14 @@ def write(variable: tf.Variable, ids: tf.Tensor | None, values: tf.Tensor) -> tf
 
 
 def add(variable: tf.Variable, ids: tf.Tensor, values: tf.Tensor) -> tf.Operation | None:
-    """Returns the op. `ids` must be distinct."""
+    """Adds to distinct rows, and returns the op."""
     if library.is_on_gpu(variable) and not compiling_with_xla():
         return write(variable, ids, read(variable, ids) + values)
     return tf.raw_ops.ResourceScatterAdd(resource=variable.handle, indices=ids, updates=values)
 
 
 def _warn_of_round_trip(variable: tf.Variable) -> None:
-    """See DoScatterOnCpu in TensorFlow's resource_variable_ops.cc."""
+    """Warns where TensorFlow would scatter on the host: see its DoScatterOnCpu."""
     if determinism_is_on():
         warnings.warn(_ROUND_TRIP.format("once op determinism is enabled"), stacklevel=1)
     elif variable.dtype.is_integer and not tf.executing_eagerly():
@@ -93,6 +93,6 @@ def along_rows(per_row: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
 
 
 def no_slices(variable: tf.Variable) -> tf.IndexedSlices:
-    """The gradient that touches no row."""
+    """Returns the gradient that touches no row."""
     values = tf.zeros([0, *variable.shape[1:]], variable.dtype)
     return tf.IndexedSlices(values, tf.zeros([0], tf.int64))

@@ -1,6 +1,8 @@
 """What the optimizers share: their common arguments, and `apply`."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -10,30 +12,28 @@ from tf_sparse import arguments
 from tf_sparse.cluster import compression as compressions
 from tf_sparse.compat import call_stack
 from tf_sparse.ops.apply import Rule
-from tf_sparse.ops.rows import Gradient, no_slices
+from tf_sparse.ops.mode import Mode
+from tf_sparse.ops.rows import Gradient
+from tf_sparse.optimizers import gradients
 from tf_sparse.optimizers.loss_scale import LossScaleOptimizer
-from tf_sparse.optimizers.state import StatefulOptimizer
+from tf_sparse.optimizers.state import StatefulOptimizer, is_table
+from tf_sparse.step import update
 from tf_sparse.step.options.averaging import check_swappable
-from tf_sparse.step.plan import Target, is_table
-from tf_sparse.step.update import Writer, overwrite_with_averages, warn_once
-from tf_sparse.tables import training, turns
-from tf_sparse.tables.shard import Weight, name_of, shards_of
-from tf_sparse.tables.stack import stack_of
-from tf_sparse.transport.messages import DeliveryOptions, WeightGradient
+from tf_sparse.step.plan import UpdatePlan, WeightGradient
+from tf_sparse.tables import turns
+from tf_sparse.tables.shard import Shard, Weight, name_of
+from tf_sparse.tables.uses import Use
+from tf_sparse.transport.servers import USE_THE_TRAINER
 
-_DENSE_GRADIENT = (
-    "'{}' has a gradient for every row, so each step updates the whole table. That happens when "
-    "`layer.embeddings` is used as a whole, under `keras.remat`, when a loop calls a tf.function "
-    "that looks it up, and in a loop or a branch under XLA or a persistent tape."
-)
-
+Receiver: TypeAlias = Callable[[list[WeightGradient]], None]
+_receiver: contextvars.ContextVar[Receiver | None] = contextvars.ContextVar("pushes", default=None)
 LearningRate: TypeAlias = (
     float | keras.optimizers.schedules.LearningRateSchedule | Callable[[], float | tf.Tensor]
 )
 
 
 class SparseOptimizer(StatefulOptimizer):
-    """A subclass names its state in `_slots` and its arithmetic in `_rule`."""
+    """The base of our optimizers. A subclass has state in `_slots` and arithmetic in `_rule`."""
 
     trains_shards = True
 
@@ -57,14 +57,14 @@ class SparseOptimizer(StatefulOptimizer):
         self.duplicates = arguments.one_of("duplicates", duplicates, ("sum", "mean"))
         self.l2 = arguments.number("l2", l2)
         self.compression = compressions.get(compression)
-        if compression and self._state.transport.ignores_compression():
-            warn_once(
-                self,
+        topology = self._state.transport.topology
+        if compression and not (topology.is_local or topology.mirrors_variables):
+            self._state.warn_once(
                 "`compression` has an effect only under the mirrored and multi-worker strategies.",
             )
 
     def _rule(self, is_table: bool, step: tf.Tensor) -> Rule:
-        """`step` is a float64 scalar, and 1 at the first update."""
+        """Returns the arithmetic of a step, whose number is a float64 scalar that starts at 1."""
         raise NotImplementedError
 
     def get_config(self) -> dict[str, Any]:
@@ -82,8 +82,8 @@ class SparseOptimizer(StatefulOptimizer):
         """Updates the variables. Each gradient is a tensor, a `tf.IndexedSlices` or None."""
         if len(grads) == 0:
             return
-        transport, context = self._state.transport, tf.distribute.get_replica_context()
-        if (context.num_replicas_in_sync if context else 1) != transport.replica_count:
+        topology, context = self._state.transport.topology, tf.distribute.get_replica_context()
+        if (context.num_replicas_in_sync if context else 1) != topology.replica_count:
             raise ValueError(
                 "Under a strategy, make the optimizer in `strategy.scope()` and call `apply` in "
                 "`strategy.run`."
@@ -91,115 +91,90 @@ class SparseOptimizer(StatefulOptimizer):
         if trainable_variables is None and not self.built:
             raise ValueError("Pass the variables to `apply`, or call `build(variables)` first.")
         variables = self.built_variables() if trainable_variables is None else trainable_variables
-        weights = gradients_by_weight(self, list(grads), list(variables))
-        options = DeliveryOptions(
-            self.duplicates == "mean", self.compression, self.loss_scale_factor or 1.0
-        )
-        transport.deliver(weights, options, writer_of(self).check_and_write)
+        weights = gradients.by_weight(self, list(grads), list(variables))
+        plan = plan_of(self)
+        for message in gradients.costs_of_whole_tables(plan, weights):
+            self._state.warn_once(message)
+        if not topology.has_servers:
+            update.run(plan, weights)
+        elif push := _receiver.get():
+            push(weights)
+        else:
+            raise ValueError(USE_THE_TRAINER)
 
     def finalize_variable_values(self, var_list: Sequence[Weight] | None) -> None:
         """With `use_ema`, overwrites the variables with their averages, as `fit` does last."""
         if not self.use_ema:
             return
         if not tf.executing_eagerly():
-            overwrite_with_averages(self)
+            update.overwrite_with_averages(plan_of(self))
             return
-        with turns.between_steps(self._state.tables()):
-            self._state.transport.finish_steps()
-            with turns.uninterrupted():
-                overwrite_with_averages(self)
+        with self._state.transport.between_steps(self._state.tables()), turns.uninterrupted():
+            update.overwrite_with_averages(plan_of(self))
 
     def build(self, var_list: Sequence[Weight]) -> None:
+        """Makes the state, and refuses or warns of Keras's options that do not suit the tables."""
         tables = [variable for variable in var_list if is_table(variable)]
         if any(map(_is_stock_loss_scaler, call_stack.calling_optimizers())):
-            start = "keras.optimizers.LossScaleOptimizer, which `compile` adds under mixed_float16,"
-            remedy = (
-                f"Compile with tf_sparse.LossScaleOptimizer({type(self).__name__}(...)) instead."
-            )
-            if self._state.transport.replica_count > 1:
-                raise ValueError(f"{start} cannot make all replicas skip a step together. {remedy}")
-            if any(stack and stack.storage.keys for stack in map(stack_of, tables)):
-                raise ValueError(f"{start} cannot check a dynamic table's gradient. {remedy}")
-            if tables:
-                warn_once(self, f"{start} allocates a whole table at every step. {remedy}")
+            self._check_stock_loss_scaling(tables)
         if self.use_ema and _fit_swaps_averages():  # which would fail only after an epoch
             for variable in var_list:
                 check_swappable(variable)
         super().build(var_list)
         for table in tables:
             if getattr(table, "regularizer", None):
-                warn_once(
-                    self,
+                self._state.warn_once(
                     f"The regularizer of '{name_of(table)}' makes its gradient dense, so every "
-                    "step costs the whole table. That of tf_sparse.DistEmbedding does not.",
+                    "step costs the whole table. That of tf_sparse.DistEmbedding does not."
                 )
 
+    def _check_stock_loss_scaling(self, tables: Sequence[Weight]) -> None:
+        """Raises if Keras's loss scaling would be wrong here, and warns if it is only slow."""
+        start = "keras.optimizers.LossScaleOptimizer, which `compile` adds under mixed_float16,"
+        remedy = f"Compile with tf_sparse.LossScaleOptimizer({type(self).__name__}(...)) instead."
+        if self._state.transport.topology.replica_count > 1:
+            raise ValueError(f"{start} cannot make all replicas skip a step together. {remedy}")
+        for storage in (table.storage for table in tables if isinstance(table, Shard)):
+            if refusal := storage.refusal(Use.STOCK_LOSS_SCALING, storage.path, start):
+                raise ValueError(f"{refusal} {remedy}")
+        if tables:
+            self._state.warn_once(f"{start} allocates a whole table at every step. {remedy}")
 
-# These are no methods, because users are handed the optimizer.
 
+@contextlib.contextmanager
+def handing_gradients_to(receiver: Receiver) -> Iterator[None]:
+    """Makes `apply` under parameter servers hand over its gradients, while the block lasts.
 
-def writer_of(optimizer: SparseOptimizer) -> Writer:
-    return Writer(optimizer, optimizer._rule)
-
-
-def build_once(optimizer: SparseOptimizer, variables: Sequence[Weight]) -> None:
-    if not optimizer.built:
-        with keras.name_scope(optimizer.name, caller=optimizer):
-            optimizer.build(variables)
-
-
-def gradients_by_weight(
-    optimizer: SparseOptimizer, grads: list[Gradient | None], variables: list[Weight]
-) -> list[WeightGradient[Target]]:
-    """Puts the gradients of a stack's shards together, and leaves out weights that have none.
-
-    From then on, the tables that have one count as trained by the optimizer.
+    That is how the trainer gets them out of a model's `train_step`, to push them.
     """
-    if len(grads) != len(variables):
-        raise ValueError(f"Received {len(grads)} gradients for {len(variables)} variables.")
-    build_once(optimizer, variables)
-    key, state = optimizer.variable_key, optimizer._state
-    given = dict(zip(map(key, variables), grads, strict=True))
-    if len(given) < len(variables):
-        raise ValueError("A variable was passed twice. Add its gradients.")
+    token = _receiver.set(receiver)
+    try:
+        yield
+    finally:
+        _receiver.reset(token)
 
-    weights = {}
-    for variable in variables:  # of which any may be the `tf.Variable` behind a shard
-        known = (t.shard for t in state.targets.get(key(variable), []) if t.shard is not None)
-        weight = shards_of(next(known, variable))[0]
-        weights[key(weight)] = weight
-    gradients = {name: [given.get(key(s)) for s in shards_of(w)] for name, w in weights.items()}
-    present = optimizer.with_gradients(
-        [next((g for g in own if g is not None), None) for own in gradients.values()],
-        list(weights.values()),
+
+def plan_of(optimizer: SparseOptimizer) -> UpdatePlan:
+    """Returns the settings for the next update. This is no method, as users get the optimizer."""
+    return UpdatePlan(
+        transport=optimizer._state.transport,
+        mode=Mode.of_update(),
+        targets=optimizer._state.all_targets(),
+        rule=optimizer._rule,
+        read_learning_rate=lambda: optimizer.learning_rate,
+        step_counter=optimizer.step_counter(),
+        duplicates=optimizer.duplicates,
+        l2=optimizer.l2,
+        weight_decay=optimizer.weight_decay,
+        loss_scale=optimizer.loss_scale_factor or 1.0,
+        accumulation_steps=optimizer.gradient_accumulation_steps,
+        clipvalue=optimizer.clipvalue,
+        clipnorm=optimizer.clipnorm,
+        global_clipnorm=optimizer.global_clipnorm,
+        use_ema=optimizer.use_ema,
+        ema_overwrite_frequency=optimizer.ema_overwrite_frequency if optimizer.use_ema else None,
+        compression=optimizer.compression,
     )
-    if optimizer.gradient_accumulation_steps:  # the rows that earlier calls added are still due
-        idle = {name for name, own in gradients.items() if all(g is None for g in own)}
-        present += [w for name, w in weights.items() if name in idle and len(w.shape) > 0]
-
-    result = []
-    for weight in present:
-        shards, own = shards_of(weight), gradients[key(weight)]
-        if optimizer.gradient_accumulation_steps:
-            pairs = zip(own, shards, strict=True)
-            own = [no_slices(s) if g is None and key(s) in given else g for g, s in pairs]
-        stack = stack_of(weight)
-        if stack and not stack.storage.keys and any(isinstance(g, tf.Tensor) for g in own):
-            warn_once(optimizer, _DENSE_GRADIENT.format(name_of(weight)))
-        if stack and stack.is_tied:
-            stack.is_tied = False  # the next backward pass through the logits sets it again
-            if optimizer.duplicates == "mean":
-                raise ValueError(
-                    f"'{name_of(weight)}' is called with `reverse=True`, so its gradient has no "
-                    'number of occurrences for duplicates="mean" to divide by. Use '
-                    'duplicates="sum".'
-                )
-        targets = [target for shard in shards for target in optimizer._targets(shard)]
-        result.append(WeightGradient(weight, own, targets))
-        if stack:
-            training.note_trainer(stack.storage, optimizer, state.stacks[stack])
-            state.stacks[stack].take_over()
-    return result
 
 
 def _is_stock_loss_scaler(optimizer: keras.Optimizer) -> bool:
@@ -208,6 +183,7 @@ def _is_stock_loss_scaler(optimizer: keras.Optimizer) -> bool:
 
 
 def _fit_swaps_averages() -> bool:
+    """Whether the running `fit` has the callback `SwapEMAWeights`."""
     given = call_stack.variable_of_fit("callbacks")
     callbacks = keras.tree.flatten(getattr(given, "callbacks", given))
     return any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in callbacks)

@@ -34,13 +34,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         )
         return tf.equal(failures, 0)
 
-    def _own_variables(self) -> list[keras.Variable]:
-        """Keras's class stores the inner optimizer's variables too, which store themselves."""
+    def _scaling_variables(self) -> list[keras.Variable]:
+        """Returns the variables less the inner optimizer's, which store themselves."""
         inner = {id(variable) for variable in self.inner_optimizer.variables}
         return [variable for variable in self.variables if id(variable) not in inner]
 
     def save_own_variables(self, store: keras_store.Store) -> None:
-        keras_store.save_variables(self._own_variables(), store)
+        keras_store.save(keras_store.numbered(self._scaling_variables()), store)
 
     def load_own_variables(self, store: keras_store.Store) -> None:
-        keras_store.load_optimizer_variables(self._own_variables(), store, self.name)
+        entries = keras_store.numbered(self._scaling_variables())
+        keras_store.load_optimizer(entries, store, self.name)

@@ -1,5 +1,6 @@
 """What one optimizer records about its variables, apart from what Keras tracks."""
 
+import warnings
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -8,11 +9,12 @@ from typing import Protocol
 import keras
 import tensorflow as tf
 
-from tf_sparse.cluster.devices import placed
-from tf_sparse.cluster.remainder import Remainder
+from tf_sparse.cluster.residual import Residual
+from tf_sparse.ops.host import placed
 from tf_sparse.optimizers.row_state import StackState
 from tf_sparse.step.plan import Target
 from tf_sparse.tables import given_rows
+from tf_sparse.tables.shard import Weight, name_of
 from tf_sparse.tables.stack import Stack
 from tf_sparse.tables.storage import Storage
 from tf_sparse.transport.base import Transport
@@ -33,13 +35,28 @@ class State:
     arrays: list[keras.Variable] = field(default_factory=list)
     only_ours: list[keras.Variable] = field(default_factory=list)  # arrays that Keras's lack
     stacks: dict[Stack, StackState] = field(default_factory=dict)
-    warnings: set[str] = field(default_factory=set)
+    warned: set[str] = field(default_factory=set)
     pending: weakref.WeakSet[PendingGradients] = field(default_factory=weakref.WeakSet)
 
     def of_stack(self, stack: Stack) -> StackState:
+        """Returns the optimizer's state for a stack, which from now on hears of given rows."""
         state = self.stacks.setdefault(stack, StackState(stack.storage))
         given_rows.of(stack.storage).followers.add(state)
         return state
+
+    def targets_of(self, key: Hashable, variable: Weight) -> list[Target]:
+        """Returns one target for a shard, and for any other variable one for each local copy."""
+        if key not in self.targets:
+            raise ValueError(
+                f"Unknown variable '{name_of(variable)}'. An optimizer updates only the variables "
+                "that it was built with; make a new one for others."
+            )
+        return self.targets[key]
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            warnings.warn(message, stacklevel=3)
 
     def tables(self) -> list[Storage]:
         return [stack.storage for stack in self.stacks]
@@ -62,5 +79,5 @@ class State:
         for gradients in self.pending:
             gradients.forget()
         for variable in self.arrays:
-            if isinstance(variable, Remainder):
+            if isinstance(variable, Residual):
                 variable.assign(tf.zeros(variable.shape, variable.dtype))

@@ -6,122 +6,111 @@ from dataclasses import dataclass, field
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.cluster.devices import placed
 from tf_sparse.ops import rows as row_ops
+from tf_sparse.ops.host import placed
+from tf_sparse.optimizers.slot import Slot
 from tf_sparse.step.options.averaging import MovingAverage
-from tf_sparse.step.plan import Slot
 from tf_sparse.tables import given_rows
-from tf_sparse.tables.keyed.key_index import KEY
-from tf_sparse.tables.keyed.span import KeyedSpan, spans_of
-from tf_sparse.tables.pieces import as_tensor, piece_length, pieces
-from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.pieces import as_ids, pieces
+from tf_sparse.tables.span import Rows, Span
 from tf_sparse.tables.storage import Storage
 
 
 @dataclass(eq=False)
 class StackState:
-    """All that one optimizer keeps for one stack. It is a `given_rows.Follower`."""
+    """All that one optimizer keeps for one stack. It is a `given_rows.Follower`.
+
+    A rule such as FTRL computes weights from its state, and would lose a row that came from
+    elsewhere. So the state of such a row is marked with its slot's `given_value`.
+    """
 
     weights: Storage
-    arrays: list[tuple[Storage, Slot]] = field(default_factory=list)
+    slots: list[tuple[Storage, Slot]] = field(default_factory=list)
     averages: list[MovingAverage] = field(default_factory=list)
     gave_way: bool = False  # to another optimizer, since this one's last step
 
+    @property
+    def _marked(self) -> list[tuple[Storage, Slot, float]]:
+        """The state that marks given rows, with the value that does so."""
+        return [
+            (s, slot, slot.given_value) for s, slot in self.slots if slot.given_value is not None
+        ]
+
     def came_with(self, load: object) -> bool:
-        return any(given_rows.of(array).last_load == load for array, _ in self.arrays)
+        """Whether this load has already written some of the state."""
+        return any(given_rows.of(state).last_load == load for state, _ in self.slots)
 
     def before_rows_change(self, table_index: int, ids: np.ndarray | None) -> None:
-        """Updates the rows' averages, which count on a row having stayed as it is."""
-        if not self.averages:
-            return
-        for variable, rows in _rows_in_pieces(spans_of(self.weights)[table_index], ids):
+        """Brings the rows' averages up to date, since they assume that a row stays as it is."""
+        for variable, rows in (
+            _rows_of(self.weights.span(table_index), ids) if self.averages else []
+        ):
             for average in self.averages:
                 if average.weights is variable:
                     with placed(variable.device):
-                        average.catch_up(rows)
+                        average.catch_up(as_ids(rows))
 
     def start_from_rows(self, table_index: int, ids: np.ndarray | None) -> None:
-        """Tells a rule that computes weights from its state that these rows were given."""
-        for array, slot in self.arrays:
-            if slot.given_value is not None:
-                _fill(spans_of(array)[table_index], ids, slot.given_value)
+        """Marks these rows, or all the table's, as given."""
+        for state, _, mark in self._marked:
+            state.span(table_index).fill(mark, ids)
 
     def start_from_changes(
         self, variable: tf.Variable, ids: tf.Tensor | None, values: tf.Tensor
     ) -> None:
-        """Does the same for weights that are about to change, and for those that had no step.
+        """Marks the weights that `values` are about to change, and those that have had no step.
 
         The others keep their state, such as the evidence for a weight that L1 still holds at zero.
         """
         shard = next(index for index, held in self.weights.variables.items() if held is variable)
-        for array, slot in self.arrays:
-            if slot.given_value is not None:
-                state = row_ops.read(array.variables[shard], ids)
-                changes = tf.not_equal(row_ops.read(variable, ids), tf.cast(values, variable.dtype))
-                given = changes | tf.equal(state, slot.initial_value)
-                mark = tf.constant(slot.given_value, state.dtype)
-                row_ops.write(array.variables[shard], ids, tf.where(given, mark, state))
+        for state, slot, mark in self._marked:
+            stored = row_ops.read(state.variables[shard], ids)
+            changes = tf.not_equal(row_ops.read(variable, ids), tf.cast(values, variable.dtype))
+            given = changes | tf.equal(stored, slot.initial_value)
+            marked = tf.where(given, tf.constant(mark, stored.dtype), stored)
+            row_ops.write(state.variables[shard], ids, marked)
 
     def give_way(self) -> None:
-        """Takes all rows for given, since the steps of another optimizer will not say which."""
+        """Marks all rows, since another optimizer is about to change some, unannounced."""
         self.gave_way = True
         with tf.init_scope():
             for index in range(len(self.weights.layout.sections)):
                 self.start_from_rows(index, None)
 
     def take_over(self) -> None:
-        """Comes before a step. The keys that another optimizer has admitted are given too."""
+        """Before a step, marks the rows that ids have taken since another optimizer's first."""
         gave_way, self.gave_way = self.gave_way, False
-        if not (gave_way and self.weights.keys and self._needs_given_rows):
+        if not (gave_way and self._marked) or self.weights.has_stable_rows:
             return
         with tf.init_scope():
-            for shard, variable in self.weights.variables.items():
-                with placed(variable.device):
-                    held = self.weights.keys.held_rows(shard)
-                    for piece in pieces(len(held), *self.weights.row_shape):
-                        ids = held[piece.start : piece.stop]
+            for span in self.weights.spans():
+                for variable, rows in span.local_pieces():
+                    with placed(variable.device):
+                        ids = as_ids(rows)
                         self.start_from_changes(variable, ids, row_ops.read(variable, ids))
 
-    @property
-    def _needs_given_rows(self) -> bool:
-        return any(slot.given_value is not None for _, slot in self.arrays)
-
     def start_from_earlier_rows(self) -> None:
-        """Calls `start_from_rows` for all that was given before the optimizer was built."""
-        if not self._needs_given_rows:
-            return
+        """Marks all the rows that were given before the optimizer was built."""
         given = given_rows.of(self.weights)
-        for table in spans_of(self.weights):
-            index = table.table_index
-            if given.trained or isinstance(table, KeyedSpan):  # which starts with no keys
+        for span in self.weights.spans() if self._marked else []:
+            index = span.table_index
+            if given.trained or (index in given.whole and index not in given.exceptions):
                 self.start_from_rows(index, None)
-            elif index in given.whole or index in given.exceptions:
-                for piece in pieces(*table.shape):
+            elif index in given.exceptions:
+                for piece in pieces(*span.shape):
                     self.start_from_rows(index, given.among(index, piece))
 
     def reset_rows(self, table_index: int, ids: np.ndarray) -> None:
-        for array, slot in self.arrays:
-            _fill(spans_of(array)[table_index], ids, slot.initial_value)
+        """Gives the ids fresh state."""
+        for state, slot in self.slots:
+            state.span(table_index).fill(slot.initial_value, ids)
 
 
-def _rows_in_pieces(
-    table: TableSpan, ids: np.ndarray | None
-) -> Iterator[tuple[tf.Variable, tf.Tensor]]:
-    if ids is not None:
-        for piece in pieces(len(ids), *table.shape[1:]):
-            for variable, rows, _ in table.local_rows(ids[piece.start : piece.stop]):
-                yield variable, tf.constant(rows)
-    elif not isinstance(table, KeyedSpan):  # whose state starts afresh when it is replaced
-        for variable, run in table.local_pieces():
-            yield variable, as_tensor(run)
-
-
-def _fill(table: TableSpan, ids: np.ndarray | None, value: float) -> None:
-    if ids is not None:
-        table.write_ids(ids, np.broadcast_to(value, (len(ids), *table.shape[1:])))
-    elif isinstance(table, KeyedSpan):
-        for shard in table.local_shards:
-            for records in table.records(shard, piece_length(*table.shape[1:])):
-                _fill(table, records[:, KEY], value)
-    else:
-        table.fill(value)
+def _rows_of(span: Span, ids: np.ndarray | None) -> Iterator[Rows]:
+    """Yields the local rows of these ids, or of all, a bounded number at a time."""
+    if ids is None:
+        yield from span.local_pieces()
+        return
+    for piece in pieces(len(ids), *span.shape[1:]):
+        for variable, rows, _ in span.local_rows(ids[piece.start : piece.stop]):
+            yield variable, rows

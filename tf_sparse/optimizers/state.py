@@ -9,29 +9,40 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.cluster.allocator import keep_freed_memory
-from tf_sparse.cluster.compression import Compression, keeps_remainders
-from tf_sparse.cluster.devices import DeviceMap, create_plainly, placed
+from tf_sparse.cluster.compression import Compression, keeps_residuals
+from tf_sparse.cluster.devices import create_plainly
+from tf_sparse.cluster.residual import Residual
 from tf_sparse.compat.keras.hooks import OptimizerHooks
 from tf_sparse.compat.keras.stores import saved_name
 from tf_sparse.compat.tf.building import outside_tracing
 from tf_sparse.ops import library
+from tf_sparse.ops.host import placed
 from tf_sparse.ops.rows import Candidates, compute_dtype
 from tf_sparse.optimizers.records import State
+from tf_sparse.optimizers.slot import Slot
 from tf_sparse.step.options.accumulation import Accumulator
 from tf_sparse.step.options.averaging import CurrentAverages, MovingAverage
-from tf_sparse.step.plan import Slot, Target, is_table
+from tf_sparse.step.plan import Target
 from tf_sparse.tables import keras_store, table_patterns
-from tf_sparse.tables.layout import Layout
-from tf_sparse.tables.partition import Partition
-from tf_sparse.tables.shard import Shard, Weight, backing, name_of, shards_of, without_later_shards
-from tf_sparse.tables.span import RowSpan
-from tf_sparse.tables.stack import stack_of
-from tf_sparse.tables.storage import Storage
+from tf_sparse.tables.plain_state import state_for_variable
+from tf_sparse.tables.shard import (
+    Shard,
+    Weight,
+    backing,
+    create_shards,
+    name_of,
+    shards_of,
+    stack_of,
+    without_later_shards,
+)
 from tf_sparse.transport.choice import current_transport
 
 
 class StatefulOptimizer(OptimizerHooks):
-    """Keras sees one variable for each stack and each state array, whatever the sharding."""
+    """The part of our optimizers that makes their state, and a `Target` for each variable.
+
+    Keras's base class sees one variable for each stack and each array of state, however sharded.
+    """
 
     stock_name: ClassVar[str]  # what Keras calls its optimizer of the same rule, in lower case
     compression: Compression | None
@@ -40,8 +51,8 @@ class StatefulOptimizer(OptimizerHooks):
 
     def __init__(self, **kwargs: Any) -> None:
         transport = current_transport()
-        # An update reads the step and the learning rate in turn.
-        with transport.colocated(None):
+        # On parameter servers, an update reads the step and the learning rate under one lock.
+        with transport.topology.colocated(None):
             super().__init__(**kwargs)
         self._state = State(transport)
 
@@ -54,12 +65,12 @@ class StatefulOptimizer(OptimizerHooks):
             return
         variables = list(var_list)
         _check_all_shards_given(variables)
-        if self._state.transport.steps_run_here:
+        if not self._state.transport.topology.has_servers:
             keep_freed_memory()
         weights = without_later_shards(variables)
         for shard in (weight for weight in weights if isinstance(weight, Shard)):
             table_patterns.check_optimizer_map(self, shard.storage, shard.path)
-        with outside_tracing(), self._state.transport.scope():
+        with outside_tracing(), self._state.transport.topology.scope():
             super().build(weights)
             for index, weight in enumerate(weights):
                 if not getattr(weight, "overwrite_with_gradient", False):
@@ -68,17 +79,8 @@ class StatefulOptimizer(OptimizerHooks):
         self._arrays = list(self._state.arrays)
         self.expose(variables, self._current_averages(variables) if self.use_ema else None)
 
-    def _targets(self, variable: Weight) -> list[Target]:
-        """Returns one for a shard, and otherwise one for each of this process's copies."""
-        try:
-            return self._state.targets[self.variable_key(variable)]
-        except KeyError:
-            raise ValueError(
-                f"Unknown variable '{name_of(variable)}'. An optimizer updates only the variables "
-                "that it was built with; make a new one for others."
-            ) from None
-
     def _current_averages(self, variables: Sequence[Weight]) -> CurrentAverages:
+        """Returns the list of averages that Keras's `SwapEMAWeights` reads."""
         entries = []
         for variable in variables:
             targets = self._state.targets.get(self.variable_key(variable), [])
@@ -92,8 +94,9 @@ class StatefulOptimizer(OptimizerHooks):
         return CurrentAverages(entries)
 
     def _add_targets(self, index: int, weight: Weight) -> None:
-        table, stack, transport = is_table(weight), stack_of(weight), self._state.transport
-        if stack and stack.replica_count != transport.replica_count:
+        """Makes all the state of a weight, and a target for each of its local shards or copies."""
+        table, stack, topology = is_table(weight), stack_of(weight), self._state.transport.topology
+        if stack and stack.topology.replica_count != topology.replica_count:
             raise ValueError(
                 f"Make the layer of '{name_of(weight)}' and its optimizer in the same "
                 "strategy's scope."
@@ -101,10 +104,13 @@ class StatefulOptimizer(OptimizerHooks):
         states = [_plain_variables(self._add_slot(weight, slot)) for slot in self._slots(table)]
         accumulators = self._accumulators(index, weight)
         averages = self._averages(index, weight)
-        remainders = self._remainders(weight)
+        residuals = self._residuals(weight)
         if stack:
             self._state.of_stack(stack).averages += averages
             self._state.of_stack(stack).start_from_earlier_rows()
+        is_elsewhere = (
+            stack is not None and stack.storage.devices.devices != topology.devices.devices
+        )
         for i, variable in enumerate(_plain_variables(weight)):
             if table and not stack:
                 library.use_huge_pages(variable)
@@ -113,8 +119,8 @@ class StatefulOptimizer(OptimizerHooks):
                 name=name_of(weight),
                 shard=stack.shards[i] if stack else None,
                 copy=0 if stack else i,
-                device=transport.update_device(variable, stack),
-                remainder=remainders[i] if remainders else None,
+                device=variable.device if is_elsewhere or not topology.is_local else None,
+                residual=residuals[i] if residuals else None,
                 weight_index=index,
                 is_table=table,
                 states=[state[i] for state in states],
@@ -127,6 +133,7 @@ class StatefulOptimizer(OptimizerHooks):
             self._state.targets.setdefault(key, []).append(target)
 
     def _decays_by_table(self, weight: Weight) -> tuple[bool, ...]:
+        """Says for each table of a stack, or for a whole other weight, whether it decays."""
         if not (isinstance(weight, Shard) and self.decays(weight)):
             return (self.decays(weight),)
         return tuple(
@@ -136,7 +143,11 @@ class StatefulOptimizer(OptimizerHooks):
     def _accumulators(self, index: int, weight: Weight) -> list[Accumulator]:
         if not self.gradient_accumulation_steps:
             return []
-        self._state.transport.check_accumulation()
+        if self._state.transport.topology.has_servers:
+            raise ValueError(
+                "Under ParameterServerStrategy, use the `grads_to_wait` of ParameterServerTrainer "
+                "in place of `gradient_accumulation_steps`."
+            )
         counts = self._add_slot(weight, Slot.of_counts("gradient_count"))
         self._state.only_ours.append(counts)
         # A list of touched rows is safe only if loading the counts can say that it is out of date.
@@ -162,55 +173,44 @@ class StatefulOptimizer(OptimizerHooks):
             for w, average, d, used in zip(*arrays, _rows_in_use(weight), strict=True)
         ]
 
-    def _remainders(self, weight: Weight) -> list[tf.Variable]:
-        """They exist without a strategy too, so that a checkpoint's can pass through."""
-        if isinstance(weight, Shard) or not keeps_remainders(self.compression):
+    def _residuals(self, weight: Weight) -> list[tf.Variable]:
+        """Makes what compression has not sent. Without a strategy, it keeps a checkpoint's."""
+        if isinstance(weight, Shard) or not keeps_residuals(self.compression):
             return []
-        variable = self._state.transport.create_remainder(
-            weight.shape, compute_dtype(weight.dtype), _state_name(weight, "remainder")
-        )
+        topology, name = self._state.transport.topology, _state_name(weight, "remainder")
+        parts = topology.replica_count if topology.mirrors_variables else 1
+        dtype = compute_dtype(weight.dtype)
+        variable = Residual(weight.shape, dtype, name, parts, topology.processes.index)
         self.track(variable)
         self._state.arrays.append(variable)
         self._state.only_ours.append(variable)
         return _plain_variables(variable)
 
     def _add_slot(self, weight: Weight, slot: Slot) -> keras.Variable:
-        """Returns the new variable, or the first of its shards."""
-        name, transport = _state_name(weight, slot.name), self._state.transport
-        dtype = tf.int64 if slot.counts else compute_dtype(weight.dtype)
-        shape = tuple(weight.shape[:1] if slot.by_row else weight.shape)
-        wrapped, device = transport.devices.beside_distributed_variables, backing(weight).device
+        """Makes one array of state for a weight. Returns its variable, or its first shard."""
+        name, topology = _state_name(weight, slot.name), self._state.transport.topology
+        dtype, value = tf.int64 if slot.counts else compute_dtype(weight.dtype), slot.initial_value
+        shape, storage = tuple(weight.shape[:1] if slot.by_row else weight.shape), None
+        wrapped, device = topology.devices.beside_distributed_variables, backing(weight).device
         if isinstance(weight, Shard):
-            like = weight.storage
-            array = Storage(name, like.layout, shape[1:], dtype, like.devices, keys=like.keys)
-            variable = self._add_array(array, slot)
-            if stack := stack_of(weight):
-                self._state.of_stack(stack).arrays.append((array, slot))
+            storage = weight.storage.new_state(name, shape[1:], dtype, value)
+            if weight.stack:
+                self._state.of_stack(weight.stack).slots.append((storage, slot))
         elif not wrapped and (is_table(weight) or (slot.by_row and shape)):
-            layout = Layout.of(Partition(shape[0]))
-            array = Storage(name, layout, shape[1:], dtype, DeviceMap((device,)))
-            variable = self._add_array(array, slot)
+            storage = state_for_variable(name, shape, dtype, value, device)
+        if storage:
+            self.track(variable := create_shards(storage)[0])
         else:
-            with placed(None if wrapped else device), transport.colocated(backing(weight)):
-                value = tf.cast(tf.constant(slot.initial_value, tf.float64), dtype)
-                initial = tf.fill(shape, value)
+            with placed(None if wrapped else device), topology.colocated(backing(weight)):
+                initial = tf.fill(shape, tf.cast(tf.constant(value, tf.float64), dtype))
                 variable = self.add_variable(shape, lambda *_, **__: initial, dtype.name, name=name)
         self._state.arrays.append(variable)
         return variable
 
-    def _add_array(self, array: Storage, slot: Slot) -> Shard:
-        if array.keys:
-            array.keys.attach(array.variables, slot.initial_value)
-        else:
-            RowSpan(array).fill(slot.initial_value)
-        first = Shard.create_all(array)[0]
-        self.track(first)
-        return first
-
     def add_variable_from_reference(
         self, reference_variable: Weight, name: str | None = None, initializer: Any = "zeros"
     ) -> keras.Variable:
-        """Keras calls this for its gradient sums and moving averages."""
+        """Makes Keras's gradient sums and moving averages as we make the rule's state."""
         if initializer != "zeros":
             return super().add_variable_from_reference(reference_variable, name, initializer)
         return self._add_slot(reference_variable, Slot(name or "var"))
@@ -230,27 +230,41 @@ class StatefulOptimizer(OptimizerHooks):
             variable.assign(weight)
 
     def save_own_variables(self, store: keras_store.Store) -> None:
-        keras_store.save_variables(self.variables, store, self._state.tables())
+        keras_store.save(keras_store.numbered(self.variables), store, self._state.tables())
 
     def load_own_variables(self, store: keras_store.Store) -> None:
-        """Also takes the state of Keras's optimizer of the same rule and options."""
+        """Loads our state, or that of Keras's optimizer of the same rule and options."""
         state, variables = self._state, self.variables
         only_ours = {id(shard) for variable in state.only_ours for shard in shards_of(variable)}
-        in_keras = [variable for variable in variables if id(variable) not in only_ours]
+        in_keras = keras_store.numbered([v for v in variables if id(v) not in only_ours])
         from_keras = (
             only_ours
             and saved_name(store).lower().startswith(self.stock_name)
-            and keras_store.has_entries_for(in_keras, store)
+            and keras_store.are_in(in_keras, store)
         )
-        wanted = in_keras if from_keras else variables
-        keras_store.load_optimizer_variables(wanted, store, self.name, state.tables())
+        wanted = in_keras if from_keras else keras_store.numbered(variables)
+        keras_store.load_optimizer(wanted, store, self.name, state.tables())
         if from_keras:
             state.complete_stock_state()
 
 
 def state_of(optimizer: StatefulOptimizer) -> State:
-    """This is no method, because users are handed the optimizer."""
+    """Returns an optimizer's records. This is no method, because users are handed the optimizer."""
     return optimizer._state
+
+
+def build_once(optimizer: StatefulOptimizer, variables: Sequence[Weight]) -> None:
+    if not optimizer.built:
+        with keras.name_scope(optimizer.name, caller=optimizer):
+            optimizer.build(variables)
+
+
+def is_table(weight: Weight) -> bool:
+    """Whether it is one of our tables, a stock `Embedding`'s, or a matrix that is in no layer."""
+    if isinstance(weight, Shard):
+        return True
+    is_loose = not isinstance(weight, keras.Variable) or weight.path == weight.name
+    return len(weight.shape) == 2 and (is_loose or weight.name == "embeddings")
 
 
 def _check_all_shards_given(variables: Sequence[Weight]) -> None:
@@ -274,9 +288,9 @@ def _plain_variables(weight: Weight) -> list[tf.Variable]:
 
 
 def _rows_in_use(weight: Weight) -> Sequence[Candidates | None]:
-    """Returns an entry for each plain variable. None stands for all the rows."""
-    if isinstance(weight, Shard) and (keys := weight.storage.keys):
-        return [partial(keys.held_rows, shard) for shard in keys.variables]
+    """Returns what lists the used rows of each of `_plain_variables`, or None where all are."""
+    if isinstance(weight, Shard):
+        return list(map(weight.storage.rows_in_use, weight.storage.variables))
     return [None] * len(_plain_variables(weight))
 
 

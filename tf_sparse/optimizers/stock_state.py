@@ -8,14 +8,12 @@ import numpy as np
 
 from tf_sparse.tables.pieces import pieces, read_variable_rows, write_variable_rows
 from tf_sparse.tables.shard import Shard
-from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.span import Span
 
 _PROBE_ROWS = 2  # with a single row, a factored optimizer's state would look like any other
 
 
-def resetter(
-    optimizer: keras.Optimizer, shard: Shard, table: TableSpan
-) -> Callable[[np.ndarray], None]:
+def resetter(optimizer: keras.Optimizer, shard: Shard, table: Span) -> Callable[[np.ndarray], None]:
     """Returns a function that makes the state of ids fresh, once their rows have been reset.
 
     It writes nothing itself, and raises if that cannot be done. To learn the state's names and

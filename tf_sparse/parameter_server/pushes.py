@@ -1,6 +1,6 @@
 """Takes a worker's gradients to the parameter servers, and applies them there.
 
-The worker checks and merges them, and sends each to its server. Only when all have arrived is the
+The worker merges and sends them by the stages of step/update.py. Only when all have arrived is the
 push judged and counted, under a lock on the server that has the step counter. So pushes travel side
 by side, and the lock waits for no worker.
 
@@ -8,28 +8,29 @@ Mostly each server then applies its part by itself. Where pushes must take turns
 kept or applied while the lock is held, which costs a round trip between the servers.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import tensorflow as tf
 
 from tf_sparse.cluster.devices import create_plainly
-from tf_sparse.cluster.wire import Wire
-from tf_sparse.ops import checks, library, rows
-from tf_sparse.optimizers.base import SparseOptimizer, writer_of
-from tf_sparse.optimizers.clock import Clock
+from tf_sparse.ops import library, rows
+from tf_sparse.optimizers.base import SparseOptimizer, plan_of
 from tf_sparse.optimizers.rules.ftrl import SparseFtrl
 from tf_sparse.optimizers.state import state_of
 from tf_sparse.parameter_server.push_rules import Answer, PushRules
 from tf_sparse.parameter_server.waiting import Sum, waiting_room
-from tf_sparse.step.plan import Target
-from tf_sparse.tables.stack import stack_of
-from tf_sparse.transport.messages import Update
+from tf_sparse.step import update
+from tf_sparse.step.clock import Clock
+from tf_sparse.step.plan import Target, WeightGradient
+from tf_sparse.transport.messages import Outgoing, Update
 
 
 class Pushes:
+    """The lock, the rules and the waiting gradients of one built optimizer's pushes."""
+
     def __init__(self, optimizer: SparseOptimizer, rules: PushRules) -> None:
-        """The optimizer must be built."""
         if rules.staleness_modulation and isinstance(optimizer, SparseFtrl):
             raise ValueError(
                 "`staleness_modulation` does not work with SparseFtrl, whose learning rate scales "
@@ -53,6 +54,7 @@ class Pushes:
         state_of(optimizer).pending.add(self)
 
     def version(self) -> tf.Tensor:
+        """Returns how many updates have been applied."""
         with tf.device(self._device):
             return tf.cast(tf.convert_to_tensor(self._optimizer.iterations), tf.int64)
 
@@ -64,39 +66,30 @@ class Pushes:
                 with tf.device(target.device):
                     room.take(None)
 
-    def push(self, updates: Sequence[Update[Target]], version: tf.Tensor) -> Answer:
-        """Runs in a graph. A version that is yet to come is not accepted."""
-        conditions = [condition for update in updates for condition in update.conditions()]
-        with tf.control_dependencies(checks.enforce(conditions)):
-            arrived = [self._send(update) for update in updates]
+    def push(self, weights: Sequence[WeightGradient], version: tf.Tensor) -> Answer:
+        """Traces one push of gradients that were computed from the weights at `version`."""
+        plan = plan_of(self._optimizer)
+        outgoing = map(self._share_of, update.merge_gradients(plan, weights))
+        arrived = update.send(plan, [[part] for part in outgoing]).updates
         with tf.device(self._device):
             version = tf.identity(version)
-        parts = [(rows.ids_of(g), rows.values_of(g), counts) for _, g, counts, *_ in arrived]
+        parts = [
+            (rows.ids_of(u.gradient), rows.values_of(u.gradient), u.occurrences) for u in arrived
+        ]
         tensors = [tensor for part in parts for tensor in part if tensor is not None]
         with tf.control_dependencies([version, *tensors]):
             return (self._in_turn if self._takes_turns else self._freely)(arrived, version)
 
-    def _send(self, update: Update[Target]) -> Update[Target]:
-        target, gradient = update.target, update.gradient
-        counts = None
-        if update.is_sparse or target.shard is not None:
-            ids, values, occurrences = update.merged(here=True)
-            gradient = tf.IndexedSlices(values, ids if update.by_key else tf.cast(ids, tf.int64))
-            counts = occurrences if update.by_key or self._optimizer.duplicates == "mean" else None
-        summed = self.rules.sparse_reduction == "sum" and isinstance(gradient, tf.IndexedSlices)
-        if self.rules.synchronous and not summed:
-            share = rows.values_of(gradient) / self.rules.grads_to_wait
-            gradient = rows.with_values(gradient, share)
-        wire = stack.wire if (stack := stack_of(target.shard)) else Wire()
-        encoded = wire.encode(rows.values_of(gradient))
-        with tf.device(target.device):
-            gradient = rows.with_values(gradient, wire.decode(encoded, gradient.dtype))
-            gradient = tf.nest.map_structure(tf.identity, gradient, expand_composites=True)
-            counts = None if counts is None else tf.identity(counts)
-            return Update(target, gradient, counts, by_key=update.by_key)
+    def _share_of(self, part: Outgoing[Target]) -> Outgoing[Target]:
+        """Divides a gradient by the number of pushes that are averaged with it."""
+        is_sparse = isinstance(part.gradient, tf.IndexedSlices)
+        if not self.rules.synchronous or (is_sparse and self.rules.sparse_reduction == "sum"):
+            return part
+        share = rows.values_of(part.gradient) / self.rules.grads_to_wait
+        return dataclasses.replace(part, gradient=rows.with_values(part.gradient, share))
 
     def _locked(self, section: Callable[[], Answer]) -> Answer:
-        """If the step fails or its worker is lost, TensorFlow frees the lock with its tensors."""
+        """Runs a section under the lock, which TensorFlow frees if the step or its worker fails."""
         with tf.device(self._device):
             lock = tf.raw_ops.MutexLock(mutex=self._mutex)
             first = len(lock.graph.get_operations())
@@ -120,6 +113,8 @@ class Pushes:
         return accepted, staleness, slowdown
 
     def _in_turn(self, updates: list[Update[Target]], version: tf.Tensor) -> Answer:
+        """Judges the push, and keeps or applies it, all under the lock."""
+
         def section() -> Answer:
             accepted, staleness, slowdown = self._judge(version)
             apply = partial(self._write, updates, slowdown)
@@ -129,11 +124,13 @@ class Pushes:
         return self._locked(section)
 
     def _freely(self, updates: list[Update[Target]], version: tf.Tensor) -> Answer:
-        counter, turns = self._optimizer.step_counter(), []
+        """Judges and counts the push under the lock, and lets each server write outside it."""
+        plan = plan_of(self._optimizer)
+        counter, turns = plan.step_counter, []
 
         def section() -> Answer:
             accepted, staleness, slowdown = self._judge(version)
-            turns.append((accepted, Clock.read(self._optimizer, slowdown)))
+            turns.append((accepted, Clock.read(plan, slowdown)))
             counter.assign_add(tf.cast(accepted, counter.dtype), read_value=False)
             return Answer(accepted, self.version(), staleness)
 
@@ -141,14 +138,15 @@ class Pushes:
         ((accepted, clock),) = turns
 
         def apply() -> None:
-            writer_of(self._optimizer).write_at(clock, self._regularized(updates))
+            update.write(plan, updates, clock)
 
         with tf.device(self._device):
             tf.cond(accepted, apply, lambda: None)
         return answer
 
     def _keep(self, updates: list[Update[Target]]) -> None:
-        given = {update.target: update for update in updates}
+        """Adds the push to those that wait, and applies them all if it is the last."""
+        given = {part.target: part for part in updates}
         place = self.waiting.read_value()
         kept = []
         for target, room in self._rooms.items():
@@ -160,7 +158,7 @@ class Pushes:
             for target, room in self._rooms.items():
                 with tf.device(target.device):
                     merged.append(room.take(given.get(target)))
-            # If a dynamic table refuses them, all these pushes are dropped, and none is half kept.
+            # If a table refuses them, all these pushes are dropped, and none is half kept.
             taken = tf.compat.v1.get_default_graph().get_operations()
             with tf.control_dependencies([op for op in taken if op.op_def.is_stateful]):
                 self._write(merged)
@@ -172,19 +170,12 @@ class Pushes:
             tf.cond(tf.equal(following, 0), apply_all, lambda: None)
 
     def _write(self, updates: list[Update[Target]], slowdown: tf.Tensor | None = None) -> None:
-        writer = writer_of(self._optimizer)
-        updates, has_room = writer.survey(updates)
-        with tf.control_dependencies(checks.enforce(has_room)):
-            writer.write(self._regularized(updates), slowdown)
-
-    def _regularized(self, updates: list[Update[Target]]) -> list[Update[Target]]:
-        return [u.regularized(self._optimizer.loss_scale_factor or 1.0) for u in updates]
+        update.check_and_write(plan_of(self._optimizer), updates, slowdown=slowdown)
 
 
 def _is_atomic(target: Target) -> bool:
-    """Whether one op of ours does all the writing, and so under the variable's own lock."""
-    is_dynamic = target.shard is not None and target.shard.storage.keys is not None
-    in_kernel = library.has_kernel(
-        rows.compute_dtype(target.variable.dtype), target.variable.device
-    )
-    return in_kernel and not (is_dynamic or target.average or target.constraint)
+    """Whether one op of ours does all the writing, and so under the variable's lock."""
+    has_stable_rows = target.storage is None or target.storage.has_stable_rows
+    variable = target.variable
+    in_kernel = library.has_kernel(rows.compute_dtype(variable.dtype), variable.device)
+    return in_kernel and has_stable_rows and not (target.average or target.constraint)

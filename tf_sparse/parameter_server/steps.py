@@ -12,10 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.ops import checks
+from tf_sparse.optimizers.base import handing_gradients_to
 from tf_sparse.parameter_server.push_rules import Answer
 from tf_sparse.parameter_server.pushes import Pushes
 from tf_sparse.parameter_server.tally import Tally
-from tf_sparse.transport import servers
 
 Coordinator: TypeAlias = tf.distribute.coordinator.ClusterCoordinator
 RemoteValue: TypeAlias = tf.distribute.coordinator.RemoteValue
@@ -61,7 +61,7 @@ def train_on(
         with (
             tf.control_dependencies([version]),
             tally.starting_from(before.counts),
-            servers.receiving(lambda updates: answers.append(pushes.push(updates, version))),
+            handing_gradients_to(lambda weights: answers.append(pushes.push(weights, version))),
         ):
             counts = tally.counts(model.train_step(batch))
         accepted, _, staleness = _only(answers)

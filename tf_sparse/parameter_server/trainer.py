@@ -12,8 +12,9 @@ from tf_sparse import arguments
 from tf_sparse.compat.keras.models import build_for, resumed_epoch
 from tf_sparse.ops import checks
 from tf_sparse.ops.rows import Gradient
-from tf_sparse.optimizers.base import SparseOptimizer, build_once, gradients_by_weight
-from tf_sparse.optimizers.state import state_of
+from tf_sparse.optimizers.base import SparseOptimizer, plan_of
+from tf_sparse.optimizers.gradients import by_weight
+from tf_sparse.optimizers.state import build_once, state_of
 from tf_sparse.parameter_server import steps
 from tf_sparse.parameter_server.datasets import as_dataset, make_in_one_order, make_share
 from tf_sparse.parameter_server.failures import naming_lost_servers
@@ -21,11 +22,10 @@ from tf_sparse.parameter_server.push_rules import PushRules
 from tf_sparse.parameter_server.pushes import Pushes
 from tf_sparse.parameter_server.scheduling import take_turns_at
 from tf_sparse.parameter_server.tally import Tally
-from tf_sparse.step.plan import Target
+from tf_sparse.step import update
+from tf_sparse.step.plan import WeightGradient
 from tf_sparse.tables import turns
-from tf_sparse.transport.messages import Update
-from tf_sparse.transport.servers import ServerTransport
-from tf_sparse.transport.stack_gradient import unmoved_updates
+from tf_sparse.transport.servers import devices_of
 
 Events: TypeAlias = keras.callbacks.CallbackList
 
@@ -63,7 +63,8 @@ class ParameterServerTrainer:
         self._rules = PushRules(
             grads_to_wait, max_staleness, staleness_modulation, sparse_reduction
         )
-        self._workers = _checked_transport(model, strategy).worker_count
+        _check_model(model, strategy)
+        self._workers = len(devices_of(strategy, "worker"))
         self.model, self.strategy = model, strategy
         self._optimizer = model.optimizer
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
@@ -113,22 +114,21 @@ class ParameterServerTrainer:
             return self._push(list(gradients), version)
         gradients = [_as_tensors(gradient) for gradient in gradients]
         # This names a wrong shape, which the function may no longer know when it is traced.
-        self._updates(gradients)
+        update.standardized(plan_of(self._optimizer), self._by_weight(gradients))
         with turns.between_steps(state_of(self._optimizer).tables()), naming_lost_servers():
             accepted, version = self._eager_push(gradients, version)
             return bool(accepted), int(version)
 
-    def _updates(self, gradients: list[Gradient | None]) -> list[Update[Target]]:
-        variables = self.model.trainable_weights
-        return unmoved_updates(gradients_by_weight(self._optimizer, gradients, variables))
+    def _by_weight(self, gradients: list[Gradient | None]) -> list[WeightGradient]:
+        return by_weight(self._optimizer, gradients, self.model.trainable_weights)
 
     def _push(
         self, gradients: list[Gradient | None], version: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        accepted, now, staleness = self._pushes.push(self._updates(gradients), version)
-        complaint = ["A push has version ", version, ", but the servers are at ", now, "."]
+        accepted, now, staleness = self._pushes.push(self._by_weight(gradients), version)
+        message = ["A push has version ", version, ", but the servers are at ", now, "."]
         with tf.control_dependencies(
-            checks.enforce([checks.Check(staleness >= 0, lambda: complaint)])
+            checks.enforce([checks.Check(staleness >= 0, lambda: message)])
         ):
             return tf.identity(accepted), tf.identity(now)
 
@@ -338,10 +338,11 @@ def _as_tensors(gradient: Gradient | None) -> Gradient | None:
     return None if gradient is None else tf.convert_to_tensor(gradient)
 
 
-def _checked_transport(model: keras.Model, strategy: tf.distribute.Strategy) -> ServerTransport:
+def _check_model(model: keras.Model, strategy: tf.distribute.Strategy) -> None:
+    """Raises unless the model and one of our optimizers were made under this strategy."""
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a keras.Model. Received: {type(model).__name__}")
-    if not ServerTransport.serves(strategy):
+    if not isinstance(strategy, tf.distribute.ParameterServerStrategy):
         raise TypeError(
             "`strategy` must be a tf.distribute.ParameterServerStrategy. "
             f"Received: {type(strategy).__name__}"
@@ -355,7 +356,5 @@ def _checked_transport(model: keras.Model, strategy: tf.distribute.Strategy) -> 
             f"Received: {type(optimizer).__name__}"
         )
     transport = state_of(optimizer).transport
-    if model.distribute_strategy is not strategy or transport.strategy is not strategy:
+    if model.distribute_strategy is not strategy or transport.topology.strategy is not strategy:
         raise ValueError("Make the model and its optimizer in `strategy.scope()`.")
-    assert isinstance(transport, ServerTransport)
-    return transport

@@ -4,9 +4,12 @@ import tensorflow as tf
 
 from tf_sparse.ops import rows
 from tf_sparse.ops.merge import Merged
+from tf_sparse.ops.mode import BackEnd, Mode
 from tf_sparse.step.options.accumulation import Accumulator
 from tf_sparse.step.plan import Target
 from tf_sparse.transport.messages import Update
+
+_MODE = Mode(BackEnd.KERNEL)  # a push is never compiled with XLA
 
 
 class Slices:
@@ -15,10 +18,8 @@ class Slices:
     def __init__(self, target: Target, pushes: int, duplicates: str) -> None:
         self._target = target
         dtype = rows.compute_dtype(target.variable.dtype)
-        self._keys = None if target.shard is None else target.shard.storage.keys
-        id_dtype = self._keys.id_dtype if self._keys else tf.int64
-        self._fields = [(id_dtype, ()), (dtype, tuple(target.variable.shape[1:]))]
-        if duplicates == "mean" or self._keys:
+        self._fields = [(target.id_dtype, ()), (dtype, tuple(target.variable.shape[1:]))]
+        if target.needs_occurrences(duplicates == "mean"):
             self._fields.append((tf.int64, ()))
         self._lists = [
             tf.Variable(
@@ -54,7 +55,7 @@ class Slices:
         )
         values.set_shape([None, *self._target.variable.shape[1:]])
         slices, occurrences = tf.IndexedSlices(values, ids), counts[0] if counts else None
-        return Update(self._target, slices, occurrences, by_key=self._keys is not None)
+        return Update(self._target, slices, occurrences, checked=True)
 
 
 class Sum:
@@ -72,16 +73,22 @@ class Sum:
     def put(self, place: tf.Tensor, update: Update[Target] | None) -> tf.Operation:
         if update is None:
             return tf.no_op()
-        if not update.is_sparse:
-            return self._accumulator.add(update.gradient)
+        if not _is_sparse(update):
+            return self._accumulator.add(update.gradient, _MODE)
         ids, counts = update.gradient.indices, update.occurrences
         counts = tf.ones_like(ids) if counts is None else counts
-        return self._accumulator.add(Merged(ids, update.gradient.values, counts))
+        return self._accumulator.add(Merged(ids, update.gradient.values, counts), _MODE)
 
     def take(self, last: Update[Target] | None) -> Update[Target]:
         """A scalar has no rows to say whether it had a gradient, so it always has one."""
-        dense = self._target.variable.shape.rank == 0 or (last is not None and not last.is_sparse)
-        return Update(self._target, self._accumulator.take(dense, self._duplicates))
+        dense = self._target.variable.shape.rank == 0 or (last is not None and not _is_sparse(last))
+        return Update(
+            self._target, self._accumulator.take(dense, self._duplicates, _MODE), checked=True
+        )
+
+
+def _is_sparse(update: Update[Target]) -> bool:
+    return isinstance(update.gradient, tf.IndexedSlices)
 
 
 def waiting_room(target: Target, pushes: int, duplicates: str) -> Slices | Sum:

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple, TypeAlias
 
 import keras
 
-from tf_sparse.cluster.remainder import Remainder
+from tf_sparse.cluster.residual import Residual
 from tf_sparse.compat.keras.models import all_layers, child_layers
 from tf_sparse.layers.base import TableLayer, tables_of
 from tf_sparse.saving import optimizers, slots
 from tf_sparse.saving.manifest import Array, OptimizerEntry
 from tf_sparse.saving.names import given_names
 from tf_sparse.saving.optimizers import Found
-from tf_sparse.tables.keyed.key_index import RECORD_FIELDS
-from tf_sparse.tables.keyed.span import KeyedSpan, spans_of
+from tf_sparse.tables.keyed.index import RECORD_FIELDS
+from tf_sparse.tables.keyed.span import KeyedSpan
 from tf_sparse.tables.shard import Shard, Weight, backing, name_of, without_later_shards
-from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.span import Span
 from tf_sparse.tables.storage import Storage
 from tf_sparse.transport.base import Transport
 from tf_sparse.transport.choice import transport_for
@@ -26,7 +26,7 @@ from tf_sparse.transport.choice import transport_for
 PIECE_BYTES = 1 << 25
 
 # What an array is read from, and loaded into.
-Holder: TypeAlias = keras.Variable | TableSpan
+Holder: TypeAlias = keras.Variable | Span
 
 
 class Contents(NamedTuple):
@@ -87,7 +87,7 @@ def _describe(
     pairs = [
         (holder, variable)
         for variable in without_later_shards(variables)
-        for holder in (spans_of(variable.storage) if isinstance(variable, Shard) else [variable])
+        for holder in (variable.storage.spans() if isinstance(variable, Shard) else [variable])
     ]
     for index, (holder, variable) in enumerate(pairs):
         fields = _layout(holder)
@@ -99,8 +99,8 @@ def _describe(
 
 
 def _layout(holder: Holder) -> dict[str, Any]:
-    if not isinstance(holder, TableSpan):
-        return {"parts": holder.part_count} if isinstance(holder, Remainder) else {}
+    if not isinstance(holder, Span):
+        return {"parts": holder.part_count} if isinstance(holder, Residual) else {}
     partition, table, _ = holder.section
     row_bytes = max(math.prod(holder.shape[1:]), 1) * holder.storage.dtype.size
     if isinstance(holder, KeyedSpan):  # whose layout is known only when it is saved
@@ -117,7 +117,9 @@ def _layout(holder: Holder) -> dict[str, Any]:
 def transport_of(model: keras.Model) -> Transport:
     """Returns that of the model's tables, which may have been made in a scope without the model."""
     layers = (layer for layer in all_layers(model) if isinstance(layer, TableLayer))
-    distributed = (t for t in (tables_of(layer).transport for layer in layers) if t.strategy)
+    distributed = (
+        t for t in (tables_of(layer).transport for layer in layers) if t.topology.strategy
+    )
     return next(distributed, None) or transport_for(model.distribute_strategy)
 
 

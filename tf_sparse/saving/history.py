@@ -12,8 +12,7 @@ from tf_sparse.saving import folder
 from tf_sparse.saving.contents import Holder
 from tf_sparse.saving.manifest import Array, OptimizerEntry
 from tf_sparse.tables import turns
-from tf_sparse.tables.keyed.span import spans_of
-from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.span import Span
 from tf_sparse.tables.storage import Storage
 
 _ACTION = "load_checkpoint"
@@ -44,10 +43,10 @@ def loading(
 
     `weights` has each saved one with where it goes.
     """
-    variables = [*(holder for _, holder in weights if not isinstance(holder, TableSpan)), *state]
+    variables = [*(holder for _, holder in weights if not isinstance(holder, Span)), *state]
     loaded: dict[Storage, dict[int, int]] = {}
     for saved, span in weights:
-        if isinstance(span, TableSpan):
+        if isinstance(span, Span):
             rows = (span if saved.keyed else saved).shape[0]
             loaded.setdefault(span.storage, {})[span.table_index] = rows
     left = {array: _left_in_doubt(array, tables) for array, tables in loaded.items()}
@@ -71,7 +70,7 @@ def _left_in_doubt(array: Storage, loaded: Mapping[int, int]) -> dict[int, int]:
     """Returns the half-written tables that a load of so many rows of each does not make whole."""
     if not array.half_written_by:
         return {}
-    every = {span.table_index: span.shape[0] for span in spans_of(array)}
+    every = {span.table_index: span.shape[0] for span in array.spans()}
     tables = _in_doubt.get(array, every) if array.half_written_by == _ACTION else every
     return {table: rows for table, rows in tables.items() if loaded.get(table, 0) < rows}
 

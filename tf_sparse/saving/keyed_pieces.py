@@ -9,11 +9,12 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.cluster.processes import Processes
 from tf_sparse.saving import files
 from tf_sparse.saving.manifest import Array, Piece
-from tf_sparse.tables.keyed.key_index import KEY, RECORD_FIELDS
+from tf_sparse.tables.keyed.index import KEY, RECORD_FIELDS
 from tf_sparse.tables.keyed.restoration import Restoration
-from tf_sparse.tables.keyed.span import AddUp, KeyedSpan
+from tf_sparse.tables.keyed.span import KeyedSpan
 
 # A table's own bundles hold whole records under this name, and those of its state only the keys.
 _RECORDS = "records"
@@ -22,15 +23,15 @@ _RECORDS = "records"
 Tensors: TypeAlias = dict[str, tf.Tensor]
 
 
-def as_saved(array: Array, span: KeyedSpan, add_up: AddUp) -> Array:
+def as_saved(array: Array, span: KeyedSpan, processes: Processes) -> Array:
     """Gives the array the size that the table has now. Every process must call this."""
-    census = span.census(add_up)
+    census = span.all_statistics(processes)
     return dataclasses.replace(
         array,
         shape=[sum(census.held), *array.shape[1:]],
         shards=len(census.held),
         boundaries=np.cumsum([0, *census.held]).tolist(),
-        census=None if span.is_state else census,
+        census=None if span.storage.is_state else census,
     )
 
 
@@ -44,7 +45,7 @@ def reads(array: Array, span: KeyedSpan) -> Iterator[tuple[Piece, Callable[[], T
                 f"The keys of '{span.path}' changed while it was being saved, so nothing was "
                 "saved. Save from the thread that trains, for example in a callback."
             )
-        tensors = {_RECORDS: records[:, :1] if span.is_state else records}
+        tensors = {_RECORDS: records[:, :1] if span.storage.is_state else records}
         if not waiting:
             tensors[array.key] = span.rows_at(span.owners[piece.shard], records)
         return tensors
@@ -67,13 +68,11 @@ class KeyedSource:
 
     def __init__(self, array: Array, span: KeyedSpan, folder: str) -> None:
         self._array, self._span, self._folder = array, span, folder
-        self._restoration = None
-        if array.census:
-            self._restoration = Restoration(span, array.census, map(self._records, array.pieces()))
+        self._restoration = Restoration(span, array.census, map(self._records, array.pieces()))
 
     def check_capacity(self, skip_mismatch: bool) -> str | None:
         """Returns what to say of the keys that will be lost, if that is allowed."""
-        if not (self._restoration and self._restoration.lost):
+        if not self._restoration.lost:
             return None
         saved, lost = self._array.shape[0], self._restoration.lost
         cause = (
@@ -106,15 +105,5 @@ class KeyedSource:
         spec = tf.TensorSpec([len(piece.rows), fields], tf.int64)
         return bundle.read(_RECORDS, spec, piece.rows).numpy()
 
-    def begin(self) -> None:
-        if self._restoration:
-            self._restoration.begin()
-            for records in self.waiting():
-                self._restoration.add(records, None)
-        self._span.storage.notify_written()
-
-    def write(self, records: np.ndarray, rows: tf.Tensor) -> None:
-        if self._restoration:
-            self._restoration.add(records, rows.numpy())
-        else:
-            self._span.write_ids(records[:, KEY], rows.numpy())
+    def write(self, held: Iterator[tuple[np.ndarray, np.ndarray]]) -> None:
+        self._restoration.write(held, self.waiting())

@@ -28,7 +28,7 @@ from tf_sparse.saving.matching import Matching
 from tf_sparse.saving.names import named_by_path
 from tf_sparse.saving.reader import Reader
 from tf_sparse.saving.report import LoadReport
-from tf_sparse.tables import trainers, turns
+from tf_sparse.tables import trainers
 from tf_sparse.tables.shard import Shard
 
 
@@ -65,10 +65,8 @@ def load_checkpoint(
     contents.check_built(model)
     directory, given = files.checked_path(directory), filling.given_in(optimizer)
     transport = contents.transport_of(model)
-    processes = transport.processes
-    with turns.between_steps(contents.arrays_of(model)), contextlib.ExitStack() as held:
-        transport.finish_steps()
-        processes.wait_for_all()
+    processes = transport.topology.processes
+    with transport.between_steps(contents.arrays_of(model)), contextlib.ExitStack() as held:
         with processes.together():
             if processes.is_chief:
                 held.enter_context(locks.reading(directory))

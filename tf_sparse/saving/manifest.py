@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_sparse.saving import files, schema
-from tf_sparse.tables.keyed.span import Census
+from tf_sparse.tables.keyed.restoration import Statistics
 from tf_sparse.tables.partition import Partition
 
 FORMAT, VERSION, FILE_NAME = "tf_sparse checkpoint", 3, "manifest.json"
@@ -46,7 +46,7 @@ class Array:
     weight: str | None = None
     slot: str | None = None
     keyed: bool = False
-    census: Census | None = None
+    census: Statistics | None = None
 
     @property
     def path(self) -> str:
@@ -219,7 +219,7 @@ class Manifest:
         if version in (1, 2):
             _upgrade(content)
         for fields in content["model"]:
-            fields["census"] = Census(**fields["census"]) if fields.get("census") else None
+            fields["census"] = Statistics(**fields["census"]) if fields.get("census") else None
         for fields in content.get("shipments", []):
             fields["arrays"] = [ShippedArray(**own) for own in fields["arrays"]]
         kinds: dict[str, type] = {"model": Array, "optimizer": Array, "encoders": Encoder}

@@ -11,8 +11,7 @@ from tf_sparse.compat.keras.models import alive, compiled_with, trained_by
 from tf_sparse.saving.manifest import COMPILED
 from tf_sparse.saving.names import named_layers
 from tf_sparse.tables.shard import Shard, Weight, backing
-from tf_sparse.tables.trainers import was_replaced
-from tf_sparse.tables.training import wrapped_by
+from tf_sparse.tables.trainers import was_replaced, wrapped_by
 
 # Optimizers are looked for in lists and dicts within these bounds. Longer ones are vocabularies.
 _DEEPEST, _LONGEST = 3, 1000

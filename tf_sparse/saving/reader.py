@@ -10,15 +10,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.cluster.remainder import Remainder
+from tf_sparse.cluster.residual import Residual
 from tf_sparse.saving import files, slots
 from tf_sparse.saving.contents import Holder
 from tf_sparse.saving.keyed_pieces import KeyedSource
 from tf_sparse.saving.manifest import COMMON_BUNDLE, FILE_NAME, Array, Manifest, Piece
 from tf_sparse.saving.progress import progress_bar
 from tf_sparse.tables import given_rows, pieces
+from tf_sparse.tables.fixed.span import FixedSpan
 from tf_sparse.tables.keyed.span import KeyedSpan
-from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.span import Span
 
 
 class _Part(NamedTuple):
@@ -47,7 +48,7 @@ class Reader:
         with self._one_pass("piece checked") as parts_of:
             parts = itertools.chain.from_iterable(itertools.starmap(parts_of, self._pairs))
             waiting = (source.waiting() for source in self.keyed.values())
-            collections.deque(itertools.chain(parts, self._remainders(), *waiting), maxlen=0)
+            collections.deque(itertools.chain(parts, self._residuals(), *waiting), maxlen=0)
 
     def write(self, before_counters: Callable[[], None]) -> None:
         """Writes the optimizers' step counters last, so that until then they can show a step."""
@@ -57,13 +58,13 @@ class Reader:
         with self._one_pass("piece loaded") as parts_of:
             for array, holder in (pair for pair in self._pairs if pair[0].key not in later):
                 with contextlib.ExitStack() as stack:
-                    if isinstance(holder, TableSpan) and array.key not in state:
+                    if isinstance(holder, Span) and array.key not in state:
                         grew = not array.keyed and array.shape[0] < holder.shape[0]
                         stack.enter_context(
                             _first_rows_given(holder, array.shape[0]) if grew else holder.given()
                         )
                     self._write(array, holder, parts_of(array, holder))
-            for part, values in self._remainders():
+            for part, values in self._residuals():
                 part.assign(values)
             before_counters()
             for array, holder in counters:
@@ -71,12 +72,11 @@ class Reader:
 
     def _write(self, array: Array, holder: Holder, parts: Iterator[_Part]) -> None:
         if array.keyed:
-            self.keyed[array.key].begin()
+            self.keyed[array.key].write((np.asarray(p.records), p.values.numpy()) for p in parts)
+            return
         whole = None
-        for rows, values, records in parts:
-            if records is not None:
-                self.keyed[array.key].write(records, values)
-            elif isinstance(holder, TableSpan):
+        for rows, values, _ in parts:
+            if isinstance(holder, FixedSpan):
                 holder.write_rows(range(array.shape[0]) if rows is None else rows, values)
                 holder.storage.notify_written()
             elif rows is None:
@@ -147,8 +147,11 @@ class Reader:
             return self.keyed[array.key].pieces()
         if not array.piece_rows:
             return [None]
-        is_table = isinstance(holder, TableSpan)
-        return [piece for piece in array.pieces() if not is_table or holder.holds_any(piece.rows)]
+        return [
+            piece
+            for piece in array.pieces()
+            if not isinstance(holder, FixedSpan) or holder.holds_any(piece.rows)
+        ]
 
     def _read(
         self, bundle: files.Bundle, array: Array, holder: Holder, piece: Piece | None
@@ -162,7 +165,7 @@ class Reader:
         return _Part(piece.rows, self._cast(values, array, holder), records)
 
     def _cast(self, values: tf.Tensor, array: Array, holder: Holder) -> tf.Tensor:
-        dtype = holder.storage.dtype if isinstance(holder, TableSpan) else tf.as_dtype(holder.dtype)
+        dtype = holder.storage.dtype if isinstance(holder, Span) else tf.as_dtype(holder.dtype)
         if dtype == values.dtype:
             return values
         with tf.device("CPU:0"):
@@ -174,17 +177,17 @@ class Reader:
                 )
         return cast
 
-    def _remainders(self) -> Iterator[tuple[tf.Variable, tf.Tensor]]:
-        """On as many replicas as saved it, each gets its own remainder, and resumes exactly."""
+    def _residuals(self) -> Iterator[tuple[tf.Variable, tf.Tensor]]:
+        """On as many replicas as saved it, each gets its own residual, and resumes exactly."""
         for array, holder in self._pairs:
-            if isinstance(holder, Remainder) and array.parts == holder.part_count > 1:
+            if isinstance(holder, Residual) and array.parts == holder.part_count > 1:
                 for number, part in holder.parts().items():
                     bundle, spec = array.part_bundle(number), _spec(array, array.shape)
                     yield part, files.read(self._folder, bundle, array.key, spec)
 
 
 @contextlib.contextmanager
-def _first_rows_given(span: TableSpan, count: int) -> Iterator[None]:
+def _first_rows_given(span: Span, count: int) -> Iterator[None]:
     """Is `span.given()` for a larger table, whose new rows keep their state."""
     record, table = given_rows.of(span.storage), span.table_index
     followers, parts = list(record.followers), list(pieces.pieces(count, *span.shape[1:]))

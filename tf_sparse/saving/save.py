@@ -54,10 +54,9 @@ def save(
     """A callback gives its `occasion`. It replaces checkpoints unasked, so it never saves NaN."""
     contents.check_built(model)
     transport, tables = contents.transport_of(model), contents.arrays_of(model)
-    processes = transport.processes
+    processes = transport.topology.processes
     run, epoch, score, has_diverged = occasion or (None, None, None, False)
-    with turns.between_steps(tables), contextlib.ExitStack() as held:
-        transport.finish_steps()
+    with transport.between_steps(tables), contextlib.ExitStack() as held:
         snapshot = Snapshot(model, processes)
         generation = processes.from_chief(folder.new_generation())
         with processes.together():

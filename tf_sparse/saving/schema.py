@@ -191,7 +191,7 @@ def _contradictions(array: dict[str, Any], key: str, place: str) -> Iterator[str
         if shards != 1 or cuts is not None:
             yield f"`{place}piece_rows` is null, but the array has shards"
     elif not shape or array.get("parts"):
-        yield f"`{place}piece_rows` must be null for a scalar or a remainder"
+        yield f"`{place}piece_rows` must be null for a scalar or a residual"
     elif cuts is not None:
         ascend = all(start <= stop for start, stop in itertools.pairwise(cuts))
         if len(cuts) != shards + 1 or cuts[0] != 0 or cuts[-1] != shape[0] or not ascend:

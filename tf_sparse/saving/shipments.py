@@ -25,7 +25,7 @@ from tf_sparse.saving.contents import Holder
 from tf_sparse.saving.manifest import Shipment
 from tf_sparse.saving.names import given_name
 from tf_sparse.tables.keyed.span import KeyedSpan
-from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.span import Span
 
 # Stands for a weight or a table, without keeping it alive.
 Identity: TypeAlias = tuple[int, int]
@@ -59,9 +59,7 @@ _watched: set[int] = set()
 
 
 def identity_of(holder: Holder) -> Identity:
-    owner, part = (
-        (holder.storage, holder.table_index) if isinstance(holder, TableSpan) else (holder, 0)
-    )
+    owner, part = (holder.storage, holder.table_index) if isinstance(holder, Span) else (holder, 0)
     if id(owner) not in _watched:
         _watched.add(id(owner))
         weakref.finalize(owner, _forget, id(owner)).atexit = False

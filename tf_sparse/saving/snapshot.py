@@ -9,13 +9,13 @@ import keras
 import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
-from tf_sparse.cluster.remainder import Remainder
+from tf_sparse.cluster.residual import Residual
 from tf_sparse.saving import contents, keyed_pieces, nans, optimizers
 from tf_sparse.saving.keyed_pieces import Tensors
 from tf_sparse.saving.manifest import COMMON_BUNDLE, Array, Piece
-from tf_sparse.tables import turns
+from tf_sparse.tables.fixed.span import FixedSpan
 from tf_sparse.tables.keyed.span import KeyedSpan
-from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.span import Span
 
 
 class Source(NamedTuple):
@@ -59,21 +59,19 @@ class Snapshot:
         if not isinstance(span := self.holders[array.key], KeyedSpan):
             return array
         sharing = self._processes if span.storage.devices.spans_processes else Processes()
-        return keyed_pieces.as_saved(array, span, sharing.add_up)
+        return keyed_pieces.as_saved(array, span, sharing)
 
     def sources(self) -> Iterator[Source]:
         """Yields this process's bundles, the tables' first. They must be read in this order."""
         is_chief = self._processes.is_chief
         for key, array in self._arrays.items():
             holder = self.holders[key]
-            if isinstance(holder, TableSpan) and (
-                is_chief or holder.storage.devices.spans_processes
-            ):
+            if isinstance(holder, Span) and (is_chief or holder.storage.devices.spans_processes):
                 yield from (Source(p.bundle, p.rows, read) for p, read in _reads(array, holder))
         if is_chief:
             yield Source(COMMON_BUNDLE, None, self._common.copy)
         for key, array in self._arrays.items():
-            if isinstance(holder := self.holders[key], Remainder) and holder.part_count > 1:
+            if isinstance(holder := self.holders[key], Residual) and holder.part_count > 1:
                 for number, part in holder.parts().items():
                     yield Source(array.part_bundle(number), None, partial(_read_part, key, part))
 
@@ -99,8 +97,9 @@ class Snapshot:
         return None
 
 
-def _reads(array: Array, span: TableSpan) -> Iterator[tuple[Piece, Callable[[], Tensors]]]:
+def _reads(array: Array, span: Span) -> Iterator[tuple[Piece, Callable[[], Tensors]]]:
     def read(piece: Piece) -> Tensors:
+        assert isinstance(span, FixedSpan)
         return {array.key: span.read_from_shard(piece.shard, piece.start, len(piece.rows))}
 
     if isinstance(span, KeyedSpan):
@@ -121,11 +120,10 @@ def raise_any_nan(message: str | None, processes: Processes, outcome: str) -> No
 def refuse_nan(model: keras.Model, has_diverged: bool, outcome: str) -> None:
     """Raises if a callback would not save the model. Every process must call this."""
     transport = contents.transport_of(model)
-    with turns.between_steps(contents.arrays_of(model)):
-        transport.finish_steps()
-        snapshot = Snapshot(model, transport.processes)
-        with transport.processes.together():
+    with transport.between_steps(contents.arrays_of(model)):
+        snapshot = Snapshot(model, transport.topology.processes)
+        with transport.topology.processes.together():
             finite = snapshot.poisoned_by_inf(has_diverged)
             messages = (snapshot.nan_in(each, each.read(), finite) for each in snapshot.sources())
             message = next(filter(None, messages), None)
-    raise_any_nan(message, transport.processes, outcome)
+    raise_any_nan(message, transport.topology.processes, outcome)

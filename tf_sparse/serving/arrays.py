@@ -62,8 +62,8 @@ class ServedArray:
 
     def _allocate(self, rows: int) -> None:
         stack = self.sources[0].stack
-        with stack.processes.together():
-            for part in self.encoding.parts if stack.processes.is_chief else []:
+        with stack.topology.processes.together():
+            for part in self.encoding.parts if stack.topology.processes.is_chief else []:
                 empty = partial(tf.raw_ops.Empty, shape=[rows, *part.shape], dtype=part.dtype)
                 trainable = part.dtype.is_floating and len(self.encoding.parts) == 1
                 self.parts.append(self._new(empty, trainable and stack.shards[0].trainable))

@@ -1,5 +1,6 @@
 """Writes what has changed since the last export or change file."""
 
+import contextlib
 import dataclasses
 import os
 import threading
@@ -23,7 +24,7 @@ from tf_sparse.serving.sources import Source
 from tf_sparse.serving.tables import sources_of
 from tf_sparse.tables import fingerprints, turns
 from tf_sparse.tables.keyed.span import KeyedSpan
-from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.span import Span
 
 _NOT_WRITTEN = "No change file was written."
 # Models with tables take turns by those.
@@ -53,10 +54,8 @@ def export_changes(model: keras.Model, path: str | os.PathLike[str]) -> int:
     """
     check_built(model)
     path, transport, arrays = os.fspath(path), transport_of(model), arrays_of(model)
-    processes = transport.processes
-    with turns.between_steps(arrays) if arrays else _WITHOUT_TABLES:
-        transport.finish_steps()
-        processes.wait_for_all()  # which has a time limit, unlike `together`
+    processes = transport.topology.processes
+    with contextlib.nullcontext() if arrays else _WITHOUT_TABLES, transport.between_steps(arrays):
         with processes.together():
             turns.require_whole(arrays, "shipped")
             history.require_loaded_whole(model.variables, "shipped")
@@ -127,7 +126,7 @@ def _entries(
     weights = {
         position: np.asarray(holder.numpy())
         for position, holder in enumerate(holders)
-        if not isinstance(holder, TableSpan)
+        if not isinstance(holder, Span)
     }
     with processes.together():
         sizes = {False: shipping.weight_bytes(holders), True: []}
@@ -155,7 +154,7 @@ def _changed(
     if not array.tracked:
         return _Changed(source, range(source.span.shape[0]))
     now = new.fingerprints[position] = source.fingerprints()
-    then = old.fingerprints[position] if source.stack.processes.is_chief else now
+    then = old.fingerprints[position] if source.stack.topology.processes.is_chief else now
     if isinstance(source.span, KeyedSpan):
         return _Changed(source, *fingerprints.changed_keys(then, now))
     return _Changed(source, fingerprints.changed_ids(then, now))
@@ -167,7 +166,10 @@ def _encoding_of(array: ShippedArray, tables: Sequence[_Changed]) -> encodings.E
 
 def _table_entries(array: ShippedArray, tables: Sequence[_Changed]) -> dict[str, np.ndarray]:
     """Returns those of one served array. Only the chief gets any rows."""
-    encoding, is_chief = _encoding_of(array, tables), tables[0].source.stack.processes.is_chief
+    encoding, is_chief = (
+        _encoding_of(array, tables),
+        tables[0].source.stack.topology.processes.is_chief,
+    )
     (part,) = encoding.parts
     count = sum(len(table.ids) for table in tables) if is_chief else 0
     rows = rest = np.empty([count, *part.shape], part.dtype.as_numpy_dtype)

@@ -17,7 +17,7 @@ from tf_sparse.serving.report import ExportReport
 from tf_sparse.serving.sources import NOTHING_WRITTEN
 from tf_sparse.serving.tables import ServedTables, TableDtype, sources_of
 from tf_sparse.tables import turns
-from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.span import Span
 
 
 def export(
@@ -55,10 +55,8 @@ def export(
     """
     check_built(model)
     transport = transport_of(model)
-    processes = transport.processes
-    with turns.between_steps(arrays_of(model)):
-        transport.finish_steps()
-        processes.wait_for_all()
+    processes = transport.topology.processes
+    with transport.between_steps(arrays_of(model)):
         with processes.together():
             directory = draft.checked_directory(directory)
             if processes.is_chief:
@@ -70,8 +68,7 @@ def export(
     # An endpoint may also use tables that are not in the model. Waiting for those within the
     # first turn could deadlock with another export.
     arrays = [*arrays_of(model), *(source.stack.storage for source in tables.sources)]
-    with turns.between_steps(arrays):
-        transport.finish_steps()
+    with transport.between_steps(arrays):
         with processes.together():
             turns.require_whole(arrays, "exported")
             require_loaded_whole(model.variables, "exported")
@@ -98,11 +95,11 @@ def _write(
 ) -> None:
     """Writes the filled tables. An updatable export begins a series of change files."""
     transport = transport_of(model)
-    processes = transport.processes
+    processes = transport.topology.processes
     record = shipping.begin(model, tables.arrays, processes) if updatable else None
 
     def write(folder: str) -> None:
-        archive.write(folder, transport.save_options())
+        archive.write(folder, transport.topology.save_options())
         watch.check("exported", NOTHING_WRITTEN)
 
     def keep_record() -> None:
@@ -117,7 +114,7 @@ def _write(
                 record = shipments.ending(record, update.exports_in(directory))
                 history = update.new_history()
                 holders = enumerate(shipping.holders_of(model).values())
-                weights = {at: w.value for at, w in holders if not isinstance(w, TableSpan)}
+                weights = {at: w.value for at, w in holders if not isinstance(w, Span)}
                 function = update.endpoint(record.shipment.export, history, tables.arrays, weights)
                 archive.add_update(function, history)
             draft.publish(directory, write, on_arrival=keep_record)

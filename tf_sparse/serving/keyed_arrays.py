@@ -25,7 +25,7 @@ class KeyedArray(ServedArray):
     def fill(self) -> list[TableReport]:
         (source,) = self.sources
         assert isinstance(source.span, KeyedSpan)
-        keys = source.span.keys(source.stack.processes.add_up)
+        keys = source.span.list_ids(source.stack.topology.processes)
         self.size = len(keys)
         self._allocate(len(keys) + 1)
         if self.parts:

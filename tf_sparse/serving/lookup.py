@@ -10,17 +10,18 @@ from collections.abc import Hashable, Sequence
 import tensorflow as tf
 
 from tf_sparse.ops import checks
-from tf_sparse.ops.mode import BackEnd
+from tf_sparse.ops.mode import BackEnd, Mode
 from tf_sparse.ops.rows import compute_dtype
 from tf_sparse.serving.arrays import ServedArray
-from tf_sparse.step.inputs import ids as id_rules
 from tf_sparse.step.inputs import portable_bags
-from tf_sparse.step.inputs.features import BAD_SPLITS, Feature, form_of, values_of
-from tf_sparse.step.inputs.ids import FlatIds
+from tf_sparse.step.inputs.features import BAD_SPLITS, FeatureInput, form_of, values_of
 from tf_sparse.step.inputs.portable_bags import run_numbers
+from tf_sparse.tables.fixed.storage import flatten
+from tf_sparse.tables.keyed.storage import KeyedStorage
+from tf_sparse.tables.storage import FlatIds
 
 
-def look_up(features: Sequence[tuple[ServedArray, str, Feature]]) -> list[tf.Tensor]:
+def look_up(features: Sequence[tuple[ServedArray, str, FeatureInput]]) -> list[tf.Tensor]:
     """Takes each feature with its array and its table's name, and returns its bags' rows."""
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for place, (array, _, feature) in enumerate(features):
@@ -33,7 +34,7 @@ def look_up(features: Sequence[tuple[ServedArray, str, Feature]]) -> list[tf.Ten
     return [results[place] for place in range(len(features))]
 
 
-def _likeness(feature: Feature) -> Hashable:
+def _likeness(feature: FeatureInput) -> Hashable:
     """Returns what features must share to be joined, or None for one that stays alone."""
     ids, form = feature.ids, form_of(feature.ids)
     if feature.weights is not None or ids.dtype.is_floating or form == "sparse":
@@ -41,10 +42,17 @@ def _likeness(feature: Feature) -> Hashable:
     if form == "dense" and not (ids.shape.rank and ids.shape[1:].is_fully_defined()):
         return None
     shape = tuple(ids.shape[1:]) if form == "dense" else ids.row_splits.dtype
-    return form, shape, ids.dtype, feature.combiner, feature.drops_zero, feature.table.out_of_range
+    return (
+        form,
+        shape,
+        ids.dtype,
+        feature.combiner,
+        feature.table.drops_zero,
+        feature.table.out_of_range,
+    )
 
 
-def _with_spare_bag(feature: Feature, flat: FlatIds) -> tuple[Feature, FlatIds]:
+def _with_spare_bag(feature: FeatureInput, flat: FlatIds) -> tuple[FeatureInput, FlatIds]:
     """Adds a last bag of one id. In ONNX a sum by segments fails if it has nothing to add."""
 
     def longer(vector: tf.Tensor | None) -> tf.Tensor | None:
@@ -72,7 +80,7 @@ class _Runs:
 
 
 class _Joined:
-    def __init__(self, features: Sequence[Feature], starts: Sequence[int]) -> None:
+    def __init__(self, features: Sequence[FeatureInput], starts: Sequence[int]) -> None:
         self._features, self._starts, self._feature = features, starts, features[0]
         self._has_gaps = False
         if len(features) == 1:
@@ -96,12 +104,12 @@ class _Joined:
         good &= tf.equal(tf.gather(padded, splits.ends), tf.cast(values.sizes, tf.int64))
         good &= tf.math.unsorted_segment_sum(descents, splits.owners, len(self._features)) == 0
 
-        def complaint() -> list[checks.Part]:
+        def message() -> list[checks.Part]:
             bad = tf.argmin(good)
             given = own[splits.starts[bad] : splits.ends[bad]]
             return [self._prefix(bad), BAD_SPLITS, values.sizes[bad], ", but are ", given]
 
-        self._conditions.append(checks.Check(tf.reduce_all(good), complaint))
+        self._conditions.append(checks.Check(tf.reduce_all(good), message))
         if self._feature.combiner is not None:
             with_gaps = tf.stack([splits.sizes - 1, tf.ones_like(splits.sizes)], 1)
             self._output_lengths, self._has_gaps = tf.reshape(with_gaps, [-1])[:-1], True
@@ -123,34 +131,33 @@ class _Joined:
         their runtimes refuse, and never for a row of another table.
         """
         feature, ids = self._feature, values_of(self._feature.ids)
-        counts = [own.table.input_dim for own in self._features]
+        counts = [own.table.size for own in self._features]
         limits, rule = self._for_each_id(counts), feature.table.out_of_range
-        flat = id_rules.flatten(ids, limits, rule, feature.name, BackEnd.EXPORT)
-        numbers, present, _, conditions = flat
-        inside = checks.in_range(numbers, limits) if present is None else present
+        flat = flatten(ids, limits, feature.table, feature.name, Mode(BackEnd.EXPORT))
+        numbers, _, _, conditions = flat
+        inside = checks.in_range(numbers, limits)
 
-        def complaint() -> list[checks.Part]:
+        def message() -> list[checks.Part]:
             # This also runs when another condition has failed, and there may be no id at all.
             bad = tf.concat([self._values.owners, [0]], 0)[
                 tf.argmin(tf.concat([inside, [True]], 0))
             ]
             own = tf.reshape(ids, [-1])[self._values.starts[bad] : self._values.ends[bad]]
-            alone = id_rules.flatten(
-                own, tf.constant(counts, tf.int64)[bad], rule, "", BackEnd.EXPORT
+            alone = flatten(
+                own, tf.constant(counts, tf.int64)[bad], feature.table, "", Mode(BackEnd.EXPORT)
             )
-            return [self._prefix(bad), *alone.conditions[0].complaint()]
+            return [self._prefix(bad), *alone.conditions[0].message()]
 
         if len(counts) > 1 and rule == "error":
-            conditions = [conditions[0]._replace(complaint=complaint)]
+            conditions = [conditions[0]._replace(message=message)]
         rows = numbers + self._for_each_id(self._starts) if any(self._starts) else numbers
-        rows = tf.where(inside, rows, tf.constant(beyond if present is None else 0, tf.int64))
-        flat = flat.without_zeros() if feature.drops_zero else flat
+        rows = tf.where(inside, rows, tf.constant(beyond if rule == "error" else 0, tf.int64))
         return flat._replace(ids=rows, conditions=conditions)
 
     def look_up(self, array: ServedArray) -> list[tf.Tensor]:
         feature = self._feature
-        if feature.has_keys:
-            flat = id_rules.flatten_keys(values_of(feature.ids), feature.drops_zero, feature.name)
+        if isinstance(feature.stack.storage, KeyedStorage):
+            flat = KeyedStorage.encode_keys(values_of(feature.ids), feature.table, feature.name)
         else:
             flat = self._rows(array.size)
         has_spare = feature.combiner is not None and form_of(feature.ids) == "ragged"

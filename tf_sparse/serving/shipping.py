@@ -20,7 +20,7 @@ from tf_sparse.saving.shipments import MISSING, Identity, Record, identity_of
 from tf_sparse.serving import blueprint, change_file, constants
 from tf_sparse.serving.arrays import ServedArray
 from tf_sparse.tables.keyed.span import KeyedSpan
-from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.span import Span
 
 
 def holders_of(model: keras.Model) -> dict[Identity, Holder]:
@@ -30,7 +30,7 @@ def holders_of(model: keras.Model) -> dict[Identity, Holder]:
 def _form_of(holder: Holder) -> str:
     if isinstance(holder, KeyedSpan):
         return f"rows of width {holder.shape[1]} by key"
-    kind = "a table" if isinstance(holder, TableSpan) else holder.dtype
+    kind = "a table" if isinstance(holder, Span) else holder.dtype
     return f"{kind} of shape {tuple(holder.shape)}"
 
 
@@ -63,7 +63,7 @@ def _as_of_now(record: Record, model: keras.Model, holders: Mapping[Identity, Ho
 
 def weight_bytes(holders: Iterable[Holder]) -> list[tuple[str, int]]:
     """Returns the name and the size of each weight that is not a table."""
-    weights = (holder for holder in holders if not isinstance(holder, TableSpan))
+    weights = (holder for holder in holders if not isinstance(holder, Span))
     return [(w.path, math.prod(w.shape) * tf.as_dtype(w.dtype).size) for w in weights]
 
 
@@ -73,7 +73,7 @@ def check_can_begin(model: keras.Model, arrays: Sequence[ServedArray]) -> None:
     for identity in sources.keys() - holders.keys():
         raise outside_the_model(sources[identity].name)
     for holder in holders.values():
-        if not isinstance(holder, TableSpan) and tf.as_dtype(holder.dtype) == tf.string:
+        if not isinstance(holder, Span) and tf.as_dtype(holder.dtype) == tf.string:
             raise ValueError(f"A change file cannot hold the strings of '{holder.path}'.")
     whole_tables = [
         (source.name, source.span.shape[0] * array.encoding.row_bytes)

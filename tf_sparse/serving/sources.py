@@ -13,7 +13,7 @@ from tf_sparse.saving import nans
 from tf_sparse.serving.encodings import Encoding, encode_checked
 from tf_sparse.tables import fingerprints
 from tf_sparse.tables.pieces import pieces
-from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.span import Span
 from tf_sparse.tables.stack import Stack
 
 NOTHING_WRITTEN = "Nothing was exported."
@@ -32,7 +32,7 @@ class Source(NamedTuple):
         return self.tables.find(self.table)[0]
 
     @property
-    def span(self) -> TableSpan:
+    def span(self) -> Span:
         return self.tables.find(self.table)[1]
 
     @property
@@ -40,7 +40,7 @@ class Source(NamedTuple):
         return f"{self.layer}/{self.table}" if self.span.section.name else self.layer
 
     def fingerprints(self) -> np.ndarray:
-        processes = self.stack.processes
+        processes = self.stack.topology.processes
         return fingerprints.take(self.span, processes.add_up, processes.is_chief)
 
     def read(
@@ -56,16 +56,11 @@ class Source(NamedTuple):
         the message that refuses a NaN.
         """
         stack, span, transport = self.stack, self.span, self.tables.transport
-        processes, largest = stack.processes, 0.0
+        processes, largest = stack.topology.processes, 0.0
         count = len(ids) if isinstance(ids, range) else processes.integers([len(ids)])[0][0]
         for number, piece in enumerate(pieces(count, *span.shape[1:]), 1):
             own = ids[piece.start : piece.stop]
-            if isinstance(own, range):
-                rows = transport.read_table(stack, span, own, processes.is_chief)
-            else:
-                rows = transport.get_rows(
-                    stack, span.ids_of(own if processes.is_chief else own[:0])
-                )
+            rows = transport.read_rows(stack, span, own if processes.is_chief else own[:0])
             with processes.together(), tf.device(HOST):
                 if processes.is_chief:
                     parts, error = encode_checked(encoding, rows, own, self.name)

@@ -14,7 +14,7 @@ from tf_sparse.serving import encodings, logits, lookup
 from tf_sparse.serving.arrays import ServedArray
 from tf_sparse.serving.keyed_arrays import ChangingKeyedArray, KeyedArray
 from tf_sparse.serving.sources import Source
-from tf_sparse.step.inputs.features import Feature
+from tf_sparse.step.inputs.features import FeatureInput
 from tf_sparse.tables.keyed.span import KeyedSpan
 
 TableDtype: TypeAlias = arguments.DTypeLike | Mapping[str, arguments.DTypeLike]
@@ -49,7 +49,7 @@ class ServedTables:
         return [source for array in self.arrays for source in array.sources]
 
     def look_up(
-        self, layer: str, tables: TableSet, features: Sequence[tuple[str, Feature]]
+        self, layer: str, tables: TableSet, features: Sequence[tuple[str, FeatureInput]]
     ) -> list[tf.Tensor]:
         return lookup.look_up(
             [(self._array_of(Source(layer, tables, name)), name, own) for name, own in features]

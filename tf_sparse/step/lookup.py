@@ -1,95 +1,287 @@
-"""The one way from a layer's features to the transport, pooled or not."""
+"""Takes a layer's features to their rows. `look_up` lists the stages.
 
+    pack      turns each stack's features into a vector of stack ids, with the checks on them
+    unique    leaves each id once, if the rows have to travel
+    fetch     brings those rows from their owners
+    pool      reads the rows, and sums them by bag
+    attach    gives the result its gradient: see gradient.py
+
+Features that our kernel has packed are pooled by one op. For the others there is a row for each
+id, and stock ops pool those once the gradient is attached.
+"""
+
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.cluster.devices import placed
-from tf_sparse.compat.tf import graphs, tapes
-from tf_sparse.ops.host import on_host
-from tf_sparse.ops.mode import BackEnd
+from tf_sparse.compat import call_stack
+from tf_sparse.compat.tf import saved_models, tapes
+from tf_sparse.ops import checks, library
+from tf_sparse.ops.autodiff import handle_for_reading
+from tf_sparse.ops.host import on_host, placed
+from tf_sparse.ops.mode import BackEnd, Mode
+from tf_sparse.ops.picked import Picked, scales_input
+from tf_sparse.step import gradient
 from tf_sparse.step.inputs import kernel_bags, portable_bags
-from tf_sparse.step.inputs.features import Feature
-from tf_sparse.step.inputs.ids import FlatIds
-from tf_sparse.step.penalty import RowPenalty
-from tf_sparse.tables.stack import Lookup, Request, Stack
+from tf_sparse.step.inputs.features import FeatureInput
+from tf_sparse.step.records import Bags, Lookup
+from tf_sparse.tables.stack import Stack
+from tf_sparse.tables.storage import FlatIds
+from tf_sparse.tables.uses import Use
 from tf_sparse.transport.base import Transport
+from tf_sparse.transport.messages import Request
+
+_NEEDS_THE_PLUGIN = (
+    "It was traced before the save, and so looks '{}' up with tf_sparse's own ops, which a server "
+    "lacks. Use tf_sparse.export, or pass the tf.function with an input signature and not its "
+    "concrete function."
+)
 
 
-class StackLookup:
-    """One call's features of one stack: first as requests, and then as rows.
+class _Packed(NamedTuple):
+    """A lookup, and the features that it is for."""
 
-    Our kernels take all the features in one request. In stock ops each has its own, so that a
-    feature which the loss does not use brings no rows into the gradient. A regularizer uses every
-    feature's rows, so there they are joined.
+    lookup: Lookup
+    features: Sequence[FeatureInput]
+    flat: Sequence[FlatIds] = ()  # each feature's part of the ids, unless our kernel packed them
+
+
+class _Fetched(NamedTuple):
+    """The rows that have been fetched for a lookup."""
+
+    lookup: Lookup  # with only the ids that were present
+    positions: tf.Tensor | None  # of those among all the ids, unless all were present
+    rows: Picked
+    has_row: tf.Tensor | None  # for each id, False if it read zeros for want of a row
+
+
+def look_up(
+    transport: Transport, features: Sequence[FeatureInput], training: bool | tf.Tensor | None
+) -> tuple[dict[str, tf.Tensor], list[tuple[Lookup, tf.Tensor]]]:
+    """Returns a row for each bag of each feature, by its name. Without a combiner, an id is a bag.
+
+    For regularizers, it also returns each lookup that read a row for each id, with those rows.
     """
-
-    def __init__(
-        self,
-        transport: Transport,
-        stack: Stack,
-        features: Sequence[Feature],
-        training: bool | tf.Tensor | None,
-    ) -> None:
-        self._transport, self._features = transport, features
-        self._flat: list[FlatIds] = []  # of each feature, unless they are fused
-        back_end = BackEnd.of_lookup(stack.compute_dtype, stack.shards[0].variable.device)
-        needs_rows = stack.regularizer is not None or stack.has_stand_ins
-        with on_host(back_end.is_ordinary):
-            if back_end is BackEnd.KERNEL and not needs_rows and _may_fuse(features, stack):
-                requests = [kernel_bags.request_for(features, transport.may_raise_alone)]
-            else:
-                self._flat = [portable_bags.stack_ids_of(feature, back_end) for feature in features]
-                groups = [self._flat] if stack.regularizer else [[flat] for flat in self._flat]
-                requests = list(map(portable_bags.joined_request, groups))
-        training = _is_being_trained(stack, training)
-        self.lookups = [Lookup(stack, r._replace(training=training), back_end) for r in requests]
-
-    def rows(self, requests: Sequence[Request], penalty: RowPenalty | None) -> list[tf.Tensor]:
-        """Returns a row for each bag of each feature. Without a combiner, each id is a bag."""
-        stack, _, back_end = self.lookups[0]
-        with placed(None if back_end is BackEnd.EXPORT else stack.lookup_device):
-            outputs = [self._transport.look_up(stack, request, back_end) for request in requests]
-        if not self._flat:
-            return outputs[0]
-        found = [rows for (rows,) in outputs]
-        if penalty:
-            penalty.add(requests[0], found[0], back_end)
-        if len(found) < len(self._flat):
-            found = tf.split(found[0], tf.stack([tf.size(flat.ids) for flat in self._flat]))
-        return list(map(_pooled, self._features, self._flat, found))
+    packed = _pack(features, training)
+    fetched = _fetch(transport, [part.lookup for part in packed])
+    pooled: dict[str, tf.Tensor] = {}
+    unpooled = []
+    for (lookup, of_lookup, flat), rows in zip(packed, fetched, strict=True):
+        if lookup.bags is not None:
+            sums = _pool_in_kernel(lookup, lookup.bags, rows)
+        else:
+            found = _row_for_each_id(lookup, rows)
+            sums = _pool_in_stock_ops(of_lookup, flat, found)
+            unpooled.append((lookup, found))
+        pooled |= {feature.name: result for feature, result in zip(of_lookup, sums, strict=True)}
+    return pooled, unpooled
 
 
-def _pooled(feature: Feature, flat: FlatIds, found: tf.Tensor) -> tf.Tensor:
-    if flat.refused is not None:
-        found = tf.where(flat.refused[:, None], tf.constant(np.nan, found.dtype), found)
-    with tf.control_dependencies([found]):  # and so for the conditions
-        return portable_bags.pool(feature, flat, found)
+def look_up_again(transport: Transport, stack: Stack, ids: tf.Tensor) -> tuple[Lookup, tf.Tensor]:
+    """Looks up stack ids that are known to be valid, and returns the lookup and their rows."""
+    lookup = Lookup(stack, _mode_of(stack), False, ids, [])
+    return lookup, _row_for_each_id(lookup, *_fetch(transport, [lookup]))
+
+
+# Pack.
+
+
+def _pack(features: Sequence[FeatureInput], training: bool | tf.Tensor | None) -> list[_Packed]:
+    """Returns one lookup for each stack whose features our kernel can pack.
+
+    In stock ops each feature has one, so that a feature which the loss does not use brings no rows
+    into the gradient. A regularizer uses every feature's rows, so there they are joined.
+    """
+    by_stack: dict[Stack, list[FeatureInput]] = defaultdict(list)
+    for feature in features:
+        by_stack[feature.stack].append(feature)
+    packed = []
+    for stack, of_stack in by_stack.items():
+        mode = _mode_of(stack)
+        start = stack, mode, stack.storage.training_flag(_is_being_trained(stack, training))
+        with on_host(mode.is_ordinary):
+            if _kernel_may_pack(stack, of_stack, mode):
+                ids, conditions, bags = kernel_bags.pack(of_stack)
+                packed.append(_Packed(Lookup(*start, ids, conditions, bags=bags), of_stack))
+                continue
+            for group in [of_stack] if stack.regularizer else [[one] for one in of_stack]:
+                flat = [portable_bags.stack_ids_of(feature, mode) for feature in group]
+                packed.append(_Packed(Lookup(*start, *portable_bags.joined(flat)), group, flat))
+    return packed
+
+
+def _mode_of(stack: Stack) -> Mode:
+    """Decides how the stack is to be looked up here, and raises if it cannot be."""
+    storage, first = stack.storage, stack.shards[0]
+    is_stateless = any(shard.has_stand_in for shard in stack.shards)
+    mode = Mode.of_lookup(first.variable, stack.lookup_device, is_stateless)
+    if mode.is_xla:
+        storage.require(Use.XLA)
+    if mode.back_end is BackEnd.EXPORT:
+        first.check_exportable()
+    elif is_stateless:
+        storage.require(Use.STATELESS_CALL)
+        _require_one_worker(stack, "`stateless_call` cannot replace its values", "itself")
+    elif mode.back_end is BackEnd.MAPPED:
+        storage.require(Use.VECTORIZED_MAP)
+        advice = "on the whole batch: it takes ids of any rank"
+        _require_one_worker(stack, "it cannot be looked up inside tf.vectorized_map", advice)
+    is_taped = first.trainable and tapes.tape_is_recording()
+    if Use.RECOMPUTATION in storage.refusals and is_taped and call_stack.recomputing():
+        storage.require(Use.RECOMPUTATION)
+    if reason := storage.refusal(Use.SAVED_FUNCTION, storage.path):
+        saved_models.refuse_saving(reason)
+    return mode
+
+
+def _require_one_worker(stack: Stack, consequence: str, advice: str) -> None:
+    if stack.storage.devices.spans_processes:
+        raise ValueError(
+            f"'{stack.storage.path}' is sharded across workers, so {consequence}. "
+            f"Call the layer {advice}."
+        )
 
 
 def _is_being_trained(stack: Stack, training: bool | tf.Tensor | None) -> bool | tf.Tensor:
-    """Decides what a new key reads. Under a tape the call's `training` does not matter.
+    """Whether the rows may get a gradient. Under a tape the call's `training` does not matter.
 
     It is often forgotten there, or is False only to hold batch normalisation still.
     """
     if not stack.shards[0].trainable:
         return False
-    if tapes.tape_is_recording():
-        return True
-    return training if tf.is_tensor(training) else bool(training)
+    return tapes.tape_is_recording() or (training if tf.is_tensor(training) else bool(training))
 
 
-def _may_fuse(features: Sequence[Feature], stack: Stack) -> bool:
-    """The fused ops need known ranks.
+def _kernel_may_pack(stack: Stack, features: Sequence[FeatureInput], mode: Mode) -> bool:
+    """Whether one op can pack all the features, and another pool them.
 
     One feature without bags is otherwise a stock gather, which users may save for a server without
-    our ops, or differentiate in any way. So it is fused only in a step of Keras's own loops.
+    our ops, or differentiate in any way. So it is packed so only in a step.
     """
+    needs_each_row = stack.regularizer is not None or mode.is_stateless
+    if not mode.has_kernel or needs_each_row or stack.storage.packing([]) is None:
+        return False
     if any(feature.ids.shape.rank is None for feature in features):
         return False
     if len(features) > 1 or features[0].table.combiner is not None:
         return True
-    if tf.executing_eagerly() or not graphs.directly_in_strategy_run():
+    return mode.in_step and not tapes.has_tangents([s.variable.handle for s in stack.shards])
+
+
+# Unique and fetch.
+
+
+def _fetch(transport: Transport, lookups: Sequence[Lookup]) -> list[_Fetched | None]:
+    """Fetches the rows of all the lookups together. One that reads in place gets None."""
+    wanted, requests = {}, []
+    for number, lookup in enumerate(lookups):
+        is_in_place = _reads_in_place(lookup)
+        uses_our_ops = lookup.mode.has_kernel and (lookup.bags is not None or not is_in_place)
+        # A training step may be saved with our ops. Whoever loads that has tf_sparse.
+        if uses_our_ops and not tapes.tape_is_recording():
+            saved_models.refuse_saving(_NEEDS_THE_PLUGIN.format(lookup.stack.storage.path))
+        if not is_in_place:
+            lookup, positions = _without_absent_ids(lookup)
+            stack, mode, training, ids, conditions, *_ = lookup
+            with placed(mode.device):
+                distinct, copies = stack.storage.unique(ids, mode)
+            wanted[number] = lookup, positions, copies
+            requests.append(Request(stack, distinct, conditions, training, stack.row_wire, mode))
+    answers = dict(zip(wanted, transport.fetch(requests) if requests else [], strict=True))
+    return [_decoded(*wanted[n], answers[n]) if n in wanted else None for n in range(len(lookups))]
+
+
+def _reads_in_place(lookup: Lookup) -> bool:
+    """Whether an op can read the variables themselves, so that no rows need to be fetched."""
+    stack, mode, storage = lookup.stack, lookup.mode, lookup.stack.storage
+    if mode.needs_stock_gradient or mode.back_end is BackEnd.MAPPED:
+        return True
+    if lookup.bags is None:
+        return stack.topology.is_local and not storage.needs_marks(lookup.training)
+    # The gradient of the bags' weights gathers the rows again, which it can from one shard only.
+    if not storage.has_stable_rows or (lookup.bags.weighted and len(stack.shards) > 1):
         return False
-    return not tapes.has_tangents([shard.variable.handle for shard in stack.shards])
+    return stack.topology.is_local or (storage.is_one_variable and not stack.topology.has_servers)
+
+
+def _without_absent_ids(lookup: Lookup) -> tuple[Lookup, tf.Tensor | None]:
+    """Returns the lookup of only the ids that are present, and their positions if not all are."""
+    if lookup.present is None:
+        return lookup, None
+    with on_host():
+        positions = tf.where(lookup.present)
+        return lookup._replace(ids=tf.gather_nd(lookup.ids, positions), present=None), positions
+
+
+def _decoded(
+    lookup: Lookup, positions: tf.Tensor | None, copies: tf.Tensor, answer: Picked
+) -> _Fetched:
+    """Turns the owners' answer, with a row for each distinct id, into a row for each id."""
+    stack, has_row = lookup.stack, None
+    with placed(lookup.mode.device):
+        received = map(tf.stop_gradient, answer.matrices)
+        matrices = [stack.row_wire.decode(matrix, stack.compute_dtype) for matrix in received]
+        rows = answer.take(copies)
+        if stack.storage.needs_marks(lookup.training):
+            marks = tf.concat([matrix[:, -1] for matrix in matrices], 0)
+            with on_host():
+                has_row = tf.gather(tf.not_equal(marks, 0), rows.picks)
+            matrices = [matrix[:, :-1] for matrix in matrices]
+    return _Fetched(lookup, positions, rows._replace(matrices=matrices), has_row)
+
+
+# Pool, and attach the gradient.
+
+
+def _pool_in_kernel(lookup: Lookup, bags: Bags, fetched: _Fetched | None) -> list[tf.Tensor]:
+    """Sums each feature's bags with one op, from the fetched rows or else from the variables."""
+    stack, storage = lookup.stack, lookup.stack.storage
+    with placed(lookup.mode.device):
+        inputs = bags.numbers, scales_input(bags.scales), bags.shapes
+        attributes = {"ranks": bags.ranks, "num_outputs": len(bags.ranks), "checked": True}
+        if fetched is not None:
+            matrices, picks, _ = fetched.rows
+            sums = library.kernels.tf_sparse_pool(matrices, picks, *inputs, **attributes)
+            return gradient.attach(lookup, sums, fetched.has_row, fetched.rows.values)
+        first, *others = (handle_for_reading(shard.variable, lookup.mode) for shard in stack.shards)
+        rows = storage.layout.in_joined_shards(lookup.ids) if others else lookup.ids
+        sums = library.kernels.tf_sparse_pool_variable(first, others, rows, *inputs, **attributes)
+
+        def rows_found() -> tf.Tensor:
+            found = tf.raw_ops.ResourceGather(resource=first, indices=rows, dtype=storage.dtype)
+            return tf.cast(found, tf.float32)
+
+        return gradient.attach(lookup, sums, None, rows_found)
+
+
+def _row_for_each_id(lookup: Lookup, fetched: _Fetched | None) -> tf.Tensor:
+    """Returns a matrix of the ids' rows, with a gradient. Absent ids get zeros."""
+    stack, mode = lookup.stack, lookup.mode
+    with placed(mode.device):
+        if fetched is None:
+            ids = checks.once_held(lookup.conditions, lookup.ids, mode.is_ordinary)
+            found = stack.gather(ids, lookup.present, lookup.training, mode)
+            lookup = lookup._replace(ids=ids)
+            return gradient.attach_to_gather(lookup, tf.cast(found, stack.compute_dtype))
+        (found,) = gradient.attach(fetched.lookup, [fetched.rows.values()], fetched.has_row)
+        if fetched.positions is None:
+            return found
+        shape = [tf.size(lookup.ids, tf.int64), *found.shape[1:]]
+        return tf.scatter_nd(fetched.positions, found, shape)
+
+
+def _pool_in_stock_ops(
+    features: Sequence[FeatureInput], flat: Sequence[FlatIds], found: tf.Tensor
+) -> list[tf.Tensor]:
+    """Sums each feature's bags, given the rows of all their ids. A refused id reads NaN."""
+    parts = [found] if len(flat) == 1 else tf.split(found, tf.stack([tf.size(f.ids) for f in flat]))
+    sums = []
+    for feature, ids, rows in zip(features, flat, parts, strict=True):
+        if ids.refused is not None:
+            rows = tf.where(ids.refused[:, None], tf.constant(np.nan, rows.dtype), rows)
+        with tf.control_dependencies([rows]):  # and so for the conditions
+            sums.append(portable_bags.pool(feature, ids, rows))
+    return sums

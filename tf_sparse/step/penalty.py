@@ -9,163 +9,134 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse.cluster.devices import placed
 from tf_sparse.compat.tf import graphs, tapes
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.mode import BackEnd
-from tf_sparse.tables.stack import Request, Stack
+from tf_sparse.step import gradient
+from tf_sparse.step.lookup import look_up_again
+from tf_sparse.step.records import Lookup
+from tf_sparse.tables.stack import Stack
 from tf_sparse.transport.base import Transport
 
-_ABSENT = -1
+_LOOKED_UP_AGAIN = (
+    "'{}' has an `embeddings_regularizer` and is looked up in a loop or a branch, which does not "
+    'work with duplicates="mean". Look it up outside, or use the optimizer\'s `l2`.'
+)
 
 
 class Penalties:
-    """Those of one layer's stacks, during the latest forward pass."""
+    """The regularizers' losses of one layer's stacks, during the latest forward pass."""
 
     def __init__(self) -> None:
-        self.graph: tf.Graph | None = None  # in which the pass began
+        self._graph: tf.Graph | None = None  # in which the pass began
         # Nested functions that look a stack up. Keras may use their traces again in later passes.
-        self.functions: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
-        self._by_stack: dict[Stack, RowPenalty] = {}
+        self._functions: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
+        self._by_stack: dict[Stack, _RowsRead] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Penalties, ()
 
     def begin_forward_pass(self) -> None:
-        self.graph, self._by_stack = graphs.current_graph(), {}
+        self._graph, self._by_stack = graphs.current_graph(), {}
 
-    def of(self, stack: Stack, transport: Transport) -> "RowPenalty | None":
-        if stack.regularizer is None:
-            return None
-        if stack not in self._by_stack:
-            self._by_stack[stack] = RowPenalty(self, stack, transport)
-        return self._by_stack[stack]
+    def add(self, lookup: Lookup, found: tf.Tensor) -> list[tf.Tensor]:
+        """Takes a lookup without bags and its rows. Returns its loss, if that can be had here."""
+        stack, graph, back_end = lookup.stack, graphs.current_graph(), lookup.mode.back_end
+        read = self._by_stack.setdefault(stack, _RowsRead())
+        if back_end is BackEnd.MAPPED:
+            read.obstacle = "tf.vectorized_map"
+        elif graph is self._graph:
+            read.was_off_the_tape |= tapes.tapes_are_paused()
+            return [read.penalty_of_new(lookup, found)]
+        elif not any(outer is self._graph for outer in graphs.enclosing_graphs()):
+            read.obstacle = "a nested tf.function"
+            if graph is not None:
+                self._functions[graph] = stack.storage.path
+            return [read.penalty_of_new(lookup, found)]  # for a caller that reads it in there
+        elif back_end in (BackEnd.XLA, BackEnd.EXPORT):
+            read.obstacle = "a loop or a branch that is compiled with XLA or exported"
+        elif (
+            stack.storage.counts_occurrences
+        ):  # and looking the ids up again would count them again
+            read.obstacle = "a loop or a branch"
+        else:
+            read.note(lookup, self._graph)
+        return []
 
-    def take_new(self) -> list[tf.Tensor]:
-        """Returns the losses that have come up since the last call."""
-        losses = [loss for penalty in self._by_stack.values() for loss in penalty.losses]
-        for penalty in self._by_stack.values():
-            penalty.losses = []
+    def settle(self, transport: Transport) -> list[tf.Tensor]:
+        """Returns the losses of the noted ids, and raises if some lookup could leave no loss."""
+        if graphs.current_graph() is not self._graph:
+            for stack in self._by_stack if graphs.is_nested_in_current(self._graph) else []:
+                place = "a loop, a branch or a tf.function of the caller's"
+                raise _refusal(stack.storage.path, place)
+            return []
+        for path in [] if self._by_stack else self._functions.values():
+            raise _refusal(path, "a nested tf.function")
+        losses = []
+        for stack, read in self._by_stack.items():
+            path = stack.storage.path
+            if read.obstacle:
+                raise _refusal(path, read.obstacle)
+            if read.was_off_the_tape and stack.topology.is_local and tapes.tape_is_recording():
+                raise _refusal(path, "`keras.remat` or `tf.recompute_grad`")
+            if (ids := read.take_noted()) is not None:
+                lookup, found = look_up_again(transport, stack, ids)
+                found = gradient.note_uncounted(found, stack, _LOOKED_UP_AGAIN.format(path))
+                losses.append(read.penalty_of_new(lookup, found))
         return losses
 
-    def settle(self) -> None:
-        """Computes the losses of noted ids, or raises if some lookup could leave no trace."""
-        if graphs.current_graph() is not self.graph:
-            for stack in self._by_stack if graphs.is_nested_in_current(self.graph) else []:
-                raise _refusal(
-                    stack.storage.path, "a loop, a branch or a tf.function of the caller's"
-                )
-            return
-        for penalty in self._by_stack.values():
-            penalty.settle()
-        if not self._by_stack:
-            for path in self.functions.values():
-                raise _refusal(path, "a nested tf.function")
 
+class _RowsRead:
+    """The ids that one forward pass has read from a stack, so that each row counts only once."""
 
-class RowPenalty:
-    """Counts each row of a stack once in a forward pass, however often it is looked up."""
-
-    def __init__(self, layer: Penalties, stack: Stack, transport: Transport) -> None:
-        self.losses: list[tf.Tensor] = []
-        self._layer, self._stack, self._transport = layer, stack, transport
-        self._counted: dict[tf.Graph | None, tf.Tensor] = {}  # the ids, in each graph
+    def __init__(self) -> None:
+        self.obstacle: str | None = None  # a place of a lookup from which no loss can come
+        self.was_off_the_tape = False
+        self._counted: dict[tf.Graph | None, list[tf.Tensor]] = {}  # ids and presence, by graph
         self._noted: tf.Tensor | None = None  # the handle of a set of ids
-        self._obstacle: str | None = None
-        self._off_the_tape = False
-        stack.has_extra_occurrences = False
 
-    def add(self, request: Request, found: tf.Tensor, back_end: BackEnd) -> None:
-        """Takes a request without bags, and the rows that it found."""
-        ids, graph = request.ids, graphs.current_graph()
-        has_keys = self._stack.storage.keys is not None
-        if request.present is not None and has_keys:  # of which none is free to mean "absent"
-            with on_host():
-                ids, found = (tf.boolean_mask(own, request.present) for own in (ids, found))
-        elif request.present is not None:
-            with on_host(back_end.is_ordinary):
-                ids = tf.where(request.present, ids, _ABSENT)
-        if back_end is BackEnd.MAPPED:
-            self._obstacle = "tf.vectorized_map"
-        elif graph is self._layer.graph:
-            self._off_the_tape |= tapes.tapes_are_paused()
-            self._count(ids, found)
-        elif not any(outer is self._layer.graph for outer in graphs.enclosing_graphs()):
-            self._obstacle = "a nested tf.function"
-            if graph is not None:
-                self._layer.functions[graph] = self._stack.storage.path
-            self._count(ids, found)  # for a caller that reads the losses in there
-        elif back_end in (BackEnd.XLA, BackEnd.EXPORT):
-            self._obstacle = "a loop or a branch that is compiled with XLA or exported"
-        elif has_keys:  # looking them up again would count them again
-            self._obstacle = "a loop or a branch"
-        else:
-            self._note(ids)
+    def penalty_of_new(self, lookup: Lookup, found: tf.Tensor) -> tf.Tensor:
+        """Returns the penalty on those of the lookup's rows that have not been counted yet."""
+        graph, ids, present = graphs.current_graph(), lookup.ids, lookup.present
+        with on_host():
+            parts = [ids, tf.ones_like(ids, tf.bool) if present is None else present]
+            earlier = self._counted.get(graph, [tf.zeros([0], part.dtype) for part in parts])
+            pairs = zip(earlier, parts, strict=True)
+            ids, present = self._counted[graph] = [tf.concat(pair, 0) for pair in pairs]
+            positions, (_, group) = tf.range(count := tf.size(ids)), tf.unique(ids)
+            first = tf.math.unsorted_segment_min(tf.where(present, positions, count), group, count)
+            is_first = tf.equal(tf.gather(first, group), positions)[tf.size(earlier[0]) :]
+            firsts = tf.where(is_first)[:, 0]
+        penalty = lookup.stack.penalty(tf.gather(found, firsts))
+        if lookup.stack.topology.is_local:
+            return penalty
+        # Only a row's owner can count it once, which update.py does. This value is for the logs,
+        # where Keras divides it by the number of replicas.
+        context = tf.distribute.get_replica_context()
+        return tf.stop_gradient(penalty) * (context.num_replicas_in_sync if context else 1)
 
-    def settle(self) -> None:
-        stack = self._stack
-        if self._obstacle:
-            raise _refusal(stack.storage.path, self._obstacle)
-        needs_tape = tapes.tape_is_recording() and not self._transport.regularizes_at_owner
-        if self._off_the_tape and needs_tape:
-            raise _refusal(stack.storage.path, "`keras.remat` or `tf.recompute_grad`")
+    def note(self, lookup: Lookup, outside: tf.Graph) -> None:
+        """Adds the ids of a lookup in a loop or a branch to a set in the graph `outside`."""
         if self._noted is None:
-            return
-        with tf.device("CPU:0"):
-            keys = tf.raw_ops.LookupTableExportV2(
-                table_handle=self._noted, Tkeys=tf.int64, Tvalues=tf.int64
-            ).keys
-        ids = tf.sort(tf.boolean_mask(tf.reshape(keys, [-1]), tf.reshape(keys, [-1]) != _ABSENT))
-        self._noted, stack.has_extra_occurrences = None, True
-        back_end = BackEnd.of_lookup(stack.compute_dtype, stack.shards[0].variable.device)
-        with placed(stack.lookup_device):
-            (found,) = self._transport.look_up(stack, Request(ids, []), back_end)
-        self._count(ids, found)
-
-    def _note(self, ids: tf.Tensor) -> None:
-        if self._noted is None:
-            assert self._layer.graph is not None
-            with self._layer.graph.as_default(), tf.device("CPU:0"):
+            with outside.as_default(), tf.device("CPU:0"):
                 self._noted = tf.raw_ops.AnonymousMutableHashTable(
                     key_dtype=tf.int64, value_dtype=tf.int64
                 )
         with tf.device("CPU:0"):
+            ids, present = lookup.ids, lookup.present
+            ids = ids if present is None else tf.boolean_mask(ids, present)
             tf.raw_ops.LookupTableInsertV2(table_handle=self._noted, keys=ids, values=ids)
 
-    def _count(self, ids: tf.Tensor, found: tf.Tensor) -> None:
-        graph = graphs.current_graph()
-        ignored = [] if self._stack.storage.keys else [_ABSENT]
-        with on_host():
-            earlier = self._counted.get(graph, tf.constant(ignored, tf.int64))
-            self._counted[graph] = every_id = tf.concat([earlier, ids], 0)
-            positions = tf.range(tf.size(every_id))
-            _, group = tf.unique(every_id)
-            first = tf.math.unsorted_segment_min(positions, group, tf.size(group))
-            is_first = tf.equal(tf.gather(first, group), positions)[tf.size(earlier) :]
-            firsts = tf.where(is_first)[:, 0]
-        penalty = self._penalty_of(tf.gather(found, firsts))
-        if self._transport.regularizes_at_owner:
-            # Only a row's owner can count it once. This value is for the logs, where Keras divides
-            # it by the number of replicas.
-            context = tf.distribute.get_replica_context()
-            penalty = tf.stop_gradient(penalty) * (context.num_replicas_in_sync if context else 1)
-        self.losses.append(penalty)
-
-    def _penalty_of(self, rows: tf.Tensor) -> tf.Tensor:
-        regularizer = self._stack.regularizer
-        assert regularizer is not None
-        try:
-            return regularizer(rows)
-        except (TypeError, ValueError) as error:
-            if rows.shape[0] is not None:
-                raise
-            raise ValueError(
-                f"The `embeddings_regularizer` of '{self._stack.storage.path}', {regularizer!r}, "
-                "is given the distinct rows of a batch, whose number is unknown while a step is "
-                "traced. Use one that needs no static number of rows, or for a penalty on the "
-                "whole table add `regularizer(layer.embeddings)` to the loss. It failed with: "
-                f"{error}"
-            ) from error
+    def take_noted(self) -> tf.Tensor | None:
+        """Returns the noted ids in ascending order, if `note` was called, and starts a new set."""
+        handle, self._noted = self._noted, None
+        if handle is None:
+            return None
+        with tf.device("CPU:0"):
+            ids, _ = tf.raw_ops.LookupTableExportV2(
+                table_handle=handle, Tkeys=tf.int64, Tvalues=tf.int64
+            )
+        return tf.sort(tf.reshape(ids, [-1]))
 
 
 def _refusal(table: str, place: str) -> ValueError:

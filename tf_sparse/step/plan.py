@@ -1,35 +1,26 @@
-"""What an optimizer keeps for each variable that it writes."""
+"""What an optimizer hands to update.py: its settings, and the variables that it writes."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import keras
 import tensorflow as tf
 
+from tf_sparse.cluster.compression import Compression
+from tf_sparse.ops.apply import Rule
+from tf_sparse.ops.mode import Mode
+from tf_sparse.ops.rows import Gradient
 from tf_sparse.step.options.accumulation import Accumulator
 from tf_sparse.step.options.averaging import MovingAverage
-from tf_sparse.step.options.constraints import Constraint
-from tf_sparse.tables.shard import Shard, Weight
+from tf_sparse.tables.shard import Weight
+from tf_sparse.tables.table import Constraint
+from tf_sparse.transport.base import Transport
 from tf_sparse.transport.messages import Destination
-
-
-@dataclass(frozen=True)
-class Slot:
-    """One array of a rule's state. It has the weight's shape, or `by_row` a value for each row."""
-
-    name: str
-    initial_value: float = 0.0
-    by_row: bool = False
-    counts: bool = False  # whether it holds int64, and not floats
-    given_value: float | None = None  # what it gets for a row that is given, if that matters
-
-    @classmethod
-    def of_counts(cls, name: str) -> "Slot":
-        return cls(name, by_row=True, counts=True)
 
 
 @dataclass(frozen=True, eq=False)
 class Target(Destination):
-    """A destination, with all else that its update needs."""
+    """A variable that a step writes, with its optimizer state and its options."""
 
     weight_index: int  # the same for all the shards of a stack, and all the copies of a weight
     is_table: bool
@@ -39,10 +30,43 @@ class Target(Destination):
     accumulator: Accumulator | None
     average: MovingAverage | None
 
+    @property
+    def decays_in_part(self) -> bool:
+        """Whether weight decay applies to only some of its stack's tables."""
+        return len(set(self.decays)) > 1
 
-def is_table(weight: Weight) -> bool:
-    """Tables are ours, those of `keras.layers.Embedding`, and matrices that no layer owns."""
-    if isinstance(weight, Shard):
-        return True
-    unowned = not isinstance(weight, keras.Variable) or weight.path == weight.name
-    return len(weight.shape) == 2 and (unowned or weight.name == "embeddings")
+
+class WeightGradient(NamedTuple):
+    """What one replica's tape gave for one weight. A stack with all its shards is one weight."""
+
+    weight: Weight  # for a stack, its first shard
+    gradients: Sequence[Gradient | None]  # one, or one for each shard, of which some may be None
+    targets: Sequence[Target]  # all of this process's
+
+
+@dataclass(frozen=True)
+class UpdatePlan:
+    """An optimizer's settings for one update. Those without a comment are Keras's arguments."""
+
+    transport: Transport
+    mode: Mode
+    targets: Sequence[Target]  # all that the optimizer has, with or without a gradient
+    rule: Callable[[bool, tf.Tensor], Rule]  # from whether it is for tables, and the step's number
+    read_learning_rate: Callable[[], Any]
+    step_counter: tf.Variable  # of calls of `apply`
+    duplicates: str
+    l2: float
+    weight_decay: float | None
+    loss_scale: float
+    accumulation_steps: int | None
+    clipvalue: float | None
+    clipnorm: float | None
+    global_clipnorm: float | None
+    use_ema: bool
+    ema_overwrite_frequency: int | None  # None without `use_ema`
+    compression: Compression | None
+
+    @property
+    def clip_limit(self) -> float:
+        """The limit of whichever way of clipping is in use, or else 0."""
+        return self.clipvalue or self.clipnorm or self.global_clipnorm or 0.0

@@ -1,205 +1,396 @@
-"""Takes gradients that have arrived at their variables through the options and the rule.
+"""Takes a step's gradients to their rows. `run` lists the stages, and pushes call the same ones.
 
-The order is: check, admit keys, accumulate, unscale, clip, average, apply the rule, constrain, and
-count the step.
+merge     sums the gradient rows of equal ids, if they have to travel
+send      brings them to their variables: see transport/
+check     makes sure that every update is valid before any is written
+resolve   lets each storage turn its ids into rows
+options   accumulates, unscales and clips
+rule      applies the rule, with the moving average before it and the constraint after it
 """
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_sparse.cluster.devices import placed
-from tf_sparse.compat.tf.graphs import compiling_with_xla
-from tf_sparse.ops import checks, host, rows
-from tf_sparse.ops.apply import Rule, Step, apply
-from tf_sparse.optimizers.clock import Clock, Writing, divides, rounding_key
-from tf_sparse.optimizers.state import StatefulOptimizer, state_of
+from tf_sparse.compat.keras import idle_replicas
+from tf_sparse.ops import checks, library, rows
+from tf_sparse.ops.apply import Step, apply
+from tf_sparse.ops.host import on_host, placed
+from tf_sparse.ops.merge import Merged, merge
+from tf_sparse.ops.picked import Picked
+from tf_sparse.ops.rows import Gradient
+from tf_sparse.step.clock import Clock, Writing, divides, rounding_key
 from tf_sparse.step.options import clipping, decay
-from tf_sparse.step.options.constraints import acts_on_each_row, constrain
-from tf_sparse.step.plan import Target
+from tf_sparse.step.options.constraints import constrain
+from tf_sparse.step.plan import Target, UpdatePlan, WeightGradient
 from tf_sparse.tables import turns
-from tf_sparse.tables.keyed import storage
-from tf_sparse.transport.messages import Delivery, Update
+from tf_sparse.tables.shard import stack_of
+from tf_sparse.tables.stack import Stack
+from tf_sparse.tables.storage import Storage
+from tf_sparse.tables.table import acts_on_each_row
+from tf_sparse.tables.uses import Use
+from tf_sparse.transport.messages import Delivery, Outgoing, Update
 
-Updates = Sequence[Update[Target]]
+Updates: TypeAlias = Sequence[Update[Target]]
 
 
-class Writer:
-    def __init__(
-        self, optimizer: StatefulOptimizer, rule: Callable[[bool, tf.Tensor], Rule]
-    ) -> None:
-        """`rule` gives one step's arithmetic for tables, or with False for other weights."""
-        self._optimizer = optimizer
-        self._rule = rule
-        self._transport = state_of(optimizer).transport
+def run(plan: UpdatePlan, weights: Sequence[WeightGradient]) -> None:
+    """Applies one replica's gradients, together with those of all the others."""
+    outgoing = merge_gradients(plan, weights)
 
-    def check_and_write(self, delivery: Delivery[Target]) -> None:
-        updates = delivery.updates
-        # A lone update is checked by its own op. Several must all pass before any is written.
-        checks_first = len(updates) > 1 or self._merges_first(updates)
-        conditions = []
-        for update in updates:
-            if checks_first and not update.checked and not update.by_key:
-                conditions += update.conditions()
+    def for_all_replicas(strategy: tf.distribute.Strategy | None, gathered: Sequence[Any]) -> None:
+        parts = [strategy.experimental_local_results(g) if strategy else [g] for g in gathered]
+        updates, residuals = send(plan, parts)
+        storages = list(
+            {u.target.shard.storage: None for u in updates if u.target.shard is not None}
+        )
         # A gradient that needs no check here exists only once an earlier one has passed.
-        arrived = [part for update in updates if update.is_sparse for part in update.parts()]
-        stacks = dict.fromkeys(
-            u.target.shard.storage for u in updates if u.target.shard is not None
-        )
-        with turns.of_update(list(stacks), after=arrived):
-            updates, has_room = self.survey(updates)
-            with host.on_host():
-                passed = checks.enforce([*conditions, *has_room])
-            with tf.control_dependencies([tf.group(arrived, passed)]):
-                for variable, values in delivery.remainders:
-                    with placed(variable.device):
-                        rows.write(variable, None, values)
-                self.write(updates, checked=checks_first)
+        arrived = tf.group([tensor for update in updates for tensor in _sparse_tensors(update)])
+        with turns.of_update(storages, after=arrived), tf.control_dependencies([arrived]):
+            check_and_write(plan, updates, residuals)
 
-    def survey(self, updates: Updates) -> tuple[list[Update[Target]], list[checks.Check]]:
-        """Must come before `write` if there are dynamic tables, whose keys it looks over."""
-        return storage.survey(updates, self._transport)
+    context = tf.distribute.get_replica_context()
+    if plan.transport.topology.strategy is None or context is None:
+        for_all_replicas(None, outgoing)
+    else:  # only there may a step branch, and write the strategy's variables
+        context.merge_call(for_all_replicas, args=(outgoing,))
 
-    def write(
-        self, updates: Updates, slowdown: tf.Tensor | None = None, checked: bool = True
-    ) -> None:
-        """Applies the updates as one step, with the learning rate divided by `slowdown`."""
-        clock = Clock.read(self._optimizer, slowdown)
-        with tf.control_dependencies([self.write_at(clock, updates, checked)]):
-            self._count_step(clock)
 
-    def write_at(self, clock: Clock, updates: Updates, checked: bool = True) -> tf.Operation | None:
-        """`write` for a caller that has read the clock, and counts the step, itself."""
-        optimizer = self._optimizer
-        _warn_of_whole_table_costs(optimizer, updates)
-        scale = 1.0 / (optimizer.loss_scale_factor or 1.0)
-        steps = optimizer.gradient_accumulation_steps
-        due = divides(steps, clock.calls) if steps else True
-        means = optimizer.duplicates == "mean"
-        updates = [storage.admit(update, due, means, self._transport) for update in updates]
-        if steps:
-            return self._accumulate(updates, scale, clock, due)
-        if self._merges_first(updates):
-            updates = [update.distinct(optimizer.duplicates) for update in updates]
-        return self._clip_and_apply(updates, scale, clock, checked)
+def check_and_write(
+    plan: UpdatePlan,
+    updates: Updates,
+    residuals: Sequence[tuple[tf.Variable, tf.Tensor]] = (),
+    slowdown: tf.Tensor | None = None,
+) -> None:
+    """Takes one step with updates that have arrived, at the learning rate over `slowdown`."""
+    updates, passed = check(plan, updates)
+    with tf.control_dependencies(passed):
+        for variable, values in residuals:
+            with placed(variable.device):
+                rows.write(variable, None, values)
+        clock = Clock.read(plan, slowdown)
+        with tf.control_dependencies([write(plan, updates, clock)]):
+            _count_step(plan, clock)
 
-    def _merges_first(self, updates: Updates) -> bool:
-        """Whether something needs distinct rows before the op, which would merge them itself."""
-        optimizer = self._optimizer
-        if optimizer.gradient_accumulation_steps or optimizer.use_ema or clipping.clips(optimizer):
-            return True
-        return any(
-            u.target.constraint or u.occurrences is not None or decay.is_mixed(u.target)
-            for u in updates
-        )
 
-    def _accumulate(
-        self, updates: Updates, scale: float, clock: Clock, due: tf.Tensor
-    ) -> tf.Tensor:
-        optimizer = self._optimizer
-        steps = optimizer.gradient_accumulation_steps
-        pending = [(u, u.target.accumulator) for u in updates if u.target.accumulator]
-        for update, accumulator in pending:
+def write(plan: UpdatePlan, updates: Updates, clock: Clock) -> tf.Operation | tf.Tensor | None:
+    """Takes checked updates through the last three stages. Returns what finishes when they have."""
+    steps, scale = plan.accumulation_steps, 1.0 / plan.loss_scale
+    due = divides(steps, clock.calls) if steps else True
+    updates = [_resolve(plan, update, due) for update in updates]
+    if steps:
+        return _accumulate(plan, updates, scale / steps, clock, due)
+    if _needs_distinct_rows(plan, updates):
+        updates = [_with_distinct_rows(update, plan.duplicates) for update in updates]
+    return _clip_and_apply(plan, updates, scale, clock)
+
+
+# Merge.
+
+
+def merge_gradients(plan: UpdatePlan, weights: Sequence[WeightGradient]) -> list[Outgoing[Target]]:
+    """Makes one replica's gradients ready to send. If nothing travels, the rule's op will merge."""
+    outgoing = standardized(plan, weights)
+    return _merged_for_servers(outgoing) if plan.transport.topology.has_servers else outgoing
+
+
+def standardized(plan: UpdatePlan, weights: Sequence[WeightGradient]) -> list[Outgoing[Target]]:
+    """Brings each gradient into the form that `Outgoing` describes, or raises if it cannot fit."""
+    topology, outgoing = plan.transport.topology, []
+    for weight in weights:
+        stack = stack_of(weight.weight)
+        if stack and plan.mode.is_xla:
+            stack.storage.require(Use.XLA)
+        if stack and topology.replica_count > 1:
+            outgoing.append(_of_whole_stack(plan, stack, weight))
+        elif stack and not stack.gets_gradients_by_row:
+            outgoing += _dealt_to_shards(plan, stack, weight)
+        else:
+            groups = [[target] for target in weight.targets] if stack else [weight.targets]
+            pairs = zip(weight.gradients, groups, strict=True)
+            outgoing += [_as_given(weight, g, targets) for g, targets in pairs if g is not None]
+    return outgoing
+
+
+def _as_given(
+    weight: WeightGradient, gradient: Gradient, targets: Sequence[Target]
+) -> Outgoing[Target]:
+    """Takes a gradient that is numbered by its variable's rows, and refuses one that cannot fit."""
+    variable, name = targets[0].variable, targets[0].name
+    gradient = checks.standardize(
+        gradient, variable.shape, name, rows.compute_dtype(variable.dtype)
+    )
+    return Outgoing(weight.weight, targets, gradient)
+
+
+def _dealt_to_shards(
+    plan: UpdatePlan, stack: Stack, weight: WeightGradient
+) -> list[Outgoing[Target]]:
+    """Gives every shard checked slices, even empty ones, so that all of them count the update."""
+    slices, conditions = stack.join(weight.gradients)
+    ids = checks.once_held(conditions, slices.indices)
+    parts = [tf.IndexedSlices(slices.values, ids)]
+    if len(stack.shards) > 1:
+        picked = Picked.behind(slices, stack.storage.gradient_shape()[0])
+        with on_host():
+            picked = picked or Picked([slices.values], tf.range(tf.size(ids)))
+            parts = stack.split(ids, None, picked, plan.mode.is_xla)
+    pairs = zip(weight.targets, parts, strict=True)
+    return [Outgoing(weight.weight, [target], part, checked=True) for target, part in pairs]
+
+
+def _of_whole_stack(plan: UpdatePlan, stack: Stack, weight: WeightGradient) -> Outgoing[Target]:
+    """Merges what one of several replicas has for a stack, by stack id."""
+    storage, (slices, conditions) = stack.storage, stack.join(weight.gradients)
+    with placed(stack.lookup_device):
+        ids, sums, counts = storage.merge(slices, None)
+        (sums,) = idle_replicas.finite_if_idle([tf.ensure_shape(sums, [None, *storage.row_shape])])
+    variable = stack.shards[0].variable
+    if library.is_on_gpu(variable) and library.has_kernel(sums.dtype):
+        # The host routes the rows, and need not wait for the GPU to learn which they are.
+        with on_host():
+            ids, _ = storage.unique(tf.cast(slices.indices, storage.id_dtype), plan.mode)
+    gradient = tf.IndexedSlices(sums, ids)
+    return Outgoing(weight.weight, weight.targets, gradient, counts, conditions)
+
+
+def _merged_for_servers(outgoing: Sequence[Outgoing[Target]]) -> list[Outgoing[Target]]:
+    """Checks a worker's gradients, and merges each variable's, so that a server gets good ones."""
+    unchecked = [part for part in outgoing if not part.checked]
+    conditions = [c for part in unchecked for c in _conditions(part.destinations[0], part.gradient)]
+    merged = []
+    with tf.control_dependencies(checks.enforce(conditions)):
+        for part in outgoing:
+            (target,), gradient, counts = part.destinations, part.gradient, None
+            if target.shard is not None or isinstance(gradient, tf.IndexedSlices):
+                if not isinstance(gradient, tf.IndexedSlices):
+                    gradient = tf.IndexedSlices(gradient, tf.range(target.variable.shape[0]))
+                ids, sums, counts = _merge_by_id(target, gradient, None)
+                gradient = tf.IndexedSlices(sums, tf.cast(ids, target.id_dtype))
+            else:
+                gradient = tf.identity(gradient)
+            merged.append(replace(part, gradient=gradient, occurrences=counts, checked=True))
+    return merged
+
+
+def _merge_by_id(target: Target, slices: tf.IndexedSlices, occurrences: tf.Tensor | None) -> Merged:
+    """Sums the rows of equal ids, which have not been resolved yet."""
+    if target.shard is None:
+        return merge(slices, target.variable.shape[0], target.name, occurrences)
+    return target.shard.storage.merge(slices, target.shard.index, occurrences)
+
+
+# Send.
+
+
+def send(plan: UpdatePlan, outgoing: Sequence[Sequence[Outgoing[Target]]]) -> Delivery[Target]:
+    """Takes each gradient from each local replica, and returns what this process must write."""
+    return plan.transport.send(
+        outgoing, plan.duplicates == "mean", plan.compression, plan.loss_scale
+    )
+
+
+def _sparse_tensors(update: Update[Target]) -> list[tf.Tensor]:
+    """Returns the tensors of an update's slices, without forcing a copy of picked rows."""
+    slices = update.gradient
+    if not isinstance(slices, tf.IndexedSlices):
+        return []
+    picked = Picked.behind(slices, update.target.gradient_shape[0])
+    return [slices.indices, *(picked.matrices if picked else [slices.values])]
+
+
+# Check.
+
+
+def check(plan: UpdatePlan, updates: Updates) -> tuple[Updates, list[tf.Tensor]]:
+    """Returns the updates with their storages' demands, and what every write must wait for.
+
+    A lone update is left to its rule's op, which checks before it writes.
+    """
+    conditions = []
+    if len(updates) > 1 or _needs_distinct_rows(plan, updates):
+        conditions = [
+            c for u in updates if not u.checked for c in _conditions(u.target, u.gradient)
+        ]
+        updates = [update._replace(checked=True) for update in updates]
+    demands = _demands(plan, updates)
+    with on_host():
+        conditions += [c for storage in demands for c in storage.check_demand(demands[storage])]
+        passed = checks.enforce(conditions)
+    return [
+        u._replace(demand=demands.get(s) if (s := u.target.storage) else None) for u in updates
+    ], passed
+
+
+def _conditions(target: Target, gradient: Gradient) -> list[checks.Check]:
+    return checks.check_gradient(gradient, tf.TensorShape(target.gradient_shape), target.name)
+
+
+def _demands(plan: UpdatePlan, updates: Updates) -> dict[Storage, tf.Tensor]:
+    """Returns the demand on each storage that has one, summed over the processes."""
+    ids: dict[Storage, dict[int, tf.Tensor]] = {}
+    for target, gradient, *_ in updates:
+        if target.shard is not None and isinstance(gradient, tf.IndexedSlices):
+            ids.setdefault(target.shard.storage, {})[target.shard.index] = gradient.indices
+    local = {storage: d for storage in ids if (d := storage.demand(ids[storage])) is not None}
+    processes = plan.transport.topology.processes
+    if not local or processes.count == 1:
+        return local
+    with on_host():
+        totals = processes.add_up(tf.concat(list(local.values()), 0))
+        return dict(zip(local, tf.split(totals, [d.shape[0] for d in local.values()]), strict=True))
+
+
+# Resolve.
+
+
+def _resolve(plan: UpdatePlan, update: Update[Target], ends: bool | tf.Tensor) -> Update[Target]:
+    """Returns the update numbered by its variable's rows, with occurrences only for a mean."""
+    target, gradient, occurrences, _, demand = update
+    if (shard := target.shard) is not None:
+        stack = stack_of(shard)
+        with placed(target.device):
+            if stack and stack.regularizer is not None and not stack.topology.is_local:
+                gradient, occurrences = _with_penalty(plan, stack, update)
+            resolved = shard.storage.resolve(shard.index, gradient, occurrences, demand, ends)
+        gradient, occurrences = resolved
+    occurrences = occurrences if plan.duplicates == "mean" else None
+    return update._replace(gradient=gradient, occurrences=occurrences)
+
+
+def _with_penalty(
+    plan: UpdatePlan, stack: Stack, update: Update[Target]
+) -> tuple[tf.IndexedSlices, tf.Tensor]:
+    """Adds the regularizer's gradient once to each touched row, which no replica alone could do."""
+    target = update.target
+    assert target.shard is not None
+    ids, sums, counts = _merge_by_id(target, update.gradient, update.occurrences)
+    found = stack.storage.read(target.shard, ids, True, False, plan.mode)
+    weights = tf.cast(tf.ensure_shape(found, [None, *stack.storage.row_shape]), sums.dtype)
+    with tf.GradientTape() as tape:
+        tape.watch(weights)
+        penalty = plan.loss_scale * stack.penalty(weights)
+    sums += tape.gradient(penalty, weights, unconnected_gradients="zero")
+    return tf.IndexedSlices(sums, ids), counts
+
+
+# Options.
+
+
+def _needs_distinct_rows(plan: UpdatePlan, updates: Updates) -> bool:
+    """Whether an option needs the rows merged before the rule's op, which would merge them."""
+    if plan.accumulation_steps or plan.use_ema or plan.clip_limit:
+        return True
+    return any(
+        u.target.constraint or u.occurrences is not None or u.target.decays_in_part for u in updates
+    )
+
+
+def _merged_rows(update: Update[Target]) -> Merged:
+    target = update.target
+    return merge(update.gradient, target.variable.shape[0], target.name, update.occurrences)
+
+
+def _with_distinct_rows(update: Update[Target], duplicates: str) -> Update[Target]:
+    if not isinstance(update.gradient, tf.IndexedSlices):
+        return update
+    with placed(update.target.device):
+        return Update(update.target, _merged_rows(update).slices(duplicates), checked=True)
+
+
+def _accumulate(
+    plan: UpdatePlan, updates: Updates, scale: float, clock: Clock, due: tf.Tensor
+) -> tf.Tensor:
+    """Adds the updates to their accumulators, and applies the sums if a whole step is `due`."""
+    pending = [
+        (update, update.target.accumulator, isinstance(update.gradient, tf.IndexedSlices))
+        for update in updates
+        if update.target.accumulator
+    ]
+    for update, accumulator, is_sparse in pending:
+        with placed(update.target.device):
+            accumulator.add(_merged_rows(update) if is_sparse else update.gradient, plan.mode)
+
+    def apply_sums() -> tf.Tensor:
+        sums = []
+        for update, accumulator, is_sparse in pending:
             with placed(update.target.device):
-                accumulator.add(update.merged() if update.is_sparse else update.gradient)
+                total = accumulator.take(not is_sparse, plan.duplicates, plan.mode)
+            sums.append(Update(update.target, total, checked=True))
+        with tf.control_dependencies([_clip_and_apply(plan, sums, scale, clock)]):
+            return tf.constant(True)
 
-        def apply_sums() -> tf.Tensor:
-            sums = []
-            for update, accumulator in pending:
-                with placed(update.target.device):
-                    total = accumulator.take(not update.is_sparse, optimizer.duplicates)
-                sums.append(Update(update.target, total))
-            with tf.control_dependencies([self._clip_and_apply(sums, scale / steps, clock)]):
-                return tf.constant(True)
-
-        return tf.cond(due, apply_sums, lambda: tf.constant(False))
-
-    def _clip_and_apply(
-        self, updates: Updates, scale: float, clock: Clock, checked: bool = True
-    ) -> tf.Operation | None:
-        """The rows are distinct already if `_merges_first` says so."""
-        optimizer = self._optimizer
-        if updates and clipping.clips(optimizer):
-            if scale != 1:
-                updates, scale = [update.scaled(scale) for update in updates], 1.0
-            updates = clipping.clip(optimizer, updates, self._transport.processes)
-
-        rules = {
-            kind: self._rule(kind, clock.step) for kind in {u.target.is_table for u in updates}
-        }
-        written = []
-        for target, gradient, *_ in updates:
-            if target.variable.shape.num_elements() == 0 and compiling_with_xla():
-                continue
-            step = Step(
-                rules[target.is_table],
-                clock.learning_rate_of(target),
-                gradient_scale=scale,
-                l2=optimizer.l2,
-                duplicates=optimizer.duplicates,
-                table=target.name,
-                rounding=rounding_key(target, clock.step, Writing.RULE),
-                checked=checked,
-            )
-            with placed(target.device):
-                # The next update may give these rows to other keys, and waits only for the rule.
-                by_row = acts_on_each_row(target.constraint, target.variable.shape.rank)
-                changing = rows.ids_of(gradient) if by_row else None
-                averaged = [target.average.catch_up(changing)] if target.average else []
-                with tf.control_dependencies(averaged):
-                    for decays, part in decay.split(target, gradient):
-                        step = replace(step, weight_decay=optimizer.weight_decay if decays else 0.0)
-                        written.append(apply(step, target.variable, target.states, part))
-                if target.constraint:
-                    rounding = rounding_key(target, clock.step, Writing.CONSTRAINT)
-                    constrain(target.variable, target.constraint, rows.ids_of(gradient), rounding)
-        return tf.group(written)
-
-    def _count_step(self, clock: Clock) -> None:
-        optimizer = self._optimizer
-        overwrites = optimizer.use_ema and optimizer.ema_overwrite_frequency
-        due = divides(overwrites, clock.step) if overwrites else None
-        optimizer.step_counter().assign_add(1, read_value=False)
-        if due is not None:
-            tf.cond(due, lambda: overwrite_with_averages(optimizer), lambda: None)
+    return tf.cond(due, apply_sums, lambda: tf.constant(False))
 
 
-def overwrite_with_averages(optimizer: StatefulOptimizer) -> None:
+# Rule.
+
+
+def _clip_and_apply(
+    plan: UpdatePlan, updates: Updates, scale: float, clock: Clock
+) -> tf.Operation | None:
+    """Applies the rule to each gradient times `scale`, after clipping them if that is wanted."""
+    if updates and plan.clip_limit:
+        updates, scale = clipping.clip(plan, updates, scale), 1.0
+    rules = {kind: plan.rule(kind, clock.step) for kind in {u.target.is_table for u in updates}}
+    written = []
+    for target, gradient, _, checked, _ in updates:
+        if target.variable.shape.num_elements() == 0 and plan.mode.is_xla:
+            continue
+        step = Step(
+            rules[target.is_table],
+            clock.learning_rate_of(target),
+            gradient_scale=scale,
+            l2=plan.l2,
+            duplicates=plan.duplicates,
+            table=target.name,
+            mode=plan.mode.at(target.variable),
+            rounding=rounding_key(target, clock.step, Writing.RULE),
+            checked=checked,
+        )
+        with placed(target.device):
+            written += _apply_rule(plan, step, target, gradient, clock)
+    return tf.group(written)
+
+
+def _apply_rule(
+    plan: UpdatePlan, step: Step, target: Target, gradient: Gradient, clock: Clock
+) -> list[tf.Operation | None]:
+    """Brings the rows' averages up to date, applies the rule to them, and constrains them."""
+    variable, averaged, written = target.variable, [], []
+    if target.average:  # before the rule, for which alone the next update waits
+        by_row = acts_on_each_row(target.constraint, variable.shape.rank)
+        averaged.append(target.average.catch_up(rows.ids_of(gradient) if by_row else None))
+    with tf.control_dependencies(averaged):
+        parts = [(target.decays[0], gradient)]
+        if target.decays_in_part:
+            parts = decay.split(target, gradient, plan.mode)
+        for decays, part in parts:
+            step = replace(step, weight_decay=(plan.weight_decay or 0.0) if decays else 0.0)
+            written.append(apply(step, variable, target.states, part))
+    if target.constraint:
+        rounding = rounding_key(target, clock.step, Writing.CONSTRAINT)
+        constrain(variable, target.constraint, rows.ids_of(gradient), rounding)
+    return written
+
+
+def _count_step(plan: UpdatePlan, clock: Clock) -> None:
+    """Raises the step counter, and overwrites the weights with their averages if that is due."""
+    period = plan.ema_overwrite_frequency
+    due = divides(period, clock.step) if period else None
+    plan.step_counter.assign_add(1, read_value=False)
+    if due is not None:
+        tf.cond(due, lambda: overwrite_with_averages(plan), lambda: None)
+
+
+def overwrite_with_averages(plan: UpdatePlan) -> None:
     """Gives every weight its moving average, except for tables that have been frozen."""
-    for target in state_of(optimizer).all_targets():
+    for target in plan.targets:
         if target.average and (target.shard is None or target.shard.trainable):
-            calls = tf.convert_to_tensor(optimizer.step_counter())
-            rounding = rounding_key(target, calls, Writing.AVERAGE)
+            rounding = rounding_key(
+                target, tf.convert_to_tensor(plan.step_counter), Writing.AVERAGE
+            )
             with placed(target.device):
-                target.average.overwrite_weights(rounding)
-
-
-def warn_once(optimizer: StatefulOptimizer, message: str) -> None:
-    given = state_of(optimizer).warnings
-    if message not in given:
-        given.add(message)
-        warnings.warn(message, stacklevel=2)
-
-
-def _warn_of_whole_table_costs(optimizer: StatefulOptimizer, updates: Updates) -> None:
-    for target in (update.target for update in updates if update.is_sparse):
-        if not acts_on_each_row(target.constraint, target.variable.shape.rank):
-            warn_once(
-                optimizer,
-                f"The constraint of '{target.name}' may look across rows, so every step costs "
-                "the whole table. NonNeg() and the norm constraints with axis=1 do not.",
-            )
-        if optimizer.use_ema and optimizer.ema_overwrite_frequency:
-            warn_once(
-                optimizer,
-                "`ema_overwrite_frequency` searches each whole table for changed rows whenever "
-                "it is due. Without it, `use_ema` costs only the rows that a step touches.",
-            )
-        if optimizer.gradient_accumulation_steps and compiling_with_xla():
-            warn_once(
-                optimizer,
-                "XLA needs fixed sizes, so with `gradient_accumulation_steps` each update "
-                "costs the whole table. With jit_compile=False it costs only the touched rows.",
-            )
+                target.average.overwrite_weights(rounding, plan.mode)

@@ -10,16 +10,17 @@ change.
 """
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import tensorflow as tf
 
 from tf_sparse.ops.host import HOST
-from tf_sparse.tables.keyed.key_index import KEY, PLACE, RECORD_FIELDS
-from tf_sparse.tables.keyed.span import AddUp, KeyedSpan
+from tf_sparse.tables.keyed.index import KEY, PLACE, RECORD_FIELDS
+from tf_sparse.tables.keyed.span import KeyedSpan
 from tf_sparse.tables.pieces import piece_length, pieces
-from tf_sparse.tables.span import TableSpan
+from tf_sparse.tables.span import Span
 
 # Each may copy a piece of the table, if that is not aligned or is on a GPU.
 _MOST_THREADS = 8
@@ -35,7 +36,7 @@ def _hash_rows(handle: tf.Tensor, dtype: tf.DType, start: tf.Tensor, stop: tf.Te
         return tf.bitcast(tf.fingerprint(rows), tf.int64)
 
 
-def _of_shard(span: TableSpan, shard: int, count: int) -> np.ndarray:
+def _of_shard(span: Span, shard: int, count: int) -> np.ndarray:
     """Returns those of the table's first rows in a local shard."""
     variable, result = span.storage.variables[shard], np.empty(count, np.int64)
     first = span.storage.layout.runs(shard)[span.table_index].start
@@ -62,7 +63,7 @@ def _of_keyed_shard(span: KeyedSpan, shard: int) -> np.ndarray:
     return result
 
 
-def take(span: TableSpan, add_up: AddUp, wanted: bool) -> np.ndarray:
+def take(span: Span, add_up: Callable[[tf.Tensor], tf.Tensor], wanted: bool) -> np.ndarray:
     """Every process must call this, and hashes its own shards. One that has `wanted` gets all."""
     if isinstance(span, KeyedSpan):
         shards = span.owners

@@ -1,27 +1,16 @@
-"""Fills a table from a Keras initializer, with the same values under any sharding."""
+"""Describes a Keras initializer, so that we can draw any part of a table by itself."""
 
-import functools
 import inspect
 import math
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import Protocol
+from collections.abc import Callable
 
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import initializers
 
-from tf_sparse.ops import library
-from tf_sparse.ops.host import on_host
-from tf_sparse.ops.rows import compute_dtype
-from tf_sparse.tables.pieces import part_of
-from tf_sparse.tables.span import TableSpan
+from tf_sparse.cluster.processes import Processes
 
-# Changing this changes the table that a seed gives.
-_BLOCK_ELEMENTS = 1 << 18
-_LARGE_BYTES = 1 << 28
 # The standard deviation of a unit normal distribution that is cut off at two.
 _TRUNCATED_STDDEV = 0.87962566103423978
 
@@ -44,23 +33,10 @@ _SAMPLERS = (
 _Distribution = tuple[Callable[..., tf.Tensor], float, float]
 
 
-class Agreement(Protocol):
-    """How the processes that share a table come to the same random numbers."""
-
-    @property
-    def is_chief(self) -> bool: ...
-
-    def from_chief(self, text: str) -> str: ...
-
-    def tensor_from_chief(self, tensor: tf.Tensor) -> tf.Tensor: ...
-
-    def together(self) -> AbstractContextManager[None]: ...
-
-
-def _distribution(
+def distribution_of(
     initializer: initializers.Initializer, rows: int, width: int
 ) -> _Distribution | None:
-    """Only for Keras's own classes: a subclass may draw in any way."""
+    """Returns what an element-wise class of Keras's draws from. Any other gives None."""
     kind = type(initializer)
     if kind is initializers.RandomUniform:
         return tf.random.stateless_uniform, initializer.minval, initializer.maxval
@@ -68,8 +44,8 @@ def _distribution(
         return tf.random.stateless_normal, initializer.mean, initializer.stddev
     if kind is initializers.TruncatedNormal:
         return tf.random.stateless_truncated_normal, initializer.mean, initializer.stddev
-    own_axes = any(getattr(initializer, axes, None) for axes in ("input_axes", "output_axes"))
-    if kind not in _VARIANCE_SCALING or own_axes:
+    has_axes = any(getattr(initializer, axes, None) for axes in ("input_axes", "output_axes"))
+    if kind not in _VARIANCE_SCALING or has_axes:
         return None
     fan = {"fan_in": rows, "fan_out": width, "fan_avg": (rows + width) / 2}[initializer.mode]
     stddev = math.sqrt(initializer.scale / fan)
@@ -80,7 +56,8 @@ def _distribution(
     return tf.random.stateless_uniform, -math.sqrt(3) * stddev, math.sqrt(3) * stddev
 
 
-def _constant(initializer: initializers.Initializer) -> float | None:
+def constant_of(initializer: initializers.Initializer) -> float | None:
+    """Returns the one value that the initializer gives every element, if it does that."""
     kind = type(initializer)
     if kind is initializers.Constant and np.ndim(initializer.value) == 0:
         return float(initializer.value)
@@ -89,18 +66,18 @@ def _constant(initializer: initializers.Initializer) -> float | None:
 
 def method_of(initializer: initializers.Initializer) -> str:
     """Names the way in which a table would be filled. All processes must take the same."""
-    if (constant := _constant(initializer)) is not None:
+    if (constant := constant_of(initializer)) is not None:
         return f"the constant {constant}"
-    return "random blocks" if _distribution(initializer, 1, 1) else "one call of its initializer"
+    return "random blocks" if distribution_of(initializer, 1, 1) else "one call of its initializer"
 
 
 def key_distribution(
     initializer: initializers.Initializer, rows: int, width: int
 ) -> tuple[int, float, float]:
     """Describes the initializer as cc/cpu/initial_rows.h does, which draws a row for each key."""
-    if (constant := _constant(initializer)) is not None:
+    if (constant := constant_of(initializer)) is not None:
         return 0, constant, 0.0
-    if (distribution := _distribution(initializer, rows, width)) is None:
+    if (distribution := distribution_of(initializer, rows, width)) is None:
         raise ValueError(
             "A dynamic table draws each key's row by itself, so its `embeddings_initializer` must "
             "be a scalar constant, or one of the element-wise random classes in keras.initializers "
@@ -112,7 +89,7 @@ def key_distribution(
 
 
 def _described(initializer: initializers.Initializer) -> str:
-    """Names it with its package, because TensorFlow's classes have the same names as Keras's."""
+    """Names an initializer with its package, since TensorFlow's have the same names as Keras's."""
     if type(initializer) is initializers.Constant:
         return f"a Constant of shape {np.shape(initializer.value)}"
     named = initializer if inspect.isroutine(initializer) else type(initializer)
@@ -126,80 +103,9 @@ def fixed_seed(initializer: initializers.Initializer) -> int | None:
     return seed if isinstance(seed, int) else None
 
 
-def agreed_seed(initializer: initializers.Initializer, processes: Agreement) -> int:
+def agreed_seed(initializer: initializers.Initializer, processes: Processes) -> int:
+    """Returns the chief's seed for the initializer. Every process must call this."""
     seed = getattr(initializer, "seed", 0)
     if isinstance(seed, keras.random.SeedGenerator):
         seed = keras.random.randint((), 0, tf.int32.max, seed=seed)
     return int(processes.from_chief(str(int(seed))))
-
-
-class TableInitializer:
-    """Gives one table its initial values, and later gives some of its rows the same ones again."""
-
-    def __init__(
-        self, table: TableSpan, initializer: initializers.Initializer, processes: Agreement
-    ) -> None:
-        self._table, self._initializer, self._processes = table, initializer, processes
-        self._dtype = compute_dtype(table.storage.dtype)
-        self._block_rows = max(_BLOCK_ELEMENTS // table.shape[1], 1)
-        self._is_on_host = not any(map(library.is_on_gpu, table.storage.variables.values()))
-
-    def fill(self) -> None:
-        if (constant := _constant(self._initializer)) is not None:
-            self._table.fill(constant)
-            return
-        blocks = range(math.ceil(self._table.shape[0] / self._block_rows))
-        with on_host(self._is_on_host):
-            for ids, values in self._draw(blocks):
-                self._table.write_rows(ids, values)
-
-    def reset(self, ids: np.ndarray) -> None:
-        """Takes distinct ids in ascending order."""
-        if (constant := _constant(self._initializer)) is not None:
-            self._table.write_ids(ids, np.broadcast_to(constant, (len(ids), self._table.shape[1])))
-            return
-        with on_host(self._is_on_host):
-            for drawn, values in self._draw(np.unique(ids // self._block_rows).tolist()):
-                wanted = ids[slice(*np.searchsorted(ids, [drawn.start, drawn.stop]))]
-                rows = tf.cast(tf.gather(values, wanted - drawn.start), self._table.storage.dtype)
-                self._table.write_ids(wanted, rows.numpy())
-
-    @functools.cached_property
-    def _seed(self) -> int:
-        return agreed_seed(self._initializer, self._processes)
-
-    def _draw(self, blocks: Sequence[int]) -> Iterator[tuple[range, tf.Tensor]]:
-        """Yields the ids and values of at least those of the blocks that this process needs."""
-        rows, width = self._table.shape
-        length = self._block_rows
-        ranges = {block: range(block * length, min((block + 1) * length, rows)) for block in blocks}
-        if (distribution := _distribution(self._initializer, rows, width)) is None:
-            yield from self._draw_at_once(ranges.values())
-            return
-        (sample, *parameters), seed = distribution, self._seed
-        for block, ids in ranges.items():
-            if self._table.holds_any(ids):
-                key = tf.constant([seed, block], tf.int64)
-                yield ids, sample((len(ids), width), key, *parameters, dtype=self._dtype)
-
-    def _draw_at_once(self, ranges: Iterable[range]) -> Iterator[tuple[range, tf.Tensor]]:
-        """Only the chief calls the initializer, whose randomness we cannot repeat elsewhere."""
-        table, dtype, processes = self._table, self._dtype, self._processes
-        size = math.prod(table.shape) * dtype.size
-        if size >= _LARGE_BYTES:
-            warnings.warn(
-                f"The initializer of '{table.path}' is called once on the whole table, which takes "
-                f"at least {size / 2**30:.1f} GiB more. Keras's element-wise initializers do not.",
-                stacklevel=2,
-            )
-        whole = None
-        with processes.together():
-            if processes.is_chief:
-                with on_host():
-                    drawn = self._initializer(table.shape, dtype=dtype.name)
-                    whole = tf.cast(tf.convert_to_tensor(drawn), dtype)
-                table.check_shape(whole.shape)
-        for ids in ranges:
-            shape = (len(ids), table.shape[1])
-            values = tf.zeros(shape, dtype) if whole is None else part_of(whole, ids)
-            yield ids, processes.tensor_from_chief(values)

@@ -13,7 +13,6 @@ from typing import Any
 from tf_sparse.compat import call_stack
 from tf_sparse.compat.keras import stores
 from tf_sparse.tables import turns
-from tf_sparse.tables.keyed.span import KeyedSpan
 from tf_sparse.tables.shard import Shard
 from tf_sparse.tables.storage import Storage
 
@@ -26,8 +25,8 @@ class Visit:
     def __init__(self) -> None:
         self.held = contextlib.ExitStack()
         self.ended = threading.Event()
-        # Loading a dynamic table starts all its state afresh, so these are then done again.
-        self.state_writes: list[tuple[KeyedSpan, Callable[[], None]]] = []
+        # The writes of optimizer state so far, by table, for one whose loading would undo them.
+        self.state_writes: dict[object, list[Callable[[], None]]] = {}
 
     def close(self) -> None:
         self.ended.set()
@@ -35,6 +34,7 @@ class Visit:
         self.held.close()
 
     def close_after(self, is_running: Callable[[], bool]) -> None:
+        """Waits in a thread until Keras's call has ended, and then lets the tables go."""
         while not self.ended.wait(_POLL_SECONDS):
             if not is_running():
                 self.close()
@@ -54,7 +54,7 @@ def visiting(store: Any, tables: Sequence[Storage], loads: bool) -> Iterator[Vis
         return
     if (visit := _visits.get(store)) is None:
         visit = _visits[store] = Visit()
-        _close_with(visit, store)
+        stores.on_last_close(store, visit.close)
         if not loads:  # `save_weights` does not close its file after an error
             threading.Thread(target=visit.close_after, args=[is_running], daemon=True).start()
         # All at once, because two threads that took them one by one could wait for each other.
@@ -66,20 +66,7 @@ def visiting(store: Any, tables: Sequence[Storage], loads: bool) -> Iterator[Vis
 
 
 def _hold(held: contextlib.ExitStack, tables: Sequence[Storage], loads: bool) -> None:
+    """Takes the turn, and for a load holds Ctrl-C back, until `held` is closed."""
     held.enter_context(turns.between_steps(list(dict.fromkeys(tables))))
     if loads:
         held.enter_context(turns.uninterrupted())
-
-
-def _close_with(visit: Visit, store: Any) -> None:
-    close = weakref.WeakMethod(store.close)
-
-    def close_both() -> None:
-        method: Any = close()
-        try:
-            method()
-        finally:
-            if not call_stack.called_by(method.__self__):
-                visit.close()
-
-    store.close = close_both

@@ -28,6 +28,7 @@ class Section(NamedTuple):
     copies: int = 1  # above 1, the partition has one shard, and this many shards each hold it
 
     def rows_of(self, shard: int) -> range:
+        """Returns the table's ids that a shard holds."""
         return self.partition.rows_of(0 if shard < self.copies else shard)
 
 
@@ -40,6 +41,8 @@ class Run(NamedTuple):
 
 
 class Layout:
+    """The sections of a stack, and the arithmetic between its ids and its shards' rows."""
+
     def __init__(self, sections: Sequence[Section]) -> None:
         self.sections = tuple(sections)
         self.starts = [0, *itertools.accumulate(s.partition.rows for s in sections)]
@@ -49,20 +52,14 @@ class Layout:
         self.copied_rows = sum(s.partition.rows for s in sections if s.copies > 1)
         self._runs = [self._lay_out(shard) for shard in range(self.shards + 1)]
 
-    @classmethod
-    def of(cls, partition: Partition) -> "Layout":
-        return cls([Section(partition)])
-
     def _lay_out(self, shard: int) -> list[Run]:
+        """Works out what `runs` returns."""
         runs, start = [], 0
         for index in sorted(range(len(self.sections)), key=lambda i: self.sections[i].copies == 1):
-            own, first = self.sections[index].rows_of(shard), self.starts[index]
-            runs.append(Run(index, range(first + own.start, first + own.stop, own.step), start))
-            start += len(own)
+            ids, first = self.sections[index].rows_of(shard), self.starts[index]
+            runs.append(Run(index, range(first + ids.start, first + ids.stop, ids.step), start))
+            start += len(ids)
         return sorted(runs)
-
-    def unsharded(self) -> "Layout":
-        return Layout([Section(Partition(s.partition.rows), s.name) for s in self.sections])
 
     def runs(self, shard: int) -> list[Run]:
         """Returns the shard's run of each table, in the tables' order, even if it is empty."""
@@ -84,13 +81,14 @@ class Layout:
 
         A copied row is found in shard `reader`.
         """
-        if len(self.sections) == 1 and not self.copied_rows:
-            return self.sections[0].partition.locate(rows)
+        only = self.sections[0].partition if len(self.sections) == 1 else None
+        if only and only.boundaries is None and not self.copied_rows:
+            return tf.cast(rows % only.shards, tf.int32), rows // only.shards
         # A stretch of rows is dealt out in turn to `ways` shards, from `shard` on.
         stretches = []
         for index, (section, start) in enumerate(zip(self.sections, self.starts, strict=False)):
             if section.copies > 1:
-                stretches.append((start, reader, 1, index))
+                stretches.append((start, reader % section.copies, 1, index))
             elif section.partition.boundaries is None:
                 stretches.append((start, 0, section.partition.shards, index))
             else:
@@ -107,18 +105,17 @@ class Layout:
 
     def in_joined_shards(self, rows: tf.Tensor) -> tf.Tensor:
         """Returns each stack id's row in all the shards, laid one under another."""
-        if self.shards == 1:
-            return rows
         starts = np.cumsum([0, *map(self.size_of, range(self.shards - 1))], dtype=np.int64)
         shard, local = self.locate(rows)
         return tf.gather(starts, shard) + local
 
     def is_copied(self, rows: tf.Tensor) -> tf.Tensor:
+        """Returns which stack ids belong to a replicated table."""
         copied = [section.copies > 1 for section in self.sections]
         return tf.gather(copied, last_at_most(self.starts[:-1], rows))
 
     def section_of(self, shard: int, local: tf.Tensor) -> tf.Tensor:
-        """Which table each of a shard's own rows belongs to."""
+        """Returns the index of the table that each of a shard's rows belongs to."""
         runs = sorted(self.runs(shard), key=lambda run: (run.start, len(run.rows)))
         places = last_at_most([run.start for run in runs], tf.cast(local, tf.int64))
         return tf.gather([run.section for run in runs], places)

@@ -23,7 +23,7 @@ class Partition:
     def create(
         cls, rows: int, shards: int | None, scheme: str | Sequence[int], default_shards: int = 1
     ) -> "Partition":
-        """From `DistEmbedding`'s `input_dim`, `num_shards` and `partition`."""
+        """Makes one from `DistEmbedding`'s `input_dim`, `num_shards` and `partition`."""
         if isinstance(scheme, str):
             shards = shards or default_shards
             if arguments.one_of("partition", scheme, ("mod", "range")) == "mod" or shards == 1:
@@ -51,7 +51,7 @@ class Partition:
 
     @classmethod
     def whole(cls, rows: int, shard: int) -> "Partition":
-        """With all the rows in one shard."""
+        """Returns the partition that has all the rows in this one shard."""
         return cls(rows, shard + 1, (0,) * (shard + 1) + (rows,) if shard else None)
 
     def rows_of(self, shard: int) -> range:
@@ -61,23 +61,19 @@ class Partition:
             return range(shard, self.rows, self.shards)
         return range(self.boundaries[shard], self.boundaries[shard + 1])
 
-    def locate(self, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """For a vector of int64 rows: each one's shard (int32), and its number within that."""
-        if self.boundaries is None:
-            return tf.cast(rows % self.shards, tf.int32), rows // self.shards
-        shard = last_at_most(self.boundaries[:-1], rows)
-        return shard, rows - tf.gather(tf.constant(self.boundaries[:-1], tf.int64), shard)
-
 
 def last_at_most(starts: Sequence[int] | np.ndarray, rows: tf.Tensor) -> tf.Tensor:
-    """For each of a vector of rows, the place of the last of the ascending starts not above it."""
+    """Returns for each row the place of the last start that is not above it.
+
+    With the ascending starts [0, 4, 9], the rows [3, 4, 20] give [0, 1, 2].
+    """
     later = tf.constant([[*starts[1:], tf.int64.max]], tf.int64)
     places = tf.raw_ops.UpperBound(sorted_inputs=later, values=tf.expand_dims(rows, 0))
     return tf.minimum(tf.squeeze(places, 0), len(starts) - 1)
 
 
 def overlap(held: range, rows: range) -> tuple[range, slice]:
-    """The places in `held` of the rows that both have, and their places in `rows`."""
+    """Returns the places in `held` of the rows that both have, and their places in `rows`."""
     later = rows[len(range(rows.start, held.start, rows.step)) :]
     first = next((row for row in later[: held.step] if row in held), None)
     if first is None:

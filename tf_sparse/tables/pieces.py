@@ -9,15 +9,15 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from tf_sparse.cluster.devices import placed
 from tf_sparse.ops import library, rows
-from tf_sparse.ops.host import on_host
+from tf_sparse.ops.host import on_host, placed
 
 # Whole arrays move in pieces of this many elements, so that no second copy is needed.
 PIECE_ELEMENTS = 1 << 20
 
 
 def piece_length(*row_shape: int) -> int:
+    """Returns how many rows of this shape make one piece."""
     return max(PIECE_ELEMENTS // max(math.prod(row_shape), 1), 1)
 
 
@@ -32,7 +32,7 @@ def as_tensor(ids: range) -> tf.Tensor:
 
 
 def beside(variable: tf.Variable) -> AbstractContextManager[None]:
-    """Eager tensors are made on the default device, which a host table has no need to visit."""
+    """Keeps eager tensors on the host if the variable is there. By default they go to a GPU."""
     return on_host(not library.is_on_gpu(variable))
 
 

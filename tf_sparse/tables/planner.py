@@ -7,7 +7,6 @@ from typing import NamedTuple
 from tf_sparse.tables.layout import Section
 from tf_sparse.tables.partition import Partition
 
-SHARDINGS = ("auto", "replicated", "whole", "rows")
 # A batch reads most rows of such a table, so summing all of its gradient costs no more than sending
 # the touched rows, and its lookups send nothing.
 MAX_REPLICATED_ROWS = 1024
@@ -35,6 +34,8 @@ class Demand(NamedTuple):
 
 
 class Placement(NamedTuple):
+    """What the planner has decided for one table."""
+
     sharding: str
     # Those that hold any of the table, numbered over all workers. With `on_host` they are workers.
     devices: tuple[int, ...]
@@ -60,7 +61,8 @@ class Plan(Mapping[str, Placement]):
             self._fill(on_host)
 
     def _fill(self, on_host: bool) -> None:
-        demands = {name: own for name, own in self._demands.items() if own.on_host == on_host}
+        """Places all the tables that go to the hosts, or all the others."""
+        demands = {name: d for name, d in self._demands.items() if d.on_host == on_host}
         devices = self._holders[on_host]
         share = sum(demand.size for demand in demands.values()) / devices
         whole = []
@@ -93,9 +95,9 @@ class Plan(Mapping[str, Placement]):
         self._placements[name] = Placement(sharding, devices, tuple(sizes), demand.on_host)
 
     def loads(self, on_host: bool = False) -> list[int]:
-        """The bytes on each device, or in each worker's host memory, without optimizer state."""
-        sizes = [own.bytes_by_device for own in self._placements.values() if own.on_host == on_host]
-        return [sum(own[device] for own in sizes) for device in range(self._holders[on_host])]
+        """Returns the bytes on each device, or on each worker's host, without optimizer state."""
+        sizes = [p.bytes_by_device for p in self._placements.values() if p.on_host == on_host]
+        return [sum(table[device] for table in sizes) for device in range(self._holders[on_host])]
 
     def __getitem__(self, name: str) -> Placement:
         return self._placements[name]
@@ -126,11 +128,12 @@ class Plan(Mapping[str, Placement]):
 
 
 def section_of(plan: Plan, name: str) -> Section:
-    """Not a method, because users are handed the plan."""
+    """Returns how a table is spread over shards. It is no method, as users are handed the plan."""
     return plan._sections[name]
 
 
 def _choose(demand: Demand, devices: int, share: float) -> str:
+    """Returns a table's sharding, where each device should hold `share` bytes in all."""
     if demand.sharding != "auto":
         return demand.sharding
     if devices == 1:

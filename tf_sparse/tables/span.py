@@ -1,119 +1,154 @@
-"""Reads and writes one table of a sharded array, or all of it, in bounded pieces."""
+"""The half of a storage's interface that is used between steps, on one table at a time."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
+import abc
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import ArrayLike
 
+from tf_sparse.cluster.processes import Processes
 from tf_sparse.tables import given_rows
-from tf_sparse.tables.layout import Section
-from tf_sparse.tables.pieces import (
-    as_ids,
-    beside,
-    part_of,
-    pieces,
-    read_variable_rows,
-    write_variable_rows,
-)
+from tf_sparse.tables.pieces import pieces, read_variable_rows, write_variable_rows
 from tf_sparse.tables.storage import Storage
 
+if TYPE_CHECKING:
+    from tf_sparse.tables.keras_store import Entries
 
-def give_variable_rows(
-    array: Storage,
-    variable: tf.Variable,
-    ids: range | np.ndarray,
-    values: tf.Tensor | ArrayLike,
-) -> None:
-    """Writes a user's rows, and lets the state of the array's optimizers see what they change."""
-    with beside(variable):
-        values = tf.convert_to_tensor(values)
-        for follower in given_rows.of(array).followers:
-            follower.start_from_changes(variable, as_ids(ids), values)
-    write_variable_rows(variable, ids, values)
+# Some rows of a variable.
+Rows: TypeAlias = tuple[tf.Variable, range | np.ndarray]
 
 
-class RowSpan:
-    """Consecutive stack ids of an array. Id 0 here is the span's first, not the stack's."""
+class Span(abc.ABC):
+    """One table of a stack, or its part of the stack's optimizer state, whatever the sharding.
 
-    def __init__(self, array: Storage, first: int = 0, count: int | None = None) -> None:
-        self.storage = array
-        self.first = first
-        self.shape = (array.shape[0] if count is None else count, *array.row_shape)
+    Its methods take the table's ids as int64, and act on the shards of this process.
+    """
+
+    def __init__(self, storage: Storage, table_index: int, size: int) -> None:
+        self.storage, self.table_index = storage, table_index
+        self.section = storage.layout.sections[table_index]
+        self.shape = (size, *storage.row_shape)
 
     @property
     def path(self) -> str:
-        return self.storage.path
+        name = self.section.name
+        return f"{self.storage.path}/{name}" if name else self.storage.path
 
-    def _local_parts(self, ids: range) -> Iterator[tuple[tf.Variable, range, slice]]:
-        """Yields each local variable with some of the ids, its rows, and their places in `ids`."""
-        stack_ids = range(self.first + ids.start, self.first + ids.stop, ids.step)
-        for shard, variable in self.storage.variables.items():
-            for shard_rows, positions in self.storage.layout.overlap(shard, stack_ids):
-                yield variable, shard_rows, positions
+    # What differs between kinds.
 
-    def _table_indices(self) -> Sequence[int]:
-        return range(len(self.storage.layout.sections))
+    @abc.abstractmethod
+    def start(self, processes: Processes) -> None:
+        """Gives a new table its initial contents. Every process must call this."""
 
-    @contextmanager
+    @abc.abstractmethod
+    def checked_ids(self, ids: tf.Tensor) -> np.ndarray:
+        """Returns a user's ids as int64 of the same shape, and raises if one is not valid."""
+
+    @abc.abstractmethod
+    def stack_ids(self, ids: np.ndarray) -> tf.Tensor:
+        """Returns the stack ids of a vector of ids."""
+
+    @abc.abstractmethod
+    def local_rows(self, ids: np.ndarray) -> Iterator[tuple[tf.Variable, np.ndarray, np.ndarray]]:
+        """Yields each local variable with some of the ids, their rows, and a mask of those ids."""
+
+    @abc.abstractmethod
+    def local_pieces(self) -> Iterator[Rows]:
+        """Yields all the local rows that belong to an id, a bounded number at a time."""
+
+    @abc.abstractmethod
+    def list_ids(self, processes: Processes) -> range | np.ndarray:
+        """Returns the ids that have a row, in ascending order. Every process must call this."""
+
+    def statistics(self, processes: Processes) -> dict[str, int]:
+        """Returns what a layer's `stats` reports. Every process must call this."""
+        return {"held": len(self.list_ids(processes))}
+
+    def check_can_set(self, ids: np.ndarray) -> None:  # noqa: B027
+        """Raises unless all these distinct ids can have a row at once."""
+
+    @abc.abstractmethod
+    def take_in(self, ids: np.ndarray) -> str | None:
+        """Prepares distinct ids for rows that a user gives. May return a warning for that user."""
+
+    @abc.abstractmethod
+    def reset(self, ids: np.ndarray) -> None:
+        """Makes distinct, ascending ids read what they did before any training."""
+
+    @abc.abstractmethod
+    def entries(self, name: str) -> "Entries":
+        """Returns how the table is stored in a Keras file, under this name."""
+
+    def read(self, ids: range) -> np.ndarray:
+        """Returns the rows of a range of ids, all of which this process must hold."""
+        result = np.empty((len(ids), *self.shape[1:]), self.storage.dtype.as_numpy_dtype)
+        for variable, rows, held in self.local_rows(np.arange(ids.start, ids.stop)):
+            result[held] = read_variable_rows(variable, rows)
+        return result
+
+    def set_all_rows(self, values: np.ndarray) -> None:
+        """Overwrites the rows of the ids from 0 on with a user's."""
+        ids = np.arange(len(values))
+        self.set_rows(ids, values, ids)
+
+    # What all kinds share.
+
+    def set_rows(self, ids: np.ndarray, values: np.ndarray, places: np.ndarray) -> str | None:
+        """Gives each distinct id the user's row at its place in `values`. May return a warning."""
+        for state in given_rows.of(self.storage).followers:
+            state.before_rows_change(self.table_index, ids)
+        warning = self.take_in(ids)  # only now, because a new id's average begins with its row
+        for piece in pieces(len(ids), *self.shape[1:]):
+            part = slice(piece.start, piece.stop)
+            self.write_ids(ids[part], values[places[part]], given=True)
+        return warning
+
+    def reset_rows(self, ids: np.ndarray) -> None:
+        """Resets distinct, ascending ids, and the state that our optimizers have for them."""
+        for state in given_rows.of(self.storage).followers:
+            state.reset_rows(self.table_index, ids)
+        self.reset(ids)
+
+    def write_ids(self, ids: np.ndarray, values: np.ndarray, given: bool = False) -> None:
+        """Overwrites the rows of distinct ids in every local copy. `given` rows are a user's."""
+        for piece in pieces(len(ids), *self.shape[1:]):
+            part = slice(piece.start, piece.stop)
+            cast = np.asarray(values[part], self.storage.dtype.as_numpy_dtype)
+            for variable, rows, held in self.local_rows(ids[part]):
+                if given:
+                    given_rows.write(self.storage, variable, rows, cast[held])
+                else:
+                    write_variable_rows(variable, rows, cast[held])
+
+    def fill(self, value: float, ids: np.ndarray | None = None) -> None:
+        """Writes one value all over the rows of distinct ids, or of every id."""
+        if ids is not None:
+            self.write_ids(ids, np.broadcast_to(value, (len(ids), *self.shape[1:])))
+            return
+        for variable, rows in self.local_pieces():
+            write_variable_rows(variable, rows, np.float64(value))
+
+    @contextlib.contextmanager
     def given(self, load: object = None) -> Iterator[None]:
-        """Goes around a load of all the span's rows that brings no optimizer state with it.
+        """Tells the optimizers that the block loads all the rows, and brings no state with them.
 
         State that is written afterwards replaces what this did. A reader that may come to the
         state first names its `load`, with the same value around the state's write and the table's.
         """
-        record, tables = given_rows.of(self.storage), self._table_indices()
+        record = given_rows.of(self.storage)
         followers = [f for f in record.followers if load is None or not f.came_with(load)]
-        for follower, table in itertools.product(followers, tables):
-            follower.before_rows_change(table, None)
+        for follower in followers:
+            follower.before_rows_change(self.table_index, None)
         yield
         record.last_load = load
-        for table in tables:
-            record.note_table(table)
-        for follower, table in itertools.product(followers, tables):
-            follower.start_from_rows(table, None)
-
-    def before_change(self) -> None:
-        """Must precede a write of any of the span's rows by `give_variable_rows`."""
-        followers = given_rows.of(self.storage).followers
-        for follower, table in itertools.product(followers, self._table_indices()):
-            follower.before_rows_change(table, None)
-
-    def holds_any(self, ids: range) -> bool:
-        return next(self._local_parts(ids), None) is not None
-
-    def local_pieces(self) -> Iterator[tuple[tf.Variable, range]]:
-        """Yields all the rows that this process holds, a bounded part of a variable at a time."""
-        for variable, shard_rows, _ in self._local_parts(range(self.shape[0])):
-            for piece in pieces(len(shard_rows), *self.shape[1:]):
-                yield variable, shard_rows[piece.start : piece.stop]
-
-    def fill(self, value: float) -> None:
-        for variable, shard_rows in self.local_pieces():
-            write_variable_rows(variable, shard_rows, np.float64(value))
-
-    def write_rows(self, ids: range, values: tf.Tensor | np.ndarray) -> None:
-        """Overwrites those of the rows that this process holds, in place to keep huge pages."""
-        if not tf.is_tensor(values):
-            values = np.asarray(values, self.storage.dtype.as_numpy_dtype)
-        for variable, shard_rows, positions in self._local_parts(ids):
-            with beside(variable):
-                part = values if len(shard_rows) == len(ids) else values[positions]
-            write_variable_rows(variable, shard_rows, part)
-
-    def check_shape(self, shape: Sequence[int]) -> None:
-        if tuple(shape) != self.shape:
-            raise ValueError(
-                f"'{self.path}' has shape {self.shape}, but the array to load into it has shape "
-                f"{tuple(shape)}."
-            )
+        record.note_table(self.table_index)
+        for follower in followers:
+            follower.start_from_rows(self.table_index, None)
 
     def check_range(self, values: np.ndarray) -> None:
-        """Raises if the array's dtype would turn a finite value of these rows into infinity."""
+        """Raises if the table's dtype would turn a finite value of these rows into infinity."""
         dtype = self.storage.dtype
         if np.can_cast(values.dtype, dtype.as_numpy_dtype):
             return
@@ -126,84 +161,3 @@ class RowSpan:
                     f"The rows for '{self.path}' have values too large for {dtype.name}, such as "
                     f"{part[lost][0]}. Scale them down, or give the table a wider `table_dtype`."
                 )
-
-    def write(self, source: Any) -> None:
-        """Overwrites all rows from anything that can be sliced, such as a data set on disk."""
-        self.check_shape(source.shape)
-        for piece in pieces(*self.shape):
-            if self.holds_any(piece):
-                self.write_rows(piece, part_of(source, piece))
-        self.storage.notify_written()
-
-    def read(self, ids: range | None = None) -> np.ndarray:
-        """Returns these rows, or all."""
-        self.storage.require_local("a Keras file", "save_checkpoint")
-        ids = range(self.shape[0]) if ids is None else ids
-        result = np.empty((len(ids), *self.shape[1:]), self.storage.dtype.as_numpy_dtype)
-        for variable, shard_rows, positions in self._local_parts(ids):
-            for piece in pieces(len(shard_rows), *self.shape[1:]):
-                part = slice(piece.start, piece.stop)
-                result[positions][part] = read_variable_rows(variable, shard_rows[part])
-        return result
-
-
-class TableSpan(RowSpan):
-    """One table of a stack, or that table's part of the stack's optimizer state."""
-
-    def __init__(self, array: Storage, table_index: int) -> None:
-        self.table_index = table_index
-        self.section: Section = array.layout.sections[table_index]
-        super().__init__(array, array.layout.starts[table_index], self.section.partition.rows)
-
-    @property
-    def number_in_ids(self) -> int | None:
-        """What the ids of a dynamic table carry beside their keys. See ops/keys.py."""
-        return self.table_index if len(self.storage.layout.sections) > 1 else None
-
-    def _table_indices(self) -> Sequence[int]:
-        return [self.table_index]
-
-    def ids_of(self, ids: np.ndarray) -> tf.Tensor:
-        """Returns the stack ids of a vector of the table's own."""
-        return tf.constant(self.first + ids, tf.int64)
-
-    @property
-    def path(self) -> str:
-        return (
-            f"{self.storage.path}/{self.section.name}" if self.section.name else self.storage.path
-        )
-
-    def read_from_shard(self, shard: int, start: int, count: int) -> tf.Tensor:
-        """Returns `count` of the table's rows in a local shard, from the `start`th of them on."""
-        first = self.storage.layout.runs(shard)[self.table_index].start + start
-        return read_variable_rows(self.storage.variables[shard], range(first, first + count))
-
-    def local_rows(self, ids: np.ndarray) -> Iterator[tuple[tf.Variable, np.ndarray, np.ndarray]]:
-        """Yields each local variable with some of the ids, its rows, and a mask of those ids."""
-        for shard, variable in self.storage.variables.items():
-            run = self.storage.layout.runs(shard)[self.table_index]
-            steps, rest = np.divmod(self.first + ids - run.rows.start, run.rows.step)
-            held = (rest == 0) & (steps >= 0) & (steps < len(run.rows))
-            if held.any():
-                yield variable, run.start + steps[held], held
-
-    def give(self, values: np.ndarray) -> None:
-        """Overwrites all rows with a user's. A weight that stays as it is keeps its state."""
-        self.check_shape(values.shape)
-        self.before_change()
-        for piece in pieces(*self.shape):
-            part = np.asarray(values[piece.start : piece.stop], self.storage.dtype.as_numpy_dtype)
-            for variable, shard_rows, positions in self._local_parts(piece):
-                give_variable_rows(self.storage, variable, shard_rows, part[positions])
-        given_rows.of(self.storage).note_table(self.table_index)
-        self.storage.notify_written()
-
-    def write_ids(self, ids: np.ndarray, values: np.ndarray, given: bool = False) -> None:
-        """Overwrites the rows of distinct ids, in every copy that this process holds."""
-        write = partial(give_variable_rows, self.storage) if given else write_variable_rows
-        values = np.asarray(values)
-        for piece in pieces(len(ids), *self.shape[1:]):
-            part = slice(piece.start, piece.stop)
-            cast = np.asarray(values[part], self.storage.dtype.as_numpy_dtype)
-            for variable, shard_rows, held in self.local_rows(ids[part]):
-                write(variable, shard_rows, cast[held])

@@ -1,70 +1,58 @@
-"""A stack of tables, and what a layer asks of it."""
+"""A stack of tables as a step sees it: ids and gradients, dealt out to this process's shards."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse.cluster.processes import Processes
+from tf_sparse.cluster.topology import Topology
 from tf_sparse.cluster.wire import Wire
-from tf_sparse.ops.checks import Check
-from tf_sparse.ops.mode import BackEnd
+from tf_sparse.ops import checks
+from tf_sparse.ops.host import on_host
+from tf_sparse.ops.mode import Mode
 from tf_sparse.ops.picked import Picked
-from tf_sparse.ops.rows import compute_dtype
-from tf_sparse.tables.keyed.span import spans_of
-from tf_sparse.tables.row_index import FixedIndex, HashedIndex, RowIndex
-from tf_sparse.tables.shard import Shard, Weight
+from tf_sparse.ops.rounding import is_half
+from tf_sparse.ops.rows import Gradient, compute_dtype
+from tf_sparse.tables.shard import Shard, create_shards
 from tf_sparse.tables.storage import Storage
 
 
-@dataclass(eq=False)
+class Uncounted(NamedTuple):
+    """The record of a gradient whose ids do not tell how often they occurred in the batch."""
+
+    refusal: str  # what to say if an optimizer needs to know that
+    graph: tf.Graph | None  # in which the gradient was taken
+
+
 class Stack:
-    """Tables that share variables, and so the ops that read and update them."""
+    """Tables that share variables, and so the ops that read and update them.
 
-    storage: Storage
-    processes: Processes = field(default_factory=Processes)
-    replica_count: int = 1
-    wire: Wire = field(default_factory=Wire)
-    regularizer: Callable[[tf.Tensor], tf.Tensor] | None = None  # of distinct rows
-    lookup_device: str | None = None  # if lookups must not run on the caller's
-    # Whether the regularizer has looked rows up again, which adds to their ids' occurrences.
-    has_extra_occurrences: bool = False
-    # Whether a gradient has come back through `reverse=True`, and has not been applied.
-    is_tied: bool = False
+    They agree in their width, dtype, placement, regularizer, constraint and learning rate.
+    """
 
-    def __post_init__(self) -> None:
-        self.index: RowIndex = (HashedIndex if self.storage.keys else FixedIndex)(
-            self.storage.layout
-        )
-        self.number = self.processes.number_for_stack()
-        self.shards = StackShard.create_all(self.storage)  # those of this process
-        self.tables = spans_of(self.storage)
+    def __init__(self, storage: Storage, topology: Topology, wire: Wire) -> None:
+        options = storage.tables[0]
+        self.storage, self.topology = storage, topology
+        self.number = topology.processes.number_for_stack()
+        self.compute_dtype = compute_dtype(storage.dtype)
+        self.regularizer = options.embeddings_regularizer
+        self.lookup_device = topology.pinned_device(options.placement)
+        self.gradient_wire = Wire() if topology.is_local else wire
+        self.row_wire = Wire() if is_half(storage.dtype) else self.gradient_wire
+        # A backward pass sets this, and the optimizer takes it off: see step/gradient.py.
+        self.uncounted: Uncounted | None = None
+        self.shards = create_shards(storage)  # those of this process
+        self.spans = storage.spans()
         for shard in self.shards:
-            shard.stack = self
+            shard.stack, shard.constraint = self, options.embeddings_constraint
+            shard.learning_rate_scale = options.learning_rate_scale
 
     @property
-    def compute_dtype(self) -> tf.DType:
-        return compute_dtype(self.storage.dtype)
+    def gets_gradients_by_row(self) -> bool:
+        """Whether a tape gives each shard slices by row. If not, one gets them all, by stack id."""
+        return self.topology.replica_count == 1 and self.storage.has_stable_rows
 
-    @property
-    def has_stand_ins(self) -> bool:
-        """Whether tensors stand in for the shards, as during Keras's `stateless_call`."""
-        return any(shard.has_stand_in for shard in self.shards)
-
-    def marks_rows(self, training: bool | tf.Tensor) -> bool:
-        """Whether such a lookup may be differentiated though some keys read zeros.
-
-        Each row that it fetches then has one more element, which is 0 for those keys.
-        """
-        if self.storage.keys is None or training is False:
-            return False
-        return training is not True or any(rules.min_count > 1 for rules in self.storage.keys.rules)
-
-    def fetched_width(self, training: bool | tf.Tensor) -> int:
-        return self.storage.row_shape[0] + self.marks_rows(training)
-
-    def nearest_shard(self) -> "StackShard":
+    def nearest_shard(self) -> Shard:
         """Returns the first shard on the calling replica's device, if that has any."""
         context = tf.distribute.get_replica_context()
         replica = tf.get_static_value(context.replica_id_in_sync_group) if context else 0
@@ -75,7 +63,7 @@ class Stack:
 
         An id that is not `present` gets the position after the last.
         """
-        shard = self.index.shard_of(ids, self.nearest_shard().index)
+        shard = self.storage.shard_of(ids, self.nearest_shard().index)
         if self.storage.devices.spans_processes:
             shard = tf.searchsorted([local.index for local in self.shards], shard)
         return shard if present is None else tf.where(present, shard, len(self.shards))
@@ -85,48 +73,107 @@ class Stack:
         positions = self.shard_positions(ids, present)
         return tf.dynamic_partition(tf.range(tf.size(ids)), positions, len(self.shards) + 1)
 
+    # Rows.
 
-class StackShard(Shard):
-    """A shard of the tables themselves, and not of their optimizer state."""
+    def read(
+        self, shard: Shard, ids: tf.Tensor, training: bool | tf.Tensor, mode: Mode
+    ) -> tf.Tensor:
+        """Returns the rows of stack ids that one shard holds, with marks if they are needed."""
+        storage = self.storage
+        local = storage.local_ids(ids, shard.index)
+        return storage.read(shard, local, training, storage.needs_marks(training), mode)
 
-    stack: Stack
+    def width_read(self, training: bool | tf.Tensor) -> int:
+        """Returns the width of the rows that `read` gives."""
+        return self.storage.row_shape[0] + self.storage.needs_marks(training)
 
+    def gather(
+        self, ids: tf.Tensor, present: tf.Tensor | None, training: bool | tf.Tensor, mode: Mode
+    ) -> tf.Tensor:
+        """Reads valid stack ids from the local shards, in order. Those not `present` get zeros."""
+        if len(self.shards) == 1 and present is None:
+            return self.read(self.shards[0], ids, training, mode)
+        if mode.has_fixed_shapes:
+            return self._gather_with_fixed_shapes(ids, present, mode)
+        with on_host(mode.is_ordinary):
+            positions = self.split_by_shard(ids, present)
+            asked = [tf.gather(ids, places) for places in positions[:-1]]
+        pairs, width = zip(self.shards, asked, strict=True), self.width_read(training)
+        found = [self.read(shard, shard_ids, training, mode) for shard, shard_ids in pairs]
+        found.append(tf.zeros([tf.size(positions[-1]), width], self.storage.dtype))
+        return tf.ensure_shape(tf.dynamic_stitch(positions, found), [None, width])
 
-def stack_of(weight: Weight) -> Stack | None:
-    return weight.stack if isinstance(weight, StackShard) else None
+    def _gather_with_fixed_shapes(
+        self, ids: tf.Tensor, present: tf.Tensor | None, mode: Mode
+    ) -> tf.Tensor:
+        """Asks every shard for every id. Under XLA a row past the end is safe, and not updated."""
+        storage, positions = self.storage, self.shard_positions(ids, present)
+        result = tf.zeros([], storage.dtype)
+        for position, shard in enumerate(self.shards):
+            if shard.shape[0] > 0:
+                held, filler = tf.equal(positions, position), shard.shape[0] if mode.is_xla else 0
+                rows = tf.where(held, storage.local_ids(ids, shard.index), filler)
+                found = storage.read(shard, rows, False, False, mode)
+                result = tf.where(held[:, None], found, result)
+        return result
 
+    def penalty(self, rows: tf.Tensor) -> tf.Tensor:
+        """Returns the regularizer's penalty on some distinct rows."""
+        try:
+            return tf.convert_to_tensor(self.regularizer(rows))
+        except (TypeError, ValueError) as error:
+            if rows.shape[0] is not None:
+                raise
+            raise ValueError(
+                f"The `embeddings_regularizer` of '{self.storage.path}', {self.regularizer!r}, is "
+                "given the distinct rows of a batch, whose number is unknown while a step is "
+                "traced. Use one that needs no static number of rows, or for a penalty on the "
+                "whole table add `regularizer(layer.embeddings)` to the loss. It failed with: "
+                f"{error}"
+            ) from error
 
-class Bags(NamedTuple):
-    """How the pooling ops sum a request's rows. TfSparsePackBags in cc/ops/ops.cc defines these."""
+    # Gradients.
 
-    numbers: tf.Tensor  # of each id's bag
-    scales: tf.Tensor | None  # each id's multiplier
-    shapes: tf.Tensor
-    ranks: list[int]
-    weighted: bool  # whether the scales can have a gradient
-    has_one_id_each: bool  # and no scales
+    def join(
+        self, gradients: Sequence[Gradient | None]
+    ) -> tuple[tf.IndexedSlices, list[checks.Check]]:
+        """Returns the shards' gradients as one by stack id, and the checks that it must still pass.
 
+        Meanwhile a bad id is replaced, so that no op fails before all workers can raise together.
+        """
+        storage, shape = self.storage, tf.TensorShape(self.storage.gradient_shape())
+        pairs = zip(self.shards, gradients, strict=True)
+        parts = [
+            storage.as_slices(given, shard.index) for shard, given in pairs if given is not None
+        ]
+        parts = [part for part in parts if part.indices.shape != [0]]
+        if len(parts) == 1 and Picked.behind(parts[0], shape[0]):
+            return parts[0], []
+        conditions = [c for part in parts for c in checks.check_gradient(part, shape, storage.path)]
+        values = [part.values for part in parts] or [tf.zeros([0, *shape[1:]], self.compute_dtype)]
+        with on_host():
+            ids = [tf.cast(part.indices, storage.id_dtype) for part in parts]
+            ids = tf.concat(ids or [tf.zeros([0], storage.id_dtype)], 0)
+            if shape[0] is not None:
+                ids = tf.where(checks.in_range(ids, shape[0]), ids, 0)
+        return tf.IndexedSlices(tf.concat(values, 0), ids), conditions
 
-class Fetched(NamedTuple):
-    """The rows that owners have sent for a request's ids."""
+    def split(
+        self, ids: tf.Tensor, present: tf.Tensor | None, rows: Picked, under_xla: bool
+    ) -> list[tf.IndexedSlices]:
+        """Deals the gradient rows of valid stack ids out to the local shards, by local id.
 
-    rows: Picked
-    trip: object = None  # what the transport wants to know again when it delivers their gradient
-    has_row: tf.Tensor | None = None  # for each id, False if it read zeros for want of a row
-
-
-class Request(NamedTuple):
-    """All that one call of a layer looks up in one stack."""
-
-    ids: tf.Tensor  # a vector of stack ids, in range where present if the conditions hold
-    conditions: Sequence[Check]  # the transport enforces them before it reads
-    present: tf.Tensor | None = None  # an absent id reads zeros and has no gradient; None: all are
-    bags: Bags | None = None  # None asks for a row for each id
-    training: bool | tf.Tensor = False  # whether the table is being trained
-    fetched: Fetched | None = None  # by `Transport.fetch_ahead`
-
-
-class Lookup(NamedTuple):
-    stack: Stack
-    request: Request
-    back_end: BackEnd
+        Under XLA each shard gets every row, and those of other shards are numbered past its end.
+        """
+        storage, slices = self.storage, []
+        with on_host():
+            positions = (self.shard_positions if under_xla else self.split_by_shard)(ids, present)
+        for position, shard in enumerate(self.shards):
+            if under_xla:
+                local, taken = storage.local_ids(ids, shard.index), rows
+                local = tf.where(tf.equal(positions, position), local, shard.shape[0])
+            else:
+                local = storage.local_ids(tf.gather(ids, positions[position]), shard.index)
+                taken = rows.take(positions[position])
+            slices.append(taken.slices(local, storage.gradient_shape(shard.index)))
+        return slices

@@ -14,59 +14,60 @@ from tf_sparse.compat.keras import patterns
 from tf_sparse.tables.storage import Storage
 
 
-def _table_names(array: Storage) -> list[str]:
-    return [section.name for section in array.layout.sections if section.name]
+def _table_names(storage: Storage) -> list[str]:
+    return [section.name for section in storage.layout.sections if section.name]
 
 
-def excluded_from_decay(optimizer: keras.Optimizer, array: Storage) -> list[bool]:
+def excluded_from_decay(optimizer: keras.Optimizer, storage: Storage) -> list[bool]:
     """Says for each table of the stack whether `exclude_from_weight_decay` names it."""
     pattern = patterns.decay_exclusion(optimizer)
-    names = (section.name for section in array.layout.sections)
+    names = (section.name for section in storage.layout.sections)
     return [bool(pattern and name and pattern.search(name)) for name in names]
 
 
-def _remedy(array: Storage, named: Sequence[str], for_whole_stack: str) -> str:
-    others = [name for name in _table_names(array) if name not in named]
+def _remedy(storage: Storage, named: Sequence[str], for_whole_stack: str) -> str:
+    """Returns the advice for a pattern that names some of a stack's tables, or all of them."""
+    others = [name for name in _table_names(storage) if name not in named]
     if not others:
         return for_whole_stack
     return f"That variable also holds {others}, so move {list(named)} to a layer of their own."
 
 
-def _matches(pattern: str, array: Storage, table: str) -> bool:
+def _matches(pattern: str, storage: Storage, table: str) -> bool:
     """Whether the pattern matches any path that a user might expect the table to have."""
-    layer = array.path.rpartition("/")[0]
-    paths = table, f"{layer}/{table}", f"{layer}/{table}/embeddings", f"{array.path}/{table}"
+    layer = storage.path.rpartition("/")[0]
+    paths = table, f"{layer}/{table}", f"{layer}/{table}/embeddings", f"{storage.path}/{table}"
     return any(re.fullmatch(pattern, path) for path in paths)
 
 
-def check_optimizer_map(optimizer: keras.Optimizer, array: Storage, path: str) -> None:
+def check_optimizer_map(optimizer: keras.Optimizer, storage: Storage, path: str) -> None:
     """Raises if the map of a calling `MultiOptimizer` names a table for another optimizer."""
     for pattern, wanted in patterns.mapped_optimizers(call_stack.calling_optimizers()):
         if wanted is optimizer or pattern == path or re.fullmatch(pattern, path):
             continue
-        named = [name for name in _table_names(array) if _matches(pattern, array, name)]
+        named = [name for name in _table_names(storage) if _matches(pattern, storage, name)]
         if named:
-            exact = f"Use the pattern '{array.path}(_.*)?' instead."
+            exact = f"Use the pattern '{storage.path}(_.*)?' instead."
             raise ValueError(
                 f"The pattern '{pattern}' of the OptimizerMap names the tables {named}, but Keras "
-                f"matches it with their variable, '{array.path}', and so would give them to "
-                f"another optimizer. {_remedy(array, named, exact)} If the pattern is not meant "
+                f"matches it with their variable, '{storage.path}', and so would give them to "
+                f"another optimizer. {_remedy(storage, named, exact)} If the pattern is not meant "
                 "for these tables, make it narrower."
             )
 
 
-def check_stock(optimizer: keras.Optimizer, array: Storage, path: str) -> None:
+def check_stock(optimizer: keras.Optimizer, storage: Storage, path: str) -> None:
     """Raises if a pattern names a table that a stock optimizer would treat as if it did not."""
-    if not _table_names(array):
+    if not _table_names(storage):
         return
-    check_optimizer_map(optimizer, array, path)
+    check_optimizer_map(optimizer, storage, path)
     pattern = patterns.decay_exclusion(optimizer)
     if not (optimizer.weight_decay and pattern) or pattern.search(path.rpartition("/")[2]):
         return
-    if named := [name for name in _table_names(array) if pattern.search(name)]:
-        exact = f"Exclude '{array.name}' instead."
+    if named := [name for name in _table_names(storage) if pattern.search(name)]:
+        exact = f"Exclude '{storage.name}' instead."
         raise ValueError(
             f"`exclude_from_weight_decay` names the tables {named}, but {type(optimizer).__name__} "
-            f"sees only their variable, '{array.path}'. {_remedy(array, named, exact)} An "
+            f"sees only their variable, '{storage.path}'. {_remedy(storage, named, exact)} An "
             "optimizer of tf_sparse can exclude any table by its name."
         )

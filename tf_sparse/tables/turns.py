@@ -23,24 +23,27 @@ _COMPOUND = {"Case", "If", "StatefulPartitionedCall", "While"}
 # Ctrl-C is last, so that its handler is put back only once the others are.
 _SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
 
-# The thread that has its turn at an array, by the array's number. A traced update is not listed.
+# The thread that has its turn at a storage, by the storage's number. A traced update is not listed.
 _threads: dict[int, int] = {}
 
 
 @contextlib.contextmanager
 def _in_this_process() -> Iterator[None]:
+    """Places ops on this process's CPU, whatever job or device the caller has chosen."""
     with tf.device(None), tf.device(HOST):
         yield
 
 
 @contextlib.contextmanager
-def between_steps(arrays: Iterable[Storage]) -> Iterator[None]:
-    """Waits until nobody else has a turn at the arrays, and holds others off during the block.
+def between_steps(storages: Iterable[Storage]) -> Iterator[None]:
+    """Waits until nobody else has a turn at the storages, and holds others off during the block.
 
     A thread may enter it again. Steps of stock optimizers, and those under XLA, take no turn.
     """
     thread = threading.get_ident()
-    numbers = sorted({array.number for array in arrays if _threads.get(array.number) != thread})
+    numbers = sorted(
+        {storage.number for storage in storages if _threads.get(storage.number) != thread}
+    )
     if not numbers:
         yield
         return
@@ -58,25 +61,25 @@ def between_steps(arrays: Iterable[Storage]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def of_update(arrays: Sequence[Storage], after: Sequence[tf.Tensor]) -> Iterator[None]:
-    """Makes the ops of the block, which update the arrays, run in one turn.
+def of_update(storages: Sequence[Storage], after: tf.Operation | None) -> Iterator[None]:
+    """Makes the ops of the block, which update the storages, run in one turn.
 
-    In a graph the turn begins only once `after` has been computed. Eagerly, Ctrl-C waits too.
+    In a graph the turn begins only once `after` has run. Eagerly, Ctrl-C waits too.
     """
-    if not arrays or compiling_with_xla():
+    if not storages or compiling_with_xla():
         yield
     elif tf.executing_eagerly():
-        with between_steps(arrays), uninterrupted():
+        with between_steps(storages), uninterrupted():
             yield
     else:
         # These come after all earlier writes in the graph. Otherwise a later update could take the
         # turn, and then wait for an earlier one that needs it.
         earlier = []
-        for variable in (next(iter(array.variables.values())) for array in arrays):
+        for variable in (next(iter(storage.variables.values())) for storage in storages):
             with tf.device(variable.device):
                 earlier.append(tf.raw_ops.VariableShape(input=variable.handle))
-        with tf.control_dependencies([*after, *earlier]), _in_this_process():
-            turn = library.kernels.tf_sparse_take_turn([array.number for array in arrays])
+        with tf.control_dependencies([after, *earlier]), _in_this_process():
+            turn = library.kernels.tf_sparse_take_turn([storage.number for storage in storages])
         first = len(turn.graph.get_operations())
         with tf.control_dependencies([turn]):
             yield
@@ -86,7 +89,7 @@ def of_update(arrays: Sequence[Storage], after: Sequence[tf.Tensor]) -> Iterator
 
 
 def _may_write(op: tf.Operation) -> bool:
-    """Leaves out reads, since TensorFlow would then have to run one whose result is not used."""
+    """Whether the turn must outlast the op. Waiting for a read would run it even if unused."""
     return op.op_def.is_stateful and (not op.outputs or op.type in _COMPOUND)
 
 
@@ -114,25 +117,32 @@ def uninterrupted() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def overwriting(arrays: Iterable[Storage], action: str, whole: bool = True) -> Iterator[None]:
-    """Marks the arrays as half written unless the block ends normally.
+def overwriting(storages: Iterable[Storage], action: str, whole: bool = True) -> Iterator[None]:
+    """Marks the storages as half written unless the block ends normally.
 
     If it writes them `whole`, it also clears the mark of an earlier write that was cut short.
     """
-    earlier = {array: None if whole else array.half_written_by for array in arrays}
-    for array in earlier:
-        array.half_written_by = array.half_written_by or action
+    earlier = {storage: None if whole else storage.half_written_by for storage in storages}
+    for storage in earlier:
+        storage.half_written_by = storage.half_written_by or action
     yield
     with uninterrupted():
-        for array, mark in earlier.items():
-            array.half_written_by = mark
+        for storage, mark in earlier.items():
+            storage.half_written_by = mark
 
 
-def require_whole(arrays: Iterable[Storage], action: str) -> None:
-    """Raises if a write of one of the arrays was cut short. `action` is a word such as "saved"."""
-    for array in arrays:
-        if array.half_written_by:
+@contextlib.contextmanager
+def rewriting(storages: Sequence[Storage], action: str, whole: bool = True) -> Iterator[None]:
+    """Guards a write from memory: takes the turn, holds Ctrl-C back, and is `overwriting`."""
+    with between_steps(storages), uninterrupted(), overwriting(storages, action, whole):
+        yield
+
+
+def require_whole(storages: Iterable[Storage], action: str) -> None:
+    """Raises if a write of one of them was cut short. `action` is a word such as "saved"."""
+    for storage in storages:
+        if storage.half_written_by:
             raise ValueError(
-                f"'{array.path}' cannot be {action}, because `{array.half_written_by}` stopped "
+                f"'{storage.path}' cannot be {action}, because `{storage.half_written_by}` stopped "
                 "part of the way through, and left it half written. Load a checkpoint first."
             )

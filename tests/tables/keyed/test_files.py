@@ -119,7 +119,7 @@ def test_keys_that_lay_far_apart_are_loaded_close_together(tmp_path, through, mo
     cases.step(layer, model.optimizer, [0, 1999, 1999])
     layer.reset_rows(keys[5:1995])
     other = through(model, lambda: lone(2000)[0], tmp_path)
-    assert other.weights[0].storage.keys.held_rows(0).numpy().tolist() == list(range(10))
+    assert other.weights[0].storage.index.held_rows(0).numpy().tolist() == list(range(10))
     for own in (model, other):
         cases.step(own.layers[0], own.optimizer, [0, 1998, 1999])
     np.testing.assert_array_equal(other(keys), model(keys))

@@ -103,3 +103,20 @@ def prepare(strategy: tf.distribute.Strategy) -> None:
 
     strategy.reduce = tf.autograph.experimental.do_not_convert(reduce)
     strategy.run = run
+
+
+def refuse_under(strategy: tf.distribute.Strategy, remedy: str) -> None:
+    """Patches one strategy, so that Keras's loops raise `remedy` when they hand it their data.
+
+    Under parameter servers they would fail on what comes back, before anything of ours runs.
+    """
+    if "experimental_distribute_dataset" in vars(strategy):
+        return
+    distribute = strategy.experimental_distribute_dataset
+
+    def refusing(*args: Any, **kwargs: Any) -> Any:
+        if call_stack.called_by_keras_loop():
+            raise ValueError(remedy)
+        return distribute(*args, **kwargs)
+
+    strategy.experimental_distribute_dataset = refusing

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,26 @@ class Entry:
 def saved_name(store: Any) -> str:
     """Returns the name of the layer or optimizer that wrote the entry, if the file has it."""
     return getattr(getattr(store, "_h5_entry_group", None), "attrs", {}).get("name", "")
+
+
+def on_last_close(store: Any, then: Callable[[], None]) -> None:
+    """Patches one store of Keras's, so that `then` is called once it has closed its last file."""
+    close = weakref.WeakMethod(store.close)
+
+    def close_and_tell() -> None:
+        method: Any = close()
+        try:
+            method()
+        finally:
+            if not call_stack.called_by(method.__self__):
+                then()
+
+    store.close = close_and_tell
+
+
+def read_without_copy(variable: Any) -> Any:
+    """Returns a `tf.Variable`'s value for a file, without the copy that `read_value` may make."""
+    return variable.read_value_no_copy()
 
 
 def restore_number(variable: Any) -> int:

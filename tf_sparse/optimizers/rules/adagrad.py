@@ -9,11 +9,13 @@ import tensorflow as tf
 from tf_sparse import arguments
 from tf_sparse.cluster.compression import Compression
 from tf_sparse.optimizers.base import LearningRate, SparseOptimizer
-from tf_sparse.step.plan import Slot
+from tf_sparse.optimizers.slot import Slot
 
 
 @dataclass(frozen=True)
 class AdagradRule:
+    """The arithmetic of one step, as `ops.apply.Rule` describes it."""
+
     epsilon: float
     epsilon_inside_sqrt: bool = True
     row_wise: bool = False

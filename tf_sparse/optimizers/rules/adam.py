@@ -12,12 +12,14 @@ from tf_sparse.cluster.compression import Compression
 from tf_sparse.compat.keras.stores import saved_name
 from tf_sparse.ops.rows import along_rows
 from tf_sparse.optimizers.base import LearningRate, SparseOptimizer
-from tf_sparse.step.plan import Slot
+from tf_sparse.optimizers.slot import Slot
 from tf_sparse.tables.keras_store import Store
 
 
 @dataclass(frozen=True)
 class AdamRule:
+    """The arithmetic of one step, as `ops.apply.Rule` describes it."""
+
     beta_1: float
     beta_2: float
     epsilon: float
@@ -123,7 +125,7 @@ class SparseAdam(SparseOptimizer):
         )
 
     def load_own_variables(self, store: Store) -> None:
-        """Keras's own Adam files its arrays as we do, except for those of `amsgrad`."""
+        """Loads the state, unless it is stock Adam's with `amsgrad`, which is in another order."""
         if self.amsgrad and saved_name(store).startswith("adam") and saved_name(store) != self.name:
             warnings.warn(
                 f"Skipping variable loading for optimizer '{self.name}', because the file has the "

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_sparse import arguments
 from tf_sparse.cluster.compression import Compression
 from tf_sparse.optimizers.base import LearningRate, SparseOptimizer
-from tf_sparse.step.plan import Slot
+from tf_sparse.optimizers.slot import Slot
 
 _OPTIONS = (
     "learning_rate_power",
@@ -27,6 +27,8 @@ _GIVEN = 2.0**-100
 
 @dataclass(frozen=True)
 class FtrlRule:
+    """The arithmetic of one step, as `ops.apply.Rule` describes it."""
+
     exponent: float  # minus the `learning_rate_power`
     l1: float
     l2: float

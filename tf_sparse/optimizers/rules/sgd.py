@@ -9,11 +9,13 @@ import tensorflow as tf
 from tf_sparse import arguments
 from tf_sparse.cluster.compression import Compression
 from tf_sparse.optimizers.base import LearningRate, SparseOptimizer
-from tf_sparse.step.plan import Slot
+from tf_sparse.optimizers.slot import Slot
 
 
 @dataclass(frozen=True)
 class SgdRule:
+    """The arithmetic of one step, as `ops.apply.Rule` describes it."""
+
     momentum: float = 0.0
     nesterov: bool = False
 

@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.ops import checks
-from tf_sparse.step.inputs import ids as id_rules
-from tf_sparse.tables.fixed.table import Table
-from tf_sparse.tables.keyed.table import DynamicTable
-from tf_sparse.tables.span import TableSpan
+from tf_sparse.step.inputs import conversion
+from tf_sparse.tables.span import Span
+from tf_sparse.tables.stack import Stack
+from tf_sparse.tables.table import TableOptions
 
 AnyTensor: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor | keras.KerasTensor
 
@@ -20,6 +20,7 @@ _OTHER_SHAPE = "the weights have another shape than the ids"
 
 
 def form_of(tensor: AnyTensor) -> str:
+    """Returns "dense", "ragged" or "sparse"."""
     if isinstance(tensor, tf.RaggedTensor) or getattr(tensor, "ragged", False):
         return "ragged"
     sparse = isinstance(tensor, tf.SparseTensor) or getattr(tensor, "sparse", False)
@@ -37,7 +38,14 @@ def layout_of(tensor: AnyTensor) -> list[tf.Tensor]:
     return [tensor.indices, tensor.dense_shape] if isinstance(tensor, tf.SparseTensor) else []
 
 
-def weights_as_tensor(weights: Any, name: str) -> Any:
+def as_ids(ids: Any, name: str, table: TableOptions) -> Any:
+    """Returns ids in any container as a tensor, before Keras could narrow them to 32 bits."""
+    is_tensor = tf.is_tensor(ids) or isinstance(ids, keras.KerasTensor)
+    return ids if is_tensor else conversion.to_tensor(ids, name, table)
+
+
+def as_weights(weights: Any, name: str) -> Any:
+    """Returns weights that are Python's numbers or lists as a float64 tensor."""
     if not isinstance(weights, list | tuple | int | float):
         return weights
     try:
@@ -48,12 +56,12 @@ def weights_as_tensor(weights: Any, name: str) -> Any:
         ) from None
 
 
-def check_inputs(name: str, table: Table, ids: AnyTensor, weights: AnyTensor | None) -> None:
+def check_inputs(name: str, table: TableOptions, ids: AnyTensor, weights: AnyTensor | None) -> None:
     """Checks what can be known without the values. It takes Keras's symbolic tensors too."""
     start = checks.prefix(name)
     if not hasattr(ids, "dtype"):
         raise TypeError(f"{start}ids must be a tensor. Received: {type(ids).__name__}")
-    id_rules.check_dtype(ids.dtype, name, table)
+    table.check_id_dtype(ids.dtype, name)
     if form_of(ids) == "sparse" and table.combiner is None:
         raise TypeError(
             f"{start}without a `combiner`, ids cannot be a tf.SparseTensor. Convert them with "
@@ -66,21 +74,21 @@ def check_inputs(name: str, table: Table, ids: AnyTensor, weights: AnyTensor | N
     dtype = tf.as_dtype(weights.dtype)
     if not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
         raise TypeError(f"{start}the weights must be real numbers, but have dtype {dtype.name}.")
-    own, other = (tf.TensorShape(tensor.shape) for tensor in (ids, weights))
-    if form_of(weights) != form_of(ids) or not own.is_compatible_with(other):
+    of_ids, of_weights = (tf.TensorShape(tensor.shape) for tensor in (ids, weights))
+    if form_of(weights) != form_of(ids) or not of_ids.is_compatible_with(of_weights):
         raise ValueError(
-            f"{start}{_OTHER_SHAPE}: they are {form_of(weights)} of shape {other}, and the ids "
-            f"{form_of(ids)} of shape {own}."
+            f"{start}{_OTHER_SHAPE}: they are {form_of(weights)} of shape {of_weights}, and the "
+            f"ids {form_of(ids)} of shape {of_ids}."
         )
 
 
-def output_shape(table: Table, shape: Sequence[int | None]) -> tuple[int | None, ...]:
+def output_shape(table: TableOptions, shape: Sequence[int | None]) -> tuple[int | None, ...]:
     pooled = table.combiner is not None and len(shape) > 1
     return (*(shape[:-1] if pooled else shape), table.output_dim)
 
 
 def output_spec(
-    name: str, table: Table, ids: AnyTensor, weights: AnyTensor | None, dtype: str
+    name: str, table: TableOptions, ids: AnyTensor, weights: AnyTensor | None, dtype: str
 ) -> keras.KerasTensor:
     check_inputs(name, table, ids, weights)
     ragged = form_of(ids) == "ragged" and (table.combiner is None or len(ids.shape) > 2)
@@ -88,6 +96,7 @@ def output_spec(
 
 
 def check_splits(name: str, ids: tf.RaggedTensor) -> checks.Check:
+    """Returns the check that the row splits ascend from 0 to the number of values."""
     (splits,) = layout_of(ids)
     count = tf.cast(_outer_size(ids.values), tf.int64)
     # With the ends that it should have repeated outside it, a good vector never descends.
@@ -101,10 +110,13 @@ def _outer_size(tensor: AnyTensor) -> tf.Tensor:
     return tensor.nrows() if isinstance(tensor, tf.RaggedTensor) else tf.shape(tensor)[0]
 
 
-def check_same_layout(name: str, own: list[tf.Tensor], other: list[tf.Tensor]) -> checks.Check:
+def check_same_layout(
+    name: str, of_ids: list[tf.Tensor], of_weights: list[tf.Tensor]
+) -> checks.Check:
+    """Returns the check that the tensors which say where ids and weights lie are equal."""
     mine, theirs = (
         tf.concat([tf.reshape(tf.cast(part, tf.int64), [-1]) for part in parts], 0)
-        for parts in (own, other)
+        for parts in (of_ids, of_weights)
     )
     common = tf.minimum(tf.size(mine), tf.size(theirs))
     same = tf.equal(tf.size(mine), tf.size(theirs)) & tf.reduce_all(
@@ -113,12 +125,13 @@ def check_same_layout(name: str, own: list[tf.Tensor], other: list[tf.Tensor]) -
     return checks.Check(same, lambda: [f"{checks.prefix(name)}{_OTHER_SHAPE}."])
 
 
-class Feature(NamedTuple):
+class FeatureInput(NamedTuple):
     """The ids and weights that one call gives for one table."""
 
     name: str  # for messages
-    table: Table
-    span: TableSpan
+    table: TableOptions
+    stack: Stack
+    span: Span
     ids: AnyTensor
     weights: AnyTensor | None  # of the same form
     outer: list[tf.RaggedTensor]  # ragged levels around the bags, the outermost first
@@ -126,8 +139,15 @@ class Feature(NamedTuple):
 
     @classmethod
     def of(
-        cls, name: str, table: Table, span: TableSpan, ids: AnyTensor, weights: AnyTensor | None
-    ) -> "Feature":
+        cls,
+        name: str,
+        table: TableOptions,
+        stack: Stack,
+        span: Span,
+        ids: AnyTensor,
+        weights: AnyTensor | None,
+    ) -> "FeatureInput":
+        """Checks the input, and takes off all ragged levels but the innermost."""
         check_inputs(name, table, ids, weights)
         if ids.shape.rank is None and table.combiner is not None:
             raise ValueError(f"{checks.prefix(name)}the rank of the ids must be known.")
@@ -139,19 +159,11 @@ class Feature(NamedTuple):
                 conditions.append(check_same_layout(name, layout_of(ids), layout_of(weights)))
                 check_inputs(name, table, ids.values, weights := weights.values)
             ids = ids.values
-        return cls(name, table, span, ids, weights, outer, conditions)
-
-    @property
-    def has_keys(self) -> bool:
-        return isinstance(self.table, DynamicTable)
-
-    @property
-    def drops_zero(self) -> bool:
-        return self.table.mask_zero and (self.table.combiner is not None or self.has_keys)
+        return cls(name, table, stack, span, ids, weights, outer, conditions)
 
     @property
     def combiner(self) -> str | None:
-        """The table's, or a cheaper one that gives the same."""
+        """The table's combiner, or a cheaper one that gives the same."""
         shape, combiner = self.ids.shape, self.table.combiner
         if combiner is None or self.weights is not None or form_of(self.ids) != "dense":
             return combiner
@@ -159,11 +171,12 @@ class Feature(NamedTuple):
 
     @property
     def bags_shape(self) -> tuple[int | None, ...]:
+        """The shape of the output without its rows' width, and without ragged levels."""
         tensor = self.ids if self.table.combiner else values_of(self.ids)
         return output_shape(self.table, tensor.shape)[:-1]
 
     def output(self, sums: tf.Tensor, dtype: str) -> AnyTensor:
-        """Gives a row for each bag, in `bags_shape`, the ragged levels that the ids had."""
+        """Turns a row for each bag into the layer's output, with the ids' ragged levels."""
         if self.ids.shape.rank is not None:
             sums.set_shape([*self.bags_shape, self.table.output_dim])
         result = tf.cast(sums, dtype)

@@ -4,37 +4,38 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_sparse.ops import checks, keys
-from tf_sparse.ops.mode import BackEnd
+from tf_sparse.ops import checks
+from tf_sparse.ops.mode import Mode
 from tf_sparse.step.inputs import features as forms
-from tf_sparse.step.inputs.features import Feature, form_of, layout_of, values_of
-from tf_sparse.step.inputs.ids import FlatIds, flatten, flatten_keys
-from tf_sparse.tables.stack import Request
+from tf_sparse.step.inputs.features import FeatureInput, form_of, layout_of, values_of
+from tf_sparse.tables.storage import FlatIds
 
 # A longer bag is summed in blocks of this many rows, as in cc/core, so that it stays exact.
 _BLOCK = 256
 _SMALLEST_FLOAT32 = 2.0**-126
 
 
-def joined_request(parts: Sequence[FlatIds]) -> Request:
-    """Returns one request for a row for each id of some features."""
+def stack_ids_of(feature: FeatureInput, mode: Mode) -> FlatIds:
+    """Returns a feature's stack ids. Bad input fails no op here, but the result's conditions."""
+    ids, table_index = values_of(feature.ids), feature.span.table_index
+    flat = feature.stack.storage.encode(table_index, feature.table, ids, feature.name, mode)
+    return flat._replace(conditions=[*layout_conditions(feature), *flat.conditions])
+
+
+def joined(parts: Sequence[FlatIds]) -> tuple[tf.Tensor, list[checks.Check], tf.Tensor | None]:
+    """Returns some features' ids end to end, all their conditions, and which ids are present."""
+    if len(parts) == 1:
+        return parts[0].ids, parts[0].conditions, parts[0].present
     present = None
     if any(part.present is not None for part in parts):
-        present = _joined([_presence(part) for part in parts])
+        masks = [tf.ones_like(p.ids, tf.bool) if p.present is None else p.present for p in parts]
+        present = tf.concat(masks, 0)
     conditions = [condition for part in parts for condition in part.conditions]
-    return Request(_joined([part.ids for part in parts]), conditions, present)
+    return tf.concat([part.ids for part in parts], 0), conditions, present
 
 
-def _joined(vectors: list[tf.Tensor]) -> tf.Tensor:
-    return vectors[0] if len(vectors) == 1 else tf.concat(vectors, 0)
-
-
-def _presence(flat: FlatIds) -> tf.Tensor:
-    return tf.ones_like(flat.ids, tf.bool) if flat.present is None else flat.present
-
-
-def pool(feature: Feature, flat: FlatIds, rows: tf.Tensor, serving: bool = False) -> tf.Tensor:
-    """Takes a row for each id, and zeros for an absent one. Returns a row for each bag.
+def pool(feature: FeatureInput, flat: FlatIds, rows: tf.Tensor, serving: bool = False) -> tf.Tensor:
+    """Sums a row for each id, which is zeros for an absent one, into a row for each bag.
 
     For `serving` it avoids float64, which LiteRT lacks, and sums dense bags in one op.
     """
@@ -85,25 +86,14 @@ def _sums_of_blocks(
     return tf.math.unsorted_segment_sum(rows, blocks, block_count), owners
 
 
-def stack_ids_of(feature: Feature, back_end: BackEnd) -> FlatIds:
-    """No op here can fail on bad input, which is for the result's conditions to report."""
-    table, span, values = feature.table, feature.span, values_of(feature.ids)
-    if feature.has_keys:
-        flat = flatten_keys(values, feature.drops_zero, feature.name)
-        ids, present = keys.in_table(flat.ids, span.number_in_ids), flat.present
-    else:
-        flat = flatten(values, table.input_dim, table.out_of_range, feature.name, back_end)
-        flat = flat.without_zeros() if feature.drops_zero else flat
-        ids, present = flat.ids + span.first if span.first else flat.ids, flat.present
-    conditions = [*layout_conditions(feature), *flat.conditions]
-    return FlatIds(ids, present, flat.refused, conditions)
-
-
-def layout_conditions(feature: Feature) -> list[checks.Check]:
+def layout_conditions(feature: FeatureInput) -> list[checks.Check]:
+    """Returns the checks that a feature's splits, indices and weights fit its ids."""
     name, ids, conditions = feature.name, feature.ids, list(feature.conditions)
     if feature.weights is not None:
-        own, other = ([tf.shape(values_of(t)), *layout_of(t)] for t in (ids, feature.weights))
-        conditions.append(forms.check_same_layout(name, own, other))
+        of_ids, of_weights = (
+            [tf.shape(values_of(t)), *layout_of(t)] for t in (ids, feature.weights)
+        )
+        conditions.append(forms.check_same_layout(name, of_ids, of_weights))
     if form_of(ids) == "ragged":
         conditions.append(forms.check_splits(name, ids))
     if form_of(ids) == "sparse":
@@ -120,7 +110,7 @@ def layout_conditions(feature: Feature) -> list[checks.Check]:
     return conditions
 
 
-def bags_of(feature: Feature) -> tuple[tf.Tensor, tf.Tensor]:
+def bags_of(feature: FeatureInput) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the number of each id's bag, and the shape of the bags."""
     ids, rank = feature.ids, len(feature.bags_shape)
     positions = tf.range(tf.size(values_of(ids)))
@@ -136,7 +126,7 @@ def bags_of(feature: Feature) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def scales_of(
-    feature: Feature, flat: FlatIds, dtype: tf.DType, in_float64: bool = True
+    feature: FeatureInput, flat: FlatIds, dtype: tf.DType, in_float64: bool = True
 ) -> tf.Tensor | None:
     """Returns each id's weight over its bag's divisor, or None if all are 1."""
     if feature.weights is None and feature.combiner in (None, "sum"):

@@ -2,9 +2,9 @@
 
 import tensorflow as tf
 
-from tf_sparse.compat.tf.graphs import compiling_with_xla
 from tf_sparse.ops import rows
 from tf_sparse.ops.merge import Merged
+from tf_sparse.ops.mode import Mode
 from tf_sparse.ops.rows import Gradient
 
 
@@ -31,6 +31,7 @@ class Accumulator:
         self._incomplete = tf.Variable(True, trainable=False)
 
     def forget_touched_rows(self) -> tf.Operation | None:
+        """Marks the list of touched rows as incomplete, so that `take` scans the counts."""
         return self._incomplete.assign(True, read_value=False)
 
     def count_rows_with_sums(self) -> None:
@@ -39,7 +40,8 @@ class Accumulator:
         rows.write(self._counts, None, has_sum)
         self.forget_touched_rows()
 
-    def add(self, gradient: tf.Tensor | Merged) -> tf.Operation | None:
+    def add(self, gradient: tf.Tensor | Merged, mode: Mode) -> tf.Operation | None:
+        """Adds a dense gradient, or merged rows."""
         if not isinstance(gradient, Merged):
             return tf.group(
                 self._sums.assign_add(gradient, read_value=False),
@@ -49,7 +51,7 @@ class Accumulator:
         if self._sums.shape[0] == 0:
             return tf.no_op()
         ids = tf.cast(gradient.ids, tf.int64)
-        if compiling_with_xla() or self._touched is None:
+        if mode.is_xla or self._touched is None:
             listed = self.forget_touched_rows()
         else:
             listed = rows.write(self._touched, None, tf.concat([self._touched, ids], 0))
@@ -59,9 +61,9 @@ class Accumulator:
         )
         return tf.group(added, listed)
 
-    def take(self, dense: bool, duplicates: str) -> Gradient:
+    def take(self, dense: bool, duplicates: str, mode: Mode) -> Gradient:
         """Returns what has been added and starts again."""
-        if dense or compiling_with_xla():
+        if dense or mode.is_xla:
             sums, counts = self._sums.read_value(), self._counts.read_value()
             rows.write(self._sums, None, tf.zeros_like(sums))
             rows.write(self._counts, None, tf.zeros_like(counts))
@@ -81,6 +83,7 @@ class Accumulator:
         return rows.at_least(self._counts, 1, self._candidates)
 
     def _take_list(self, touched: tf.Variable) -> tf.Tensor:
+        """Returns the distinct touched rows, and empties their list."""
         # Sorted like the scan, so that a norm adds up in the same order after resuming.
         ids = tf.cond(self._incomplete, self._scan, lambda: tf.sort(touched))
         is_first = tf.not_equal(ids, tf.concat([[-1], ids], 0)[:-1])

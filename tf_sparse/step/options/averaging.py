@@ -11,13 +11,14 @@ from dataclasses import dataclass
 import keras
 import tensorflow as tf
 
-from tf_sparse.cluster.devices import placed
-from tf_sparse.compat.tf.graphs import compiling_with_xla
 from tf_sparse.ops import rows
 from tf_sparse.ops.apply import write_rounded
+from tf_sparse.ops.host import placed
+from tf_sparse.ops.mode import Mode
 from tf_sparse.ops.rounding import is_half
 from tf_sparse.tables.pieces import pieces
 from tf_sparse.tables.shard import Shard, Weight, name_of
+from tf_sparse.tables.uses import Use
 
 _SWAPS_ON_THE_GPU = (
     "SwapEMAWeights takes all of '{}' to the GPU, though the table is on the host. If it does not "
@@ -27,6 +28,8 @@ _SWAPS_ON_THE_GPU = (
 
 @dataclass(frozen=True, eq=False)
 class MovingAverage:
+    """The average of one variable, and the step that each row's dates from."""
+
     weights: tf.Variable
     average: tf.Variable
     dates: tf.Variable
@@ -56,9 +59,9 @@ class MovingAverage:
         """Declares the stored averages up to date, as those of Keras's optimizers always are."""
         rows.write(self.dates, None, tf.fill(self.dates.shape, self.now))
 
-    def overwrite_weights(self, rounding: tf.Tensor | None) -> None:
+    def overwrite_weights(self, rounding: tf.Tensor | None, mode: Mode) -> None:
         """Gives the weights their averages. Outside XLA it reads only the rows that changed."""
-        if self.weights.shape.rank == 0 or compiling_with_xla():
+        if self.weights.shape.rank == 0 or mode.is_xla:
             batches = [None]
         else:
             changed = rows.at_least(self.dates, self.first_date, self.candidates)
@@ -76,7 +79,7 @@ def check_swappable(weight: Weight) -> None:
     """Raises if `keras.callbacks.SwapEMAWeights` cannot swap the weight with its average."""
     remedy = "Leave it out: `fit` still ends with the averaged weights."
     if isinstance(weight, Shard):
-        weight.storage.require_fixed("SwapEMAWeights", "the averages that `fit` ends with")
+        weight.storage.require(Use.SWAPPED_AVERAGES)
         if weight.storage.devices.beside_distributed_variables:
             raise ValueError(f"SwapEMAWeights cannot swap a table that a strategy shards. {remedy}")
     if is_half(dtype := tf.as_dtype(weight.dtype)):

@@ -3,49 +3,51 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-import keras
 import tensorflow as tf
 
-from tf_sparse.cluster.devices import placed
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.ops import rows
-from tf_sparse.step.plan import Target
+from tf_sparse.ops.host import placed
+from tf_sparse.step.plan import Target, UpdatePlan
 from tf_sparse.transport.messages import Update
 
 
-def clips(optimizer: keras.Optimizer) -> bool:
-    return bool(optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue)
-
-
-def clip(
-    optimizer: keras.Optimizer, updates: Sequence[Update[Target]], processes: Processes
-) -> list[Update[Target]]:
-    limit = optimizer.clipvalue or optimizer.clipnorm or optimizer.global_clipnorm
+def clip(plan: UpdatePlan, updates: Sequence[Update[Target]], scale: float) -> list[Update[Target]]:
+    """Multiplies gradients with distinct rows by `scale`, and clips them as the plan says."""
+    limit, processes = plan.clip_limit, plan.transport.topology.processes
+    if scale != 1:
+        updates = [_scaled(update, scale) for update in updates]
     factors = {}
-    if not optimizer.clipvalue:
+    if not plan.clipvalue:
         squares = _squared_norms(updates, processes)
         total = tf.reduce_sum(tf.concat(list(squares.values()), 0), keepdims=True)
         for weight, square in squares.items():
-            norm = tf.sqrt(square if optimizer.clipnorm else total)
+            norm = tf.sqrt(square if plan.clipnorm else total)
             factors[weight] = limit / tf.maximum(norm, limit)
-            if not optimizer.clipnorm:
+            if not plan.clipnorm:
                 factors[weight] += norm - norm  # as in Keras, an infinite global norm gives NaN
     clipped = []
     for update in updates:
         values = rows.values_of(update.gradient)
         with placed(update.target.device):
-            if optimizer.clipvalue:
+            if plan.clipvalue:
                 values = tf.clip_by_value(values, -limit, limit)
             else:
-                tables = _table_of_each_row(update) if optimizer.clipnorm else None
+                tables = _table_of_each_row(update) if plan.clipnorm else None
                 factor = tf.cast(factors[update.target.weight_index], values.dtype)
                 values *= factor[0] if tables is None else tf.gather(factor, tables)[:, None]
         clipped.append(update._replace(gradient=rows.with_values(update.gradient, values)))
     return clipped
 
 
+def _scaled(update: Update[Target], factor: float) -> Update[Target]:
+    with placed(update.target.device):
+        values = rows.values_of(update.gradient) * factor
+    return update._replace(gradient=rows.with_values(update.gradient, values))
+
+
 def _table_of_each_row(update: Update[Target]) -> tf.Tensor | None:
-    """Returns None unless the target is a shard of a collection."""
+    """Returns the table that each gradient row belongs to, or None outside a collection."""
     shard, ids = update.target.shard, rows.ids_of(update.gradient)
     if shard is None or isinstance(shard.held_ids, range):
         return None
@@ -54,6 +56,7 @@ def _table_of_each_row(update: Update[Target]) -> tf.Tensor | None:
 
 
 def _sums_of_squares(update: Update[Target]) -> tf.Tensor:
+    """Returns one update's part of `_squared_norms`."""
     shard = update.target.shard
     squares, tables = tf.square(rows.values_of(update.gradient)), _table_of_each_row(update)
     if tables is None or shard is None:
@@ -66,7 +69,7 @@ def _sums_of_squares(update: Update[Target]) -> tf.Tensor:
 
 
 def _squared_norms(updates: Sequence[Update[Target]], processes: Processes) -> dict[int, tf.Tensor]:
-    """Returns a vector for each weight, with an entry for each table in it or else just one.
+    """Returns the squared norm of each weight's gradient, with an entry for each table in it.
 
     A norm is over all the shards of a table, and over one copy of anything else.
     """

@@ -1,14 +1,17 @@
-"""Brings a dynamic table's saved keys back, under any sharding and into any capacity."""
+"""Brings a dynamic table's saved keys back, from any file, under any sharding and capacity."""
 
 import dataclasses
 import math
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tf_sparse.tables.keyed import key_spread
-from tf_sparse.tables.keyed.key_index import KEY, PLACE
-from tf_sparse.tables.keyed.span import Census, KeyedSpan
+from tf_sparse.tables.keyed import spread
+from tf_sparse.tables.keyed.index import KEY, PLACE
+
+if TYPE_CHECKING:
+    from tf_sparse.tables.keyed.span import KeyedSpan
 
 # A key gets its saved place back if that is within so many times the places that its shard needs,
 # or within the shard's first bytes. Further ones would each take a page of memory to themselves.
@@ -16,47 +19,74 @@ _SPREAD, _FIRST_BYTES = 4, 4 << 20
 _RECORD_BYTES = 16
 
 
-class Restoration:
-    """Making one writes nothing, so the caller can first see how many keys would be `lost`."""
+@dataclasses.dataclass(frozen=True)
+class Statistics:
+    """All that a file holds of a dynamic table, besides its keys and their rows."""
 
-    def __init__(self, span: KeyedSpan, census: Census, records: Iterable[np.ndarray]) -> None:
+    seed: int
+    clock: int  # the updates so far
+    admitted: int
+    expired: int
+    evicted: int
+    # With an entry for each shard that has a part of the table:
+    limits: list[int]
+    held: list[int]
+    waiting: list[int]
+
+
+class Restoration:
+    """The way of a file's keys into a table, or without `statistics` into that table's state.
+
+    Making one writes nothing, so the caller can first see how many keys would be `lost`.
+    """
+
+    def __init__(
+        self, span: "KeyedSpan", statistics: Statistics | None, records: Iterable[np.ndarray]
+    ) -> None:
         """`records` are all the held keys'. They are read only if the shards have changed."""
-        self._span = span
-        capacity, rooms = span.rules.capacity, [span.room(shard) for shard in span.owners]
-        self.same_shards = len(census.held) == len(rooms)
-        needed = census.held if self.same_shards else self._count_by_shard(records)
-        limits = census.limits
-        if not (
-            self.same_shards and sum(limits) == capacity and np.all(np.less_equal(limits, rooms))
-        ):
+        self._span, self._statistics, self.lost = span, statistics, 0
+        if statistics is None:
+            return
+        capacity, limits = span.rules.capacity, statistics.limits
+        rooms = [len(span.section.rows_of(shard)) for shard in span.owners]
+        same_shards = len(statistics.held) == len(rooms)
+        needed = statistics.held if same_shards else self._count_by_shard(records)
+        if not (same_shards and sum(limits) == capacity and np.all(np.less_equal(limits, rooms))):
             needed_here = np.minimum(needed, rooms).tolist()
             fits = sum(needed_here) <= capacity
-            limits = key_spread.limits_for(capacity, needed_here if fits else [0] * len(rooms))
-        self.lost = sum(max(own - limit, 0) for own, limit in zip(needed, limits, strict=True))
+            limits = spread.limits_for(capacity, needed_here if fits else [0] * len(rooms))
+        self.lost = sum(max(count - limit, 0) for count, limit in zip(needed, limits, strict=True))
         row_bytes = math.prod(span.shape[1:]) * span.storage.dtype.size + _RECORD_BYTES
-        self._kept_places = max(_SPREAD * max(needed), _FIRST_BYTES // row_bytes)
-        seed = census.seed if span.rules.fixed_seed is None else span.rules.fixed_seed
-        self._census = dataclasses.replace(census, limits=limits, seed=seed)
+        # Stochastic rounding goes by a key's place, so a run resumes bit for bit only if that is
+        # kept. It is, unless the table has shrunk to a small part of what it once held.
+        self._kept_places = max(_SPREAD * max(needed), _FIRST_BYTES // row_bytes) * same_shards
+        seed = statistics.seed if span.rules.fixed_seed is None else span.rules.fixed_seed
+        self._statistics = dataclasses.replace(statistics, limits=limits, seed=seed)
 
     def _count_by_shard(self, batches: Iterable[np.ndarray]) -> list[int]:
+        """Returns how many of the keys belong to each of the table's shards."""
         owners = self._span.owners
         counts = np.zeros(owners.stop, np.int64)
         for records in batches:
             counts += np.bincount(self._span.shards_of(records[:, KEY]), minlength=owners.stop)
         return counts[owners.start :].tolist()
 
-    def begin(self) -> None:
-        self._span.clear(self._census)
-
-    def add(self, records: np.ndarray, rows: np.ndarray | None) -> None:
-        """Takes held keys with their rows, or without rows waiting ones.
-
-        Stochastic rounding goes by a key's place, so a run resumes bit for bit only if that is
-        kept. It is, unless the table has shrunk to a small part of what it once held.
-        """
-        records = np.array(records)
-        kept_places = self._kept_places if rows is not None and self.same_shards else 0
-        records[records[:, PLACE] >= kept_places, PLACE] = -1
-        self._span.restore(records, waiting=rows is None)
-        if rows is not None:
+    def write(
+        self, held: Iterable[tuple[np.ndarray, np.ndarray]], waiting: Iterable[np.ndarray]
+    ) -> None:
+        """Replaces the contents by pieces of held keys' records and rows, and of waiting keys'."""
+        if self._statistics:
+            self._span.clear(self._statistics)
+        for records, rows in held:
+            if self._statistics:
+                self._restore(records, self._kept_places, waiting=False)
             self._span.write_ids(records[:, KEY], rows)
+        for records in waiting:
+            self._restore(records, 0, waiting=True)
+        self._span.storage.notify_written()
+
+    def _restore(self, records: np.ndarray, kept_places: int, waiting: bool) -> None:
+        """Adds keys to the index. One saved beyond the `kept_places` takes any free place."""
+        records = np.array(records)
+        records[records[:, PLACE] >= kept_places, PLACE] = -1
+        self._span.restore(records, waiting)

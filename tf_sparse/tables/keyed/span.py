@@ -1,63 +1,45 @@
 """Reads and writes one dynamic table by key, between steps. cc/ops/key_ops.cc has the ops."""
 
-import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.ops import keys as key_ids
-from tf_sparse.ops import library
-from tf_sparse.tables.keyed import key_spread
-from tf_sparse.tables.keyed.key_index import KEY, PLACE, RECORD_FIELDS
-from tf_sparse.tables.pieces import pieces, read_variable_rows
-from tf_sparse.tables.span import TableSpan
-from tf_sparse.tables.storage import Storage
+from tf_sparse.cluster.processes import Processes
+from tf_sparse.ops import checks, library
+from tf_sparse.tables import given_rows
+from tf_sparse.tables.initial_values import agreed_seed
+from tf_sparse.tables.keyed import spread
+from tf_sparse.tables.keyed.entries import KeyEntries
+from tf_sparse.tables.keyed.index import KEY, PLACE, RECORD_FIELDS
+from tf_sparse.tables.keyed.restoration import Statistics
+from tf_sparse.tables.pieces import piece_length, pieces, read_variable_rows
+from tf_sparse.tables.span import Rows, Span
 
-# Sums a tensor over the processes that share a table.
-AddUp: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
+if TYPE_CHECKING:
+    from tf_sparse.tables.keyed.storage import KeyedStorage
 
 _EVICTED = 5  # the place of that tally in a shard's ledger
 
 
-@dataclass(frozen=True)
-class Census:
-    """All that a dynamic table's state is, besides its keys and their rows."""
+class KeyedSpan(Span):
+    """A table whose ids are keys, or its state. A key's record has the columns of index.py."""
 
-    seed: int
-    clock: int  # the updates so far
-    admitted: int
-    expired: int
-    evicted: int
-    # With an entry for each shard that has a part of the table:
-    limits: list[int]
-    held: list[int]
-    waiting: list[int]
+    storage: "KeyedStorage"
 
-
-class KeyedSpan(TableSpan):
-    """Its ids are keys. Only the array of the table itself has the keys' counts and dates."""
-
-    def __init__(self, array: Storage, table_index: int) -> None:
-        super().__init__(array, table_index)
-        assert array.keys is not None
-        self.index = array.keys
-        self.is_state = self.index.variables is not array.variables
-        self.rules = self.index.rules[table_index]
-        self.owners = key_spread.owners(self.section.partition)
-        self.shape = (self.rules.capacity, *array.row_shape)
-        self.local_shards = [shard for shard in self.owners if shard in array.variables]
+    def __init__(self, storage: "KeyedStorage", table_index: int) -> None:
+        self.index, self.rules = storage.index, storage.index.rules[table_index]
+        super().__init__(storage, table_index, self.rules.capacity)
+        self.owners = self.index.owners[table_index]  # the shards that have a part of the table
+        self.local_shards = [shard for shard in self.owners if shard in storage.variables]
 
     def _run(self, op: str, shard: int, *inputs: Any, **attributes: Any) -> Any:
+        """Runs one of our ops eagerly, on this table's index in a local shard."""
         variable = self.index.variables[shard]
         with tf.init_scope(), tf.device(variable.device):
             kernel = getattr(library.kernels, f"tf_sparse_{op}")
             return kernel(variable.handle, *inputs, table=self.table_index, **attributes)
-
-    def _local_parts(self, ids: range) -> Iterator[tuple[tf.Variable, range, slice]]:
-        raise TypeError(f"'{self.path}' is a dynamic table, whose rows have keys and no order.")
 
     @property
     def eviction_warning(self) -> str:
@@ -66,108 +48,134 @@ class KeyedSpan(TableSpan):
             "them. If that is not what you want, raise its `capacity` or `min_count`."
         )
 
-    def room(self, shard: int) -> int:
-        return len(self.section.rows_of(shard))
+    def entries(self, name: str) -> KeyEntries:
+        return KeyEntries(name, self)
 
-    def ids_of(self, keys: np.ndarray) -> tf.Tensor:
-        return key_ids.in_table(tf.constant(keys, tf.int64), self.number_in_ids)
+    # Finding keys.
+
+    def checked_ids(self, ids: tf.Tensor) -> np.ndarray:
+        options = self.storage.tables[self.table_index]
+        options.check_id_dtype(ids.dtype, self.path)
+        keys, present, _, conditions = self.storage.encode_keys(ids, options, self.path)
+        checks.enforce(conditions)
+        return np.reshape(keys if present is None else np.where(present, keys, 0), ids.shape)
+
+    def stack_ids(self, ids: np.ndarray) -> tf.Tensor:
+        return self.storage.stack_ids(tf.constant(ids, tf.int64), self.table_index)
 
     def shards_of(self, keys: np.ndarray) -> np.ndarray:
         first, count = [self.owners.start], [len(self.owners)]
         return library.kernels.tf_sparse_key_owners(keys, first, count).numpy()
 
     def _by_shard(self, keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Yields each local shard that owns some of the keys, and a mask of those."""
+        """Yields each local shard that is the owner of some of the keys, and a mask of those."""
         shards = self.shards_of(keys)
-        return ((shard, own) for shard in self.local_shards if (own := shards == shard).any())
+        return ((shard, mask) for shard in self.local_shards if (mask := shards == shard).any())
 
     def local_rows(self, ids: np.ndarray) -> Iterator[tuple[tf.Variable, np.ndarray, np.ndarray]]:
-        for shard, own in self._by_shard(ids):
-            variable = self.index.variables[shard]
-            asked = self.ids_of(ids[own])
+        for shard, mask in self._by_shard(ids):
+            variable, asked = self.index.variables[shard], self.stack_ids(ids[mask])
             with tf.device(variable.device):
                 found = library.kernels.tf_sparse_find_keys(variable.handle, asked).numpy()
-            own[own] = found >= 0
-            yield self.storage.variables[shard], found[found >= 0], own
+            mask[mask] = found >= 0
+            yield self.storage.variables[shard], found[found >= 0], mask
 
     # Reading.
 
-    def census(self, add_up: AddUp) -> Census:
-        ledgers = np.zeros([len(self.owners), 8], np.int64)
-        for shard in self.local_shards:
-            ledgers[shard - self.owners.start] = self._run("key_ledger", shard)
-        limits, seeds, clocks, *tallies, held, waiting = add_up(tf.constant(ledgers)).numpy().T
-        admitted, expired, evicted = (int(tally.sum()) for tally in tallies)
-        by_shard = limits.tolist(), held.tolist(), waiting.tolist()
-        return Census(int(seeds[0]), int(clocks.max()), admitted, expired, evicted, *by_shard)
-
     def records(self, shard: int, length: int, waiting: bool = False) -> Iterator[np.ndarray]:
-        """Yields those of a local shard's held or waiting keys, `length` at a time."""
+        """Yields the records of a local shard's held or waiting keys, `length` at a time."""
         place = 0
         while len(found := self._run("list_keys", shard, place, length, waiting=waiting).numpy()):
             yield found
             place = found[-1, PLACE] + 1
 
-    def rows_at(self, shard: int, records: np.ndarray) -> tf.Tensor:
+    def _rows_of(self, shard: int, records: np.ndarray) -> Rows:
         first = self.storage.layout.runs(shard)[self.table_index].start
-        return read_variable_rows(self.storage.variables[shard], first + records[:, PLACE])
+        return self.storage.variables[shard], first + records[:, PLACE]
 
-    def keys(self, add_up: AddUp) -> np.ndarray:
-        """Returns all the held keys in ascending order. Every process must call this."""
-        counts = self.census(add_up).held
+    def rows_at(self, shard: int, records: np.ndarray) -> tf.Tensor:
+        """Returns the rows of the held keys that have these records."""
+        return read_variable_rows(*self._rows_of(shard, records))
+
+    def local_pieces(self) -> Iterator[Rows]:
+        for shard in self.local_shards:
+            for records in self.records(shard, piece_length(*self.shape[1:])):
+                yield self._rows_of(shard, records)
+
+    def all_statistics(self, processes: Processes) -> Statistics:
+        """Returns all that a file holds of the table besides keys and rows. Every process calls."""
+        ledgers = np.zeros([len(self.owners), 8], np.int64)
+        for shard in self.local_shards:
+            ledgers[shard - self.owners.start] = self._run("key_ledger", shard)
+        totals = processes.add_up(tf.constant(ledgers)).numpy()
+        limits, seeds, clocks, *tallies, held, waiting = totals.T
+        admitted, expired, evicted = (int(tally.sum()) for tally in tallies)
+        by_shard = limits.tolist(), held.tolist(), waiting.tolist()
+        return Statistics(int(seeds[0]), int(clocks.max()), admitted, expired, evicted, *by_shard)
+
+    def statistics(self, processes: Processes) -> dict[str, int]:
+        found = self.all_statistics(processes)
+        tallies = {name: getattr(found, name) for name in ("admitted", "expired", "evicted")}
+        return {"held": sum(found.held), "waiting": sum(found.waiting), **tallies}
+
+    def list_ids(self, processes: Processes) -> np.ndarray:
+        counts = self.all_statistics(processes).held
         keys, start = np.empty(sum(counts), np.int64), 0
         for shard, count in zip(self.owners, counts, strict=True):
             parts = list(pieces(count, RECORD_FIELDS))
             listed = self.records(shard, len(parts[0]) if parts else 1)
             for part in parts:
-                own = next(listed)[:, KEY] if shard in self.local_shards else np.zeros(len(part))
-                keys[start : start + len(part)] = add_up(tf.constant(own, tf.int64))
+                local = next(listed)[:, KEY] if shard in self.local_shards else np.zeros(len(part))
+                keys[start : start + len(part)] = processes.add_up(tf.constant(local, tf.int64))
                 start += len(part)
         keys.sort()
         return keys
 
-    # Writing. Each process changes its own shards.
+    # Writing.
 
-    def clear(self, census: Census) -> None:
-        """Forgets all keys, and takes the census's seed, clock, tallies and limits."""
+    def start(self, processes: Processes) -> None:
+        seed = agreed_seed(self.storage.tables[self.table_index].embeddings_initializer, processes)
+        none = [0] * len(self.owners)
+        self.clear(Statistics(seed, 0, 0, 0, 0, spread.limits_for(self.shape[0], none), none, none))
+        # Any key that an optimizer finds here when it is built has been given its row.
+        given_rows.of(self.storage).note_table(self.table_index)
+
+    def clear(self, statistics: Statistics) -> None:
+        """Forgets all keys, and takes the seed, the clock, the tallies and the limits."""
+        tallies = [statistics.admitted, statistics.expired, statistics.evicted]
         for shard in self.local_shards:
-            first = shard == self.owners.start
-            tallies = [census.admitted, census.expired, census.evicted] if first else [0] * 3
-            limit = census.limits[shard - self.owners.start]
-            ledger = tf.constant([limit, census.seed, census.clock, *tallies], tf.int64)
-            self._run("clear_keys", shard, ledger)
+            position = shard - self.owners.start
+            ledger = [statistics.limits[position], statistics.seed, statistics.clock]
+            ledger += [0] * len(tallies) if position else tallies
+            self._run("clear_keys", shard, tf.constant(ledger, tf.int64))
 
     def restore(self, records: np.ndarray, waiting: bool) -> None:
         """Adds saved keys, with the rows of new ones. A full shard keeps the freshest."""
-        for shard, own in self._by_shard(records[:, KEY]):
-            self._run("restore_keys", shard, records[own], waiting=waiting)
+        for shard, mask in self._by_shard(records[:, KEY]):
+            self._run("restore_keys", shard, records[mask], waiting=waiting)
 
-    def has_room_for(self, keys: np.ndarray) -> bool:
-        parts = self._by_shard(keys)
-        return all(self._run("include_keys", s, keys[own], only_check=True) for s, own in parts)
+    def check_can_set(self, ids: np.ndarray) -> None:
+        if self.storage.tables[self.table_index].mask_zero and 0 in ids:
+            raise ValueError(
+                f"'{self.path}' has mask_zero=True, so 0 and \"\" are padding, with no row."
+            )
+        for shard, mask in self._by_shard(ids):
+            if not self._run("include_keys", shard, ids[mask], only_check=True):
+                raise ValueError(
+                    f"'{self.path}' has capacity={self.shape[0]}, and one of its shards cannot "
+                    f"hold its part of these {len(ids)} keys. Raise the capacity."
+                )
 
-    def include(self, keys: np.ndarray) -> bool:
-        """Makes the keys held and fresh. Returns whether any took the row of another."""
+    def take_in(self, ids: np.ndarray) -> str | None:
+        """Makes the keys held and fresh. Returns a warning if that causes the first eviction."""
         evicts = False
-        for shard, mask in self._by_shard(keys):
+        for shard, mask in self._by_shard(ids):
             before = int(self._run("key_ledger", shard)[_EVICTED])
-            self._run("include_keys", shard, keys[mask], only_check=False)
+            self._run("include_keys", shard, ids[mask], only_check=False)
             evicts |= int(self._run("key_ledger", shard)[_EVICTED]) > before
-        return evicts
+        warns = evicts and self.index.is_first_eviction(self.table_index)
+        return self.eviction_warning if warns else None
 
-    def drop(self, keys: np.ndarray) -> None:
-        for shard, own in self._by_shard(keys):
-            self._run("drop_keys", shard, keys[own])
-
-
-def warn_of_first_eviction(message: str, table: int, warned: set[int]) -> None:
-    """Warns once for each table, though each of its shards reports an eviction of its own."""
-    if table not in warned:
-        warned.add(table)
-        warnings.warn(message, stacklevel=1)
-
-
-def spans_of(array: Storage) -> list[TableSpan]:
-    """Returns each table's part of a stack's array."""
-    kind = KeyedSpan if array.keys else TableSpan
-    return [kind(array, index) for index in range(len(array.layout.sections))]
+    def reset(self, ids: np.ndarray) -> None:
+        for shard, mask in self._by_shard(ids):
+            self._run("drop_keys", shard, ids[mask])

@@ -1,104 +1,232 @@
-"""Turns the keys of a dynamic table's update into rows, at the moment that it is written."""
+"""The storage of dynamic tables. A row may change hands at any update, so ids stay keys.
 
-from collections.abc import Sequence
+Only an op that holds a shard's lock turns them into rows: `read` for a lookup, and `resolve` for an
+update, which also counts, admits and evicts.
+
+In a stack of one table, a stack id is the int64 key. In a stack of several, it is a key and then
+its table's number. TensorFlow has no integer that wide, and `tf.IndexedSlices` needs a vector, so
+the 16 bytes travel as one complex128. They are only ever copied, never computed with.
+"""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.cluster.devices import placed
+from tf_sparse.cluster.devices import DeviceMap
+from tf_sparse.cluster.wire import from_words
 from tf_sparse.ops import checks, library
-from tf_sparse.ops.host import on_host
-from tf_sparse.ops.keys import ANY_KEY
+from tf_sparse.ops.autodiff import handle_for_reading
+from tf_sparse.ops.host import on_host, placed
+from tf_sparse.ops.merge import Merged, merge
+from tf_sparse.ops.mode import Mode
 from tf_sparse.ops.picked import Picked
-from tf_sparse.step.plan import Target
-from tf_sparse.tables.keyed.span import KeyedSpan, spans_of, warn_of_first_eviction
-from tf_sparse.tables.storage import Storage
-from tf_sparse.transport.base import Transport
-from tf_sparse.transport.messages import Update
+from tf_sparse.ops.rows import Candidates, Gradient
+from tf_sparse.tables.keyed.index import KeyIndex, rules_of
+from tf_sparse.tables.keyed.refusals import REFUSALS
+from tf_sparse.tables.keyed.span import KeyedSpan
+from tf_sparse.tables.layout import Layout
+from tf_sparse.tables.shard import Shard
+from tf_sparse.tables.storage import FlatIds, Storage
+from tf_sparse.tables.table import TableOptions
 
 
-def _array_of(update: Update[Target]) -> Storage:
-    assert update.target.shard is not None
-    return update.target.shard.storage
+class KeyedStorage(Storage):
+    """Reserved address space with an index of keys. Optimizer state shares its table's `index`."""
 
+    counts_occurrences = True
+    refusals = REFUSALS
+    size_remedy = "Or lower the `capacity`."
+    shard_class = Shard
 
-def survey(
-    updates: Sequence[Update[Target]], transport: Transport
-) -> tuple[list[Update[Target]], list[checks.Check]]:
-    """Returns the updates with `trained` filled in, and the condition that their keys have room.
+    def __init__(
+        self,
+        name: str,
+        tables: Sequence[TableOptions],
+        layout: Layout,
+        row_shape: Sequence[int],
+        dtype: tf.DType,
+        devices: DeviceMap,
+        trainable: bool = False,
+        index: KeyIndex | None = None,
+    ) -> None:
+        if dtype == tf.float64:
+            raise ValueError('A dynamic table cannot be float64. Pass table_dtype="float32".')
+        super().__init__(name, tables, layout, row_shape, dtype, devices, trainable)
+        self.is_state = index is not None
+        self.index = index or KeyIndex(self.variables, layout, list(map(rules_of, tables)))
+        self.id_dtype = tf.int64 if len(tables) == 1 else tf.complex128
 
-    Each shard must hold all its keys of one update at once. Every process gets the same answers.
-    """
-    arrays = list(dict.fromkeys(_array_of(update) for update in updates if update.by_key))
-    if not arrays:
-        return list(updates), []
-    by_array = []
-    for array in arrays:
+    def _allocate(self, shape: tuple[int, ...], trainable: bool) -> tf.Variable:
+        zeros = library.kernels.tf_sparse_reserve(shape, self.dtype)
+        return tf.Variable(zeros, trainable=trainable, name=self.name)
+
+    def new_state(
+        self, name: str, row_shape: Sequence[int], dtype: tf.DType, value: float
+    ) -> Storage:
+        state = KeyedStorage(
+            name, self.tables, self.layout, row_shape, dtype, self.devices, index=self.index
+        )
+        self.index.attach(state.variables, value)
+        return state
+
+    def span(self, table_index: int) -> KeyedSpan:
+        return KeyedSpan(self, table_index)
+
+    # A lookup.
+
+    def encode(
+        self, table_index: int, options: TableOptions, ids: tf.Tensor, name: str, mode: Mode
+    ) -> FlatIds:
+        flat = self.encode_keys(ids, options, name)
+        return flat._replace(ids=self.stack_ids(flat.ids, table_index))
+
+    @staticmethod
+    def encode_keys(ids: tf.Tensor, options: TableOptions, name: str) -> FlatIds:
+        """Returns ids as a vector of int64 keys. Every value is a key, except padding.
+
+        TfSparsePackBags hashes strings alike. Stored keys rest on the hash, so it never changes.
+        """
+        conditions, ids = checks.check_exact(ids, name)[1], tf.reshape(ids, [-1])
+        present = tf.not_equal(ids, tf.zeros([], ids.dtype)) if options.drops_zero else None
+        if ids.dtype == tf.string:
+            ids = tf.strings.to_hash_bucket_fast(ids, 2**63 - 1)
+        return FlatIds(tf.cast(ids, tf.int64), present, None, conditions)
+
+    def stack_ids(self, keys: tf.Tensor, table_index: int) -> tf.Tensor:
+        """Returns the stack ids of a vector of one table's keys."""
+        if self.id_dtype == tf.int64:
+            return keys
+        numbers = tf.fill(tf.shape(keys), tf.constant(table_index, tf.int64))
+        return from_words(tf.stack([keys, numbers], 1))
+
+    def packing(self, table_indices: Sequence[int]) -> dict[str, Any]:
+        return {"first_rows": table_indices, "key_words": self.id_dtype.size // tf.int64.size}
+
+    def unique(self, ids: tf.Tensor, mode: Mode) -> tuple[tf.Tensor, tf.Tensor]:
+        return library.kernels.tf_sparse_unique_keys(ids)
+
+    def shard_of(self, ids: tf.Tensor, reader: int) -> tf.Tensor:
+        owners = self.index.owners
+        firsts, counts = [shards.start for shards in owners], list(map(len, owners))
+        return library.kernels.tf_sparse_key_owners(ids, firsts, counts)
+
+    def read(
+        self, shard: Shard, ids: tf.Tensor, training: bool | tf.Tensor, marks: bool, mode: Mode
+    ) -> tf.Tensor:
+        handle = handle_for_reading(shard.variable, mode)
+        found = library.kernels.tf_sparse_read_keys(handle, ids, training, self.dtype, marks=marks)
+        found.set_shape(ids.shape.concatenate([self.row_shape[0] + marks]))
+        return found
+
+    def training_flag(self, training: bool | tf.Tensor) -> bool | tf.Tensor:
+        return training  # which decides whether a new key reads its initial row
+
+    def needs_marks(self, training: bool | tf.Tensor) -> bool:
+        if training is True:
+            return any(rules.min_count > 1 for rules in self.index.rules)
+        return training is not False
+
+    # An update.
+
+    def gradient_shape(self, shard: int | None = None) -> tuple[int | None, ...]:
+        return (None, *self.row_shape)
+
+    def as_slices(self, gradient: Gradient, shard: int) -> tf.IndexedSlices:
+        if not isinstance(gradient, tf.IndexedSlices):
+            raise ValueError(
+                f"'{self.path}' is a dynamic table, so its gradient must be the tf.IndexedSlices "
+                "that its lookups give. A dense one does not say which keys it is for."
+            )
+        shape = tf.TensorShape(self.gradient_shape())
+        slices = checks.standardize(gradient, shape, self.path, tf.float32, tf.complex128)
+        ids = slices.indices
+        if ids.shape != [0] and ids.dtype.is_complex != self.id_dtype.is_complex:
+            raise ValueError(
+                f"The ids of a gradient for '{self.path}' must be those that its lookups give, "
+                f"which are {self.id_dtype.name}. Received: {ids.dtype.name}"
+            )
+        return slices
+
+    def merge(
+        self, slices: tf.IndexedSlices, shard: int | None, occurrences: tf.Tensor | None = None
+    ) -> Merged:
+        """Merges by each key's place among the distinct ones, which stay in order of occurrence."""
+        distinct, places = library.kernels.tf_sparse_unique_keys(slices.indices)
+        picked, bound = Picked.behind(slices, None), tf.int32.max
+        slices = (
+            picked.slices(places, [bound]) if picked else tf.IndexedSlices(slices.values, places)
+        )
+        return merge(slices, bound, self.path, occurrences)._replace(ids=distinct)
+
+    def demand(self, ids_by_shard: Mapping[int, tf.Tensor]) -> tf.Tensor:
+        """Returns for each table the keys beyond a shard's limit, and then a count of its keys."""
         by_shard = []
-        for target, gradient, *_ in (u for u in updates if u.by_key and _array_of(u) is array):
-            with placed(target.device):
-                handle, ids = target.variable.handle, gradient.indices
-                by_shard.append(library.kernels.tf_sparse_excess_keys(handle, ids, counts=True))
+        for shard, ids in ids_by_shard.items():
+            with placed((variable := self.variables[shard]).device):
+                by_shard.append(library.kernels.tf_sparse_excess_keys(variable.handle, ids, True))
         with on_host():
             largest = by_shard[0] if len(by_shard) == 1 else tf.reduce_max(by_shard, 0)
-            by_array.append(tf.reshape(largest, [2, len(array.layout.sections)]))
-    with on_host():
-        excess, counts = tf.unstack(transport.processes.add_up(tf.concat(by_array, 1)), 2)
-        sizes = [len(array.layout.sections) for array in arrays]
-        trained = dict(zip(arrays, tf.split(counts > 0, sizes), strict=True))
-        fits = tf.equal(tf.reduce_max(excess), 0)
-    paths = [span.path for array in arrays for span in spans_of(array)]
+        largest.set_shape([2 * len(self.tables)])
+        return largest
 
-    def complaint() -> list[checks.Part]:
-        path = tf.gather([checks.prefix(path) for path in paths], tf.argmax(excess))
-        remedy = "Raise its `capacity`, or put fewer examples into an update."
-        cause = " distinct keys for shards that cannot hold so many at once. "
-        return [path, "one update has ", tf.reduce_max(excess), cause, remedy]
+    def check_demand(self, demand: tf.Tensor) -> list[checks.Check]:
+        """Returns the check that each shard can hold all its keys of the update at once."""
+        excess = demand[: len(self.tables)]
 
-    surveyed = [u._replace(trained=trained[_array_of(u)]) if u.by_key else u for u in updates]
-    return surveyed, [checks.Check(fits, complaint)]
+        def message() -> list[checks.Part]:
+            path = tf.gather([checks.prefix(span.path) for span in self.spans()], tf.argmax(excess))
+            remedy = "Raise its `capacity`, or put fewer examples into an update."
+            cause = " distinct keys for shards that cannot hold so many at once. "
+            return [path, "one update has ", tf.reduce_max(excess), cause, remedy]
 
+        return [checks.Check(tf.equal(tf.reduce_max(excess), 0), message)]
 
-def admit(
-    update: Update[Target], ends: bool | tf.Tensor, keeps_occurrences: bool, transport: Transport
-) -> Update[Target]:
-    """Counts the keys of a surveyed update, and returns the update of the rows that take a step.
-
-    Unless it `ends`, the next call belongs to the same update, and evicts none of these keys. A
-    table grows older only by an update that has a key for it.
-    """
-    if not update.by_key:
-        return update
-    assert update.trained is not None
-    target, gradient, occurrences = update.target, update.gradient, update.occurrences
-    with placed(target.device):
-        counts = tf.zeros([0], tf.int64) if occurrences is None else occurrences
-        ends = update.trained if ends is True else update.trained & ends
+    def resolve(
+        self,
+        shard: int,
+        gradient: Gradient,
+        occurrences: tf.Tensor | None,
+        demand: tf.Tensor | None,
+        ends: bool | tf.Tensor,
+    ) -> tuple[Gradient, tf.Tensor | None]:
+        """Counts and admits the keys. A table grows older only if some shard has a key for it."""
+        assert demand is not None
+        variable, is_trained = self.variables[shard], demand[len(self.tables) :] > 0
         rows, held, began_evicting = library.kernels.tf_sparse_admit_keys(
-            target.variable.handle, gradient.indices, counts, ends
+            variable.handle,
+            gradient.indices,
+            tf.zeros([0], tf.int64) if occurrences is None else occurrences,
+            is_trained if ends is True else is_trained & ends,
         )
-        picked = Picked.behind(gradient, ANY_KEY)
+        self._warn_of_eviction(began_evicting)
+        picked = Picked.behind(gradient, None)
         picked = picked.take(held) if picked else Picked([gradient.values], held)
-        kept = None if occurrences is None or not keeps_occurrences else tf.gather(counts, held)
-        _warn_of_eviction(_array_of(update), began_evicting, transport)
-        return Update(target, picked.slices(rows, target.variable.shape), kept)
+        kept = None if occurrences is None else tf.gather(occurrences, held)
+        return picked.slices(rows, variable.shape), kept
 
+    def rows_in_use(self, shard: int) -> Candidates:
+        return partial(self.index.held_rows, shard)
 
-def _warn_of_eviction(array: Storage, tables: tf.Tensor, transport: Transport) -> None:
-    spans = [span for span in spans_of(array) if isinstance(span, KeyedSpan)]
-    messages, warned = [span.eviction_warning for span in spans], spans[0].index.has_evicted
+    def _warn_of_eviction(self, tables: tf.Tensor) -> None:
+        """Warns of each of these tables. A server cannot call Python, and prints instead."""
+        index, are_remote = self.index, self.devices.are_remote
+        messages = [self.span(table).eviction_warning for table in range(len(self.tables))]
 
-    def warn(numbers: np.ndarray) -> None:
-        for table in numbers.tolist():
-            warn_of_first_eviction(messages[table], table, warned)
+        def warn(numbers: np.ndarray) -> None:
+            for table in filter(index.is_first_eviction, numbers.tolist()):
+                warnings.warn(messages[table], stacklevel=1)
 
-    def in_graph() -> None:
-        if transport.steps_run_here:
-            tf.numpy_function(warn, [tables], [])
+        def in_graph() -> None:
+            if are_remote:
+                tf.print(tf.strings.reduce_join(tf.gather(messages, tables), separator="\n"))
+            else:
+                tf.numpy_function(warn, [tables], [])
+
+        if tf.executing_eagerly():
+            warn(tables.numpy())
         else:
-            tf.print(tf.strings.reduce_join(tf.gather(messages, tables), separator="\n"))
-
-    if tf.executing_eagerly():
-        warn(tables.numpy())
-    else:
-        tf.cond(tf.size(tables) > 0, in_graph, lambda: None)
+            tf.cond(tf.size(tables) > 0, in_graph, lambda: None)

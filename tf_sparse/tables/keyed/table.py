@@ -1,25 +1,23 @@
-"""The options of one table over raw ids."""
+"""The options of a table over raw ids."""
 
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tf_sparse import arguments
 from tf_sparse.arguments import Identifier
-from tf_sparse.ops.keys import MAX_COUNT
-from tf_sparse.tables.fixed.table import Table, require_row_wise
-from tf_sparse.tables.initial_values import fixed_seed, key_distribution
-from tf_sparse.tables.keyed import key_spread
-from tf_sparse.tables.keyed.key_index import KeyRules
+from tf_sparse.tables.keyed import spread
+from tf_sparse.tables.keyed.index import MAX_COUNT, rules_of
+from tf_sparse.tables.keyed.storage import KeyedStorage
 from tf_sparse.tables.partition import Partition
+from tf_sparse.tables.table import TableOptions, require_row_wise
 
-# Options of a `Table` that have one value here.
-_NOT_OPTIONS = ("input_dim", "partition", "out_of_range", "placement", "track_changes")
 _MAX_CAPACITY = 2**47
 
 
 @keras.saving.register_keras_serializable("tf_sparse")
-class DynamicTable(Table):
+class DynamicTable(TableOptions):
     """A table over raw ids in a `DistEmbeddingCollection`, as `DynamicEmbedding` has one.
 
     Args:
@@ -28,6 +26,17 @@ class DynamicTable(Table):
         learning_rate_scale: As in `DynamicEmbedding`.
         sharding, trainable: As in `Table`, except that the sharding cannot be `"replicated"`.
     """
+
+    storage_class = KeyedStorage
+    size_option = "capacity"
+    takes_strings = True
+    id_rule = (
+        "keys must be all strings, or all integers that fit in 64 bits. A missing value must "
+        'be filled in, for example with "" or 0.'
+    )
+    dtype_rule = "ids must be integers or strings, but have dtype {}."
+    placement = "host"
+    track_changes = True
 
     def __init__(
         self,
@@ -54,39 +63,50 @@ class DynamicTable(Table):
         self.eviction = arguments.one_of("eviction", eviction, ("lru", "lfu"))
         if num_shards is not None:
             arguments.positive_integer("num_shards", num_shards, self.capacity)
-        require_row_wise(keras.constraints.get(embeddings_constraint), "A dynamic table")
         super().__init__(
-            capacity,
             output_dim,
             embeddings_initializer,
-            sharding=arguments.one_of("sharding", sharding, ("auto", "whole", "rows")),
+            sharding=sharding,
             mask_zero=mask_zero,
             num_shards=num_shards,
             combiner=combiner,
             table_dtype=table_dtype,
-            placement="host",
             embeddings_regularizer=embeddings_regularizer,
             embeddings_constraint=embeddings_constraint,
             learning_rate_scale=learning_rate_scale,
             trainable=trainable,
-            track_changes=True,
         )
+        require_row_wise(self.embeddings_constraint, "A dynamic table")
         rules_of(self)  # which refuses an initializer that is not element-wise
 
-    def get_config(self) -> dict[str, Any]:
-        return {k: value for k, value in super().get_config().items() if k not in _NOT_OPTIONS}
+    def partition_over(self, holders: int) -> Partition:
+        return spread.partition_for(self.capacity, self.num_shards or min(holders, self.capacity))
+
+    @property
+    def drops_zero(self) -> bool:
+        return self.mask_zero  # padding must never be held
+
+    def mask_of(self, ids: Any) -> Any:
+        return IsNotPadding()(ids) if self.makes_mask else None
+
+    @property
+    def may_share_a_stack(self) -> bool:
+        """Whether it has no regularizer, whose rows are told apart by plain int64 keys."""
+        return self.embeddings_regularizer is None
+
+    def describe_start(self) -> str:
+        return f"{super().describe_start()}, by key with {rules_of(self)}"
 
 
-def rules_of(table: DynamicTable) -> KeyRules:
-    initializer = table.embeddings_initializer
-    distribution = key_distribution(initializer, table.capacity, table.output_dim)
-    limits = table.capacity, table.min_count, table.ttl, table.eviction
-    return KeyRules(*limits, distribution, fixed_seed(initializer))
+@keras.saving.register_keras_serializable("tf_sparse")
+class IsNotPadding(keras.Operation):
+    """Marks the keys other than 0 and "". Keras's comparison takes no strings.
 
+    Saved models name this class.
+    """
 
-def partition_of(table: Table, holders: int) -> Partition:
-    """Returns how a table of either kind is split by row, where so many devices could hold it."""
-    if isinstance(table, DynamicTable):
-        shards = table.num_shards or min(holders, table.capacity)
-        return key_spread.partition_for(table.capacity, shards)
-    return Partition.create(table.input_dim, table.num_shards, table.partition, holders)
+    def call(self, keys: Any) -> Any:
+        return tf.not_equal(keys, tf.zeros([], keys.dtype))
+
+    def compute_output_spec(self, keys: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.KerasTensor(keys.shape, "bool", ragged=keys.ragged)

@@ -7,8 +7,7 @@ import tensorflow as tf
 
 from tf_sparse.ops import host
 from tf_sparse.ops.rounding import is_half
-from tf_sparse.optimizers.state import StatefulOptimizer
-from tf_sparse.step.plan import Target
+from tf_sparse.step.plan import Target, UpdatePlan
 
 
 class Clock(NamedTuple):
@@ -19,16 +18,17 @@ class Clock(NamedTuple):
     step: tf.Tensor  # the update that this call belongs to, from 1
 
     @classmethod
-    def read(cls, optimizer: StatefulOptimizer, slowdown: tf.Tensor | None) -> "Clock":
-        rate = optimizer.learning_rate
+    def read(cls, plan: UpdatePlan, slowdown: tf.Tensor | None) -> "Clock":
+        """Reads the optimizer's variables, and divides its learning rate by `slowdown`."""
+        rate = plan.read_learning_rate()
         is_number = isinstance(rate, int | float)
         rate = tf.constant(rate, tf.float64) if is_number else tf.cast(rate, tf.float64)
         if rate.shape.rank not in (None, 0):
             raise ValueError(f"`learning_rate` must be a scalar, but has shape {rate.shape}.")
         if slowdown is not None:
             rate /= tf.cast(slowdown, tf.float64)
-        rate, done = host.fetched([rate, tf.cast(optimizer.step_counter(), tf.float64)])
-        steps = optimizer.gradient_accumulation_steps
+        rate, done = host.fetched([rate, tf.cast(plan.step_counter, tf.float64)])
+        steps = plan.accumulation_steps
         with host.on_host():
             return cls(rate, done + 1, (done // steps if steps else done) + 1)
 
@@ -40,12 +40,13 @@ class Clock(NamedTuple):
 
 
 def divides(period: int, count: tf.Tensor) -> tf.Tensor:
+    """Returns whether the count is a multiple of the period."""
     with host.on_host():
         return tf.equal(tf.cast(count, tf.int64) % period, 0)
 
 
 class Writing(enum.IntEnum):
-    """The writes of one step, each of which must round with noise of its own."""
+    """The writes of one step, each of which must round with different noise."""
 
     RULE = 0
     CONSTRAINT = 1 << 24

@@ -1,15 +1,25 @@
 """Gives the shards of a stack of dynamic tables their indexes, which live in cc/cpu/key_index.h."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_sparse.compat.tf.resources import declare_read_only
 from tf_sparse.ops import library
+from tf_sparse.tables.initial_values import fixed_seed, key_distribution
+from tf_sparse.tables.keyed import spread
 from tf_sparse.tables.layout import Layout
 
 # The columns of a key's record.
 KEY, COUNT, DATE, PLACE = range(RECORD_FIELDS := 4)
+# A key's count stops here. See Stamp in cc/cpu/key_set.h.
+MAX_COUNT = 2**24 - 1
+
+for _op in ("FindKeys", "KeyOwners", "ReadKeys", "UniqueKeys"):
+    tf.no_gradient(f"TfSparse{_op}")
+for _op in ("ExcessKeys", "FindKeys", "KeyLedger", "ListKeys", "ReadKeys"):
+    declare_read_only(f"TfSparse{_op}")
 
 
 class KeyRules(NamedTuple):
@@ -23,23 +33,34 @@ class KeyRules(NamedTuple):
     fixed_seed: int | None  # one that the user chose, which a saved one does not replace
 
 
+def rules_of(table: Any) -> KeyRules:
+    """Returns the rules of a `DynamicTable`."""
+    initializer = table.embeddings_initializer
+    distribution = key_distribution(initializer, table.capacity, table.output_dim)
+    limits = table.capacity, table.min_count, table.ttl, table.eviction
+    return KeyRules(*limits, distribution, fixed_seed(initializer))
+
+
 class KeyIndex:
-    """An index belongs to its shard's variable, so ops reach it through that variable's handle."""
+    """The indexes of a stack's local shards, which the stack and its optimizer state share.
+
+    Each belongs to its shard's variable, so ops reach it through that variable's handle.
+    """
 
     def __init__(
         self, variables: Mapping[int, tf.Variable], layout: Layout, rules: Sequence[KeyRules]
     ) -> None:
         self.variables, self.rules, self._layout = variables, rules, layout
-        self.id_dtype = tf.int64 if len(rules) == 1 else tf.complex128
-        self.has_evicted: set[int] = set()  # the tables that have said so
-        parameters = [own.distribution[1:] for own in rules]
+        self.owners = [spread.owners(section.partition) for section in layout.sections]
+        self._have_evicted: set[int] = set()
+        parameters = [table.distribution[1:] for table in rules]
         for shard, variable in variables.items():
             fields = [
                 [
-                    *(run.start, len(run.rows), own.min_count, own.ttl or 0),
-                    *(int(own.eviction == "lfu"), own.distribution[0]),
+                    *(run.start, len(run.rows), table.min_count, table.ttl or 0),
+                    *(int(table.eviction == "lfu"), table.distribution[0]),
                 ]
-                for run, own in zip(layout.runs(shard), rules, strict=True)
+                for run, table in zip(layout.runs(shard), rules, strict=True)
             ]
             with tf.init_scope(), tf.device(variable.device):
                 library.kernels.tf_sparse_create_index(variable.handle, fields, parameters)
@@ -57,7 +78,13 @@ class KeyIndex:
         )
 
     def attach(self, state: Mapping[int, tf.Variable], value: float) -> None:
-        """From now on, a key that takes a row finds `value` in that row of the state."""
+        """Makes each key that takes a row from now on find `value` in that row of the state."""
         for shard, variable in self.variables.items():
             with tf.init_scope(), tf.device(variable.device):
                 library.kernels.tf_sparse_attach_state(variable.handle, state[shard].handle, value)
+
+    def is_first_eviction(self, table_index: int) -> bool:
+        """Notes that one of a table's shards has evicted a key, and says if none had before."""
+        is_first = table_index not in self._have_evicted
+        self._have_evicted.add(table_index)
+        return is_first

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 
-class Remainder(keras.Variable):
+class Residual(keras.Variable):
     """Each replica has its own part. Reading gives their sum, and assigning divides it evenly."""
 
     def __init__(

@@ -1,0 +1,63 @@
+"""What a strategy means for tables and optimizers, so that nothing has to ask which it is."""
+
+import contextlib
+import dataclasses
+import functools
+
+import tensorflow as tf
+
+from tf_sparse.cluster.devices import DeviceMap
+from tf_sparse.cluster.processes import Processes
+from tf_sparse.ops.host import HOST
+
+
+@dataclasses.dataclass(frozen=True)
+class Topology:
+    """The replicas, devices and processes of a job. By default it has no strategy."""
+
+    strategy: tf.distribute.Strategy | None = None
+    devices: DeviceMap = dataclasses.field(default_factory=DeviceMap)
+    processes: Processes = dataclasses.field(default_factory=Processes)
+    host: str = HOST  # this process's CPU
+    mirrors_variables: bool = False  # whether each replica has a copy of an ordinary variable
+
+    @functools.cached_property
+    def replica_count(self) -> int:
+        return self.strategy.num_replicas_in_sync if self.strategy else 1
+
+    @property
+    def has_servers(self) -> bool:
+        """Whether variables live on parameter servers, and steps run on other machines."""
+        return self.devices.are_remote
+
+    @property
+    def is_local(self) -> bool:
+        """Whether one replica has all the variables at hand, so that nothing travels."""
+        return self.replica_count == 1 and not self.has_servers
+
+    def pinned_device(self, placement: str) -> str | None:
+        """Returns the device to which a table's `placement` ties its rows and lookups, if any."""
+        return self.host if placement == "host" and not self.has_servers else None
+
+    def devices_for(self, placement: str) -> DeviceMap:
+        """Returns the devices that hold the shards of a table with this `placement`."""
+        pinned = self.pinned_device(placement)
+        return dataclasses.replace(self.devices, devices=(pinned,)) if pinned else self.devices
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        """Enters the strategy's scope, unless the caller is already inside it."""
+        if self.strategy is None or tf.distribute.has_strategy():
+            return contextlib.nullcontext()
+        return self.strategy.scope()
+
+    def colocated(self, variable: tf.Variable | None) -> contextlib.AbstractContextManager[object]:
+        """Keeps new variables on the server of this one, or with None all on one server."""
+        if self.strategy is None or not self.has_servers:
+            return contextlib.nullcontext()
+        anchor = tf.Variable(0) if variable is None else variable
+        return self.strategy.extended.colocate_vars_with(anchor)
+
+    def save_options(self) -> tf.saved_model.SaveOptions:
+        """Has the chief write a SavedModel's variables, and not each server on its machine."""
+        writer = "/job:chief" if self.has_servers else None
+        return tf.saved_model.SaveOptions(experimental_io_device=writer)

@@ -1,0 +1,143 @@
+"""Reads and writes one fixed table between steps, in pieces of a bounded size."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse.cluster.processes import Processes
+from tf_sparse.ops.host import HOST
+from tf_sparse.tables import given_rows
+from tf_sparse.tables.fixed.entries import RowEntries
+from tf_sparse.tables.fixed.initializer import TableInitializer
+from tf_sparse.tables.pieces import beside, part_of, pieces, read_variable_rows, write_variable_rows
+from tf_sparse.tables.span import Rows, Span
+
+if TYPE_CHECKING:
+    from tf_sparse.tables.fixed.storage import FixedStorage
+
+
+class FixedSpan(Span):
+    """A table whose ids run from 0, so that whole ranges of them can be moved at once."""
+
+    storage: "FixedStorage"
+
+    def __init__(self, storage: "FixedStorage", table_index: int) -> None:
+        super().__init__(storage, table_index, storage.layout.sections[table_index].partition.rows)
+        self.first = storage.layout.starts[table_index]  # the stack id of its id 0
+
+    def start(self, processes: Processes) -> None:
+        options = self.storage.tables[self.table_index]
+        initializer = TableInitializer(self, options.embeddings_initializer, processes)
+        self.storage.initializers[self.table_index] = initializer
+        if options.weights is None:
+            initializer.fill()
+            return
+        self.check_range(options.weights)
+        with self.given():
+            self.write(options.weights)
+        options.weights = None
+
+    # By id.
+
+    def checked_ids(self, ids: tf.Tensor) -> np.ndarray:
+        given, count = np.asarray(ids), self.shape[0]
+        if given.size and given.dtype.kind not in "iu":
+            raise TypeError(f"The ids of '{self.path}' must be integers. Received: {given.dtype}")
+        if (outside := given[(given < 0) | (given >= count)]).size:
+            raise ValueError(
+                f"'{self.path}' has no id {outside[0]}: its ids run from 0 to {count - 1}."
+            )
+        return given.astype(np.int64)
+
+    def stack_ids(self, ids: np.ndarray) -> tf.Tensor:
+        return tf.constant(self.first + ids, tf.int64)
+
+    def local_rows(self, ids: np.ndarray) -> Iterator[tuple[tf.Variable, np.ndarray, np.ndarray]]:
+        with tf.device(HOST):
+            shards, rows = map(np.asarray, self.storage.layout.locate(self.stack_ids(ids)))
+        for shard, variable in self.storage.variables.items():
+            held = shards == (0 if shard < self.section.copies else shard)
+            if held.any():
+                yield variable, rows[held], held
+
+    def list_ids(self, processes: Processes) -> range:
+        return range(self.shape[0])
+
+    def take_in(self, ids: np.ndarray) -> None:
+        given_rows.of(self.storage).note_ids(self.table_index, self.shape[0], ids, given=True)
+
+    def reset(self, ids: np.ndarray) -> None:
+        self.storage.initializers[self.table_index].reset(ids)
+        given_rows.of(self.storage).note_ids(self.table_index, self.shape[0], ids, given=False)
+
+    def entries(self, name: str) -> RowEntries:
+        return RowEntries(name, [self])
+
+    # By range.
+
+    def _local_parts(self, ids: range) -> Iterator[tuple[tf.Variable, range, slice]]:
+        """Yields each local variable with some of the ids, their rows and their positions."""
+        stack_ids = range(self.first + ids.start, self.first + ids.stop, ids.step)
+        for shard, variable in self.storage.variables.items():
+            for rows, positions in self.storage.layout.overlap(shard, stack_ids):
+                yield variable, rows, positions
+
+    def holds_any(self, ids: range) -> bool:
+        """Whether this process holds the row of any of the ids."""
+        return next(self._local_parts(ids), None) is not None
+
+    def local_pieces(self) -> Iterator[Rows]:
+        for variable, rows, _ in self._local_parts(range(self.shape[0])):
+            for piece in pieces(len(rows), *self.shape[1:]):
+                yield variable, rows[piece.start : piece.stop]
+
+    def read(self, ids: range) -> np.ndarray:
+        result = np.empty((len(ids), *self.shape[1:]), self.storage.dtype.as_numpy_dtype)
+        self.read_into(result, ids)
+        return result
+
+    def read_into(self, result: np.ndarray, ids: range) -> None:
+        """Fills an array with the rows of the ids, and needs no second one of its size."""
+        for variable, rows, positions in self._local_parts(ids):
+            for piece in pieces(len(rows), *self.shape[1:]):
+                part = slice(piece.start, piece.stop)
+                result[positions][part] = read_variable_rows(variable, rows[part])
+
+    def read_from_shard(self, shard: int, start: int, count: int) -> tf.Tensor:
+        """Returns `count` of the table's rows in a local shard, from the `start`th of them on."""
+        first = self.storage.layout.runs(shard)[self.table_index].start + start
+        return read_variable_rows(self.storage.variables[shard], range(first, first + count))
+
+    def write_rows(self, ids: range, values: tf.Tensor | np.ndarray) -> None:
+        """Overwrites those of the rows that this process holds, in place to keep huge pages."""
+        if not tf.is_tensor(values):
+            values = np.asarray(values, self.storage.dtype.as_numpy_dtype)
+        for variable, rows, positions in self._local_parts(ids):
+            with beside(variable):
+                part = values if len(rows) == len(ids) else values[positions]
+            write_variable_rows(variable, rows, part)
+
+    def write(self, source: Any, start: int = 0) -> None:
+        """Overwrites all rows from anything that can be sliced, such as a data set on disk.
+
+        The row of id 0 is at `start` in there.
+        """
+        for piece in pieces(*self.shape):
+            if self.holds_any(piece):
+                self.write_rows(
+                    piece, part_of(source, range(start + piece.start, start + piece.stop))
+                )
+        self.storage.notify_written()
+
+    def set_all_rows(self, values: np.ndarray) -> None:
+        record = given_rows.of(self.storage)
+        for follower in record.followers:
+            follower.before_rows_change(self.table_index, None)
+        for piece in pieces(*self.shape):
+            part = np.asarray(values[piece.start : piece.stop], self.storage.dtype.as_numpy_dtype)
+            for variable, rows, positions in self._local_parts(piece):
+                given_rows.write(self.storage, variable, rows, part[positions])
+        record.note_table(self.table_index)
+        self.storage.notify_written()

@@ -1,0 +1,81 @@
+"""A dynamic table, or one array of its optimizer state, in Keras's files.
+
+Both have the entries "rows" and "keys". The table's keys come as whole records, and it also has the
+records of the "waiting" keys, and its statistics as "totals" and "shards".
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tf_sparse.cluster.processes import Processes
+from tf_sparse.tables.keras_store import Entries
+from tf_sparse.tables.keras_visit import Visit
+from tf_sparse.tables.keyed.index import RECORD_FIELDS
+from tf_sparse.tables.keyed.restoration import Restoration, Statistics
+from tf_sparse.tables.pieces import piece_length, pieces
+
+if TYPE_CHECKING:
+    from tf_sparse.tables.keyed.span import KeyedSpan
+
+_TOTALS = 5  # how many fields of the statistics are not by shard
+
+
+class KeyEntries(Entries):
+    def __init__(self, name: str, span: "KeyedSpan") -> None:
+        self._span, self._is_state = span, span.storage.is_state
+        parts = ["rows", "keys", *([] if self._is_state else ["waiting", "totals", "shards"])]
+        # In the names of a collection's tables, % is escaped.
+        super().__init__([f"{name}%{part}" for part in parts], [span])
+
+    def read(self) -> list[np.ndarray]:
+        span = self._span
+        statistics, length = span.all_statistics(Processes()), piece_length(*span.shape[1:])
+        rows = np.empty((sum(statistics.held), *span.shape[1:]), span.storage.dtype.as_numpy_dtype)
+        records, start = np.empty((len(rows), RECORD_FIELDS), np.int64), 0
+        for shard in span.owners:
+            for part in span.records(shard, length):
+                places = slice(start, start := start + len(part))
+                records[places], rows[places] = part, span.rows_at(shard, part)
+        if self._is_state:
+            return [rows, records[:, :1]]
+        waiting = [part for shard in span.owners for part in span.records(shard, length, True)]
+        fields = dataclasses.astuple(statistics)
+        numbers = [np.array(part, np.int64) for part in (fields[:_TOTALS], fields[_TOTALS:])]
+        return [rows, records, np.concatenate([records[:0], *waiting]), *numbers]
+
+    def checked(self, arrays: Sequence[Any], visit: Visit) -> Callable[[], None]:
+        span, (rows, records, *others) = self._span, arrays
+        if rows.shape != (len(records), *span.shape[1:]):
+            raise ValueError(
+                f"'{span.path}' has rows of shape {span.shape[1:]}, but for {len(records)} keys "
+                f"the file has an array of shape {rows.shape}."
+            )
+        span.check_range(rows)
+        waiting, *numbers = others or [[]]
+        fields = [field for part in numbers for field in np.asarray(part).tolist()]
+        statistics = None if self._is_state else Statistics(*fields)
+        restoration = Restoration(span, statistics, self._in_pieces(records))
+        if restoration.lost:
+            raise ValueError(
+                f"'{span.path}' has capacity={span.shape[0]}, which cannot hold the file's "
+                f"{len(records)} keys. Raise it. To keep only the freshest keys, go through "
+                "tf_sparse.save_checkpoint and load_checkpoint(..., skip_mismatch=True)."
+            )
+        # Loading the table starts its state afresh, so state that came before it is written again.
+        of_state = visit.state_writes.setdefault((span.index, span.table_index), [])
+
+        def write() -> None:
+            held = zip(self._in_pieces(records), self._in_pieces(rows), strict=True)
+            restoration.write(held, self._in_pieces(waiting))
+            for write_again in [] if self._is_state else of_state:
+                write_again()
+
+        if self._is_state:
+            of_state.append(write)
+        return write
+
+    def _in_pieces(self, source: Any) -> Iterator[np.ndarray]:
+        return (source[p.start : p.stop] for p in pieces(len(source), *self._span.shape[1:]))
