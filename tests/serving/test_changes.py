@@ -22,7 +22,7 @@ from shipped import around, holds, rows_of, server_of, train
 import tf_sparse
 from tf_sparse import DistEmbedding, DynamicEmbedding, export_changes
 from tf_sparse.saving import shipments
-from tf_sparse.saving.contents import arrays_of
+from tf_sparse.saving.contents import storages_of
 from tf_sparse.serving import change_file, changes
 from tf_sparse.serving.sources import Source
 from tf_sparse.tables import turns
@@ -295,11 +295,11 @@ def test_nan_and_half_written_tables_are_not_shipped(tmp_path, track_changes):
     with pytest.raises(ValueError, match="'head/bias' holds NaN"):
         export_changes(model, path)
     dense.bias.assign([1])
-    with pytest.raises(KeyboardInterrupt), turns.overwriting(arrays_of(model), "load_checkpoint"):
+    with pytest.raises(KeyboardInterrupt), turns.overwriting(storages_of(model), "load_checkpoint"):
         raise KeyboardInterrupt
     with pytest.raises((RuntimeError, ValueError), match="load_checkpoint"):
         export_changes(model, path)
-    with turns.overwriting(arrays_of(model), "load_checkpoint"):
+    with turns.overwriting(storages_of(model), "load_checkpoint"):
         assert not path.exists()
     export_changes(model, path)
     assert update(server, path) == (True, 1)

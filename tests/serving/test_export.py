@@ -13,7 +13,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 import tf_sparse
 from tf_sparse.cluster.processes import Processes
-from tf_sparse.saving.contents import arrays_of
+from tf_sparse.saving.contents import storages_of
 from tf_sparse.serving import sources
 from tf_sparse.tables import pieces, turns
 
@@ -210,7 +210,7 @@ def test_a_write_from_another_thread_waits_for_the_export(tmp_path, monkeypatch)
     model = lookup_in(layer := tf_sparse.DistEmbedding(8, 2, "ones", num_shards=2))
 
     def write():
-        with turns.between_steps(arrays_of(model)):
+        with turns.between_steps(storages_of(model)):
             layer.set_table(np.zeros((8, 2)))
 
     writer, encode = threading.Thread(target=write), []
@@ -245,7 +245,7 @@ def test_a_stock_step_during_the_export_is_noticed(tmp_path, monkeypatch):
 
 def test_a_half_written_table_is_not_exported(tmp_path):
     model = lookup_in(tf_sparse.DistEmbedding(8, 2, name="t"))
-    with pytest.raises(KeyboardInterrupt), turns.overwriting(arrays_of(model), "load_checkpoint"):
+    with pytest.raises(KeyboardInterrupt), turns.overwriting(storages_of(model), "load_checkpoint"):
         raise KeyboardInterrupt
     with pytest.raises(ValueError, match="cannot be exported, because `load_checkpoint`"):
         tf_sparse.export(model, tmp_path)

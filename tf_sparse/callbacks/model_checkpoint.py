@@ -173,7 +173,7 @@ class ModelCheckpoint(SavingCallback):
                 is_wanted = always or self._best_of({**self._scores, "": score}) == ""
                 if processes.is_chief and is_wanted:
                     # The turn comes first, as in every save and load, or they could deadlock.
-                    held.enter_context(turns.between_steps(contents.arrays_of(self.model)))
+                    held.enter_context(turns.between_steps(contents.storages_of(self.model)))
                     held.enter_context(locks.writing(self.directory))  # the number is ours alone
                     for path in self._folders().values():  # what a killed save has left
                         if folder.is_unfinished(path):

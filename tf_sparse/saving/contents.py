@@ -123,8 +123,8 @@ def transport_of(model: keras.Model) -> Transport:
     return next(distributed, None) or transport_for(model.distribute_strategy)
 
 
-def arrays_of(model: keras.Model) -> list[Storage]:
-    """Returns the arrays that hold the model's tables."""
+def storages_of(model: keras.Model) -> list[Storage]:
+    """Returns the storages that hold the model's tables."""
     return list({weight.storage: None for weight in model.weights if isinstance(weight, Shard)})
 
 

@@ -66,7 +66,7 @@ def load_checkpoint(
     directory, given = files.checked_path(directory), filling.given_in(optimizer)
     transport = contents.transport_of(model)
     processes = transport.topology.processes
-    with transport.between_steps(contents.arrays_of(model)), contextlib.ExitStack() as held:
+    with transport.between_steps(contents.storages_of(model)), contextlib.ExitStack() as held:
         with processes.together():
             if processes.is_chief:
                 held.enter_context(locks.reading(directory))

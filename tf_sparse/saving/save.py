@@ -53,7 +53,7 @@ def save(
 ) -> None:
     """A callback gives its `occasion`. It replaces checkpoints unasked, so it never saves NaN."""
     contents.check_built(model)
-    transport, tables = contents.transport_of(model), contents.arrays_of(model)
+    transport, tables = contents.transport_of(model), contents.storages_of(model)
     processes = transport.topology.processes
     run, epoch, score, has_diverged = occasion or (None, None, None, False)
     with transport.between_steps(tables), contextlib.ExitStack() as held:

@@ -120,7 +120,7 @@ def raise_any_nan(message: str | None, processes: Processes, outcome: str) -> No
 def refuse_nan(model: keras.Model, has_diverged: bool, outcome: str) -> None:
     """Raises if a callback would not save the model. Every process must call this."""
     transport = contents.transport_of(model)
-    with transport.between_steps(contents.arrays_of(model)):
+    with transport.between_steps(contents.storages_of(model)):
         snapshot = Snapshot(model, transport.topology.processes)
         with transport.topology.processes.together():
             finite = snapshot.poisoned_by_inf(has_diverged)

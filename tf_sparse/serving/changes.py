@@ -15,7 +15,7 @@ import tensorflow as tf
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.ops.host import HOST
 from tf_sparse.saving import files, history, nans, shipments
-from tf_sparse.saving.contents import Holder, arrays_of, check_built, transport_of
+from tf_sparse.saving.contents import Holder, check_built, storages_of, transport_of
 from tf_sparse.saving.manifest import ShippedArray
 from tf_sparse.saving.optimizers import StepWatch
 from tf_sparse.saving.shipments import Record, identity_of
@@ -53,7 +53,7 @@ def export_changes(model: keras.Model, path: str | os.PathLike[str]) -> int:
             would be too large for a server. Nothing is written then.
     """
     check_built(model)
-    path, transport, arrays = os.fspath(path), transport_of(model), arrays_of(model)
+    path, transport, arrays = os.fspath(path), transport_of(model), storages_of(model)
     processes = transport.topology.processes
     with contextlib.nullcontext() if arrays else _WITHOUT_TABLES, transport.between_steps(arrays):
         with processes.together():

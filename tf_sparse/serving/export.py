@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from tf_sparse.saving import shipments
-from tf_sparse.saving.contents import arrays_of, check_built, transport_of
+from tf_sparse.saving.contents import check_built, storages_of, transport_of
 from tf_sparse.saving.history import require_loaded_whole
 from tf_sparse.saving.optimizers import StepWatch, known_to
 from tf_sparse.serving import draft, shipping, update
@@ -56,7 +56,7 @@ def export(
     check_built(model)
     transport = transport_of(model)
     processes = transport.topology.processes
-    with transport.between_steps(arrays_of(model)):
+    with transport.between_steps(storages_of(model)):
         with processes.together():
             directory = draft.checked_directory(directory)
             if processes.is_chief:
@@ -67,7 +67,7 @@ def export(
         archive = Archive(model, main, others, tables)  # which may build layers, with other workers
     # An endpoint may also use tables that are not in the model. Waiting for those within the
     # first turn could deadlock with another export.
-    arrays = [*arrays_of(model), *(source.stack.storage for source in tables.sources)]
+    arrays = [*storages_of(model), *(source.stack.storage for source in tables.sources)]
     with transport.between_steps(arrays):
         with processes.together():
             turns.require_whole(arrays, "exported")
