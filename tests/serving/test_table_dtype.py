@@ -10,8 +10,8 @@ from session import Session
 
 import tf_sparse
 from tf_sparse import DistEmbedding, DynamicEmbedding, DynamicTable, Feature, Table
-from tf_sparse.serving.arrays import ServedArray
 from tf_sparse.tables import pieces
+from tf_sparse.tables.served import ServedArray
 
 DTYPES = [None, "float16", "bfloat16", "int8", "int4"]
 

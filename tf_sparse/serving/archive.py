@@ -3,78 +3,79 @@
 Keras's own archive would store every variable of the model, and so the live tables.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable
 
 import keras
 import tensorflow as tf
 
 from tf_sparse.compat.tf.saved_models import new_trackable, owners_of_captures
 from tf_sparse.saving import nans
-from tf_sparse.serving import draft, shipping
+from tf_sparse.serving import draft, shipping, update
 from tf_sparse.serving.endpoints import Endpoint
-from tf_sparse.serving.sources import NOTHING_WRITTEN
-from tf_sparse.serving.tables import ServedTables, sources_of
+from tf_sparse.serving.sources import NOTHING_WRITTEN, Source, sources_of
+from tf_sparse.serving.tables import ServedTables
 from tf_sparse.tables.pieces import pieces
 from tf_sparse.tables.shard import Shard
+from tf_sparse.tables.span import Span
 
 # How the names of ops begin that a server lacks, or that wait for other workers.
 _UNSERVABLE = ("TfSparse", "Collective")
 
 
 class Archive:
+    """The functions and variables of one export."""
+
     def __init__(
-        self,
-        model: keras.Model,
-        main: Endpoint,
-        others: Mapping[str, Endpoint],
-        tables: ServedTables,
+        self, model: keras.Model, main: Endpoint, others: dict[str, Endpoint], tables: ServedTables
     ) -> None:
         """Traces each endpoint once, which shows `tables` the ones that are looked up."""
         self._model, self._tables, self._root = model, tables, new_trackable()
-        traces = [own.function(tables).get_concrete_function() for own in (main, *others.values())]
-        self._used = {id(own): own for trace in traces for own in trace.variables}
-        owners = {id(own): own for trace in traces for own in owners_of_captures(trace)}
-        self._root._resources = [own for own in owners.values() if not isinstance(own, tf.Variable)]
+        traces = [e.function(tables).get_concrete_function() for e in (main, *others.values())]
+        self._used = {id(variable): variable for trace in traces for variable in trace.variables}
+        owners = {id(owner): owner for trace in traces for owner in owners_of_captures(trace)}
+        self._root._resources = [o for o in owners.values() if not isinstance(o, tf.Variable)]
 
         serve = self._root.serve = main.function(tables)
-        self._signatures = {
-            "serve": serve,
-            "serving_default": serve,
-            "predict": main.by_name(serve),
-        }
+        self._signatures = {"serve": serve, "serving_default": serve}
+        self._signatures["predict"] = main.by_name(serve)
         for name, endpoint in others.items():
             setattr(self._root, name, function := endpoint.function(tables))
             self._signatures[name] = endpoint.by_name(function)
 
-    def add_update(self, function: Any, history: tf.Variable) -> None:
-        self._signatures["update"], self._root._history = function, history
+    def add_update(self, export: int) -> None:
+        """Adds the signature that applies the change files of the export with this id."""
+        holders = enumerate(shipping.holders_of(self._model).values())
+        weights = {at: holder.value for at, holder in holders if not isinstance(holder, Span)}
+        function, self._root._history = update.endpoint(export, self._tables.arrays, weights)
+        self._signatures["update"] = function
 
-    def check_variables(self, updatable: bool) -> None:
-        """Refuses a variable that the endpoints read directly, if that would spoil the export."""
-        served = {id(own) for array in self._tables.arrays for own in array.variables}
-        for source in [*sources_of(self._model), *self._tables.sources]:
+    def check_variables(self) -> None:
+        """Refuses a NaN, and a variable whose direct use by an endpoint would spoil the export."""
+        tables = self._tables
+        served = {id(variable) for array in tables.arrays for variable in array.variables}
+        sources = {source.span: source for source in sources_of(self._model)} | tables.sources
+        for source in sources.values():
             for shard in source.stack.shards:
                 if id(shard.variable) not in self._used.keys() - served:
                     continue
                 shard.check_exportable()
-                if updatable or self._tables.encoding_of(source) != shard.dtype:
+                if tables.updatable or tables.dtype_of(source) != shard.dtype:
                     raise ValueError(
                         f"The model reads the variable of '{source.name}' directly, so that table "
                         "can have no other `table_dtype` and cannot be updated. Call the layer "
                         "instead, with `reverse=True` for tied weights."
                     )
-        known = {id(part) for own in self._model.variables for part in _parts_of(own.value)}
-        for variable in self._used.values() if updatable else []:
+        known = {id(part) for weight in self._model.variables for part in _parts_of(weight.value)}
+        for variable in self._used.values() if tables.updatable else []:
             if variable.trainable and id(variable) not in known:
                 raise shipping.outside_the_model(variable.name.split(":")[0])
+        self._refuse_nans(sources.values(), served | self._used.keys())
 
-    def refuse_nans(self) -> None:
+    def _refuse_nans(self, sources: Iterable[Source], saved: set[int]) -> None:
         """Checks the variables that are saved as they are. Copied rows were checked on the way."""
-        served = {id(variable) for array in self._tables.arrays for variable in array.variables}
-        saved, checked = served | self._used.keys(), set()
-        sources = [*self._tables.sources, *sources_of(self._model)]
-        for source in {(s.stack, s.table): s for s in sources}.values():
+        checked = set()
+        for source in sources:
             shards = {id(shard.variable) for shard in source.stack.shards}
             checked |= shards
             for ids in pieces(*source.span.shape) if shards & saved else []:
@@ -90,42 +91,37 @@ class Archive:
                 nans.refuse(name, value, None, NOTHING_WRITTEN)
 
     def write(self, directory: str, options: tf.saved_model.SaveOptions) -> None:
+        """Saves the model, which traces each endpoint again. Refuses ops that a server lacks."""
         variables = self._variables()
         listed = {id(part) for variable, _ in variables for part in _parts_of(variable)}
-        self._root._others = [own for key, own in self._used.items() if key not in listed]
+        self._root._others = [v for key, v in self._used.items() if key not in listed]
         self._root.variables = [variable for variable, _ in variables]
         self._root.trainable_variables = [variable for variable, trains in variables if trains]
-        self._root.non_trainable_variables = [own for own, trains in variables if not trains]
+        self._root.non_trainable_variables = [v for v, trains in variables if not trains]
         tf.saved_model.save(self._root, directory, self._signatures, options)
-        _check_ops(directory)
+        ops = {node.op for node in draft.nodes_in(directory)}
+        if found := sorted(op for op in ops if op.startswith(_UNSERVABLE)):
+            raise ValueError(
+                f"The export would hold the ops {found}, which a server cannot run, so it was not "
+                "written. They come from a concrete function that was traced before the export, or "
+                "from a call of `tf_sparse.deduplicate`."
+            )
 
     def _variables(self) -> list[tuple[tf.Variable, bool]]:
-        """Returns each with whether it is trainable, in the model's order."""
-        arrays, trainable = self._tables.arrays, set(map(id, self._model.trainable_variables))
-        found = []
+        """Returns the variables to list, in the model's order, each with whether it trains."""
+        trainable, found = set(map(id, self._model.trainable_variables)), []
+        served: dict[int, list[tf.Variable]] = defaultdict(list)  # by their stack's first shard
+        for array in self._tables.arrays:
+            stack = self._tables.sources[next(iter(array.starts))].stack
+            served[id(stack.shards[0])] += array.variables
         for variable in self._model.variables:
             if not isinstance(variable, Shard):
                 found.append((variable.value, id(variable) in trainable))
-                continue
-            own = [array for array in arrays if array.sources[0].stack.shards[0] is variable]
-            arrays = [array for array in arrays if array not in own]
-            found += [(v, v.trainable and variable.trainable) for a in own for v in a.variables]
-        return found + [(v, v.trainable) for array in arrays for v in array.variables]
+            found += [(v, v.trainable and variable.trainable) for v in served.pop(id(variable), [])]
+        return found + [(v, v.trainable) for outside in served.values() for v in outside]
 
 
 def _parts_of(variable: tf.Variable) -> list[tf.Variable]:
-    """A function may refer to a strategy's variable, or to what that wraps."""
+    """Returns a variable and those that a strategy wraps in it. A trace may refer to any."""
     copies = variable.values if isinstance(variable, tf.distribute.DistributedValues) else ()
     return [variable, *copies, *([variable.get()] if hasattr(variable, "get") else [])]
-
-
-def _check_ops(directory: str) -> None:
-    (meta_graph,) = draft.graphs_in(directory)
-    graph = meta_graph.graph_def
-    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
-    if found := sorted({node.op for node in nodes if node.op.startswith(_UNSERVABLE)}):
-        raise ValueError(
-            f"The export would hold the ops {found}, which a server cannot run, so it was not "
-            "written. They come from a concrete function that was traced before the export, or "
-            "from a call of `tf_sparse.deduplicate`."
-        )

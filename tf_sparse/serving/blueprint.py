@@ -1,4 +1,4 @@
-"""Describes all that decides a model's answers, except for the values of its weights.
+"""Describes all that decides a model's answers but its weights' values, and refuses a change.
 
 Each layer gets a hash of each of its options. Layers are numbered in the order in which a walk
 from the outputs meets them, and weights by their positions in the shipment, so names that Keras
@@ -12,6 +12,7 @@ import json
 import re
 import sys
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -22,12 +23,15 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.compat.keras import wiring
-from tf_sparse.compat.keras.models import child_layers, vocabulary_of
+from tf_sparse.compat.keras.models import all_layers, child_layers, vocabulary_of
 from tf_sparse.layers.base import TableLayer, tables_of
 from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.layers.feature import Feature, options_for
+from tf_sparse.saving import encoders
+from tf_sparse.saving.manifest import Shipment
 from tf_sparse.saving.names import given_name
 from tf_sparse.saving.shipments import Identity, identity_of
+from tf_sparse.serving.sources import sources_of
 from tf_sparse.serving.user_code import UserCode, function_of, is_users
 from tf_sparse.tables.shard import Shard
 
@@ -48,7 +52,50 @@ def describe(model: keras.Model, weights: Sequence[Identity]) -> list[str]:
     return [json.dumps(walk.entry(layer)) for layer in walk.layers]  # which grow meanwhile
 
 
-def changes(old: Sequence[str], new: Sequence[str]) -> dict[str, list[str]]:
+def constant_hashes(model: keras.Model) -> list[list[str]]:
+    """Returns the name of each table and each layer with a vocabulary or statistics, and a hash."""
+    found: list[tuple[str, object]] = [
+        (encoder.name, (encoder.settings, encoder.vocabulary_hash))
+        for encoder in encoders.fingerprints(model)
+    ]
+    for layer in all_layers(model):
+        if isinstance(layer, keras.layers.Normalization) and layer.built:
+            statistics = [np.asarray(part).tolist() for part in (layer.mean, layer.variance)]
+            found.append((layer.name, statistics))
+    for source in sources_of(model):
+        table = source.tables.options[source.table]
+        found.append((source.name, (table.combiner, table.mask_zero, table.out_of_range)))
+    return [[name, _hash(repr(value).encode(), digits=16)] for name, value in found]
+
+
+def check_unchanged(shipment: Shipment, layers: Sequence[str], model: keras.Model) -> None:
+    """Raises if the model, which `layers` describe, is not the one that was exported.
+
+    A shipment that an older version began has only `constant_hashes`, until its next change file.
+    """
+    options = _changed_options(shipment.layers, layers)
+    if names := list(options) or _changed_constants(shipment.constants, model):
+        details = "".join(f" In '{name}': {', '.join(keys)}." for name, keys in options.items())
+        raise ValueError(
+            f"The vocabulary, statistics or options of {names} have changed since the export."
+            f"{details} A change file holds only weights. Call tf_sparse.export again."
+        )
+
+
+def _changed_constants(exported: Sequence[Sequence[str]], model: keras.Model) -> list[str]:
+    """Returns the names whose hashes have changed. Only a name that the user gave is matched."""
+    current = constant_hashes(model)
+    made_up = {layer.name for layer in all_layers(model) if not given_name(layer)}
+    given = {name for name, _ in current if made_up.isdisjoint(name.split("/"))}
+    gone = Counter(digest for _, digest in exported) - Counter(digest for _, digest in current)
+    return [
+        name
+        for name, digest in exported
+        if [name, digest] not in current and (digest in gone or name in given)
+    ]
+
+
+def _changed_options(old: Sequence[str], new: Sequence[str]) -> dict[str, list[str]]:
     """Returns the options that differ between two descriptions, by their layers' names.
 
     An option that only one has does not count, since another version of Keras may have added it.
@@ -66,6 +113,8 @@ def changes(old: Sequence[str], new: Sequence[str]) -> dict[str, list[str]]:
 
 
 class _Walk:
+    """Describes layers one by one, and appends to `layers` each new one that they refer to."""
+
     def __init__(self, model: keras.Model, weights: Sequence[Identity]) -> None:
         self.layers: list[keras.Operation] = [model]
         self._numbers = {id(model): 0}
@@ -78,6 +127,7 @@ class _Walk:
         return self._numbers[id(layer)]
 
     def entry(self, layer: keras.Operation) -> dict[str, str]:
+        """Returns a layer's name, its stock class, and the hash of each of its options."""
         code = UserCode(layer)
         plain = partial(self._plain, code=code)
         stock = next(kind for kind in type(layer).__mro__ if not is_users(kind))
@@ -99,6 +149,7 @@ class _Walk:
         return {**hashes, "name": layer.name, "kind": stock.__name__}
 
     def _contents(self, layer: keras.Layer) -> dict[str, object]:
+        """Returns the numbers of a layer's children and weights, and its compute dtype."""
         children = [c for c in child_layers(layer) if not isinstance(c, keras.layers.InputLayer)]
         if isinstance(layer, keras.Sequential):
             numbers = list(map(self._number_of, layer.layers))
@@ -110,6 +161,7 @@ class _Walk:
         return {"layers": numbers, "weights": positions, "dtype": layer.compute_dtype}
 
     def _table_options(self, layer: TableLayer) -> Iterator[tuple[str, object]]:
+        """Yields for each feature which table it reads, and the options that shape its output."""
         tables = tables_of(layer)
         features = [[name, name] for name in tables.options]
         is_collection = isinstance(layer, DistEmbeddingCollection)
@@ -200,22 +252,22 @@ def _stock_options(layer: keras.Operation, stock: type) -> Iterator[tuple[str, o
 
 
 def _keys_in_use(mapping: Mapping[Any, Any], words: Collection[str]) -> list[Any]:
-    """Of a dict of settings, only those count that the code asks for by name."""
+    """Returns the keys that the code mentions, or all of them if it mentions none."""
     return sorted([key for key in mapping if key in words] or mapping, key=repr)
 
 
 def _input_name(path: Sequence[object], tensor: keras.KerasTensor) -> object:
-    """An input goes by its key in a dict, by a name that the user gave, or else by its place."""
+    """Returns an input's key in a dict, or the name that the user gave it, or else its place."""
     has_key = any(isinstance(step, str) for step in path)
     is_made_up = re.match(r"input_layer(_\d+)?$|keras_tensor", tensor.name)
     return path if has_key or is_made_up else tensor.name
 
 
 def _hash_of_pairs(keys: tf.Tensor, values: tf.Tensor) -> int:
-    """It is a sum, because a hash table gives its entries in any order."""
+    """Returns the sum of the pairs' hashes, because a hash table gives them in any order."""
     pairs = tf.concat([tf.fingerprint(keys), tf.fingerprint(values)], 1)
     return int(tf.fingerprint(pairs).numpy().view("<u8").sum())
 
 
-def _hash(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:12]
+def _hash(content: bytes, digits: int = 12) -> str:
+    return hashlib.sha256(content).hexdigest()[:digits]

@@ -4,8 +4,7 @@ export, number     which export it is for, and its place among that export's fil
 previous           the checksum of the file before, or 0
 checksum           that of all the other arrays
 tableN_rows        encoded rows of the Nth served array: all of them, unless it has
-tableN_ids         their row numbers, or for a dynamic table their keys in ascending order
-tableN_dropped     the keys that a dynamic table no longer holds
+tableN_ids         where those rows belong. The array's `change_specs` may name more entries
 weightN            the Nth weight of the model, if it is not a table
 """
 
@@ -13,7 +12,7 @@ import contextlib
 import io
 import os
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -38,11 +37,12 @@ def weight_entry(position: int) -> str:
 
 
 def stored_dtype(dtype: tf.DType) -> tf.DType:
-    """NumPy's files have no bfloat16."""
+    """Returns the dtype that a weight has in a file. NumPy's files have no bfloat16."""
     return tf.int16 if dtype == tf.bfloat16 else dtype
 
 
 def checksum(entries: Mapping[str, tf.Tensor | np.ndarray]) -> tf.Tensor:
+    """Returns the hash of all entries but the checksum, in stock ops."""
     hashes = [
         tf.fingerprint(tf.reshape(entries[name], [1, -1]))
         for name in sorted(entries)
@@ -51,28 +51,8 @@ def checksum(entries: Mapping[str, tf.Tensor | np.ndarray]) -> tf.Tensor:
     return tf.bitcast(tf.fingerprint(tf.concat(hashes, 1)), tf.int64)[0]
 
 
-def check_size(sizes: Sequence[tuple[str, int]], are_changes: bool) -> None:
-    """Raises unless the tables and weights of these names and sizes fit into one file.
-
-    `are_changes` says whether the changed rows of tracked tables are among them.
-    """
-    if (total := sum(size for _, size in sizes)) <= MOST_BYTES:
-        return
-    name, largest = max(sizes, key=lambda pair: pair[1])
-    remedy = (
-        "Call tf_sparse.export again, and from then on `export_changes` more often."
-        if are_changes
-        else "Each file holds all of every weight that is not tracked. Give large tables "
-        "track_changes=True or a smaller `table_dtype`, and call tf_sparse.export again."
-    )
-    raise ValueError(
-        f"A change file would have {total / 2**30:.2f} GiB, of which {largest / 2**30:.2f} are for "
-        f"'{name}', and a server takes less than 2 GiB in one request. {remedy}"
-    )
-
-
 def header_of(path: str) -> dict[str, int] | None:
-    """Returns that of the change file at a path, or None if there is no file or another kind."""
+    """Returns the header of the change file at a path, or None if no change file is there."""
     if not gfile.exists(path):
         return None
     with gfile.GFile(path, "rb") as file:
@@ -88,7 +68,7 @@ def header_of(path: str) -> dict[str, int] | None:
 def check_free_to_write(path: str, shipment: Shipment) -> None:
     """Raises unless the shipment's next file may replace whatever is at the path.
 
-    It may replace a file of a series that its export has ended, and the last file of its own
+    A file may replace one of a series that its export has ended, and the last one of the same
     series if that has the same number: a job that died had not yet recorded it.
     """
     if gfile.isdir(path):
@@ -130,7 +110,7 @@ def _later_file(path: str, header: Mapping[str, int]) -> str | None:
 
 
 class _Stream(io.RawIOBase):
-    """A GFile claims that it can seek while it writes, and `zipfile` would try to."""
+    """Writes to a GFile, and hides its false claim that it can seek, which `zipfile` believes."""
 
     def __init__(self, file: tf.io.gfile.GFile) -> None:
         self._file = file
@@ -142,7 +122,7 @@ class _Stream(io.RawIOBase):
 
 @contextlib.contextmanager
 def drafted(path: str, entries: Mapping[str, Any]) -> Iterator[str]:
-    """Writes the file beside its path, and yields where. It is deleted unless it is moved."""
+    """Writes a draft beside the path, and yields its name. Deletes it unless the block moves it."""
     folder, name = os.path.split(path)
     draft = gfile.join(folder, f".{name}.tf_sparse-draft")
     gfile.makedirs(folder or ".")

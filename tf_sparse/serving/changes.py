@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import os
 import threading
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import keras
@@ -14,20 +13,16 @@ import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.ops.host import HOST
-from tf_sparse.saving import files, history, nans, shipments
+from tf_sparse.saving import files, nans, shipments
 from tf_sparse.saving.contents import Holder, check_built, storages_of, transport_of
-from tf_sparse.saving.manifest import ShippedArray
-from tf_sparse.saving.optimizers import StepWatch
 from tf_sparse.saving.shipments import Record, identity_of
-from tf_sparse.serving import change_file, encodings, shipping
-from tf_sparse.serving.sources import Source
-from tf_sparse.serving.tables import sources_of
-from tf_sparse.tables import fingerprints, turns
-from tf_sparse.tables.keyed.span import KeyedSpan
+from tf_sparse.serving import change_file, shipping
+from tf_sparse.serving.sources import Source, begin_reading, sources_of
+from tf_sparse.tables import encodings, turns
 from tf_sparse.tables.span import Span
 
 _NOT_WRITTEN = "No change file was written."
-# Models with tables take turns by those.
+# The lock for models that have no tables by which to take turns.
 _WITHOUT_TABLES = threading.RLock()
 
 
@@ -35,7 +30,7 @@ def export_changes(model: keras.Model, path: str | os.PathLike[str]) -> int:
     """Writes one `.npz` file that brings a running server of the model up to date.
 
     The server needs only `loaded.signatures["update"](**np.load(path))`. The file holds the changed
-    rows of tracked tables, the keys that dynamic tables have dropped, and all other weights whole.
+    rows of tracked tables, the ids that they have dropped, and all other weights whole.
     Every worker must call this, and the chief writes. If it fails, the next file has these changes.
 
     Call `save_checkpoint` afterwards: that is how a later process knows what has been shipped.
@@ -53,13 +48,12 @@ def export_changes(model: keras.Model, path: str | os.PathLike[str]) -> int:
             would be too large for a server. Nothing is written then.
     """
     check_built(model)
-    path, transport, arrays = os.fspath(path), transport_of(model), storages_of(model)
+    path, transport, storages = os.fspath(path), transport_of(model), storages_of(model)
     processes = transport.topology.processes
-    with contextlib.nullcontext() if arrays else _WITHOUT_TABLES, transport.between_steps(arrays):
+    lock = contextlib.nullcontext() if storages else _WITHOUT_TABLES
+    with lock, transport.between_steps(storages):
         with processes.together():
-            turns.require_whole(arrays, "shipped")
-            history.require_loaded_whole(model.variables, "shipped")
-            watch = StepWatch(model, [])
+            watch = begin_reading(model, storages, "shipped")
             old, holders = shipping.resume(model, processes.is_chief)
             if processes.is_chief:
                 change_file.check_free_to_write(path, old.shipment)
@@ -84,7 +78,7 @@ def export_changes(model: keras.Model, path: str | os.PathLike[str]) -> int:
 
 
 def _publish(path: str, entries: Mapping[str, np.ndarray], record: Record) -> None:
-    """Puts the file in place, all at once, and keeps its record. It does both or neither."""
+    """Puts the file in place, all at once, and keeps its record: both happen, or neither."""
     with change_file.drafted(path, entries) as draft, turns.uninterrupted():
         try:
             tf.io.gfile.rename(draft, path, overwrite=True)
@@ -105,40 +99,30 @@ class _Changed(NamedTuple):
     """What a file holds of one table. Only the chief knows that of a tracked one."""
 
     source: Source
-    ids: range | np.ndarray
-    dropped: np.ndarray | None = None
+    encoding: encodings.Encoding
+    ids: range | np.ndarray  # of the rows to ship
+    listed: dict[str, np.ndarray]  # the entries besides the rows, if the table is tracked
 
-    def size(self, encoding: encodings.Encoding) -> int:
-        keys = (part.nbytes for part in (self.ids, self.dropped) if isinstance(part, np.ndarray))
-        return len(self.ids) * encoding.row_bytes + sum(keys)
+    @property
+    def size(self) -> int:
+        return len(self.ids) * self.encoding.row_bytes + sum(a.nbytes for a in self.listed.values())
 
 
 def _entries(
     model: keras.Model, holders: Sequence[Holder], old: Record, new: Record, processes: Processes
 ) -> dict[str, np.ndarray]:
-    """Returns all but the header, and gives the `new` record its tables' fingerprints."""
-    sources = {identity_of(source.span): source for source in sources_of(model)}
-    arrays = [
-        (array, [_changed(sources[old.weights[at]], at, array, old, new) for at in array.tables])
-        for array in old.shipment.arrays
-    ]
+    """Returns all entries but the header, and gives the `new` record its tables' fingerprints."""
+    arrays = list(_changed_tables(model, old, new))
     # Reading a variable that is summed across workers on reading needs them all.
-    weights = {
-        position: np.asarray(holder.numpy())
-        for position, holder in enumerate(holders)
-        if not isinstance(holder, Span)
-    }
+    weights = {at: np.asarray(h.numpy()) for at, h in enumerate(holders) if not isinstance(h, Span)}
     with processes.together():
-        sizes = {False: shipping.weight_bytes(holders), True: []}
-        for array, tables in arrays:
-            encoding = _encoding_of(array, tables)
-            sizes[array.tracked] += [(table.source.name, table.size(encoding)) for table in tables]
-        change_file.check_size(sizes[False], are_changes=False)
-        change_file.check_size(sizes[False] + sizes[True], are_changes=True)
-
+        sizes = [(t.source.name, t.size, bool(t.listed)) for tables in arrays for t in tables]
+        shipping.check_size(holders, sizes)
     entries = {}
-    for index, (array, tables) in enumerate(arrays):
-        for field, values in _table_entries(array, tables).items():
+    for index, tables in enumerate(arrays):
+        entries[change_file.table_entry(index, "rows")] = _rows(tables)
+        for field in tables[0].listed:
+            values = np.concatenate([table.listed[field] for table in tables])
             entries[change_file.table_entry(index, field)] = values
     with processes.together():
         for position, values in weights.items():
@@ -148,42 +132,35 @@ def _entries(
     return entries
 
 
-def _changed(
-    source: Source, position: int, array: ShippedArray, old: Record, new: Record
-) -> _Changed:
-    if not array.tracked:
-        return _Changed(source, range(source.span.shape[0]))
-    now = new.fingerprints[position] = source.fingerprints()
-    then = old.fingerprints[position] if source.stack.topology.processes.is_chief else now
-    if isinstance(source.span, KeyedSpan):
-        return _Changed(source, *fingerprints.changed_keys(then, now))
-    return _Changed(source, fingerprints.changed_ids(then, now))
+def _changed_tables(model: keras.Model, old: Record, new: Record) -> Iterator[list[_Changed]]:
+    """Yields what to ship of each served array's tables, and puts their fingerprints in `new`."""
+    by_identity = {identity_of(source.span): source for source in sources_of(model)}
+    for shipped in old.shipment.arrays:
+        sources = [by_identity[old.weights[position]] for position in shipped.tables]
+        encoding = encodings.named(shipped.encoding, sources[0].span.shape[1], updatable=True)
+        array, tables = sources[0].span.served_array(encoding, shipped.tracked), []
+        array.lay_out(source.span for source in sources)
+        for position, source in zip(shipped.tables, sources, strict=True):
+            span, processes = source.span, source.tables.processes
+            if shipped.tracked:
+                now = new.fingerprints[position] = array.fingerprints(span, processes)
+                then = old.fingerprints[position] if processes.is_chief else now
+                tables.append(_Changed(source, encoding, *array.changes(span, then, now)))
+            else:
+                tables.append(_Changed(source, encoding, range(span.shape[0]), {}))
+        yield tables
 
 
-def _encoding_of(array: ShippedArray, tables: Sequence[_Changed]) -> encodings.Encoding:
-    return encodings.named(array.encoding, tables[0].source.span.shape[1], updatable=True)
-
-
-def _table_entries(array: ShippedArray, tables: Sequence[_Changed]) -> dict[str, np.ndarray]:
-    """Returns those of one served array. Only the chief gets any rows."""
-    encoding, is_chief = (
-        _encoding_of(array, tables),
-        tables[0].source.stack.topology.processes.is_chief,
-    )
-    (part,) = encoding.parts
+def _rows(tables: Sequence[_Changed]) -> np.ndarray:
+    """Returns the encoded rows to ship of one served array. Only the chief gets any."""
+    (part,), is_chief = tables[0].encoding.parts, tables[0].source.tables.processes.is_chief
     count = sum(len(table.ids) for table in tables) if is_chief else 0
     rows = rest = np.empty([count, *part.shape], part.dtype.as_numpy_dtype)
 
-    def write(target: np.ndarray, places: range, parts: list[np.ndarray]) -> None:
-        (target[places.start : places.stop],) = parts
+    def write(places: range, parts: list[np.ndarray]) -> None:
+        (rest[places.start : places.stop],) = parts
 
-    entries, numbers, start = {"rows": rows}, [], 0
-    for source, ids, dropped in tables:
-        source.read(ids, encoding, partial(write, rest), _NOT_WRITTEN)
+    for source, encoding, ids, _ in tables:
+        source.read(ids, encoding, write, _NOT_WRITTEN)
         rest = rest[len(ids) :]
-        if isinstance(ids, np.ndarray):
-            numbers.append(start + ids)
-        if dropped is not None:
-            entries["dropped"] = dropped
-        start += source.span.shape[0]
-    return entries | ({"ids": np.concatenate(numbers)} if array.tracked else {})
+    return rows

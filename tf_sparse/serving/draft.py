@@ -17,18 +17,17 @@ import json
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import tensorflow as tf
-from google.protobuf.message import DecodeError
-from tensorflow.core.protobuf import saved_model_pb2
 
+from tf_sparse.compat.tf.saved_models import parse_graphs
 from tf_sparse.saving import files
 from tf_sparse.tables import turns
 
 GRAPH_FILE = "saved_model.pb"
-_FIXED_NAMES = re.compile(
+_STANDARD_NAMES = re.compile(
     r"saved_model\.pb|fingerprint\.pb|variables/variables\.(index|data-\d+-of-\d+)"
 )
 _WORK = ".tf_sparse-draft"
@@ -38,8 +37,8 @@ _one_at_a_time = threading.RLock()
 gfile = tf.io.gfile
 
 
-def checked_directory(directory: str | os.PathLike[str]) -> str:
-    """Returns a local path as a plain one. Refuses a path from which no model could be loaded."""
+def checked_directory(directory: str | os.PathLike[str], is_chief: bool) -> str:
+    """Returns the path without `file://`. Refuses one where no loadable model could be written."""
     path = os.fsdecode(directory).removeprefix("file://")
     if not path:
         raise ValueError("`directory` must not be empty.")
@@ -49,12 +48,9 @@ def checked_directory(directory: str | os.PathLike[str]) -> str:
             f"TensorFlow could not load a model from {path}, because it takes the path for a "
             "pattern. Choose one without the characters [ and \\."
         )
+    if is_chief and gfile.exists(path) and not gfile.isdir(path):
+        raise NotADirectoryError(f"{path} is a file, so a SavedModel cannot go there.")
     return path
-
-
-def check_is_no_file(directory: str) -> None:
-    if gfile.exists(directory) and not gfile.isdir(directory):
-        raise NotADirectoryError(f"{directory} is a file, so a SavedModel cannot go there.")
 
 
 def publish(directory: str, write: Callable[[str], None], on_arrival: Callable[[], None]) -> None:
@@ -95,6 +91,7 @@ class _Draft:
         )
 
     def fill(self, write: Callable[[str], None]) -> None:
+        """Has `write` make the model in the work folder, and flushes it to the disk."""
         gfile.makedirs(self._new)
         write(self._new)
         names = _files_in(self._new)
@@ -104,6 +101,7 @@ class _Draft:
         return not gfile.exists(gfile.join(self._new, GRAPH_FILE))
 
     def move_in(self) -> None:
+        """Moves the model to its folder: by one rename if it can, or else file by file."""
         if os.path.isdir(self._new) and not gfile.exists(self._directory):  # so it is local
             os.rename(self._new, self._directory)
         else:
@@ -131,6 +129,7 @@ class _Draft:
             gfile.rmtree(self._work)
 
     def _undo(self) -> None:
+        """Moves the new files out of the model's folder, and the old ones back in."""
         names = []
         with contextlib.suppress(json.JSONDecodeError):  # if it is cut short, nothing has moved
             names = json.loads(_content(self._journal))
@@ -154,23 +153,30 @@ def _replaced_files(directory: str, new: str, names: list[str]) -> set[str]:
                 f"The export would overwrite {path}, which is not part of a SavedModel there. "
                 "Export to another folder, or move that file away."
             )
-    return in_the_way | {name for name in older if _FIXED_NAMES.fullmatch(name)}
+    return in_the_way | {name for name in older if _STANDARD_NAMES.fullmatch(name)}
 
 
 def _files_of_model(directory: str) -> set[str]:
     """Returns the files of the SavedModel in a folder, and none if it has no such model."""
-    try:
-        graphs = graphs_in(directory)
-    except (tf.errors.NotFoundError, DecodeError):
+    if (graphs := _graphs_in(directory)) is None:
         return set()
     variables = (f"variables/{name}" for name in files.listing(gfile.join(directory, "variables")))
-    fixed = filter(_FIXED_NAMES.fullmatch, [*files.listing(directory), *variables])
-    return {*fixed, *(f"assets/{a.filename}" for graph in graphs for a in graph.asset_file_def)}
+    found = filter(_STANDARD_NAMES.fullmatch, [*files.listing(directory), *variables])
+    return {*found, *(f"assets/{a.filename}" for graph in graphs for a in graph.asset_file_def)}
 
 
-def graphs_in(directory: str) -> list[tf.compat.v1.MetaGraphDef]:
-    content = _content(gfile.join(directory, GRAPH_FILE))
-    return list(saved_model_pb2.SavedModel.FromString(content).meta_graphs)
+def _graphs_in(directory: str) -> list[tf.compat.v1.MetaGraphDef] | None:
+    """Returns the graphs of the SavedModel in a folder, or None if it has no such model."""
+    path = gfile.join(directory, GRAPH_FILE)
+    return parse_graphs(_content(path)) if gfile.exists(path) else None
+
+
+def nodes_in(directory: str) -> Iterator[tf.compat.v1.NodeDef]:
+    """Yields the ops of the SavedModel in a folder, with those of its functions."""
+    for graph in _graphs_in(directory) or []:
+        yield from graph.graph_def.node
+        for function in graph.graph_def.library.function:
+            yield from function.node_def
 
 
 def _content(path: str) -> bytes:
@@ -187,7 +193,7 @@ def _existing(folder: str, names: Iterable[str]) -> list[str]:
 
 
 def _files_in(folder: str) -> list[str]:
-    """Returns their paths from the folder on."""
+    """Returns the relative paths of the files in a folder, at any depth."""
     found = []
     for name in files.listing(folder):
         path = gfile.join(folder, name)

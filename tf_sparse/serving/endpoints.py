@@ -19,6 +19,8 @@ _TAKEN = ("serve", "serving_default", "predict", "update", "signatures", "variab
 
 
 class Endpoint(NamedTuple):
+    """A function to export, with the specs and the names of its inputs."""
+
     call: Callable[..., Any]
     specs: Sequence[Any]  # a nest for each argument
     names: Sequence[str]  # one for each spec, in `tf.nest`'s order
@@ -104,18 +106,19 @@ def _in_plain_tensors(outputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_reserved(name: str) -> bool:
-    """TensorFlow makes a Python parameter of each input."""
+    """Whether no Python parameter may have the name. TensorFlow makes one of each input."""
     return keyword.iskeyword(name.lower()) or name.lower() == "self"
 
 
 def _as_word(name: str) -> str:
+    """Returns the nearest name that a Python parameter may have."""
     word = re.sub(r"\W", "_", name, flags=re.ASCII)
     word = word if word[:1].isalpha() else f"input_{word}"
     return f"{word}_" if _is_reserved(word) else word
 
 
 def _distinct_words(names: Sequence[str]) -> list[str]:
-    """A name that is a word already has the first claim to it."""
+    """Turns names into words that differ in more than case. A name that is one has first claim."""
     words, taken = list(map(_as_word, names)), set()
     for place in sorted(range(len(names)), key=lambda place: words[place] != names[place]):
         while words[place].lower() in taken:
@@ -125,7 +128,7 @@ def _distinct_words(names: Sequence[str]) -> list[str]:
 
 
 def _with_usable_name(spec: Any) -> Any:
-    """Changes only a name that TensorFlow would fail on: one that no op or parameter may have."""
+    """Returns the spec, renamed only if no op or parameter may have its name."""
     name = getattr(spec, "name", None)
     if name is None or (
         re.fullmatch(r"[A-Za-z0-9.][\w./\\>-]*", name, re.ASCII) and not _is_reserved(name)
@@ -135,6 +138,7 @@ def _with_usable_name(spec: Any) -> Any:
 
 
 def _suffixes(spec: tf.TypeSpec) -> list[str]:
+    """Returns what to append to a value's name for each of its plain tensors."""
     if isinstance(spec, tf.SparseTensorSpec):
         return ["_indices", "_values", "_dense_shape"]
     if not isinstance(spec, tf.RaggedTensorSpec) or not spec.ragged_rank:
@@ -144,10 +148,9 @@ def _suffixes(spec: tf.TypeSpec) -> list[str]:
     return ["_values", *(f"_row_splits{level}" for level in levels)]
 
 
-def _names(
-    specs: Sequence[Any], parameters: Sequence[str], inputs: Sequence[Any] = ()
-) -> list[str]:
-    """Prefers a dict's key, then the name of a spec or a `keras.Input`, then the parameter's."""
+def _names(specs: Sequence[Any], function: Any, inputs: Sequence[Any] = ()) -> list[str]:
+    """Names each input after its key in a dict, its spec, its `keras.Input` or its parameter."""
+    parameters = list(inspect.signature(function).parameters)
     found, names = keras.tree.flatten_with_path(list(specs)), []
     for index, ((position, *path), spec) in enumerate(found):
         given = getattr(spec, "name", None) or (len(inputs) == len(found) and inputs[index].name)
@@ -159,7 +162,8 @@ def _names(
     return tf.nest.flatten(keras.tree.pack_sequence_as(list(specs), names))
 
 
-def of_model(model: keras.Model, signature: Sequence[Any] | None) -> Endpoint:
+def model_endpoint(model: keras.Model, signature: Sequence[Any] | None) -> Endpoint:
+    """Returns the endpoint that calls the model, on the user's signature or the model's inputs."""
     inputs = symbolic_inputs(model)
     specs = signature or keras.tree.map_structure(_spec_of, [inputs])
     call = model.__call__
@@ -168,9 +172,7 @@ def of_model(model: keras.Model, signature: Sequence[Any] | None) -> Endpoint:
     else:  # Keras's own way, which would make every input dense
         specs = keras.tree.map_structure(as_tensor_spec, signature or export_signature(model))
     symbolic = [] if inputs is None else keras.tree.flatten(inputs)
-    return Endpoint(
-        call, specs, _names(specs, list(inspect.signature(model.call).parameters), symbolic)
-    )
+    return Endpoint(call, specs, _names(specs, model.call, symbolic))
 
 
 def _spec_of(tensor: keras.KerasTensor | None) -> tf.TypeSpec | None:
@@ -186,7 +188,8 @@ def _spec_of(tensor: keras.KerasTensor | None) -> tf.TypeSpec | None:
     return tf.TensorSpec(shape, tensor.dtype, tensor.name)
 
 
-def of_user(functions: Mapping[str, Any] | None) -> dict[str, Endpoint]:
+def user_endpoints(functions: Mapping[str, Any] | None) -> dict[str, Endpoint]:
+    """Checks the `endpoints` that a user gave to `export`, and returns them by name."""
     if not isinstance(functions, Mapping | None):
         raise TypeError(f"`endpoints` must be a dict of tf.functions. Received: {functions!r}")
     endpoints = {}
@@ -200,6 +203,5 @@ def of_user(functions: Mapping[str, Any] | None) -> dict[str, Endpoint]:
                 f"Endpoint '{name}' must be a tf.function that has an `input_signature`, and not "
                 f"a concrete function. Received: {function!r}"
             )
-        parameters = list(inspect.signature(function.python_function).parameters)
-        endpoints[name] = Endpoint(function, specs, _names(specs, parameters))
+        endpoints[name] = Endpoint(function, specs, _names(specs, function.python_function))
     return endpoints

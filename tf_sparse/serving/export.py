@@ -8,16 +8,12 @@ import keras
 
 from tf_sparse.saving import shipments
 from tf_sparse.saving.contents import check_built, storages_of, transport_of
-from tf_sparse.saving.history import require_loaded_whole
-from tf_sparse.saving.optimizers import StepWatch, known_to
 from tf_sparse.serving import draft, shipping, update
-from tf_sparse.serving import endpoints as endpoint_rules
 from tf_sparse.serving.archive import Archive
+from tf_sparse.serving.endpoints import model_endpoint, user_endpoints
 from tf_sparse.serving.report import ExportReport
-from tf_sparse.serving.sources import NOTHING_WRITTEN
-from tf_sparse.serving.tables import ServedTables, TableDtype, sources_of
-from tf_sparse.tables import turns
-from tf_sparse.tables.span import Span
+from tf_sparse.serving.sources import NOTHING_WRITTEN, begin_reading, sources_of
+from tf_sparse.serving.tables import ServedTables, TableDtype
 
 
 def export(
@@ -58,65 +54,41 @@ def export(
     processes = transport.topology.processes
     with transport.between_steps(storages_of(model)):
         with processes.together():
-            directory = draft.checked_directory(directory)
-            if processes.is_chief:
-                draft.check_is_no_file(directory)
+            directory = draft.checked_directory(directory, processes.is_chief)
             tables = ServedTables(table_dtype, updatable)
-            main = endpoint_rules.of_model(model, input_signature)
-            others = endpoint_rules.of_user(endpoints)
+            main, others = model_endpoint(model, input_signature), user_endpoints(endpoints)
         archive = Archive(model, main, others, tables)  # which may build layers, with other workers
     # An endpoint may also use tables that are not in the model. Waiting for those within the
     # first turn could deadlock with another export.
-    arrays = [*storages_of(model), *(source.stack.storage for source in tables.sources)]
-    with transport.between_steps(arrays):
+    storages = [*storages_of(model), *(span.storage for span in tables.sources)]
+    with transport.between_steps(storages):
         with processes.together():
-            turns.require_whole(arrays, "exported")
-            require_loaded_whole(model.variables, "exported")
-            watch = StepWatch(model, known_to(model))
+            watch = begin_reading(model, storages, "exported")
             tables.check_names(sources_of(model))
             if updatable:
-                shipping.check_can_begin(model, tables.arrays)
+                shipping.check_can_begin(model, tables)
+
+        def write(folder: str) -> None:
+            archive.write(folder, transport.topology.save_options())
+            watch.check("exported", NOTHING_WRITTEN)
+
+        def keep_record() -> None:
+            if record:
+                shipments.keep(record)
+
         try:
-            reports = [report for array in tables.arrays for report in array.fill()]
-            _write(model, archive, tables, directory, updatable, watch)
+            reports = tables.fill()
+            record = shipping.begin(model, tables, processes) if updatable else None
+            with processes.together():
+                if processes.is_chief:
+                    archive.check_variables()
+                    if record:
+                        record = shipments.ending(record, update.exports_in(directory))
+                        archive.add_update(record.shipment.export)
+                    draft.publish(directory, write, on_arrival=keep_record)
+            if not processes.is_chief:
+                keep_record()
         finally:
             for array in tables.arrays:
                 array.release()
     return ExportReport(reports if processes.is_chief else [])
-
-
-def _write(
-    model: keras.Model,
-    archive: Archive,
-    tables: ServedTables,
-    directory: str,
-    updatable: bool,
-    watch: StepWatch,
-) -> None:
-    """Writes the filled tables. An updatable export begins a series of change files."""
-    transport = transport_of(model)
-    processes = transport.topology.processes
-    record = shipping.begin(model, tables.arrays, processes) if updatable else None
-
-    def write(folder: str) -> None:
-        archive.write(folder, transport.topology.save_options())
-        watch.check("exported", NOTHING_WRITTEN)
-
-    def keep_record() -> None:
-        if record:
-            shipments.keep(record)
-
-    with processes.together():
-        if processes.is_chief:
-            archive.check_variables(updatable)
-            archive.refuse_nans()
-            if record:
-                record = shipments.ending(record, update.exports_in(directory))
-                history = update.new_history()
-                holders = enumerate(shipping.holders_of(model).values())
-                weights = {at: w.value for at, w in holders if not isinstance(w, Span)}
-                function = update.endpoint(record.shipment.export, history, tables.arrays, weights)
-                archive.add_update(function, history)
-            draft.publish(directory, write, on_arrival=keep_record)
-    if not processes.is_chief:
-        keep_record()

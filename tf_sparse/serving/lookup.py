@@ -4,52 +4,69 @@ Features that are alike are laid end to end, and looked up as one. So the graph,
 it and the time to run it hardly grow with their number.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
 from tf_sparse.ops import checks
-from tf_sparse.ops.mode import BackEnd, Mode
 from tf_sparse.ops.rows import compute_dtype
-from tf_sparse.serving.arrays import ServedArray
 from tf_sparse.step.inputs import portable_bags
 from tf_sparse.step.inputs.features import BAD_SPLITS, FeatureInput, form_of, values_of
 from tf_sparse.step.inputs.portable_bags import run_numbers
-from tf_sparse.tables.fixed.storage import flatten
-from tf_sparse.tables.keyed.storage import KeyedStorage
+from tf_sparse.tables.pieces import piece_length
+from tf_sparse.tables.served import ServedArray
+from tf_sparse.tables.span import Span
 from tf_sparse.tables.storage import FlatIds
 
+# The blocks of `logits` are written out in the graph, because the converters are poor at loops.
+_MOST_BLOCKS = 64
 
-def look_up(features: Sequence[tuple[ServedArray, str, FeatureInput]]) -> list[tf.Tensor]:
-    """Takes each feature with its array and its table's name, and returns its bags' rows."""
-    groups: dict[Hashable, list[int]] = defaultdict(list)
-    for place, (array, _, feature) in enumerate(features):
+
+def look_up(arrays: Sequence[ServedArray], features: Sequence[FeatureInput]) -> list[tf.Tensor]:
+    """Returns a row for each bag of each feature, from the array at the feature's position."""
+    groups: dict[tuple[ServedArray, Hashable], list[int]] = defaultdict(list)
+    for place, (array, feature) in enumerate(zip(arrays, features, strict=True)):
         groups[array, _likeness(feature) or place].append(place)
     results: dict[int, tf.Tensor] = {}
-    for places in groups.values():
-        arrays, tables, own = zip(*(features[place] for place in places), strict=True)
-        joined = _Joined(own, [arrays[0].starts[table] for table in tables])
-        results |= dict(zip(places, joined.look_up(arrays[0]), strict=True))
+    for (array, _), places in groups.items():
+        joined = _Joined([features[place] for place in places])
+        results |= dict(zip(places, joined.look_up(array), strict=True))
     return [results[place] for place in range(len(features))]
+
+
+def logits(array: ServedArray, span: Span, hidden: tf.Tensor) -> tf.Tensor:
+    """Multiplies `hidden` by a table's transpose, for tied weights, in blocks of rows.
+
+    A product with the variable itself would copy the table for each request: TensorFlow copies on
+    every read once anything has gathered from a variable. Encoded rows need decoding in any case.
+    """
+    (count, width), first = span.shape, array.starts[span]
+    vectors = tf.reshape(hidden, [-1, width])
+    length = max(piece_length(width), math.ceil(count / _MOST_BLOCKS))
+    # From constant row numbers, TensorFlow would work out every block's in advance, and keep them.
+    zero = tf.minimum(tf.size(vectors, tf.int64), 0)
+    products: list[tf.Tensor] = []
+    for start in range(first, first + count, length):
+        with tf.control_dependencies(products[-1:]):  # so that one block is in memory at a time
+            rows = tf.range(zero + start, min(start + length, first + count))
+        block = tf.cast(array.read(rows), hidden.dtype)
+        products.append(tf.matmul(vectors, block, transpose_b=True))
+    result = tf.reshape(tf.concat(products, 1), tf.concat([tf.shape(hidden)[:-1], [count]], 0))
+    result.set_shape(hidden.shape[:-1].concatenate([count]))
+    return result
 
 
 def _likeness(feature: FeatureInput) -> Hashable:
     """Returns what features must share to be joined, or None for one that stays alone."""
-    ids, form = feature.ids, form_of(feature.ids)
+    ids, form, table = feature.ids, form_of(feature.ids), feature.table
     if feature.weights is not None or ids.dtype.is_floating or form == "sparse":
         return None
     if form == "dense" and not (ids.shape.rank and ids.shape[1:].is_fully_defined()):
         return None
     shape = tuple(ids.shape[1:]) if form == "dense" else ids.row_splits.dtype
-    return (
-        form,
-        shape,
-        ids.dtype,
-        feature.combiner,
-        feature.table.drops_zero,
-        feature.table.out_of_range,
-    )
+    return form, shape, ids.dtype, feature.combiner, table.drops_zero, table.out_of_range
 
 
 def _with_spare_bag(feature: FeatureInput, flat: FlatIds) -> tuple[FeatureInput, FlatIds]:
@@ -80,34 +97,39 @@ class _Runs:
 
 
 class _Joined:
-    def __init__(self, features: Sequence[FeatureInput], starts: Sequence[int]) -> None:
-        self._features, self._starts, self._feature = features, starts, features[0]
+    """Features that are alike, as one feature. A failed check still names the one at fault."""
+
+    def __init__(self, features: Sequence[FeatureInput]) -> None:
+        self._features, self._feature = features, features[0]
         self._has_gaps = False
         if len(features) == 1:
             self._conditions = portable_bags.layout_conditions(features[0])
             return
-        self._conditions = [condition for own in features for condition in own.conditions]
-        self._values = _Runs([values_of(own.ids) for own in features])
+        self._conditions = [condition for feature in features for condition in feature.conditions]
+        self._values = _Runs([values_of(feature.ids) for feature in features])
         ids, self._output_lengths = self._values.joined, self._values.lengths
         if form_of(self._feature.ids) == "ragged":
             ids = tf.RaggedTensor.from_row_splits(ids, self._joined_splits(), validate=False)
         self._feature = self._feature._replace(ids=ids)
 
     def _joined_splits(self) -> tf.Tensor:
-        """An empty bag comes between two features: [0, 2] and [0, 1, 3] give [0, 2, 2, 3, 5]."""
-        values, splits = self._values, _Runs([own.ids.row_splits for own in self._features])
-        own = tf.cast(splits.joined, tf.int64)
-        joined = own + tf.cast(tf.gather(values.starts, splits.owners), tf.int64)
+        """Returns the row splits of the joined ids, and adds the check of each feature's.
+
+        An empty bag comes between two features: [0, 2] and [0, 1, 3] give [0, 2, 2, 3, 5].
+        """
+        values, splits = self._values, _Runs([f.ids.row_splits for f in self._features])
+        given = tf.cast(splits.joined, tf.int64)
+        joined = given + tf.cast(tf.gather(values.starts, splits.owners), tf.int64)
         descents = tf.cast(joined < tf.concat([[0], joined[:-1]], 0), tf.int32)
-        padded = tf.concat([[-1], own, [-1]], 0)
+        padded = tf.concat([[-1], given, [-1]], 0)
         good = (splits.sizes > 0) & tf.equal(tf.gather(padded, splits.starts + 1), 0)
         good &= tf.equal(tf.gather(padded, splits.ends), tf.cast(values.sizes, tf.int64))
         good &= tf.math.unsorted_segment_sum(descents, splits.owners, len(self._features)) == 0
 
         def message() -> list[checks.Part]:
             bad = tf.argmin(good)
-            given = own[splits.starts[bad] : splits.ends[bad]]
-            return [self._prefix(bad), BAD_SPLITS, values.sizes[bad], ", but are ", given]
+            wrong = given[splits.starts[bad] : splits.ends[bad]]
+            return [self._prefix(bad), BAD_SPLITS, values.sizes[bad], ", but are ", wrong]
 
         self._conditions.append(checks.Check(tf.reduce_all(good), message))
         if self._feature.combiner is not None:
@@ -116,58 +138,57 @@ class _Joined:
         return joined
 
     def _prefix(self, feature: tf.Tensor) -> tf.Tensor:
-        return tf.gather([checks.prefix(own.name) for own in self._features], feature)
+        """Returns the start of a message about the feature at this position."""
+        return tf.gather([checks.prefix(f.name) for f in self._features], feature)
 
     def _for_each_id(self, numbers: Sequence[int]) -> int | tf.Tensor:
-        """Takes a number for each feature."""
+        """Repeats each feature's number for its ids, or returns the one that they all have."""
         if len(set(numbers)) == 1:
             return numbers[0]
         return tf.gather(tf.constant(numbers, tf.int64), self._values.owners)
 
-    def _rows(self, beyond: int) -> FlatIds:
-        """Returns the array's row for each id.
+    def _rows(self, array: ServedArray) -> FlatIds:
+        """Returns what the array's `read` takes for each id.
 
-        Converters drop the conditions. A bad id then asks for the row `beyond` the last, which
+        Converters drop the conditions. A bad id then asks for the row beyond the last, which
         their runtimes refuse, and never for a row of another table.
         """
-        feature, ids = self._feature, values_of(self._feature.ids)
-        counts = [own.table.size for own in self._features]
-        limits, rule = self._for_each_id(counts), feature.table.out_of_range
-        flat = flatten(ids, limits, feature.table, feature.name, Mode(BackEnd.EXPORT))
-        numbers, _, _, conditions = flat
-        inside = checks.in_range(numbers, limits)
+        table, ids = self._feature.table, values_of(self._feature.ids)
+        served_ids = self._feature.span.storage.served_ids
+        sizes = [feature.table.size for feature in self._features]
+        limits = self._for_each_id(sizes)
+        flat = served_ids(ids, limits, table, self._feature.name)
+        if not array.may_be_shared:
+            return flat
+        inside = checks.in_range(flat.ids, limits)
 
         def message() -> list[checks.Part]:
             # This also runs when another condition has failed, and there may be no id at all.
-            bad = tf.concat([self._values.owners, [0]], 0)[
-                tf.argmin(tf.concat([inside, [True]], 0))
-            ]
-            own = tf.reshape(ids, [-1])[self._values.starts[bad] : self._values.ends[bad]]
-            alone = flatten(
-                own, tf.constant(counts, tf.int64)[bad], feature.table, "", Mode(BackEnd.EXPORT)
-            )
+            owners = tf.concat([self._values.owners, [0]], 0)
+            bad = owners[tf.argmin(tf.concat([inside, [True]], 0))]
+            bad_ids = tf.reshape(ids, [-1])[self._values.starts[bad] : self._values.ends[bad]]
+            alone = served_ids(bad_ids, tf.constant(sizes, tf.int64)[bad], table, "")
             return [self._prefix(bad), *alone.conditions[0].message()]
 
-        if len(counts) > 1 and rule == "error":
-            conditions = [conditions[0]._replace(message=message)]
-        rows = numbers + self._for_each_id(self._starts) if any(self._starts) else numbers
-        rows = tf.where(inside, rows, tf.constant(beyond if rule == "error" else 0, tf.int64))
-        return flat._replace(ids=rows, conditions=conditions)
+        if len(sizes) > 1 and flat.conditions:
+            flat.conditions[0] = flat.conditions[0]._replace(message=message)
+        starts = [array.starts[feature.span] for feature in self._features]
+        rows = flat.ids + self._for_each_id(starts) if any(starts) else flat.ids
+        for_bad_ids = array.size if table.out_of_range == "error" else 0
+        return flat._replace(ids=tf.where(inside, rows, tf.constant(for_bad_ids, tf.int64)))
 
     def look_up(self, array: ServedArray) -> list[tf.Tensor]:
-        feature = self._feature
-        if isinstance(feature.stack.storage, KeyedStorage):
-            flat = KeyedStorage.encode_keys(values_of(feature.ids), feature.table, feature.name)
-        else:
-            flat = self._rows(array.size)
+        """Returns a row for each bag of each feature."""
+        feature, flat = self._feature, self._rows(array)
         has_spare = feature.combiner is not None and form_of(feature.ids) == "ragged"
         if has_spare:
             feature, flat = _with_spare_bag(feature, flat)
         with tf.control_dependencies(checks.enforce([*self._conditions, *flat.conditions])):
-            found, held = array.read(flat.ids)
+            found = array.read(flat.ids)
         found = tf.cast(found, compute_dtype(feature.span.storage.dtype))
-        if masks := [mask for mask in (flat.present, held) if mask is not None]:
-            found = tf.where((masks[0] & masks[-1])[:, None], found, tf.zeros([], found.dtype))
+        if flat.present is not None:
+            present = flat.present & flat.present  # idle, but exported graphs must not change
+            found = tf.where(present[:, None], found, tf.zeros([], found.dtype))
         with tf.control_dependencies([found]):  # and so for the conditions
             pooled = portable_bags.pool(feature, flat, found, serving=True)
         pooled = pooled[:-1] if has_spare else pooled

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class TableReport(NamedTuple):
+    """One table as the export holds it."""
+
     name: str
     dtype: str
     rows: int
@@ -13,7 +15,7 @@ class TableReport(NamedTuple):
 
 
 class ExportReport:
-    """Printing it gives a table.
+    """The size and the error of each exported table. Printing it gives a line for each.
 
     Attributes:
         tables: For each table's name, its `dtype`, `rows`, `bytes` and `largest_error` in the
@@ -31,8 +33,8 @@ class ExportReport:
     def __repr__(self) -> str:
         lines = [("table", "dtype", "rows", "bytes", "largest error")]
         lines += [
-            (name, own.dtype, f"{own.rows:,}", f"{own.bytes:,}", f"{own.largest_error:.3g}")
-            for name, own in self.tables.items()
+            (name, dtype, f"{rows:,}", f"{size:,}", f"{error:.3g}")
+            for name, (_, dtype, rows, size, error) in self.tables.items()
         ]
         width = max(len(line[0]) for line in lines)
         return "\n".join(

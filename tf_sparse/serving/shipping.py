@@ -17,38 +17,43 @@ from tf_sparse.saving.contents import Holder, contents_of
 from tf_sparse.saving.manifest import Shipment, ShippedArray
 from tf_sparse.saving.names import given_name
 from tf_sparse.saving.shipments import MISSING, Identity, Record, identity_of
-from tf_sparse.serving import blueprint, change_file, constants
-from tf_sparse.serving.arrays import ServedArray
-from tf_sparse.tables.keyed.span import KeyedSpan
+from tf_sparse.serving import blueprint, change_file
+from tf_sparse.serving.tables import ServedTables
 from tf_sparse.tables.span import Span
+
+_SHIP_LESS = (
+    "Each file holds all of every weight that is not tracked. Give large tables "
+    "track_changes=True or a smaller `table_dtype`, and call tf_sparse.export again."
+)
+_SHIP_SOONER = "Call tf_sparse.export again, and from then on `export_changes` more often."
 
 
 def holders_of(model: keras.Model) -> dict[Identity, Holder]:
+    """Returns the model's tables and other weights, in the order of a new shipment."""
     return {identity_of(holder): holder for holder in contents_of(model, None).holders.values()}
 
 
 def _form_of(holder: Holder) -> str:
-    if isinstance(holder, KeyedSpan):
-        return f"rows of width {holder.shape[1]} by key"
-    kind = "a table" if isinstance(holder, Span) else holder.dtype
-    return f"{kind} of shape {tuple(holder.shape)}"
+    """Says what must stay the same about a weight while a series of change files lasts."""
+    if isinstance(holder, Span):
+        return holder.served_shape()
+    return f"{holder.dtype} of shape {tuple(holder.shape)}"
 
 
-def begin(model: keras.Model, arrays: Sequence[ServedArray], processes: Processes) -> Record:
-    """Every process must call this, once the arrays are filled."""
+def begin(model: keras.Model, tables: ServedTables, processes: Processes) -> Record:
+    """Returns the record of a new export, whose tables are filled. Every process must call this."""
     holders = holders_of(model)
     positions = {identity: position for position, identity in enumerate(holders)}
     shipped: list[ShippedArray] = []
     fingerprints: dict[int, np.ndarray] = {}
-    for array in arrays:
-        tables = [positions[identity_of(source.span)] for source in array.sources]
-        shipped.append(ShippedArray(tables, array.encoding.name, array.tracked))
-        if array.tracked:
-            for position, source in zip(tables, array.sources, strict=True):
-                fingerprints[position] = source.fingerprints()
+    for array in tables.arrays:
+        spans = {positions[identity_of(span)]: span for span in array.starts}
+        shipped.append(ShippedArray(list(spans), array.encoding.name, array.tracked))
+        for position, span in spans.items() if array.tracked else []:
+            fingerprints[position] = array.fingerprints(span, tables.sources[span].tables.processes)
     export, started = processes.integers([secrets.randbits(63), time.time_ns()])[0]
     forms = list(map(_form_of, holders.values()))
-    name, hashes = given_name(model), constants.hashes(model)
+    name, hashes = given_name(model), blueprint.constant_hashes(model)
     shipment = Shipment(export, started, 0, 0, name, forms, shipped, hashes)
     return _as_of_now(Record(shipment, list(holders), fingerprints), model, holders)
 
@@ -61,27 +66,40 @@ def _as_of_now(record: Record, model: keras.Model, holders: Mapping[Identity, Ho
     return record._replace(shipment=shipment, model=weakref.ref(model))
 
 
-def weight_bytes(holders: Iterable[Holder]) -> list[tuple[str, int]]:
-    """Returns the name and the size of each weight that is not a table."""
+def check_size(holders: Iterable[Holder], tables: Sequence[tuple[str, int, bool]]) -> None:
+    """Raises unless one change file can hold the other weights among `holders`, and the tables.
+
+    Each table comes as its name, its bytes in the file, and whether it is tracked.
+    """
     weights = (holder for holder in holders if not isinstance(holder, Span))
-    return [(w.path, math.prod(w.shape) * tf.as_dtype(w.dtype).size) for w in weights]
+    whole = [(w.path, math.prod(w.shape) * tf.as_dtype(w.dtype).size) for w in weights]
+    whole += [(name, size) for name, size, tracked in tables if not tracked]
+    changed = [(name, size) for name, size, tracked in tables if tracked]
+    for sizes, remedy in (whole, _SHIP_LESS), (whole + changed, _SHIP_SOONER):
+        if (total := sum(size for _, size in sizes)) > change_file.MOST_BYTES:
+            name, largest = max(sizes, key=lambda pair: pair[1])
+            raise ValueError(
+                f"A change file would have {total / 2**30:.2f} GiB, of which {largest / 2**30:.2f} "
+                f"are for '{name}', and a server takes less than 2 GiB in one request. {remedy}"
+            )
 
 
-def check_can_begin(model: keras.Model, arrays: Sequence[ServedArray]) -> None:
+def check_can_begin(model: keras.Model, tables: ServedTables) -> None:
+    """Raises unless change files could keep an export of these tables up to date."""
     holders = holders_of(model)
-    sources = {identity_of(source.span): source for array in arrays for source in array.sources}
+    sources = {identity_of(span): source for span, source in tables.sources.items()}
     for identity in sources.keys() - holders.keys():
         raise outside_the_model(sources[identity].name)
     for holder in holders.values():
         if not isinstance(holder, Span) and tf.as_dtype(holder.dtype) == tf.string:
             raise ValueError(f"A change file cannot hold the strings of '{holder.path}'.")
     whole_tables = [
-        (source.name, source.span.shape[0] * array.encoding.row_bytes)
-        for array in arrays
-        for source in array.sources
+        (tables.sources[span].name, span.shape[0] * array.encoding.row_bytes, False)
+        for array in tables.arrays
+        for span in array.starts
         if not array.tracked
     ]
-    change_file.check_size([*whole_tables, *weight_bytes(holders.values())], are_changes=False)
+    check_size(holders.values(), whole_tables)
     if earlier := shipments.find(holders.values(), given_name(model)):
         served = {earlier.weights[at] for array in earlier.shipment.arrays for at in array.tables}
         if not (served <= sources.keys() or sources.keys() <= served):
@@ -99,7 +117,7 @@ def outside_the_model(name: str) -> ValueError:
 
 
 def resume(model: keras.Model, is_chief: bool) -> tuple[Record, list[Holder]]:
-    """Returns the model's record, and what each of its positions stands for."""
+    """Returns the model's record and its weights in that order. Refuses a changed model."""
     holders = holders_of(model)
     if (record := shipments.find(holders.values(), given_name(model))) is None:
         raise ValueError(_why_unknown(model, holders))
@@ -112,12 +130,12 @@ def resume(model: keras.Model, is_chief: bool) -> tuple[Record, list[Holder]]:
             )
     current = _as_of_now(record, model, holders)
     if is_chief:  # whose model was exported
-        constants.check_unchanged(record.shipment, current.shipment.layers, model)
+        blueprint.check_unchanged(record.shipment, current.shipment.layers, model)
     return current, ordered
 
 
 def _why_unknown(model: keras.Model, holders: Mapping[Identity, Holder]) -> str:
-    """Compares the model with the nearest export that shares a weight with it."""
+    """Says why a model has no record, by comparing it with the export that is most like it."""
     name = given_name(model)
 
     def distance(record: Record) -> tuple[bool, int]:

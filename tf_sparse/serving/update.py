@@ -6,37 +6,32 @@ from functools import partial
 from typing import Any
 
 import tensorflow as tf
-from google.protobuf.message import DecodeError
 
 from tf_sparse.cluster.devices import create_plainly
 from tf_sparse.compat.tf.graphs import opaque
 from tf_sparse.ops import checks
 from tf_sparse.ops.host import HOST
 from tf_sparse.serving import change_file, draft
-from tf_sparse.serving.arrays import ServedArray
 from tf_sparse.serving.change_file import table_entry, weight_entry
+from tf_sparse.tables.served import ServedArray
 
 Entries = Mapping[str, tf.Tensor]
 
-# Further calls fail at once.
+# So many calls of `update` may wait for their turn. Further ones fail at once.
 _MOST_WAITING = 1024
 # The constant that holds an export's id is named after it, so that `exports_in` can find it.
 _EXPORT_NODE = "tf_sparse_export_"
 
 
-def new_history() -> tf.Variable:
-    """Returns the variable with the checksum of each change file that was applied, after a 0.
+def endpoint(
+    export: int, arrays: Sequence[ServedArray], weights: Mapping[int, Any]
+) -> tuple[Any, tf.Variable]:
+    """Returns the function `update`, and its history. `weights` are those other than tables.
 
-    Its last entry is that of a file which is applied in part, or else 0.
+    The history is a 0, the checksum of each applied file, and that of a half-applied one or else 0.
     """
     make = partial(tf.Variable, [0, 0], False, dtype=tf.int64, shape=[None], name="change_files")
-    return create_plainly(make, HOST)
-
-
-def endpoint(
-    export: int, history: tf.Variable, arrays: Sequence[ServedArray], weights: Mapping[int, Any]
-) -> Any:
-    """Returns the function `update`. `weights` are the model's other variables, by position."""
+    history = create_plainly(make, HOST)
     specs = dict.fromkeys(change_file.HEADER, tf.TensorSpec([], tf.int64))
     counted_by: dict[str, str] = {}  # an entry of rows, and that of their ids
     for index, array in enumerate(arrays):
@@ -82,17 +77,12 @@ def endpoint(
         return _in_turn(partial(write_if_next, entries))
 
     named = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in specs.items()]
-    return tf.function(update, named, autograph=False)
+    return tf.function(update, named, autograph=False), history
 
 
 def exports_in(directory: str) -> set[int]:
     """Returns the id of the updatable export in a folder, if it has one."""
-    try:
-        graphs = draft.graphs_in(directory)
-    except (tf.errors.NotFoundError, DecodeError):
-        return set()
-    functions = (function for graph in graphs for function in graph.graph_def.library.function)
-    names = (node.name for function in functions for node in function.node_def)
+    names = (node.name for node in draft.nodes_in(directory))
     return {int(found[1]) for name in names if (found := re.search(rf"{_EXPORT_NODE}(\d+)", name))}
 
 
@@ -122,8 +112,8 @@ def _with_checked_shapes(
 ) -> Entries:
     """Returns the entries in the shapes of their specs, and raises if one has another.
 
-    A server's session checks no shape. JSON cannot give the sizes that follow a 0, so [0] stands
-    for [0, 8] too.
+    `counted_by` names the entry whose size is another's unknown length. A server's session checks
+    no shape. JSON cannot give the sizes that follow a 0, so [0] stands for [0, 8] too.
     """
     # TensorFlow would believe the signature's shapes, and fold these checks away.
     given = {name: opaque(tensor) for name, tensor in entries.items()}
@@ -152,6 +142,10 @@ def _as_text(shape: tf.Tensor) -> tf.Tensor:
 def _conditions(
     entries: Entries, export: int, known: tf.Tensor, begun: tf.Tensor
 ) -> list[checks.Check]:
+    """Returns the checks that a file is whole, and is this server's next one or a repeat.
+
+    `known` and `begun` are the history: all but its last entry, and that entry.
+    """
     number, last = entries["number"], tf.size(known, tf.int64) - 1
     is_repeat = number <= last
     same_line = tf.equal(

@@ -1,9 +1,9 @@
 """Finds the code that a user's function runs, and the values that this code reads."""
 
 import contextlib
-import dis
 import inspect
 from collections.abc import Iterator
+from dis import Instruction, get_instructions
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -27,6 +27,7 @@ def function_of(value: object) -> FunctionType | None:
 
 
 def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    """Yields the code, and that of each function, lambda and comprehension within it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -37,7 +38,7 @@ class UserCode:
     """Some functions, and those of their modules and of `owner`'s class that they call.
 
     Attributes:
-        instructions: What they do. Comments, docstrings and the names of locals do not count.
+        instructions: Their bytecode. Comments, docstrings and the names of locals do not count.
         words: The attributes and the strings that they mention.
     """
 
@@ -51,15 +52,16 @@ class UserCode:
 
     @property
     def values(self) -> dict[str, object]:
-        """What they read from outside, by name. What they also write is state, and is left out."""
+        """The outside values that the functions read, by name, less state that they also write."""
         return {name: value for name, value in self._read.items() if name not in self._written}
 
     def add(self, function: FunctionType) -> None:
+        """Takes in a function, and those that it calls."""
         if function in self._seen:
             return
         self._seen.add(function)
         codes = list(_with_inner(function.__code__))
-        steps = [step for code in codes for step in dis.get_instructions(code)]
+        steps = [step for code in codes for step in get_instructions(code)]
         for code in codes:
             constants = [c for c in code.co_consts if not isinstance(c, CodeType)]
             constants = [None if c is function.__doc__ else c for c in constants]
@@ -75,12 +77,10 @@ class UserCode:
             elif not (mutates and isinstance(value, list | dict | set)):
                 self._read[name] = value
 
-    def _reads(
-        self, function: FunctionType, steps: list[dis.Instruction]
-    ) -> Iterator[tuple[str, Any]]:
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+    def _reads(self, function: FunctionType, steps: list[Instruction]) -> Iterator[tuple[str, Any]]:
+        """Yields the closure's variables, the globals and the owner's attributes that it reads."""
+        cells = function.__closure__ or ()
+        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
             with contextlib.suppress(ValueError):  # if it has no value yet
                 yield name, cell.cell_contents
         classes = [kind for kind in type(self._owner).__mro__ if is_users(kind)]

@@ -10,7 +10,9 @@ import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.tables import given_rows
+from tf_sparse.tables.encodings import Encoding
 from tf_sparse.tables.pieces import pieces, read_variable_rows, write_variable_rows
+from tf_sparse.tables.served import ServedArray
 from tf_sparse.tables.storage import Storage
 
 if TYPE_CHECKING:
@@ -92,6 +94,14 @@ class Span(abc.ABC):
         """Overwrites the rows of the ids from 0 on with a user's."""
         ids = np.arange(len(values))
         self.set_rows(ids, values, ids)
+
+    def served_array(self, encoding: Encoding, tracked: bool) -> ServedArray:
+        """Returns an empty array of the form in which an export holds this kind of table."""
+        return ServedArray(encoding, tracked)
+
+    def served_shape(self) -> str:
+        """Says what no change file can alter. Checkpoints store the text, so it never changes."""
+        return f"a table of shape {self.shape}"
 
     # What all kinds share.
 

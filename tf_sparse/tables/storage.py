@@ -113,6 +113,15 @@ class Storage(abc.ABC):
     ) -> FlatIds:
         """Turns a feature's ids, of any shape, into stack ids. No op in it may fail on bad ones."""
 
+    @abc.abstractmethod
+    def served_ids(
+        self, ids: tf.Tensor, size: int | tf.Tensor, options: "TableOptions", name: str
+    ) -> FlatIds:
+        """Turns a feature's ids into a vector of those that a `Span` takes, in stock ops.
+
+        `size` is the table's, or one for each id if the features of several tables are joined.
+        """
+
     def packing(self, table_indices: Sequence[int]) -> dict[str, Any] | None:
         """Returns the attributes with which TfSparsePackBags does as `encode` does, if it can."""
         return None

@@ -74,6 +74,14 @@ def test_an_attribute_may_be_called_variables(tmp_path):
         tf.Module().variables = []
 
 
+@probes("parse_graphs")
+def test_a_saved_model_is_parsed_and_another_file_is_not(tmp_path):
+    save(tmp_path, sine=function(lambda: tf.sin(1.0)))
+    (graph,) = saved_models.parse_graphs((tmp_path / "saved_model.pb").read_bytes())
+    assert "Sin" in {node.op for f in graph.graph_def.library.function for node in f.node_def}
+    assert saved_models.parse_graphs(b"some notes") is None
+
+
 @probes("owners_of_captures")
 def test_variables_and_vocabularies_are_found_but_not_constants():
     variable, constant = tf.Variable(1), tf.ones([1000], tf.int32)

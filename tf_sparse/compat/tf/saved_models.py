@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
+from google.protobuf.message import DecodeError
+from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow.python.saved_model import save_context
 
 from tf_sparse.compat.tf import graphs
@@ -38,6 +40,14 @@ def separate_traces() -> Iterator[None]:
         yield
     finally:
         state.enter_save_context(outer) if outer else state.exit_save_context()
+
+
+def parse_graphs(content: bytes) -> list[tf.compat.v1.MetaGraphDef] | None:
+    """Returns the graphs in the content of a saved_model.pb, or None if it is something else."""
+    try:
+        return list(saved_model_pb2.SavedModel.FromString(content).meta_graphs)
+    except DecodeError:
+        return None
 
 
 def new_trackable() -> Any:

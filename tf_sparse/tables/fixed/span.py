@@ -9,8 +9,10 @@ import tensorflow as tf
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.ops.host import HOST
 from tf_sparse.tables import given_rows
+from tf_sparse.tables.encodings import Encoding
 from tf_sparse.tables.fixed.entries import RowEntries
 from tf_sparse.tables.fixed.initializer import TableInitializer
+from tf_sparse.tables.fixed.served import FixedArray
 from tf_sparse.tables.pieces import beside, part_of, pieces, read_variable_rows, write_variable_rows
 from tf_sparse.tables.span import Rows, Span
 
@@ -38,6 +40,9 @@ class FixedSpan(Span):
         with self.given():
             self.write(options.weights)
         options.weights = None
+
+    def served_array(self, encoding: Encoding, tracked: bool) -> FixedArray:
+        return FixedArray(encoding, tracked)
 
     # By id.
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_sparse.ops import checks, library
 from tf_sparse.ops.autodiff import handle_for_reading
 from tf_sparse.ops.host import on_host
-from tf_sparse.ops.mode import Mode
+from tf_sparse.ops.mode import BackEnd, Mode
 from tf_sparse.ops.rows import Gradient, compute_dtype
 from tf_sparse.tables.fixed.entries import RowEntries
 from tf_sparse.tables.fixed.initializer import TableInitializer
@@ -70,6 +70,11 @@ class FixedStorage(Storage):
             self.layout.starts[table_index],
         )
         return flat._replace(ids=flat.ids + first) if first else flat
+
+    def served_ids(
+        self, ids: tf.Tensor, size: int | tf.Tensor, options: TableOptions, name: str
+    ) -> FlatIds:
+        return flatten(ids, size, options, name, Mode(BackEnd.EXPORT))
 
     def packing(self, table_indices: Sequence[int]) -> dict[str, Any]:
         return {"first_rows": [self.layout.starts[index] for index in table_indices]}

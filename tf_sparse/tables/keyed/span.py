@@ -9,11 +9,13 @@ import tensorflow as tf
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.ops import checks, library
 from tf_sparse.tables import given_rows
+from tf_sparse.tables.encodings import Encoding
 from tf_sparse.tables.initial_values import agreed_seed
 from tf_sparse.tables.keyed import spread
 from tf_sparse.tables.keyed.entries import KeyEntries
 from tf_sparse.tables.keyed.index import KEY, PLACE, RECORD_FIELDS
 from tf_sparse.tables.keyed.restoration import Statistics
+from tf_sparse.tables.keyed.served import ChangingKeyedArray, KeyedArray
 from tf_sparse.tables.pieces import piece_length, pieces, read_variable_rows
 from tf_sparse.tables.span import Rows, Span
 
@@ -50,6 +52,12 @@ class KeyedSpan(Span):
 
     def entries(self, name: str) -> KeyEntries:
         return KeyEntries(name, self)
+
+    def served_array(self, encoding: Encoding, tracked: bool) -> KeyedArray:
+        return (ChangingKeyedArray if tracked else KeyedArray)(encoding, tracked)
+
+    def served_shape(self) -> str:
+        return f"rows of width {self.shape[1]} by key"
 
     # Finding keys.
 

@@ -84,6 +84,11 @@ class KeyedStorage(Storage):
         flat = self.encode_keys(ids, options, name)
         return flat._replace(ids=self.stack_ids(flat.ids, table_index))
 
+    def served_ids(
+        self, ids: tf.Tensor, size: int | tf.Tensor, options: TableOptions, name: str
+    ) -> FlatIds:
+        return self.encode_keys(ids, options, name)
+
     @staticmethod
     def encode_keys(ids: tf.Tensor, options: TableOptions, name: str) -> FlatIds:
         """Returns ids as a vector of int64 keys. Every value is a key, except padding.

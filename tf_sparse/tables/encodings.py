@@ -6,8 +6,6 @@ from typing import ClassVar
 import numpy as np
 import tensorflow as tf
 
-TABLE_DTYPES = ("float32", "float16", "bfloat16", "int8", "int4")
-
 
 class Encoding:
     """Stores a row as it is, in the dtype `name`. A subclass may store it in several parts."""
@@ -32,7 +30,7 @@ class Encoding:
 
 
 class Half(Encoding):
-    """The bits are stored as int16, because LiteRT cannot gather half-precision floats."""
+    """Stores 16-bit floats as int16, because LiteRT cannot gather half-precision floats."""
 
     @property
     def parts(self) -> list[tf.TensorSpec]:
@@ -46,7 +44,7 @@ class Half(Encoding):
 
 
 class Int8(Encoding):
-    """A value is `code * scale + minimum`, with a scale and a minimum for each row."""
+    """Stores a byte for each value, which is `code * scale + minimum` with its row's range."""
 
     _STEPS: ClassVar = 255
     _RANGE: ClassVar = Encoding("float32", 2)  # of the scale and the minimum
@@ -69,6 +67,7 @@ class Int8(Encoding):
         return self._unpack(tf.cast(parts[0], tf.float32)) * scale + minimum
 
     def _rounded(self, values: np.ndarray, direction: int) -> np.ndarray:
+        """Rounds to the dtype of the range: up if `direction` is 1, and down if it is -1."""
         near = values.astype(tf.as_dtype(self._RANGE.name).as_numpy_dtype)
         further = np.nextafter(near, np.full_like(near, direction * np.inf))
         falls_short = direction * near.astype(np.float64) < direction * values
@@ -82,7 +81,7 @@ class Int8(Encoding):
 
 
 class Int4(Int8):
-    """A row's first half is in the low four bits of the bytes, and the rest in the high ones.
+    """Stores a row's first half in the low four bits of the bytes, and the rest in the high ones.
 
     The scale and the minimum are bfloat16, which has the range of float32.
     """
@@ -105,7 +104,7 @@ class Int4(Int8):
 
 
 class Fused(Encoding):
-    """Another encoding's parts side by side, so that one op reads or writes the whole of a row."""
+    """Stores another encoding's parts side by side, so that one op reads or writes a whole row."""
 
     def __init__(self, inner: Encoding) -> None:
         super().__init__(inner.name, inner.width)
@@ -129,15 +128,9 @@ _KINDS = {"float16": Half, "bfloat16": Half, "int8": Int8, "int4": Int4}
 
 
 def named(name: str, width: int, updatable: bool) -> Encoding:
+    """Returns the encoding for a dtype's name. That of an updatable export has only one part."""
     encoding = _KINDS.get(name, Encoding)(name, width)
     return Fused(encoding) if updatable and len(encoding.parts) > 1 else encoding
-
-
-def chosen(wanted: str | None, dtype: tf.DType, width: int) -> str:
-    """A table stays in its own dtype if it would gain nothing, unless float32 is asked for."""
-    if wanted in (None, "float32"):
-        return wanted or dtype.name
-    return wanted if named(wanted, width, False).row_bytes < width * dtype.size else dtype.name
 
 
 def encode_checked(
