@@ -67,13 +67,14 @@ def apply_core(
 
 
 def back_ends() -> dict[str, Applier]:
+    """Returns, by name, each way to apply a rule that this machine has."""
     cores = {f"CPU core, {isa}": partial(apply_core, isa) for isa in _core.instruction_sets()}
     cuda = {CUDA_OP: apply_kernel} if library.sees_gpu() and library.cuda_works() else {}
     return {"CPU op": apply_kernel, **cores, "XLA": apply_with_xla, **cuda}
 
 
 def results(back_end: Applier) -> np.ndarray:
-    """The weights and state after a sparse and a dense step of each rule."""
+    """Returns the weights and state after a sparse and a dense step of each rule."""
     random = np.random.default_rng(0)
     outputs = []
     for rule, slots in RULES:
@@ -89,6 +90,7 @@ def results(back_end: Applier) -> np.ndarray:
 
 
 def main() -> int:
+    """Prints the report, and returns 1 if a back end differs from the portable form."""
     print(f"tf_sparse {importlib.metadata.version('tf_sparse')}")
     print(f"built for:        TensorFlow {library.BUILD['tensorflow']}")
     print(f"running with:     TensorFlow {tf.__version__}, Keras {keras.__version__}")

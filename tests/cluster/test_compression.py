@@ -25,12 +25,12 @@ def test_nan(mode):
 
 
 def test_float16_rounds_but_neither_overflows_nor_underflows():
-    own = [
+    given = [
         np.full(s, v, "float32") for s, v in zip(compressed.SHAPES, (6e4, 1e-20, 1e30), strict=True)
     ]
-    own[0][0] = 1 + 2**-14
-    (arrived, *_) = Run(mirrored(3), Float16()).step(lambda _: own)
-    for total, one in zip(arrived, own, strict=True):
+    given[0][0] = 1 + 2**-14
+    (arrived, *_) = Run(mirrored(3), Float16()).step(lambda _: given)
+    for total, one in zip(arrived, given, strict=True):
         np.testing.assert_allclose(total, 3 * one, rtol=2**-10)
     assert arrived[0][0, 0] == 3
 
@@ -65,7 +65,7 @@ def test_many_weights_of_two_dtypes_travel_in_a_few_buffers(compression, collect
     function()
     assert [weight.numpy().tolist() for weight in weights] == [[0, -6]] * 12
     types = [op.type for op in function.graph.get_operations()]
-    assert types.count("CollectiveReduceV2") == 2 * collectives  # each replica has its own op
+    assert types.count("CollectiveReduceV2") == 2 * collectives  # each replica has one op
 
 
 def test_threshold_judges_the_unscaled_gradient_and_slices_are_sent_whole():
@@ -73,8 +73,8 @@ def test_threshold_judges_the_unscaled_gradient_and_slices_are_sent_whole():
     with strategy.scope():
         dense, table = tf.Variable([0.0, 0.0]), tf.Variable([[0.0], [0.0]])
         optimizer = tf_sparse.SparseSGD(1.0, compression=Threshold(2), loss_scale_factor=8.0)
-    own = [tf.constant([8.0, 16.0]), tf.IndexedSlices(tf.constant([[8.0]]), tf.constant([1]))]
-    tf.function(lambda: strategy.run(lambda: optimizer.apply(own, [dense, table])))()
+    given = [tf.constant([8.0, 16.0]), tf.IndexedSlices(tf.constant([[8.0]]), tf.constant([1]))]
+    tf.function(lambda: strategy.run(lambda: optimizer.apply(given, [dense, table])))()
     assert (dense.numpy().tolist(), table.numpy().tolist()) == ([0, -4], [[0], [-2]])
 
 
@@ -112,7 +112,7 @@ def test_remainders_resume_exactly_and_their_sum_survives_anywhere(tmp_path):
     tf_sparse.save_checkpoint(plain.model, tmp_path / "plain")
     tf_sparse.load_checkpoint(other.model, tmp_path / "plain")
     np.testing.assert_equal(other.arrived()[0], plain.arrived()[0])
-    assert not any(np.any(remainder) for own in other.remainders() for remainder in own)
+    assert not any(np.any(remainder) for parts in other.remainders() for remainder in parts)
 
 
 @pytest.mark.parametrize("compression", [Float16(), TopK(0.1, False), Threshold(0.5)])

@@ -239,19 +239,26 @@ def test_a_sharded_store_closes_itself_between_files(tmp_path):
     assert answers == [True, False]
 
 
-@probes("running_call_into")
-def test_another_thread_sees_when_a_call_ends():
+@probes("running_file_operation")
+def test_any_thread_sees_a_save_or_load_run_until_keras_returns(tmp_path):
     def ask_in_thread(is_running):
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(is_running).result()
 
-    def inside(_):
-        is_running = call_stack.running_call_into(keras.tree.map_structure.__module__)
-        return is_running, ask_in_thread(is_running)
+    class Layer(keras.Layer):
+        def save_own_variables(self, store):
+            self.is_running = call_stack.running_file_operation()
+            self.was_running = ask_in_thread(self.is_running)
 
-    is_running, was_running = keras.tree.map_structure(inside, 0)
-    assert was_running and not ask_in_thread(is_running)
-    assert call_stack.running_call_into(keras.tree.map_structure.__module__) is None
+        load_own_variables = save_own_variables
+
+    model = keras.Sequential([layer := Layer()])
+    model.built = True
+    for method in (model.save_weights, model.load_weights):
+        layer.was_running = None
+        method(tmp_path / "a.weights.h5")
+        assert layer.was_running is True and ask_in_thread(layer.is_running) is False
+    assert call_stack.running_file_operation() is None
 
 
 @probes("writing_legacy_file")
@@ -282,6 +289,7 @@ def test_histograms_are_told_from_images(tmp_path, images):
         (lambda w: tf.matmul(X, w), "matmul"),
         (lambda w: keras.ops.take(w, [1], axis=0), "take"),
         (lambda w: tf.einsum("ab,cb->ac", X, w), "einsum"),
+        (lambda w: keras.ops.einsum("ab,cb->ac", X, w), "einsum"),
         (tf.reduce_sum, None),
         (keras.ops.square, None),
     ],

@@ -19,7 +19,10 @@ MODULES = sorted(path.relative_to(SOURCE) for path in SOURCE.rglob("[!_]*.py"))
 # What only several workers can show, with the test that starts them.
 IN_A_CLUSTER = {
     "keras/idle_replicas.py": {"Averaged": "test_a_worker_that_has_run_out_spoils_nothing"},
-    "tf/strategies.py": {"has_several_workers": "test_tensorflows_own_class"},
+    "tf/strategies.py": {
+        "has_several_workers": "test_tensorflows_own_class",
+        "schedule_within": "test_no_step_is_scheduled_or_pushed_during_another_threads_turn",
+    },
 }
 
 
@@ -51,7 +54,7 @@ def test_everything_has_a_probe(module):
 
 
 def test_the_named_cluster_tests_exist():
-    tests = "".join(path.read_text() for path in PROBES.parent.rglob("test_*.py"))
+    tests = "".join(path.read_text() for path in PROBES.parent.rglob("*.py"))
     named = [test for module in IN_A_CLUSTER.values() for test in module.values()]
     assert [test for test in named if f"\ndef {test}(" not in tests] == []
 

@@ -126,6 +126,7 @@ def test_all_that_we_take_from_a_private_module_is_checked():
         for place, names in required.ATTRIBUTES.items()
         for name in names
     ]
+    listed += [f"{place.replace(':', '.')}." for place in required.USES]  # which must exist too
     taken = set()
     for source in SOURCES:
         imported = imports_of(source)
@@ -150,6 +151,7 @@ PUBLIC = [
     *(tf.RaggedTensor, tf.Tensor, tf.TensorShape, tf.Variable, tf.data.Dataset),
     *(tf.distribute.Strategy, tf.distribute.StrategyExtended, tf.lookup.StaticHashTable),
     *(tf.distribute.cluster_resolver.ClusterResolver, tf.types.experimental.PolymorphicFunction),
+    tf.distribute.coordinator.ClusterCoordinator,
 ]
 
 
@@ -185,7 +187,7 @@ def test_every_name_that_the_call_stack_is_searched_for_is_checked():
     docstrings = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
     constants = (n.value for n in nodes if isinstance(n, ast.Constant) and id(n) not in docstrings)
     texts = {text for text in constants if isinstance(text, str)} - call_stack._PICKING_WORDS
-    texts -= {"", "T", "_", "_v2", "__name__", "self", "tf_sparse."}
+    texts -= {"", "T", "_", "_v2", "__name__", "self", "tf_sparse.", "optree."}
     modules, paths = zip(*(place.split(":") for place in required.FRAMES), strict=True)
     names = {path.split(".")[-1] for path in paths}
     names |= {*required.USES["keras:Layer.set_weights"]}  # its local variables

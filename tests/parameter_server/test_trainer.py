@@ -9,13 +9,12 @@ from xml.etree import ElementTree
 
 import clusters
 import forks
-import numpy as np
 import pytest
 from helpers import small_model, write_ratings
 
 import tf_sparse
 from tf_sparse.distribute import ParameterServerTrainer
-from tf_sparse.parameter_server import steps
+from tf_sparse.parameter_server.coordination import as_they_end
 
 HERE = Path(__file__).parent
 CHIEF_FILES = sorted(
@@ -92,14 +91,14 @@ def test_a_slow_step_holds_no_later_one_back():
     def schedule(size):
         def result():
             assert size > 1 or last_is_scheduled.wait(60)
-            return np.array([size, 0, 0])
+            return size
 
         if size == 20:
             last_is_scheduled.set()
         return SimpleNamespace(get=result, fetch=result)
 
     sizes = list(range(1, 21))
-    ended = [own.steps for own in steps.outcomes(None, schedule, sizes, lambda busy: 2 - busy)]
+    ended = list(as_they_end(None, map(schedule, sizes), lambda busy: 2 - busy))
     assert ended[:18] == sizes[1:19] and sorted(ended) == sizes
 
 

@@ -102,7 +102,7 @@ def test_dynamic_tables_match_their_twin(cluster, tmp_path, grads_to_wait):
     trainer, batch = ParameterServerTrainer(model, cluster.strategy, **rules), dynamic_twins.data()
     trainer.fit(lambda _: tf.data.Dataset.from_tensors(batch).repeat(), 1, 6, verbose=0)
     twin = dynamic_twins.twin(optimizer, loss="mse")
-    ids, labels = (np.tile(own, (grads_to_wait, 1)) for own in dynamic_twins.data(dynamic=False))
+    ids, labels = (np.tile(part, (grads_to_wait, 1)) for part in dynamic_twins.data(dynamic=False))
     twin.run_eagerly = True
     twin.fit(ids, labels, len(ids), 6 // grads_to_wait, verbose=0)
     twins.assert_alike(dynamic_twins.outcome(model), dynamic_twins.outcome(twin, False), 1e-6)
@@ -209,7 +209,7 @@ def test_rows_and_model_checkpoint(cluster, tmp_path):
     twin = row_cases.model_with("sharded", tf_sparse.SparseAdagrad(0.1))
     tf_sparse.load_checkpoint(twin, keeper.latest)
     assert int(twin.optimizer.iterations) == 10
-    twins.assert_alike(*(row_cases.exercise(own, train=lambda _: None) for own in (model, twin)), 0)
+    twins.assert_alike(*(row_cases.exercise(one, train=lambda _: None) for one in (model, twin)), 0)
     twins.assert_alike(*([all_rows(m.optimizer.variables[2])] for m in (model, twin)), 0)
 
 

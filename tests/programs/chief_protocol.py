@@ -182,6 +182,16 @@ def test_wire_dtype(cluster, dtype):
     compressed.assert_rounded((found.numpy(), layer.get_table()), dtype, 1)
 
 
+def test_a_push_warns_of_a_constraint_that_costs_the_whole_table(cluster):
+    with cluster.strategy.scope():
+        layer = tf_sparse.DistEmbedding(6, 2, embeddings_constraint=lambda rows: rows, num_shards=1)
+        model = keras.Sequential([keras.Input((), dtype="int32"), layer])
+        model.compile(tf_sparse.SparseSGD(1.0))
+    trainer = ParameterServerTrainer(model, cluster.strategy)
+    with pytest.warns(UserWarning, match="may look across rows"):
+        assert trainer.push([slices([0], [[1.0, 1.0]])], 0) == (True, 1)
+
+
 def test_refusals(cluster):
     strategy = cluster.strategy
     trainer, model = trainer_of(cluster)

@@ -23,15 +23,13 @@ _SETTINGS = {
 }
 
 
-def _user_has_chosen() -> bool:
-    named = any(f"MALLOC{name[1:]}_" in os.environ for name in _SETTINGS)
-    tuned = "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "")
-    return named or tuned or os.environ.get("TF_SPARSE_KEEP_MEMORY") == "0"
-
-
 @functools.cache
 def keep_freed_memory() -> None:
-    if platform.libc_ver()[0] != "glibc" or _user_has_chosen():
+    """Changes glibc's settings once, unless the environment has set them or forbids it."""
+    named = any(f"MALLOC{name[1:]}_" in os.environ for name in _SETTINGS)
+    tuned = "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "")
+    declined = os.environ.get("TF_SPARSE_KEEP_MEMORY") == "0"
+    if platform.libc_ver()[0] != "glibc" or named or tuned or declined:
         return
     # TensorFlow makes its change once in a process, so let that happen first.
     empty = functools.partial(

@@ -18,24 +18,25 @@ _BYTES = np.array([bytes([code]).strip(b"\0") for code in range(256)], object)
 
 
 def padded_size(size: int | tf.Tensor) -> tf.Tensor:
-    """The least size that `all_to_all` takes. It is never 0: an empty tensor would crash it."""
+    """Rounds a size up to one that `all_to_all` takes. That is never 0, which would crash it."""
     return tf.gather(_SIZES, _size_number(size))
 
 
 def _size_number(size: int | tf.Tensor) -> tf.Tensor:
-    """`tf.searchsorted` would trace several times as many ops."""
+    """Returns the padded size's place in `_SIZES`, with far fewer ops than `tf.searchsorted`."""
     wanted = tf.reshape(tf.cast(size, tf.int32), [1, 1])
     return tf.reshape(tf.raw_ops.LowerBound(sorted_inputs=_SIZES[None], values=wanted), [])
 
 
 class Collectives:
-    """Two calls of one shape must not overlap, so `Workers.exchange` lends this out in turn."""
+    """The ops by which `count` workers exchange tensors.
+
+    Two calls of one shape must not overlap, so `Workers.exchange` lends this out in turn.
+    """
 
     def __init__(self, count: int, host: str, ordering_token: tf.Tensor) -> None:
-        """In a function, the ops that are given one resource handle run in program order."""
-        self.count = count
-        self._host = host
-        self._ordering_token = ordering_token
+        self.count, self._host = count, host
+        self._ordering_token = ordering_token  # a handle: a graph keeps its ops in program order
 
     def all_to_all(self, blocks: tf.Tensor) -> tf.Tensor:
         """Sends block i of [count, padded size, width] to worker i, and returns what each sent."""
@@ -48,7 +49,7 @@ class Collectives:
         return tf.ensure_shape(received, [self.count, None, width])
 
     def all_sum(self, values: tf.Tensor) -> tf.Tensor:
-        """Returns the same bits on every worker. `values` must have one fixed shape."""
+        """Returns the sum over the workers, with the same bits on each. The shape must be fixed."""
         size = values.shape.num_elements()
         padded = tf.pad(tf.reshape(values, [1, size]), [[0, 0], [0, padded_size(size) - size]])
         add = functools.partial(tf.raw_ops.CollectiveReduceV2, merge_op="Add", final_op="Id")
@@ -65,6 +66,7 @@ class Collectives:
         return tf.strings.reduce_join(tf.gather(_BYTES, tf.reshape(codes, [self.count, -1])), 1)
 
     def _run(self, op: Callable[..., tf.Tensor], tensor: tf.Tensor, width: int) -> tf.Tensor:
+        """Runs a collective op on the host, under a key that stands for its shape and dtype."""
         with tf.device(self._host):
             # TensorFlow ties a key to its first shape. A key made of the shape needs no counter,
             # which would fall out of step when one worker traces more often than another.

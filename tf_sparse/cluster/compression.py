@@ -14,6 +14,8 @@ from tf_sparse import arguments
 
 @dataclass(frozen=True)
 class Compression:
+    """A way to make dense gradients smaller while they travel between replicas."""
+
     def get_config(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
@@ -25,7 +27,7 @@ class Compression:
 @keras.saving.register_keras_serializable("tf_sparse")
 @dataclass(frozen=True)
 class Float16(Compression):
-    """Dense gradients travel between replicas in half precision, and come back in their own dtype.
+    """Dense gradients travel between replicas in half precision, and come back in their dtype.
 
     Each weight's gradient is first scaled by a power of two, so that neither it nor its sum over
     the replicas can leave float16's range.
@@ -38,7 +40,7 @@ class Sparsifier(Compression):
     error_feedback: bool
 
     def choose(self, magnitudes: tf.Tensor, loss_scale: float) -> tf.Tensor:
-        """The int32 places of the entries to send. NaN is the largest magnitude."""
+        """Returns the int32 places of the entries to send. NaN is the largest magnitude."""
         raise NotImplementedError
 
 
@@ -93,6 +95,7 @@ class Threshold(Sparsifier):
 
 
 def get(compression: object) -> Compression | None:
+    """Returns the compression that an argument or a saved config stands for, or raises."""
     if isinstance(compression, dict):
         compression = keras.saving.deserialize_keras_object(compression)
     if not isinstance(compression, Float16 | TopK | Threshold | None):

@@ -8,12 +8,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_sparse.cluster.compression import Compression, Float16, Sparsifier, TopK
-from tf_sparse.cluster.replicas import Replicas
+from tf_sparse.cluster.topology import Topology
 from tf_sparse.cluster.wire import float16_exponent, power_of_two
 
-Copies = Sequence[
-    tf.Tensor | tf.IndexedSlices | tf.Variable
-]  # one for each replica of this process
+Copies = Sequence[tf.Tensor | tf.IndexedSlices | tf.Variable]  # one for each local replica
 
 
 class Share(NamedTuple):
@@ -32,9 +30,9 @@ class Summed(NamedTuple):
 
 
 def sum_over_replicas(
-    replicas: Replicas, shares: Sequence[Share], compression: Compression | None, loss_scale: float
+    topology: Topology, shares: Sequence[Share], compression: Compression | None, loss_scale: float
 ) -> list[Summed]:
-    """Runs in the cross-replica context. All the dense gradients of one dtype travel together."""
+    """Sums each share, from the cross-replica context. Dense ones of one dtype travel together."""
     groups = defaultdict(list)
     for index, share in enumerate(shares):
         first = share.gradients[0]
@@ -43,21 +41,28 @@ def sum_over_replicas(
         groups[first.dtype, sparse, compressed].append(index)
     results: dict[int, Summed] = {}
     for (_, _, compressed), indices in groups.items():
-        own = [shares[index] for index in indices]
+        group = [shares[index] for index in indices]
         if isinstance(compression, Sparsifier) and compressed:
-            summed = _sum_chosen(replicas, own, compression, loss_scale)
+            summed = _sum_chosen(topology, group, compression, loss_scale)
         elif isinstance(compression, Float16) and compressed:
-            summed = _sum_in_float16(replicas, own)
+            summed = _sum_in_float16(topology, group)
         else:
-            summed = list(map(Summed, _all_reduce(replicas, own)))
+            summed = list(map(Summed, _all_reduce(topology, group)))
         results.update(zip(indices, summed, strict=True))
     return [results[index] for index in range(len(shares))]
 
 
-def _all_reduce(replicas: Replicas, shares: Sequence[Share]) -> list[Copies]:
-    """In a graph, TensorFlow packs these into one buffer, or several of `bytes_per_pack`."""
-    strategy = replicas.strategy
-    values = [replicas.distributed(share.gradients) for share in shares]
+def _all_reduce(topology: Topology, shares: Sequence[Share]) -> list[Copies]:
+    """Sums the shares as they are. A graph packs them into buffers of `bytes_per_pack`."""
+    strategy: Any = topology.strategy
+    local = len(strategy.extended.worker_devices)
+
+    def distributed(copies: Copies) -> tf.distribute.DistributedValues:
+        return strategy.experimental_distribute_values_from_function(
+            lambda context: copies[context.replica_id_in_sync_group % len(copies)]
+        )
+
+    values = [distributed(share.gradients) for share in shares]
     pairs = [
         (value, value if share.variable is None else share.variable)
         for value, share in zip(values, shares, strict=True)
@@ -65,52 +70,56 @@ def _all_reduce(replicas: Replicas, shares: Sequence[Share]) -> list[Copies]:
 
     def reduce() -> list[Copies]:
         summed = strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, pairs)
-        return [replicas.local(gradient) for gradient in summed]
+        # A sum has only one part if all the replicas are given the very same object.
+        parts = map(strategy.experimental_local_results, summed)
+        return [copies * (local // len(copies)) for copies in parts]
 
-    return replicas.processes.run_stock_collective(reduce)
+    return topology.processes.run_stock_collective(reduce)
 
 
 def _on_each_replica(
-    replicas: Replicas, function: Callable[..., Any], *copies: Sequence[Copies]
+    topology: Topology, function: Callable[..., Any], *copies: Sequence[Copies]
 ) -> list[Any]:
     """Calls `function` on each replica's device, with that replica's list from each argument."""
+    strategy: Any = topology.strategy
     results = []
-    for index, device in enumerate(replicas.devices):
+    for index, device in enumerate(strategy.extended.worker_devices):
         with tf.device(device):
-            results.append(function(*([own[index] for own in c if own] for c in copies)))
+            results.append(function(*([one[index] for one in given if one] for given in copies)))
     return results
 
 
-def _sum_in_float16(replicas: Replicas, shares: Sequence[Share]) -> list[Summed]:
+def _sum_in_float16(topology: Topology, shares: Sequence[Share]) -> list[Summed]:
+    """Scales each gradient by a power of two that all replicas agree on, and sums in float16."""
     gradients = [share.gradients for share in shares]
     dtype = gradients[0][0].dtype
 
-    def peaks(own: list[tf.Tensor]) -> tf.Tensor:
-        return tf.maximum(tf.stack([tf.reduce_max(tf.abs(gradient)) for gradient in own]), 0)
+    def peaks(local: list[tf.Tensor]) -> tf.Tensor:
+        return tf.maximum(tf.stack([tf.reduce_max(tf.abs(gradient)) for gradient in local]), 0)
 
     def factors(bounds: list[tf.Tensor]) -> list[tf.Tensor]:
         return tf.unstack(power_of_two(float16_exponent(bounds[0]), dtype), len(shares))
 
-    def narrow(own: list[tf.Tensor], scales: list[list[tf.Tensor]]) -> list[tf.Tensor]:
-        return [tf.cast(g * scale, tf.float16) for g, scale in zip(own, *scales, strict=True)]
+    def narrow(local: list[tf.Tensor], scales: list[list[tf.Tensor]]) -> list[tf.Tensor]:
+        return [tf.cast(g * scale, tf.float16) for g, scale in zip(local, *scales, strict=True)]
 
-    def widen(own: list[tf.Tensor], scales: list[list[tf.Tensor]]) -> list[tf.Tensor]:
-        return [tf.cast(g, dtype) / scale for g, scale in zip(own, *scales, strict=True)]
+    def widen(local: list[tf.Tensor], scales: list[list[tf.Tensor]]) -> list[tf.Tensor]:
+        return [tf.cast(g, dtype) / scale for g, scale in zip(local, *scales, strict=True)]
 
     # No partial sum on the way exceeds the sum of the replicas' peaks.
-    own_peaks = shares[0]._replace(gradients=_on_each_replica(replicas, peaks, gradients))
-    scales = [_on_each_replica(replicas, factors, _all_reduce(replicas, [own_peaks]))]
-    halves = zip(*_on_each_replica(replicas, narrow, gradients, scales), strict=True)
+    local_peaks = shares[0]._replace(gradients=_on_each_replica(topology, peaks, gradients))
+    scales = [_on_each_replica(topology, factors, _all_reduce(topology, [local_peaks]))]
+    halves = zip(*_on_each_replica(topology, narrow, gradients, scales), strict=True)
     sums = _all_reduce(
-        replicas, [s._replace(gradients=h) for s, h in zip(shares, halves, strict=True)]
+        topology, [s._replace(gradients=h) for s, h in zip(shares, halves, strict=True)]
     )
-    return list(map(Summed, zip(*_on_each_replica(replicas, widen, sums, scales), strict=True)))
+    return list(map(Summed, zip(*_on_each_replica(topology, widen, sums, scales), strict=True)))
 
 
 def _sum_chosen(
-    replicas: Replicas, shares: Sequence[Share], sparsifier: Sparsifier, loss_scale: float
+    topology: Topology, shares: Sequence[Share], sparsifier: Sparsifier, loss_scale: float
 ) -> list[Summed]:
-    """An entry travels as a row of two numbers: its value, and the bits of its index."""
+    """Sums the entries that the sparsifier chooses. Each travels as its value and index's bits."""
     shapes = [share.variable.shape for share in shares if share.variable is not None]
     sizes = [shape.num_elements() for shape in shapes]
     *starts, end = 0, *itertools.accumulate(sizes)
@@ -143,17 +152,14 @@ def _sum_chosen(
         for entries in everyones:  # in one order everywhere, even where a scatter uses atomics
             indices = tf.bitcast(entries[:, 1], index_dtype)
             total = tf.tensor_scatter_nd_add(total, indices[:, None], entries[:, 0])
-        return [
-            tf.reshape(own, shape)
-            for own, shape in zip(tf.split(total, sizes), shapes, strict=True)
-        ]
+        return list(map(tf.reshape, tf.split(total, sizes), shapes))
 
     gradients, residuals = [s.gradients for s in shares], [s.residuals for s in shares]
-    sent, left = zip(*_on_each_replica(replicas, choose, gradients, residuals), strict=True)
+    sent, left = zip(*_on_each_replica(topology, choose, gradients, residuals), strict=True)
     # A row of padding adds 0 to the first entry.
-    everyones = replicas.processes.gather_matrices(sent, same_size=isinstance(sparsifier, TopK))
-    sums = _on_each_replica(replicas, add_up)
+    everyones = topology.processes.gather_matrices(sent, same_size=isinstance(sparsifier, TopK))
+    sums = _on_each_replica(topology, add_up)
     return [
-        Summed([own[i] for own in sums], [own[i] for own in left if own])
+        Summed([total[i] for total in sums], [rest[i] for rest in left if rest])
         for i in range(len(shares))
     ]

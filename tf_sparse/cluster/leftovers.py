@@ -23,7 +23,7 @@ class ShardList:
 
     @classmethod
     def of(cls, chief: str, device: str) -> "ShardList":
-        """The first call frees the shards of the earlier chief at that address."""
+        """Returns the list. The first call frees the shards of that address's earlier chief."""
         with cls._lock:
             if (chief, device) not in cls._known:
                 cls._known[chief, device] = create_plainly(lambda: cls(chief, device), device)
@@ -52,6 +52,6 @@ class ShardList:
 
 
 def _free(handle: tf.Tensor, dtype: tf.DType) -> None:
-    """Empties a variable that still exists. Only the dead chief's own handle could destroy it."""
+    """Empties a variable that still exists. Only the dead chief's handle could destroy it."""
     if tf.raw_ops.VarIsInitializedOp(resource=handle):
         tf.raw_ops.AssignVariableOp(resource=handle, value=tf.zeros([0], dtype))

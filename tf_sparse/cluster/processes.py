@@ -1,6 +1,7 @@
 """What the processes of a job do together. A lone process does each of these by itself."""
 
 import contextlib
+import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -16,7 +17,7 @@ def digest(value: object) -> int:
 
 
 class Processes:
-    """A job of one process, which is its own chief. `Workers` is a job of several.
+    """A job of one process, which is also the chief. `Workers` is a job of several.
 
     Every process must make the same calls in the same order.
     """
@@ -35,9 +36,9 @@ class Processes:
         """
         return [text]
 
-    def integers(self, own: Sequence[int]) -> list[list[int]]:
+    def integers(self, numbers: Sequence[int]) -> list[list[int]]:
         """Returns every process's integers, of which each must have as many."""
-        return [list(own)]
+        return [list(numbers)]
 
     def add_up(self, values: tf.Tensor) -> tf.Tensor:
         """Returns the sum over the processes, with the same bits on each. The shape is fixed."""
@@ -48,7 +49,7 @@ class Processes:
         return list(matrices)
 
     def run_stock_collective(self, collective: Callable[[], T]) -> T:
-        """Runs one of the strategy's own reductions, in order with ours and within the timeout."""
+        """Runs one of the strategy's reductions, in order with ours and within the timeout."""
         return collective()
 
     def number_for_stack(self) -> int:
@@ -57,10 +58,15 @@ class Processes:
 
     def first_difference(self, descriptions: Sequence[str]) -> list[str] | None:
         """Returns each process's entry at the first place where their lists differ, if they do."""
-        return None
+
+        def differs(value: object) -> bool:
+            return len(set(self.texts(str(digest(value))))) > 1
+
+        padded = itertools.chain(descriptions, itertools.repeat("nothing"))
+        return self.texts(next(filter(differs, padded))) if differs(descriptions) else None
 
     def wait_for_all(self) -> None:
-        """Unlike `together`, this has a time limit for a process that never comes."""
+        """Waits until every process has come here. Unlike `together`, it has a time limit."""
         self.texts("")
 
     def from_chief(self, text: str) -> str:

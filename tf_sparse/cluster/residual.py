@@ -7,7 +7,7 @@ import tensorflow as tf
 
 
 class Residual(keras.Variable):
-    """Each replica has its own part. Reading gives their sum, and assigning divides it evenly."""
+    """A variable with a part on each replica. Reading sums them, and assigning divides evenly."""
 
     def __init__(
         self, shape: Sequence[int], dtype: tf.DType, name: str, part_count: int, process: int

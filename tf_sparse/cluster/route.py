@@ -22,7 +22,7 @@ class Route:
 
     The collective takes a grid of equal blocks, one for each worker, so each is padded to the
     longest that any worker sends to another. Items for this worker itself do not count: those that
-    its own block has no room for are the overflow, and stay behind. Rows are copied once, into the
+    its block has no room for are the overflow, and stay behind. Rows are copied once, into the
     grid. What arrives is left in its padding, and `Picked` says where it lies.
 
     If worker 0 has the items a, b, c, d for the workers 0, 1, 0, 0, and blocks have two slots:
@@ -36,8 +36,8 @@ class Route:
     ) -> None:
         """Takes the positions of the items for each worker, and how many the others send."""
         self._count, self._block = len(positions), block
-        own, in_grid = positions[worker], list(positions)
-        in_grid[worker], self.overflow = own[:block], own[block:]
+        staying, in_grid = positions[worker], list(positions)
+        in_grid[worker], self.overflow = staying[:block], staying[block:]
         counts = tf.stack([tf.size(part) for part in in_grid])
         order = tf.concat([*in_grid, self.overflow], 0)
         size = tf.size(order)
@@ -89,9 +89,9 @@ def agree(
     Every worker raises if any one's `conditions` fail, or if they differ in their `subject`.
     """
     count, size = collectives.count, len(destinations)
-    positions = [tf.dynamic_partition(tf.range(tf.size(own)), own, count) for own in destinations]
+    positions = [tf.dynamic_partition(tf.range(tf.size(to)), to, count) for to in destinations]
     sent = tf.stack(
-        [[0 if i == worker else tf.size(own[i]) for own in positions] for i in range(count)]
+        [[0 if i == worker else tf.size(split[i]) for split in positions] for i in range(count)]
     )
     failed = tf.cast(~checks.all_hold(conditions), tf.int32)
     unused = [0] * (-(2 * size + 2) % _HEADER_WIDTH)
@@ -117,8 +117,8 @@ def agree(
     with tf.control_dependencies(checks.enforce(agreed)):
         columns = tf.unstack(header[:, -2 * size :], axis=1)
     return [
-        Route(worker, own, received, padded_size(tf.reduce_max(longest)))
-        for own, longest, received in zip(positions, columns[:size], columns[size:], strict=True)
+        Route(worker, split, received, padded_size(tf.reduce_max(longest)))
+        for split, longest, received in zip(positions, columns[:size], columns[size:], strict=True)
     ]
 
 

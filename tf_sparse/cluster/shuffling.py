@@ -1,38 +1,33 @@
 """Makes workers shuffle alike before they divide a dataset among themselves.
 
-Each worker takes every n-th element of its own copy. If the copies are in different orders, some
+Each worker takes every n-th element of its copy. If the copies are in different orders, some
 examples are trained twice and others never. A dataset cannot be changed once it is made, so it is
 made again from its graph, with seeds that the workers share.
 """
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes, digest
 from tf_sparse.compat.tf import datasets
 
-# The two seeds of a shuffle. Zeros stand for no seed, and None for one that is computed.
+# The two seeds of a shuffle. None stands for one that is computed.
 Seeds: TypeAlias = tuple[int | None, ...]
+UNSEEDED = (0, 0)
 
-
-class _Inputs(NamedTuple):
-    """Where an op that orders a dataset at random takes its seeds."""
-
-    seed: int  # the second follows it
-    generator: int | None  # which holds the seeds once the dataset is made
-
-
+# For each op that orders a dataset at random, the numbers of two inputs: the first of its two
+# seeds, and the generator that holds them once the dataset is made.
 _OPS = {
-    "ShuffleDataset": _Inputs(2, None),
-    "ShuffleDatasetV3": _Inputs(2, 4),
-    "ShuffleAndRepeatDataset": _Inputs(2, None),
-    "ShuffleAndRepeatDatasetV2": _Inputs(2, 5),
-    "GlobalShuffleDataset": _Inputs(1, 3),
-    "RandomDataset": _Inputs(0, None),
-    "RandomDatasetV2": _Inputs(0, 2),
+    "ShuffleDataset": (2, None),
+    "ShuffleDatasetV3": (2, 4),
+    "ShuffleAndRepeatDataset": (2, None),
+    "ShuffleAndRepeatDatasetV2": (2, 5),
+    "GlobalShuffleDataset": (1, 3),
+    "RandomDataset": (0, None),
+    "RandomDatasetV2": (0, 2),
 }
 _TENSOR_SHUFFLE = "RandomShuffle"  # which has its seeds in attributes
 _MAX_GRAPH_BYTES = 2**31 - 1
@@ -53,7 +48,8 @@ def before_shards(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
 def seeds_in(stages: Sequence[tf.data.Dataset]) -> list[Seeds]:
     """Returns the seeds of every shuffle in these stages, and in the functions that they call."""
     pairs = [pair for stage in stages if (pair := datasets.seeds_of(stage))]
-    seeds = [tuple(_number(tf.get_static_value(seed)) for seed in pair) for pair in pairs]
+    known = [map(tf.get_static_value, pair) for pair in pairs]
+    seeds = [tuple(None if seed is None else int(seed) for seed in pair) for pair in known]
     functions = [function for stage in stages for function in datasets.functions_of(stage)]
     graphs = [function.graph.as_graph_def() for function in functions]
     if tf.executing_eagerly():
@@ -64,10 +60,6 @@ def seeds_in(stages: Sequence[tf.data.Dataset]) -> list[Seeds]:
         for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
             seeds += _seeds_of_nodes(nodes)
     return seeds
-
-
-def is_unseeded(seeds: Sequence[Seeds]) -> bool:
-    return (0, 0) in seeds
 
 
 def new_seed() -> int:
@@ -81,11 +73,14 @@ def shuffled_alike(
 
     `is_divided` says whether the strategy will divide its elements, as a `shard` in it does.
     """
+    is_made = isinstance(dataset, tf.data.Dataset) and tf.executing_eagerly()
+    if processes.count == 1 or not is_made:
+        return dataset
     stages = datasets.stages(dataset)
     # Asking may rewrite the dataset's graph, so it is left out where the answer cannot matter.
     if (seeds := seeds_in(stages)) and not is_divided():
         seeds = seeds_in(before_shards(dataset))
-    unseeded = is_unseeded(seeds)
+    unseeded = UNSEEDED in seeds
     has_variables = any(f.variables for stage in stages for f in datasets.functions_of(stage))
     proposal = new_seed() if unseeded else 1 + digest(sorted(map(repr, seeds)))
     told = processes.integers([unseeded, proposal, has_variables])
@@ -100,17 +95,14 @@ def shuffled_alike(
     return seeded
 
 
-def _number(value: Any) -> int | None:
-    return None if value is None else int(value)
-
-
 def _seeds_of_nodes(nodes: Any) -> Iterator[Seeds]:
+    """Yields the seeds of each shuffle among the nodes of a graph or of a function."""
     constants = {node.name: node.attr["value"].tensor for node in nodes if node.op == "Const"}
     for node in nodes:
         if node.op == _TENSOR_SHUFFLE:
             yield node.attr["seed"].i, node.attr["seed2"].i
         elif node.op in _OPS:
-            names = [name.split(":")[0] for name in node.input[_OPS[node.op].seed :][:2]]
+            names = [name.split(":")[0] for name in node.input[_OPS[node.op][0] :][:2]]
             yield tuple(
                 int(tf.make_ndarray(constants[n])) if n in constants else None for n in names
             )
@@ -128,7 +120,7 @@ def _graph_of(variant: tf.Tensor) -> Any:
 
 
 def _bytes_in(dataset: tf.data.Dataset) -> int:
-    """Counts the arrays that it holds. TensorFlow would copy them thrice before it gave up."""
+    """Returns the size of a dataset's arrays. TensorFlow would copy them thrice, then give up."""
     held = tf.nest.flatten([list(vars(stage).values()) for stage in datasets.stages(dataset)])
     tensors = {id(one): one for one in held if isinstance(one, tf.Tensor)}.values()
     return sum(one.shape.num_elements() * one.dtype.size for one in tensors)
@@ -153,7 +145,7 @@ def _seeded(dataset: tf.data.Dataset, seed: int) -> tf.data.Dataset | None:
 
 
 def _set_seeds(nodes: Any, seed: int, in_function: bool) -> None:
-    """Changes the nodes of a graph or of a function, which name their inputs differently."""
+    """Seeds the shuffles of a graph or of a function. The two name their inputs differently."""
 
     def add(op: str, output: str, value: int | None = None) -> str:
         node = nodes.add(name=f"tf_sparse_seed_{len(nodes)}", op=op)

@@ -1,6 +1,6 @@
 """Runs collectives one after another, and under a time limit.
 
-TensorFlow's own `timeout_seconds` starts a thread for every collective, which sleeps out the whole
+TensorFlow's `timeout_seconds` starts a thread for every collective, which sleeps out the whole
 limit. A training loop with a limit of minutes runs the process out of threads. Here a collective
 holds a lock, and raises a counter before and after. One thread watches the counter. If that stands
 still for too long while a lock is held, somebody is waiting in vain. TensorFlow frees a lock with
@@ -28,13 +28,15 @@ _PROBE_SECONDS = 2.0
 
 
 class Watchdog:
+    """Aborts this process's collectives once one has waited for more than `seconds`."""
+
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self._ticks = create_plainly(
             lambda: tf.Variable(0, dtype=tf.int64, trainable=False, name="collective_ticks"), _HOST
         )
         self.ordering_token = self._ticks.handle
-        # The strategy's collectives have keys of their own, and may overlap with ours. With one
+        # The strategy's collectives have other keys, and may overlap with ours. With one
         # lock for both, a lookup in an input pipeline and a step could each hold it on one worker.
         self._exchange_mutex, self._stock_mutex = (
             create_plainly(partial(tf.raw_ops.MutexV2, shared_name=name), _HOST)
@@ -48,7 +50,7 @@ class Watchdog:
         atexit.register(self._close)
 
     def run_exchange(self, exchange: Callable[[], T], limited: bool) -> T:
-        """Only a call that is executed eagerly can do without the limit."""
+        """Runs our collectives under their lock. Only an eager call can do without the limit."""
         if limited:
             return self._run(exchange, self._exchange_mutex)
         self._patient = True
@@ -58,6 +60,7 @@ class Watchdog:
             self._patient = False
 
     def run_stock_collective(self, collective: Callable[[], T]) -> T:
+        """Runs one of the strategy's reductions under their lock, and under the limit."""
         if getattr(self._inside, "stock", False):  # the strategy's `reduce` calls itself
             return collective()
         self._inside.stock = True
@@ -67,7 +70,7 @@ class Watchdog:
             self._inside.stock = False
 
     def _run(self, collectives: Callable[[], T], mutex: tf.Tensor) -> T:
-        """In a function, the two ticks also keep all these calls in program order."""
+        """Runs collectives under a lock and between two ticks, which keep a graph in order."""
         with tf.control_dependencies([self._tick()]):
             lock = tf.raw_ops.MutexLock(mutex=mutex)
         try:
@@ -84,9 +87,8 @@ class Watchdog:
             del lock  # an exception would keep this frame, and so the lock
 
     def _tick(self) -> tf.Operation | None:
-        return tf.raw_ops.AssignAddVariableOp(
-            resource=self._ticks.handle, value=tf.constant(1, tf.int64)
-        )
+        one = tf.constant(1, tf.int64)
+        return tf.raw_ops.AssignAddVariableOp(resource=self._ticks.handle, value=one)
 
     def _a_lock_is_held(self) -> bool:
         def probe() -> None:
@@ -99,6 +101,7 @@ class Watchdog:
         return not wait([probed], _PROBE_SECONDS).done
 
     def _watch(self) -> None:
+        """Polls the counter, and aborts if it stands still too long while a lock is held."""
         seen, since = 0, time.monotonic()
         while not self._stop.wait(min(self.seconds / 10, 1.0)):
             ticks = int(self._ticks.numpy())

@@ -16,8 +16,8 @@ def float16_exponent(peak: tf.Tensor) -> tf.Tensor:
 
     Unscaled, a large value would become inf, and the small gradients of a large batch zero.
     """
-    own = tf.bitcast(tf.abs(tf.cast(peak, tf.float32)), tf.int32) // 2**_MANTISSA_BITS - _BIAS
-    return tf.minimum(_PEAK_EXPONENT - own, _BIAS - 1)
+    bits = tf.bitcast(tf.abs(tf.cast(peak, tf.float32)), tf.int32)
+    return tf.minimum(_PEAK_EXPONENT - (bits // 2**_MANTISSA_BITS - _BIAS), _BIAS - 1)
 
 
 def power_of_two(exponent: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
@@ -48,7 +48,7 @@ class Wire(NamedTuple):
         return cls(arguments.dtype_name("wire_dtype", wire_dtype, ("float16", "bfloat16")))
 
     def encode(self, rows: tf.Tensor) -> tf.Tensor:
-        """In float16, each row is scaled, and has the exponent in one more column."""
+        """Returns the rows as they travel. In float16 each is scaled, and ends in its exponent."""
         if self.dtype != "float16":
             return tf.cast(rows, self.dtype or rows.dtype)
         exponent = float16_exponent(tf.reduce_max(tf.abs(rows), 1, keepdims=True))

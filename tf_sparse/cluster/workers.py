@@ -1,6 +1,5 @@
 """The processes of a multi-worker strategy."""
 
-import hashlib
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,7 +18,7 @@ T = TypeVar("T")
 
 
 class Workers(Processes):
-    """There is one for each strategy: get it with `of`."""
+    """A job of several processes, which talk by collectives. `of` returns a strategy's one."""
 
     _known: ClassVar[weakref.WeakKeyDictionary[object, "Workers"]] = weakref.WeakKeyDictionary()
 
@@ -49,14 +48,15 @@ class Workers(Processes):
         """Runs some collectives that belong together, with no other exchange between them."""
         return self.watchdog.run_exchange(lambda: conversation(self._collectives), limited)
 
-    def integers(self, own: Sequence[int]) -> list[list[int]]:
-        return self.exchange(lambda c: c.all_gather(tf.constant(own, tf.int64))).numpy().tolist()
+    def integers(self, numbers: Sequence[int]) -> list[list[int]]:
+        vector = tf.constant(numbers, tf.int64)
+        return self.exchange(lambda collectives: collectives.all_gather(vector)).numpy().tolist()
 
     def texts(self, text: str, limited: bool = True) -> list[str]:
         with tf.init_scope():
             encoded = tf.constant(text.encode(errors="replace"))
             texts = self.exchange(lambda collectives: collectives.all_texts(encoded), limited)
-            return [own.decode(errors="replace") for own in texts.numpy()]
+            return [one.decode(errors="replace") for one in texts.numpy()]
 
     def add_up(self, values: tf.Tensor) -> tf.Tensor:
         return self.exchange(lambda collectives: collectives.all_sum(values))
@@ -80,12 +80,3 @@ class Workers(Processes):
 
     def number_for_stack(self) -> int:
         return next(self._stack_numbers)
-
-    def first_difference(self, descriptions: Sequence[str]) -> list[str] | None:
-        def digest(entries: Sequence[str]) -> str:
-            return hashlib.sha256(repr(entries).encode()).hexdigest()
-
-        if len(set(self.texts(digest(descriptions)))) == 1:
-            return None
-        padded = itertools.chain(descriptions, itertools.repeat("nothing"))
-        return self.texts(next(own for own in padded if len(set(self.texts(digest([own])))) > 1))

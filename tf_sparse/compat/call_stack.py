@@ -101,12 +101,13 @@ def called_by(owner: object) -> bool:
     return any(caller is owner for caller in _callers(type(owner)))
 
 
-def running_call_into(module: str) -> Callable[[], bool] | None:
-    """Returns a function that tells any thread whether the outermost call into a module still runs.
+def running_file_operation() -> Callable[[], bool] | None:
+    """Returns a function by which any thread can ask if the calling save or load still runs.
 
-    The result is None if the current thread is not inside such a call.
+    The result is None unless the caller is inside Keras's saving or loading of a file.
     """
-    thread, calls = threading.get_ident(), [f for f in _frames() if _module(f) == module]
+    thread = threading.get_ident()
+    calls = [frame for frame in _frames() if _module(frame) == "keras.src.saving.saving_lib"]
     return (lambda: calls[-1] in _frames(thread)) if calls else None
 
 

@@ -19,7 +19,7 @@ _TRAINER = "keras.src.backend.tensorflow.trainer"
 
 # For "module:path", the private names that it must have, besides those that USES implies.
 ATTRIBUTES = {
-    "keras:Layer": ["_clear_losses", "_flatten_layers", "_get_own_losses"],
+    "keras:Layer": ["_get_own_losses"],
     "keras:Optimizer": ["_filter_empty_gradients", "_track_variable", "_use_weight_decay"],
     "keras:Variable": [
         "_copy_trackable_to_cpu",
@@ -86,7 +86,6 @@ ATTRIBUTES = {
         "POSSIBLE_GRADIENT_TYPES_FIRST_ORDER",
         "PossibleTapeGradientTypes",
     ],
-    f"{_PYTHON}.ops:handle_data_util": ["create_handle_data"],
 }
 
 # The functions that call_stack.py knows by the name or the module of their frames.
@@ -195,9 +194,8 @@ def missing() -> list[str]:
     lost = []
     for place, names in ATTRIBUTES.items():
         owner = _find(place)
-        lost += (
-            [place] if owner is None else [f"{place}.{n}" for n in names if not hasattr(owner, n)]
-        )
+        absent = [f"{place}.{name}" for name in names if not hasattr(owner, name)]
+        lost += [place] if owner is None else absent
     for place, names in USES.items():
         used = _names_in(function.__code__) if (function := _function_at(place)) else set()
         lost += [f"{name} in {place}" for name in names if name not in used]
@@ -211,6 +209,7 @@ def missing() -> list[str]:
 
 
 def check() -> None:
+    """Raises `ImportError` unless Keras runs on TensorFlow, and both have the listed names."""
     if keras.backend.backend() != "tensorflow":
         raise ImportError(
             f"tf_sparse needs Keras's TensorFlow back end, but it is {keras.backend.backend()!r}. "

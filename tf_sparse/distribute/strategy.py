@@ -17,7 +17,6 @@ from tf_sparse.compat.keras import keras_loops
 from tf_sparse.compat.keras.idle_replicas import Averaged
 from tf_sparse.compat.keras.models import all_layers
 from tf_sparse.compat.tf import strategies
-from tf_sparse.compat.tf.strategies import has_several_workers
 from tf_sparse.layers.base import TableLayer
 
 
@@ -41,11 +40,10 @@ class MultiWorkerMirroredStrategy(
         *,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        if arguments.number("timeout", timeout) == 0:
-            raise ValueError("`timeout` must be a number of seconds above 0.")
+        timeout = arguments.positive_number("timeout", timeout)
         super().__init__(cluster_resolver, communication_options)
-        self.timeout = float(timeout)
-        self._processes = Workers.of(self) if has_several_workers(self) else Processes()
+        self.timeout = timeout
+        self._processes = Workers.of(self) if strategies.has_several_workers(self) else Processes()
 
     def scope(self) -> AbstractContextManager[Any]:
         # Keras enters it at the start of every `fit`, before any callback runs.
@@ -63,8 +61,9 @@ class MultiWorkerMirroredStrategy(
         if isinstance(value, Averaged):
             return value.value
         if call_stack.keras_is_peeking_at_a_batch():
-            return keras_loops.first_replicas_batch(self, value)
-        if axis == 0 and _is_scalar(self.experimental_local_results(value)[0]):
+            return self.experimental_local_results(value)[0]  # Keras needs only its shapes
+        first = self.experimental_local_results(value)[0] if axis == 0 else None
+        if isinstance(first, tf.Tensor) and first.shape.rank == 0:
             axis = None  # Keras asks for axis 0 of each of its logs
         reduce = functools.partial(super().reduce, reduce_op, value, axis)
         return keras_loops.for_any_steps_per_execution(self._processes.run_stock_collective(reduce))
@@ -76,7 +75,8 @@ class MultiWorkerMirroredStrategy(
     def experimental_distribute_dataset(
         self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None = None
     ) -> tf.distribute.DistributedDataset:
-        dataset = self._shuffled_alike(dataset, self._divides_elements)
+        is_divided = functools.partial(self._divides_elements, dataset)
+        dataset = shuffled_alike(dataset, self._processes, is_divided)
         distributed = super().experimental_distribute_dataset(dataset, options)
         if (length := self._common_length(dataset.cardinality)) is not None:
             strategies.set_length_in_keras_loop(length)
@@ -88,17 +88,9 @@ class MultiWorkerMirroredStrategy(
         options: tf.distribute.InputOptions | None = None,
     ) -> tf.distribute.DistributedDataset:
         def make(context: tf.distribute.InputContext) -> tf.data.Dataset:
-            return self._shuffled_alike(dataset_fn(context), lambda _: False)
+            return shuffled_alike(dataset_fn(context), self._processes, lambda: False)
 
         return self._with_common_length(super().distribute_datasets_from_function(make, options))
-
-    def _shuffled_alike(
-        self, dataset: tf.data.Dataset, is_divided: Callable[[tf.data.Dataset], bool]
-    ) -> tf.data.Dataset:
-        is_made = isinstance(dataset, tf.data.Dataset) and tf.executing_eagerly()
-        if self._processes.count == 1 or not is_made:
-            return dataset
-        return shuffled_alike(dataset, self._processes, functools.partial(is_divided, dataset))
 
     def _divides_elements(self, dataset: tf.data.Dataset) -> bool:
         """Whether TensorFlow deals out the elements. Where it can, it deals out files instead."""
@@ -117,28 +109,27 @@ class MultiWorkerMirroredStrategy(
     def _with_common_length(
         self, dataset: tf.distribute.DistributedDataset
     ) -> tf.distribute.DistributedDataset:
+        """Makes the dataset report the same length on every worker, and returns it."""
         if (length := self._common_length(lambda: dataset.cardinality)) is not None:
             strategies.set_length(dataset, length)
         return dataset
 
-    def _common_length(self, own_length: Callable[[], Any]) -> int | None:
+    def _common_length(self, read_length: Callable[[], Any]) -> int | None:
         """Returns the number of batches that all workers should expect, or None if they agree.
 
         TensorFlow gives empty batches to a worker whose data has ended, until all have ended. But
-        Keras ends an epoch after as many batches as its own worker's data says that it has.
+        Keras ends an epoch after as many batches as this worker's data says that it has.
         """
         if self._processes.count == 1 or not tf.executing_eagerly():
             return None
-        lengths = set(map(int, self._processes.texts(str(int(own_length())))))
-        if len(lengths) == 1:
-            return None
-        if tf.data.INFINITE_CARDINALITY in lengths:
+        lengths = set(map(int, self._processes.texts(str(int(read_length())))))
+        if len(lengths) == 1 or tf.data.INFINITE_CARDINALITY in lengths:
             return None
         return max(lengths) if min(lengths) >= 0 else int(tf.data.UNKNOWN_CARDINALITY)
 
 
 def _refuse_stock_checkpoints() -> None:
-    """They would fail anyway, but only when they first save."""
+    """Raises if `fit` has a callback of Keras's that would fail when it first saved a table."""
     model, given = map(call_stack.variable_of_fit, ("self", "callbacks"))
     if model is None or not any(isinstance(layer, TableLayer) for layer in all_layers(model)):
         return
@@ -149,7 +140,3 @@ def _refuse_stock_checkpoints() -> None:
                     f"keras.callbacks.{name} cannot save tables that are sharded across workers. "
                     f"Use tf_sparse.callbacks.{name}."
                 )
-
-
-def _is_scalar(value: object) -> bool:
-    return isinstance(value, tf.Tensor) and value.shape.rank == 0

@@ -14,7 +14,7 @@ from tf_sparse.cluster.devices import create_plainly
 from tf_sparse.cluster.residual import Residual
 from tf_sparse.compat.keras.hooks import OptimizerHooks
 from tf_sparse.compat.keras.stores import saved_name
-from tf_sparse.compat.tf.building import outside_tracing
+from tf_sparse.compat.tf.variables import outside_tracing
 from tf_sparse.ops import library
 from tf_sparse.ops.host import placed
 from tf_sparse.ops.rows import Candidates, compute_dtype

@@ -1,8 +1,7 @@
 """The forms in which `ParameterServerTrainer` takes data."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -19,33 +18,25 @@ def make_share(dataset_fn: Callable[..., Any], workers: int, index: tf.Tensor) -
     If it shuffles without a seed before a `shard`, as `list_files` does, the shares would overlap.
     It is then made again with a seed.
     """
-    dataset = make_dataset(dataset_fn, workers, index)
-    if not shuffling.is_unseeded(shuffling.seeds_in(shuffling.before_shards(dataset))):
-        return dataset
-    with _seeded():
-        return make_dataset(dataset_fn, workers, index)
+    dataset = _make(dataset_fn, workers, index)
+    overlaps = shuffling.UNSEEDED in shuffling.seeds_in(shuffling.before_shards(dataset))
+    return make_seeded(dataset_fn, workers, index) if overlaps else dataset
 
 
-def make_in_one_order(dataset_fn: Callable[..., Any]) -> tf.data.Dataset:
-    """Makes a whole dataset in a graph, in the same order wherever and whenever that runs."""
-    with _seeded():
-        return make_dataset(dataset_fn)
-
-
-@contextlib.contextmanager
-def _seeded() -> Iterator[None]:
+def make_seeded(
+    dataset_fn: Callable[..., Any], workers: int = 1, index: int | tf.Tensor = 0
+) -> tf.data.Dataset:
+    """Makes a dataset in a graph, in the same order wherever and whenever that graph runs."""
     graph = tf.compat.v1.get_default_graph()
     given = graph.seed
     graph.seed = shuffling.new_seed() if given is None else given
     try:
-        yield
+        return _make(dataset_fn, workers, index)
     finally:
         graph.seed = given
 
 
-def make_dataset(
-    dataset_fn: Callable[..., Any], workers: int = 1, index: int | tf.Tensor = 0
-) -> tf.data.Dataset:
+def _make(dataset_fn: Callable[..., Any], workers: int, index: int | tf.Tensor) -> tf.data.Dataset:
     """Calls `dataset_fn`, with a `tf.distribute.InputContext` unless it has no use for one."""
     if not callable(dataset_fn):
         raise TypeError(
@@ -67,12 +58,12 @@ def make_dataset(
 
 
 def as_dataset(data: object) -> tf.data.Dataset:
+    """Returns a dataset as it is, and a tuple of arrays in batches of Keras's default size."""
     if isinstance(data, tf.data.Dataset):
         return data
     if isinstance(data, tuple | list) and len(data) in (2, 3):
-        return tf.data.Dataset.from_tensor_slices(keras.tree.lists_to_tuples(data)).batch(
-            _KERAS_BATCH_SIZE
-        )
+        examples = tf.data.Dataset.from_tensor_slices(keras.tree.lists_to_tuples(data))
+        return examples.batch(_KERAS_BATCH_SIZE)
     raise TypeError(
         "Data to evaluate on must be a function that makes a tf.data.Dataset, a dataset, or a "
         f"tuple of inputs, targets and perhaps weights. Received: {type(data).__name__}"

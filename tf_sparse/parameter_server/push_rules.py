@@ -1,9 +1,6 @@
-"""When parameter servers take a push, and what they answer."""
+"""The rules by which parameter servers accept a push, and apply it or let it wait."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import tensorflow as tf
 
 from tf_sparse import arguments
 
@@ -34,6 +31,7 @@ class PushRules:
 
     @property
     def synchronous(self) -> bool:
+        """Whether pushes wait to be applied together."""
         return self.grads_to_wait > 1
 
     @property
@@ -45,9 +43,3 @@ class PushRules:
     def in_rounds(self) -> bool:
         """Whether any push beyond those that an update still waits for would be rejected."""
         return self.synchronous and self.limit == 0
-
-
-class Answer(NamedTuple):
-    accepted: tf.Tensor
-    version: tf.Tensor  # after the push
-    staleness: tf.Tensor

@@ -19,12 +19,18 @@ from tf_sparse.ops import library, rows
 from tf_sparse.optimizers.base import SparseOptimizer, plan_of
 from tf_sparse.optimizers.rules.ftrl import SparseFtrl
 from tf_sparse.optimizers.state import state_of
-from tf_sparse.parameter_server.push_rules import Answer, PushRules
-from tf_sparse.parameter_server.waiting import Sum, waiting_room
+from tf_sparse.parameter_server.push_rules import PushRules
+from tf_sparse.parameter_server.waiting import Slices, Sum
 from tf_sparse.step import update
 from tf_sparse.step.clock import Clock
-from tf_sparse.step.plan import Target, WeightGradient
-from tf_sparse.transport.messages import Outgoing, Update
+from tf_sparse.step.plan import Target, UpdatePlan, WeightGradient
+from tf_sparse.transport.messages import Outgoing
+
+
+def version_of(optimizer: SparseOptimizer) -> tf.Tensor:
+    """Returns how many updates the optimizer has applied, on the server that counts them."""
+    with tf.device(optimizer.step_counter().device):
+        return tf.cast(tf.convert_to_tensor(optimizer.iterations), tf.int64)
 
 
 class Pushes:
@@ -41,22 +47,18 @@ class Pushes:
         unique = f"tf_sparse_pushes_{id(self)}"
         self._mutex = create_plainly(partial(tf.raw_ops.MutexV2, shared_name=unique), self._device)
         self.waiting = create_plainly(partial(tf.Variable, 0, trainable=False), self._device)
+        targets = state_of(optimizer).all_targets()
         self._rooms = {
-            target: create_plainly(
-                partial(waiting_room, target, rules.grads_to_wait, optimizer.duplicates),
-                target.device,
-            )
-            for target in (state_of(optimizer).all_targets() if rules.synchronous else [])
+            target: create_plainly(partial(self._waiting_room, target), target.device)
+            for target in (targets if rules.synchronous else [])
         }
-        self._takes_turns = rules.limit is not None or not all(
-            map(_is_atomic, state_of(optimizer).all_targets())
-        )
+        self._takes_turns = rules.limit is not None or not all(map(_is_atomic, targets))
         state_of(optimizer).pending.add(self)
 
-    def version(self) -> tf.Tensor:
-        """Returns how many updates have been applied."""
-        with tf.device(self._device):
-            return tf.cast(tf.convert_to_tensor(self._optimizer.iterations), tf.int64)
+    def _waiting_room(self, target: Target) -> Slices | Sum:
+        if target.shard is None:
+            return Sum(target, self._optimizer.duplicates)
+        return Slices(target, self.rules.grads_to_wait, self._optimizer.duplicates)
 
     def forget(self) -> None:
         """Drops the pushes that wait. Later ones overwrite the slices."""
@@ -66,8 +68,11 @@ class Pushes:
                 with tf.device(target.device):
                     room.take(None)
 
-    def push(self, weights: Sequence[WeightGradient], version: tf.Tensor) -> Answer:
-        """Traces one push of gradients that were computed from the weights at `version`."""
+    def push(self, weights: Sequence[WeightGradient], version: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """Traces one push of gradients that were computed from the weights at `version`.
+
+        Returns whether it was accepted, the version after it, and its staleness.
+        """
         plan = plan_of(self._optimizer)
         outgoing = map(self._share_of, update.merge_gradients(plan, weights))
         arrived = update.send(plan, [[part] for part in outgoing]).updates
@@ -78,7 +83,10 @@ class Pushes:
         ]
         tensors = [tensor for part in parts for tensor in part if tensor is not None]
         with tf.control_dependencies([version, *tensors]):
-            return (self._in_turn if self._takes_turns else self._freely)(arrived, version)
+            with tf.device(self._device):
+                answer = self._receive(plan, arrived, version)
+            accepted, version, staleness = (tf.gather(answer, i) for i in range(3))
+            return accepted > 0, version, staleness
 
     def _share_of(self, part: Outgoing[Target]) -> Outgoing[Target]:
         """Divides a gradient by the number of pushes that are averaged with it."""
@@ -88,63 +96,36 @@ class Pushes:
         share = rows.values_of(part.gradient) / self.rules.grads_to_wait
         return dataclasses.replace(part, gradient=rows.with_values(part.gradient, share))
 
-    def _locked(self, section: Callable[[], Answer]) -> Answer:
-        """Runs a section under the lock, which TensorFlow frees if the step or its worker fails."""
-        with tf.device(self._device):
-            lock = tf.raw_ops.MutexLock(mutex=self._mutex)
-            first = len(lock.graph.get_operations())
-            with tf.control_dependencies([lock]):
-                answer = section()
-            inside = [op for op in lock.graph.get_operations()[first:] if op.op_def.is_stateful]
-            with tf.control_dependencies(inside):
-                freed = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
-            with tf.control_dependencies([freed]):
-                packed = tf.identity(tf.stack([tf.cast(part, tf.int64) for part in answer]))
-        accepted, version, staleness = (tf.gather(packed, i) for i in range(3))  # of one message
-        return Answer(accepted > 0, version, staleness)
+    def _receive(self, plan: UpdatePlan, updates: update.Updates, version: tf.Tensor) -> tf.Tensor:
+        """Judges a push that has arrived, and keeps or applies it. Returns the answer as a vector.
 
-    def _judge(self, version: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
-        """Returns whether a push is accepted, its staleness, and what divides its learning rate."""
-        staleness = self.version() - version
-        accepted = staleness >= 0
-        if self.rules.limit is not None:
-            accepted &= staleness <= self.rules.limit
-        slowdown = tf.maximum(staleness, 1) if self.rules.staleness_modulation else None
-        return accepted, staleness, slowdown
-
-    def _in_turn(self, updates: list[Update[Target]], version: tf.Tensor) -> Answer:
-        """Judges the push, and keeps or applies it, all under the lock."""
-
-        def section() -> Answer:
-            accepted, staleness, slowdown = self._judge(version)
-            apply = partial(self._write, updates, slowdown)
-            tf.cond(accepted, partial(self._keep, updates) if self._rooms else apply, lambda: None)
-            return Answer(accepted, self.version(), staleness)
-
-        return self._locked(section)
-
-    def _freely(self, updates: list[Update[Target]], version: tf.Tensor) -> Answer:
-        """Judges and counts the push under the lock, and lets each server write outside it."""
-        plan = plan_of(self._optimizer)
-        counter, turns = plan.step_counter, []
-
-        def section() -> Answer:
-            accepted, staleness, slowdown = self._judge(version)
-            turns.append((accepted, Clock.read(plan, slowdown)))
-            counter.assign_add(tf.cast(accepted, counter.dtype), read_value=False)
-            return Answer(accepted, self.version(), staleness)
-
-        answer = self._locked(section)
-        ((accepted, clock),) = turns
-
-        def apply() -> None:
-            update.write(plan, updates, clock)
-
-        with tf.device(self._device):
-            tf.cond(accepted, apply, lambda: None)
+        TensorFlow frees the lock if the step fails, or if its worker is lost.
+        """
+        lock = tf.raw_ops.MutexLock(mutex=self._mutex)
+        first = len(lock.graph.get_operations())
+        with tf.control_dependencies([lock]):
+            staleness = version_of(self._optimizer) - version
+            accepted = staleness >= 0
+            if self.rules.limit is not None:
+                accepted &= staleness <= self.rules.limit
+            slowdown = tf.maximum(staleness, 1) if self.rules.staleness_modulation else None
+            if self._rooms:
+                _run_if(accepted, lambda: self._keep(plan, updates))
+            elif self._takes_turns:
+                _run_if(accepted, lambda: update.check_and_write(plan, updates, slowdown=slowdown))
+            else:
+                clock, counter = Clock.read(plan, slowdown), plan.step_counter
+                counter.assign_add(tf.cast(accepted, counter.dtype), read_value=False)
+            parts = accepted, version_of(self._optimizer), staleness
+        with tf.control_dependencies(_stateful_ops(first)):
+            freed = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
+        with tf.control_dependencies([freed]):  # one tensor is one message to the worker
+            answer = tf.identity(tf.stack([tf.cast(part, tf.int64) for part in parts]))
+        if not self._takes_turns:  # each server writes without the lock
+            _run_if(accepted, lambda: update.write(plan, updates, clock))
         return answer
 
-    def _keep(self, updates: list[Update[Target]]) -> None:
+    def _keep(self, plan: UpdatePlan, updates: update.Updates) -> None:
         """Adds the push to those that wait, and applies them all if it is the last."""
         given = {part.target: part for part in updates}
         place = self.waiting.read_value()
@@ -159,18 +140,27 @@ class Pushes:
                 with tf.device(target.device):
                     merged.append(room.take(given.get(target)))
             # If a table refuses them, all these pushes are dropped, and none is half kept.
-            taken = tf.compat.v1.get_default_graph().get_operations()
-            with tf.control_dependencies([op for op in taken if op.op_def.is_stateful]):
-                self._write(merged)
+            with tf.control_dependencies(_stateful_ops()):
+                update.check_and_write(plan, merged)
 
         with tf.control_dependencies(kept):
             following = (place + 1) % self.rules.grads_to_wait
             counted = self.waiting.assign(following, read_value=False)
         with tf.control_dependencies([counted]):
-            tf.cond(tf.equal(following, 0), apply_all, lambda: None)
+            _run_if(tf.equal(following, 0), apply_all)
 
-    def _write(self, updates: list[Update[Target]], slowdown: tf.Tensor | None = None) -> None:
-        update.check_and_write(plan_of(self._optimizer), updates, slowdown=slowdown)
+
+def _run_if(condition: tf.Tensor, action: Callable[[], object]) -> None:
+    def branch() -> None:
+        action()
+
+    tf.cond(condition, branch, lambda: None)
+
+
+def _stateful_ops(first: int = 0) -> list[tf.Operation]:
+    """Returns the stateful ops of the graph being traced, from op number `first` on."""
+    ops = tf.compat.v1.get_default_graph().get_operations()
+    return [op for op in ops[first:] if op.op_def.is_stateful]
 
 
 def _is_atomic(target: Target) -> bool:

@@ -1,36 +1,29 @@
-"""Keras's `fit` and `evaluate` on parameter servers."""
+"""The public class for parameter servers. training.py and evaluation.py have its loops."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tf_sparse import arguments
-from tf_sparse.compat.keras.models import build_for, resumed_epoch
+from tf_sparse.compat.tf.strategies import has_servers
 from tf_sparse.ops import checks
 from tf_sparse.ops.rows import Gradient
 from tf_sparse.optimizers.base import SparseOptimizer, plan_of
-from tf_sparse.optimizers.gradients import by_weight
+from tf_sparse.optimizers.gradients import by_weight, costs_of_whole_tables
 from tf_sparse.optimizers.state import build_once, state_of
-from tf_sparse.parameter_server import steps
-from tf_sparse.parameter_server.datasets import as_dataset, make_in_one_order, make_share
-from tf_sparse.parameter_server.failures import naming_lost_servers
+from tf_sparse.parameter_server.coordination import naming_lost_servers, take_turns_at
+from tf_sparse.parameter_server.datasets import make_share
+from tf_sparse.parameter_server.evaluation import Evaluation, Events
 from tf_sparse.parameter_server.push_rules import PushRules
-from tf_sparse.parameter_server.pushes import Pushes
-from tf_sparse.parameter_server.scheduling import take_turns_at
+from tf_sparse.parameter_server.pushes import Pushes, version_of
 from tf_sparse.parameter_server.tally import Tally
+from tf_sparse.parameter_server.training import Training
 from tf_sparse.step import update
-from tf_sparse.step.plan import WeightGradient
 from tf_sparse.tables import turns
 from tf_sparse.transport.servers import devices_of
-
-Events: TypeAlias = keras.callbacks.CallbackList
-
-# Enough that a worker never waits for the chief, and few enough that callbacks act soon.
-_RUNS_AHEAD_PER_WORKER = 4
 
 
 class ParameterServerTrainer:
@@ -64,17 +57,17 @@ class ParameterServerTrainer:
             grads_to_wait, max_staleness, staleness_modulation, sparse_reduction
         )
         _check_model(model, strategy)
-        self._workers = len(devices_of(strategy, "worker"))
         self.model, self.strategy = model, strategy
         self._optimizer = model.optimizer
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
-        self._training: dict[tuple[int, ...], tuple[Tally, Callable[..., tf.Tensor]]] = {}
+        self._training: dict[tuple[int, ...], Training] = {}
         self._eager_push = tf.function(self._push, autograph=False, reduce_retracing=True)
         if model.built:
             _ = self._pushes  # before any thread or graph can ask for them
 
     @functools.cached_property
     def _pushes(self) -> Pushes:
+        """The servers' side of all pushes. Asking for it first builds the optimizer."""
         if not self.model.built:
             raise ValueError(f"Model '{self.model.name}' has no weights yet. Call it on a batch.")
         build_once(self._optimizer, self.model.trainable_weights)
@@ -88,7 +81,7 @@ class ParameterServerTrainer:
         It is the optimizer's `iterations`, so it resumes with a checkpoint.
         """
         with naming_lost_servers():
-            version = tf.cast(tf.convert_to_tensor(self._optimizer.iterations), tf.int64)
+            version = version_of(self._optimizer)
             return int(version) if tf.executing_eagerly() else version
 
     @tf.autograph.experimental.do_not_convert
@@ -99,7 +92,7 @@ class ParameterServerTrainer:
 
         Args:
             gradients: A tensor, a `tf.IndexedSlices` or None for each of `model.trainable_weights`,
-                as a tape gives them. A shard's ids number its own rows.
+                as a tape gives them. A shard's ids number that shard's rows.
             version: What `version` was before the weights were read.
 
         Returns:
@@ -114,22 +107,22 @@ class ParameterServerTrainer:
             return self._push(list(gradients), version)
         gradients = [_as_tensors(gradient) for gradient in gradients]
         # This names a wrong shape, which the function may no longer know when it is traced.
-        update.standardized(plan_of(self._optimizer), self._by_weight(gradients))
+        weights = by_weight(self._optimizer, gradients, self.model.trainable_weights)
+        update.standardized(plan_of(self._optimizer), weights)
         with turns.between_steps(state_of(self._optimizer).tables()), naming_lost_servers():
             accepted, version = self._eager_push(gradients, version)
             return bool(accepted), int(version)
 
-    def _by_weight(self, gradients: list[Gradient | None]) -> list[WeightGradient]:
-        return by_weight(self._optimizer, gradients, self.model.trainable_weights)
-
-    def _push(
-        self, gradients: list[Gradient | None], version: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        accepted, now, staleness = self._pushes.push(self._by_weight(gradients), version)
+    def _push(self, gradients: list[Gradient | None], version: tf.Tensor) -> tuple[Any, Any]:
+        """Traces a push, which raises if its version is yet to come."""
+        pushes = self._pushes
+        weights = by_weight(self._optimizer, gradients, self.model.trainable_weights)
+        for warning in costs_of_whole_tables(plan_of(self._optimizer), weights):
+            state_of(self._optimizer).warn_once(warning)
+        accepted, now, staleness = pushes.push(weights, version)
         message = ["A push has version ", version, ", but the servers are at ", now, "."]
-        with tf.control_dependencies(
-            checks.enforce([checks.Check(staleness >= 0, lambda: message)])
-        ):
+        is_past = checks.Check(staleness >= 0, lambda: message)
+        with tf.control_dependencies(checks.enforce([is_past])):
             return tf.identity(accepted), tf.identity(now)
 
     @naming_lost_servers()
@@ -145,7 +138,7 @@ class ParameterServerTrainer:
         initial_epoch: int = 0,
         verbose: int | str = "auto",
     ) -> keras.callbacks.History:
-        """Keras's `fit`. Its logs also have the mean `staleness`, and how many were `rejected`.
+        """Trains as Keras's `fit` does, and also logs the mean `staleness` and the `rejected`.
 
         Args:
             dataset_fn: Makes one worker's batches, and may take a `tf.distribute.InputContext` that
@@ -154,49 +147,24 @@ class ParameterServerTrainer:
             steps_per_epoch: How many batches make an epoch, over all workers. It is required.
             validation_data, validation_steps: The `data` and `steps` of `evaluate`.
         """
-        steps_per_epoch = arguments.positive_integer("steps_per_epoch", steps_per_epoch)
-        model = self.model
+        steps = arguments.positive_integer("steps_per_epoch", steps_per_epoch)
+        model, coordinator = self._checked_model(), self._coordinator
 
         def of_a_worker() -> tf.data.Dataset:
             index = tf.distribute.coordinator.experimental_get_current_worker_index()
-            return make_share(dataset_fn, self._workers, index).repeat()
+            return make_share(dataset_fn, len(devices_of(self.strategy, "worker")), index).repeat()
 
-        dataset = self._coordinator.create_per_worker_dataset(of_a_worker)
-        tally, step = self._training_step(dataset.element_spec)
-        validate = None
+        dataset = coordinator.create_per_worker_dataset(of_a_worker)
+        tally = Tally(model, dataset.element_spec)
+        # Compiling again makes new metrics, and freezing a layer changes what is trained.
+        key = tuple(map(id, [*model.metrics_variables, *model.trainable_weights]))
+        if key not in self._training:
+            self._training = {key: Training(tally, coordinator, self._pushes)}
+        validation = None
         if validation_data is not None:
-            validate = self._evaluation(validation_data, validation_steps)
-        iterator = iter(dataset)
-        run = 1 if self._rules.in_rounds else model.steps_per_execution
-        sizes = [min(run, steps_per_epoch - first) for first in range(0, steps_per_epoch, run)]
-
-        def schedule(size: int) -> tf.distribute.coordinator.RemoteValue:
-            count = None if run == 1 else tf.constant(size, tf.int64)
-            return self._coordinator.schedule(step, (iterator, count))
-
-        events = self._callback_list(callbacks, verbose, epochs, steps_per_epoch)
-        model.stop_training = False
-        events.on_train_begin()
-        logs = None
-        for epoch in range(resumed_epoch(model) or initial_epoch, epochs):
-            events.on_epoch_begin(epoch)
-            try:
-                logs = self._epoch(schedule, sizes, tally, events)
-            except tf.errors.OutOfRangeError as error:
-                raise ValueError("`dataset_fn` gave a worker a dataset that is empty.") from error
-            except tf.errors.OpError:
-                raise
-            except Exception:
-                self._coordinator.join()  # a callback failed, and no step should outlive `fit`
-                raise
-            if validate:
-                logs.update({f"val_{name}": value for name, value in validate(events).items()})
-            events.on_epoch_end(epoch, logs)
-            if model.stop_training:
-                break
-        if epochs > 0:
-            self._optimizer.finalize_variable_values(model.trainable_weights)
-        events.on_train_end(logs)
+            validation = Evaluation(model, coordinator, validation_data, validation_steps)
+        iterator, events = iter(dataset), self._events(callbacks, verbose, epochs, steps)
+        self._training[key].fit(iterator, range(initial_epoch, epochs), steps, events, validation)
         return model.history
 
     @naming_lost_servers()
@@ -209,7 +177,7 @@ class ParameterServerTrainer:
         return_dict: bool = False,
         verbose: int | str = "auto",
     ) -> Any:
-        """Keras's `evaluate`. Each batch counts once, even if a worker is lost.
+        """Evaluates as Keras does. Each batch counts once, even if a worker is lost.
 
         Args:
             data: A function that makes the whole `tf.data.Dataset`, whose batches the workers
@@ -217,17 +185,13 @@ class ParameterServerTrainer:
             steps: At most how many batches to take.
             callbacks, return_dict, verbose: As in Keras, but the whole is reported as one batch.
         """
-        logs = self._evaluation(data, steps)(self._callback_list(callbacks, verbose, 1, 1))
+        evaluation = Evaluation(self._checked_model(), self._coordinator, data, steps)
+        logs = evaluation.run(self._events(callbacks, verbose, 1, 1))
         values = list(logs.values())
         return logs if return_dict else values[0] if len(values) == 1 else values
 
-    def _callback_list(
-        self,
-        callbacks: Sequence[keras.callbacks.Callback] | None,
-        verbose: int | str,
-        epochs: int,
-        steps: int,
-    ) -> Events:
+    def _events(self, callbacks: Any, verbose: int | str, epochs: int, steps: int) -> Events:
+        """Returns the callbacks as one list, with the history and the progress bar."""
         return keras.callbacks.CallbackList(
             callbacks,
             add_history=True,
@@ -238,101 +202,15 @@ class ParameterServerTrainer:
             model=self.model,
         )
 
-    def _build(self, spec: Any) -> Tally:
+    def _checked_model(self) -> keras.Model:
+        """Returns the model, or raises if it no longer has the optimizer that it came with."""
         if self.model.optimizer is not self._optimizer:
             raise ValueError("The model was compiled with another optimizer. Make a new trainer.")
-        with self.strategy.scope():
-            build_for(self.model, spec)
-        return Tally(self.model)
-
-    def _training_step(self, spec: Any) -> tuple[Tally, Callable[..., tf.Tensor]]:
-        tally = self._build(spec)
-        # Compiling again makes new metrics, and freezing a layer changes what is trained.
-        key = tuple(map(id, [*self.model.metrics_variables, *self.model.trainable_weights]))
-        if key not in self._training:
-            model, pushes = self.model, self._pushes
-            step = tf.function(lambda *inputs: steps.train_on(model, pushes, tally, *inputs))
-            self._training = {key: (tally, step)}
-        return self._training[key]
-
-    def _epoch(
-        self,
-        schedule: Callable[[int], steps.RemoteValue],
-        sizes: list[int],
-        tally: Tally,
-        events: Events,
-    ) -> dict[str, Any]:
-        """After `stop_training`, the steps under way still finish and count."""
-        tally.reset()
-        done, rejected, staleness, logs = 0, 0, 0, {}
-        outcomes = steps.outcomes(self._coordinator, schedule, sizes, self._room)
-        for _ in sizes:
-            stopping = self.model.stop_training
-            if not stopping:
-                events.on_train_batch_begin(done)
-            if (outcome := next(outcomes, None)) is None:
-                break
-            done += outcome.steps
-            rejected += outcome.rejected
-            staleness += outcome.staleness
-            tally.add(outcome.counts)
-            logs = {**tally.logs(), "staleness": staleness / done, "rejected": rejected}
-            if not stopping:
-                events.on_train_batch_end(done - 1, logs)
-        tally.publish()
-        return logs
-
-    def _room(self, under_way: int) -> int:
-        if self.model.stop_training:
-            return 0
-        if self._rules.in_rounds:
-            return 0 if under_way else self._rules.grads_to_wait - int(self._pushes.waiting)
-        return _RUNS_AHEAD_PER_WORKER * self._workers - under_way
-
-    def _evaluation(self, data: Any, limit: int | None) -> Callable[[Events], dict[str, Any]]:
-        limit = -1 if limit is None else arguments.positive_integer("steps", limit)
-        model, coordinator = self.model, self._coordinator
-        if callable(data):
-            whole = tf.function(lambda: make_in_one_order(data).take(limit))
-            tally = self._build(whole.get_concrete_function().structured_outputs.element_spec)
-            part = tf.function(
-                lambda index: steps.test_on(
-                    model, tally, make_in_one_order(data).take(limit).shard(self._workers, index)
-                )
-            )
-
-            def run() -> list[np.ndarray]:
-                indices = [tf.constant(index, tf.int64) for index in range(self._workers)]
-                values = [coordinator.schedule(part, (index,)) for index in indices]
-                return [steps.result_of(coordinator, value) for value in values]
-        else:
-            dataset = as_dataset(data).take(limit)
-            tally = self._build(dataset.element_spec)
-            on_chief = tf.function(lambda dataset: steps.test_on(model, tally, dataset))
-
-            def run() -> list[np.ndarray]:
-                return [on_chief(dataset).numpy()]
-
-        def evaluate(events: Events) -> dict[str, Any]:
-            events.on_test_begin()
-            events.on_test_batch_begin(0)
-            tally.reset()
-            outcomes = [steps.Outcome.unpack(vector) for vector in run()]
-            if not any(outcome.steps for outcome in outcomes):
-                raise ValueError("The data to evaluate on is empty.")
-            for outcome in outcomes:
-                tally.add(outcome.counts)
-            tally.publish()
-            logs = tally.logs()
-            events.on_test_batch_end(0, logs)
-            events.on_test_end(logs)
-            return logs
-
-        return evaluate
+        return self.model
 
 
 def _as_tensors(gradient: Gradient | None) -> Gradient | None:
-    """Lists and arrays would each be traced anew."""
+    """Converts a gradient's lists and arrays, each of which would cause a new trace."""
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(*map(tf.convert_to_tensor, (gradient.values, gradient.indices)))
     return None if gradient is None else tf.convert_to_tensor(gradient)
@@ -342,7 +220,7 @@ def _check_model(model: keras.Model, strategy: tf.distribute.Strategy) -> None:
     """Raises unless the model and one of our optimizers were made under this strategy."""
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a keras.Model. Received: {type(model).__name__}")
-    if not isinstance(strategy, tf.distribute.ParameterServerStrategy):
+    if not has_servers(strategy):
         raise TypeError(
             "`strategy` must be a tf.distribute.ParameterServerStrategy. "
             f"Received: {type(strategy).__name__}"
@@ -351,8 +229,7 @@ def _check_model(model: keras.Model, strategy: tf.distribute.Strategy) -> None:
     if not isinstance(optimizer, SparseOptimizer):
         raise ValueError(
             "Compile the model with tf_sparse.SparseAdam, SparseFtrl, SparseAdagrad or SparseSGD, "
-            "without a "
-            "wrapper; under mixed_float16 pass `auto_scale_loss=False`. "
+            "without a wrapper; under mixed_float16 pass `auto_scale_loss=False`. "
             f"Received: {type(optimizer).__name__}"
         )
     transport = state_of(optimizer).transport

@@ -33,6 +33,7 @@ class Slices:
         ]
 
     def put(self, place: tf.Tensor, update: Update[Target] | None) -> tf.Operation:
+        """Keeps one push's update, or None, in place of whatever an earlier one left there."""
         if update is None:
             items = [tf.zeros([0, *shape], dtype) for dtype, shape in self._fields]
         else:
@@ -44,6 +45,7 @@ class Slices:
         return tf.group(written)
 
     def take(self, last: Update[Target] | None) -> Update[Target]:
+        """Returns the rows of all the pushes, one after another."""
         ids, values, *counts = (
             tf.raw_ops.TensorListConcatV2(
                 input_handle=held,
@@ -71,25 +73,17 @@ class Sum:
         )
 
     def put(self, place: tf.Tensor, update: Update[Target] | None) -> tf.Operation:
+        """Adds one push's update, if it has one, to the sum."""
         if update is None:
             return tf.no_op()
-        if not _is_sparse(update):
+        if (ids := rows.ids_of(update.gradient)) is None:
             return self._accumulator.add(update.gradient, _MODE)
-        ids, counts = update.gradient.indices, update.occurrences
-        counts = tf.ones_like(ids) if counts is None else counts
+        counts = tf.ones_like(ids) if update.occurrences is None else update.occurrences
         return self._accumulator.add(Merged(ids, update.gradient.values, counts), _MODE)
 
     def take(self, last: Update[Target] | None) -> Update[Target]:
-        """A scalar has no rows to say whether it had a gradient, so it always has one."""
-        dense = self._target.variable.shape.rank == 0 or (last is not None and not _is_sparse(last))
-        return Update(
-            self._target, self._accumulator.take(dense, self._duplicates, _MODE), checked=True
-        )
-
-
-def _is_sparse(update: Update[Target]) -> bool:
-    return isinstance(update.gradient, tf.IndexedSlices)
-
-
-def waiting_room(target: Target, pushes: int, duplicates: str) -> Slices | Sum:
-    return Sum(target, duplicates) if target.shard is None else Slices(target, pushes, duplicates)
+        """Returns the sum and clears it. The sum is dense if the `last` push was, or a scalar."""
+        dense = last is not None and rows.ids_of(last.gradient) is None
+        dense |= self._target.variable.shape.rank == 0  # it has no rows to say if it had a gradient
+        total = self._accumulator.take(dense, self._duplicates, _MODE)
+        return Update(self._target, total, checked=True)

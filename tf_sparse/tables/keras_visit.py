@@ -46,7 +46,7 @@ _visits: weakref.WeakKeyDictionary[Any, Visit] = weakref.WeakKeyDictionary()
 @contextlib.contextmanager
 def visiting(store: Any, tables: Sequence[Storage], loads: bool) -> Iterator[Visit]:
     """Takes the tables' turn. A load also holds Ctrl-C back, so that it is not left half done."""
-    is_running = stores.running_file_operation()
+    is_running = call_stack.running_file_operation()
     if is_running is None or not hasattr(store, "close"):  # a user's own call, with a dict
         with contextlib.closing(Visit()) as alone:
             _hold(alone.held, tables, loads)

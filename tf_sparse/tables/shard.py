@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_sparse.compat import call_stack
 from tf_sparse.compat.keras.hooks import VariableHooks
-from tf_sparse.compat.tf.opaque import OpaqueVariable
+from tf_sparse.compat.tf.variables import OpaqueVariable
 from tf_sparse.ops import library, rows
 from tf_sparse.ops.host import placed
 from tf_sparse.tables import stock_training, turns

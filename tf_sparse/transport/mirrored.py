@@ -13,7 +13,6 @@ from tf_sparse.cluster.compression import Compression
 from tf_sparse.cluster.dense import Share, sum_over_replicas
 from tf_sparse.cluster.devices import DeviceMap
 from tf_sparse.cluster.processes import Processes
-from tf_sparse.cluster.replicas import Replicas
 from tf_sparse.cluster.topology import Topology
 from tf_sparse.compat.keras import keras_loops
 from tf_sparse.ops import checks
@@ -34,7 +33,6 @@ class MirroredTransport(Transport):
         devices = DeviceMap(holders, processes.index, processes.count, True)
         mirrors = keras_loops.is_mirroring(strategy)  # central storage has one copy of a variable
         super().__init__(Topology(strategy, devices, processes, host, mirrors))
-        self._replicas = Replicas(strategy, processes)
 
     def send(
         self,
@@ -58,7 +56,7 @@ class MirroredTransport(Transport):
         shares = list(map(_share_of, others))
         shares += [Share(None, arrivals.replicated_rows(table), []) for table in copied]
         compression = compression if self.topology.mirrors_variables else None
-        sums = sum_over_replicas(self._replicas, shares, compression, loss_scale)
+        sums = sum_over_replicas(self.topology, shares, compression, loss_scale)
 
         updates, residuals = [], []
         for parts, share, summed in zip(others, shares, sums, strict=False):

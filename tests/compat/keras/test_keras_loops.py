@@ -57,7 +57,7 @@ def prepared(strategy):
     return strategy
 
 
-@probes("prepare", "first_replicas_batch")
+@probes("prepare")
 def test_a_first_batch_may_be_uneven():
     assert evaluated(prepared(mirrored(2)), 5, 5) == 1
 
@@ -118,3 +118,15 @@ def test_only_mirrored_replicas_have_copies_of_a_variable():
         with strategy.scope():
             assert len(strategy.experimental_local_results(tf.Variable(1.0))) == copies
         assert keras_loops.is_mirroring(strategy) == (copies > 1)
+
+
+@probes("refuse_under")
+def test_only_keras_loops_are_refused_under_one_strategy():
+    strategy = tf.distribute.OneDeviceStrategy("CPU:0")
+    assert evaluated(strategy, 2, 2) == 1
+    for remedy in ("the remedy", "a second patch"):
+        keras_loops.refuse_under(strategy, remedy)
+    with pytest.raises(ValueError, match="the remedy"):
+        evaluated(strategy, 2, 2)
+    assert list(strategy.experimental_distribute_dataset(tf.data.Dataset.range(2))) == [0, 1]
+    assert evaluated(tf.distribute.OneDeviceStrategy("CPU:0"), 2, 2) == 1

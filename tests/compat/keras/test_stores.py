@@ -1,4 +1,5 @@
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -81,12 +82,31 @@ def test_each_restore_has_one_number(tmp_path):
     assert numbers[0] == numbers[1] != numbers[2] == numbers[3]
 
 
-@probes("running_file_operation")
-def test_a_save_or_load_runs_until_keras_returns(tmp_path):
-    first = Other(lambda store: stores.running_file_operation())
-    model = model_of(first, second := Other(lambda store: first.answer()))
-    for method in (model.save_weights, model.load_weights):
-        method(tmp_path / "a.weights.h5")
-        assert second.answer is True and first.answer() is False
-    first.save_own_variables({})
-    assert first.answer is None
+@probes("on_last_close")
+@pytest.mark.parametrize(
+    ("name", "size"), [("a.weights.h5", None), ("a.weights.json", 1000 / 2**30)]
+)
+def test_a_store_tells_once_when_its_last_file_is_closed(tmp_path, name, size):
+    """A sharded store also closes itself whenever it goes on to another file."""
+    events = []
+    first = Other(lambda store: stores.on_last_close(store, lambda: events.append("closed")))
+    last = Other(lambda store: events.append("last layer"))
+    model = model_of(first, Dense(100), Dense(1), Dense(100), last)
+    model.save_weights(tmp_path / name, max_shard_size=size)
+    assert (len(list(tmp_path.glob("*.h5"))) > 1) == bool(size)
+    assert events == ["last layer", "closed"]
+    model.load_weights(tmp_path / name)
+    assert events == ["last layer", "closed"] * 2
+
+
+@probes("read_without_copy")
+def test_a_variable_that_has_been_gathered_from_is_read_without_a_copy():
+    def address(tensor):
+        return np.asarray(memoryview(tensor)).ctypes.data
+
+    variable = tf.Variable(tf.range(64.0))
+    variable.sparse_read([0])  # from which on `read_value` copies
+    copies = [variable.read_value() for _ in range(2)]
+    reads = [stores.read_without_copy(variable) for _ in range(2)]
+    assert len(set(map(address, copies))) == 2 and len(set(map(address, reads))) == 1
+    np.testing.assert_array_equal(reads[0], range(64))

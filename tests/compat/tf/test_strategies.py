@@ -1,3 +1,5 @@
+import contextlib
+
 import keras
 import pytest
 import tensorflow as tf
@@ -54,7 +56,7 @@ def test_an_abort_ends_waiting_and_later_collectives():
     assert all(line in output for line in ("waits True", "raised 1 True", "raised 2 True")), output
 
 
-@probes("cluster_of", "partitions_variables")
+@probes("has_servers", "cluster_of", "partitions_variables")
 @pytest.mark.parametrize("shards", [None, 2])
 def test_a_parameter_server_strategy_keeps_its_arguments(monkeypatch, shards):
     """The strategy is kept from connecting, so nothing listens at these addresses."""
@@ -66,9 +68,30 @@ def test_a_parameter_server_strategy_keeps_its_arguments(monkeypatch, shards):
     )
     partitioner = shards and tf.distribute.experimental.partitioners.FixedShardsPartitioner(shards)
     strategy = kind(resolver, partitioner)
+    assert strategies.has_servers(strategy) and not strategies.has_servers(mirrored(2))
     assert strategies.cluster_of(strategy) == cluster
     assert strategies.partitions_variables(strategy) == bool(shards)
     assert strategy.cluster_resolver is None  # once it is not, `cluster_of` can go
+
+
+@probes("schedule_within")
+def test_a_coordinator_schedules_inside_the_first_guard_that_it_was_given(monkeypatch):
+    """This one has no cluster. test_probes.py names the test that has."""
+    kind, events = tf.distribute.coordinator.ClusterCoordinator, []
+    kind = type("Unconnected", (kind,), {"__del__": lambda _: None})
+    monkeypatch.setattr(kind, "schedule", lambda _, fn, args: events.append(fn(*args)) or "value")
+
+    @contextlib.contextmanager
+    def guard():
+        events.append("enter")
+        yield
+        events.append("leave")
+
+    coordinator = object.__new__(kind)
+    for _ in range(2):
+        strategies.schedule_within(coordinator, guard)
+    assert coordinator.schedule(abs, args=(-1,)) == "value"
+    assert events == ["enter", 1, "leave"] and "schedule" not in vars(object.__new__(kind))
 
 
 @probes("set_length")

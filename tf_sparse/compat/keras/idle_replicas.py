@@ -85,9 +85,9 @@ def _guarded(model: keras.Model) -> Iterator[None]:
     overrides: dict[int, tuple[Any, str, Callable[..., Any]]] = {}
     for variable in model.non_trainable_weights:
         if keras.backend.is_float_dtype(variable.dtype):
-            overrides[id(variable)] = variable, "assign", partial(_assign_statistic, variable)
+            overrides[id(variable)] = variable, "assign", partial(_assign, variable, False)
     for variable in model.metrics_variables:
-        overrides[id(variable)] = variable, "assign", partial(_assign_metric, variable)
+        overrides[id(variable)] = variable, "assign", partial(_assign, variable, True)
     for optimizer in vars(model).values():
         if isinstance(optimizer, keras.Optimizer):
             overrides[id(optimizer)] = optimizer, "apply", _apply
@@ -101,21 +101,16 @@ def _guarded(model: keras.Model) -> Iterator[None]:
         yield
 
 
-def _assign_metric(variable: keras.Variable, assign: Callable[[Any], Any], value: Any) -> Any:
-    """Assigns the value, except on an idle replica."""
+def _assign(variable: keras.Variable, is_metric: bool, assign: Any, value: Any) -> Any:
+    """Assigns a value, but an idle replica changes no metric, and writes only finite statistics.
+
+    It does write those, because a statistic may be a count that all replicas must share.
+    """
     if (idle := _idle.get()) is None:
         return assign(value)
     value = keras.ops.convert_to_tensor(value, variable.dtype)
-    return assign(tf.where(idle, variable.value, value))
-
-
-def _assign_statistic(variable: keras.Variable, assign: Callable[[Any], Any], value: Any) -> Any:
-    """Assigns only finite values on an idle replica. One may be a count that all must share."""
-    if (idle := _idle.get()) is None:
-        return assign(value)
-    value = keras.ops.convert_to_tensor(value, variable.dtype)
-    before = tf.cast(variable.value, value.dtype)
-    return assign(tf.where(idle & ~tf.math.is_finite(value), before, value))
+    stays = idle if is_metric else idle & ~tf.math.is_finite(value)
+    return assign(tf.where(stays, tf.cast(variable.value, value.dtype), value))
 
 
 def _apply(apply: Callable[..., Any], grads: Sequence[Any], *args: Any, **kwargs: Any) -> Any:

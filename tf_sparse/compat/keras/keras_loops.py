@@ -23,11 +23,6 @@ def is_mirroring(strategy: tf.distribute.Strategy) -> bool:
     return isinstance(strategy, kinds) and strategy.num_replicas_in_sync > 1
 
 
-def first_replicas_batch(strategy: tf.distribute.Strategy, batch: Any) -> Any:
-    """Returns what stands in for a batch's mean, of which Keras needs only the shapes."""
-    return strategy.experimental_local_results(batch)[0]
-
-
 def run_step(
     strategy: tf.distribute.Strategy,
     run: Callable[..., Any],
@@ -95,7 +90,7 @@ def prepare(strategy: tf.distribute.Strategy) -> None:
                 "tf_sparse.distribute.MultiWorkerMirroredStrategy, which takes the same arguments."
             )
         if call_stack.keras_is_peeking_at_a_batch():
-            return first_replicas_batch(strategy, value)
+            return strategy.experimental_local_results(value)[0]  # Keras needs only its shapes
         return stock_reduce(reduce_op, value, *args, **kwargs)
 
     def run(fn: Callable[..., Any], args: Any = (), kwargs: Any = None, options: Any = None) -> Any:

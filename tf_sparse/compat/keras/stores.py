@@ -1,12 +1,10 @@
-"""Reads the private state of a running save or load: its entry, its writer, its progress."""
+"""Reads the private state of a running save or load: its entry, its writer, its end."""
 
 import posixpath
 import re
 import weakref
 from collections.abc import Callable
 from typing import Any
-
-from keras.src.saving import saving_lib
 
 from tf_sparse.compat import call_stack
 from tf_sparse.compat.keras.models import default_name
@@ -67,11 +65,3 @@ def read_without_copy(variable: Any) -> Any:
 def restore_number(variable: Any) -> int:
     """Returns a number that is the same for all that one `tf.train.Checkpoint.restore` writes."""
     return variable._update_uid
-
-
-def running_file_operation() -> Callable[[], bool] | None:
-    """Returns a function by which any thread can ask if the calling save or load still runs.
-
-    The result is None unless the caller is inside Keras's saving or loading of a file.
-    """
-    return call_stack.running_call_into(saving_lib.__name__)

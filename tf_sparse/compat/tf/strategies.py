@@ -1,4 +1,8 @@
-"""Asks strategies what `tf.distribute` does not make public, and sets their datasets' lengths."""
+"""Asks and changes what `tf.distribute` does not make public."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
@@ -16,6 +20,10 @@ def has_several_workers(strategy: tf.distribute.Strategy) -> bool:
     return strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
 
 
+def has_servers(strategy: object) -> bool:
+    return isinstance(strategy, tf.distribute.ParameterServerStrategy)
+
+
 def abort_collectives(message: str) -> None:
     """Makes every waiting and later collective of this process raise `DeadlineExceededError`."""
     context.context().abort_collective_ops(tf.errors.DEADLINE_EXCEEDED, message)
@@ -30,6 +38,17 @@ def partitions_variables(strategy: tf.distribute.ParameterServerStrategy) -> boo
     return strategy.extended._variable_partitioner is not None
 
 
+def schedule_within(coordinator: Any, guard: Callable[[], AbstractContextManager[None]]) -> None:
+    """Patches one `ClusterCoordinator`, once, so that it schedules each call inside `guard()`."""
+    stock = coordinator.schedule
+
+    def schedule(*args: Any, **kwargs: Any) -> Any:
+        with guard():
+            return stock(*args, **kwargs)
+
+    vars(coordinator).setdefault("schedule", schedule)
+
+
 def set_length(dataset: tf.distribute.DistributedDataset, batches: int) -> None:
     """Changes what the dataset says of its length, and not what it yields."""
     dataset._cardinality = batches
@@ -40,6 +59,5 @@ def set_length_in_keras_loop(batches: int) -> None:
     if loop := calling_epoch_iterator():
         loop._num_batches = batches if batches >= 0 else None
         kind = type(loop.data_adapter)  # whose `num_batches` is a property
-        loop.data_adapter.__class__ = type(
-            kind.__name__, (kind,), {"num_batches": loop._num_batches}
-        )
+        overridden = {"num_batches": loop._num_batches}
+        loop.data_adapter.__class__ = type(kind.__name__, (kind,), overridden)

@@ -1,6 +1,7 @@
-"""A `tf.Variable` that stands for another one, but does not give its values away."""
+"""Makes variables that TensorFlow's public functions cannot: unseen by a trace, or unreadable."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import tensorflow as tf
@@ -11,6 +12,21 @@ _ACCESSES = (
     *("assign", "assign_add", "assign_sub", "batch_scatter_update", "_serialize_to_tensors"),
     *(name for name in dir(tf.Variable) if name.startswith("scatter_")),
 )
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Makes variables eagerly, unseen by a `tf.function`, which would otherwise trace again.
+
+    This suits only variables that nothing earlier in the step reads. A loss scale is not one: until
+    it exists, Keras's `scale_loss` uses a constant, which only the second trace replaces.
+    """
+
+    def create(next_creator: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+        return next_creator(**{**options, "experimental_enable_variable_lifting": False})
+
+    with tf.init_scope(), tf.variable_creator_scope(create):
+        yield
 
 
 class OpaqueVariable(tf.Variable):

@@ -1,9 +1,11 @@
+import contextlib
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from tf_sparse.compat.tf.opaque import OpaqueVariable
+from tf_sparse.compat.tf.variables import OpaqueVariable, outside_tracing
 
 probes = pytest.mark.probes
 
@@ -44,3 +46,24 @@ def test_every_read_and_write_is_refused(use):
     with pytest.raises(PermissionError, match="refused"):
         use(OpaqueVariable(original, refuse))
     assert original == 3
+
+
+@probes("outside_tracing")
+@pytest.mark.parametrize(
+    ("scope", "traces"),
+    [(outside_tracing, 1), (tf.init_scope, 2), (contextlib.nullcontext, 2)],
+    ids=["ours", "stock init_scope", "stock"],
+)
+def test_making_a_variable_costs_no_second_trace(scope, traces):
+    variables, traced = [], []
+
+    @tf.function(autograph=False)
+    def step():
+        traced.append(True)
+        if not variables:
+            with scope():
+                variables.append(tf.Variable(2.0))
+        return variables[0].assign_add(1.0)
+
+    assert step() == 3 and step() == 4
+    assert len(traced) == traces
