@@ -1,6 +1,6 @@
 """Gathers what a SavedModel must hold, and writes it.
 
-Keras's own archive would store every variable of the model, and so the live tables.
+Keras's archive would store every variable of the model, and so the live tables.
 """
 
 from collections import defaultdict

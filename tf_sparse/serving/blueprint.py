@@ -23,7 +23,12 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.compat.keras import wiring
-from tf_sparse.compat.keras.models import all_layers, child_layers, vocabulary_of
+from tf_sparse.compat.keras.models import (
+    all_layers,
+    child_layers,
+    constructor_attributes,
+    vocabulary_of,
+)
 from tf_sparse.layers.base import TableLayer, tables_of
 from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.layers.feature import Feature, options_for
@@ -237,14 +242,11 @@ class _Walk:
 
 
 def _stock_options(layer: keras.Operation, stock: type) -> Iterator[tuple[str, object]]:
-    """Yields the attributes that are named after a constructor's parameters.
+    """Yields the options of a layer's stock class that can change an answer, and its vocabulary.
 
     `get_config` would fail on some layers, and has a lambda's file and line in it.
     """
-    constructors = (vars(kind)["__init__"] for kind in stock.__mro__ if "__init__" in vars(kind))
-    names = {name for function in constructors for name in inspect.signature(function).parameters}
-    for name in sorted(names - {"self", "args", "kwargs", "layers"}):
-        value = vars(layer).get(name, vars(layer).get(f"_{name}"))
+    for name, value in constructor_attributes(layer, stock).items():
         if not _IDLE.fullmatch(name):
             yield name, value.numpy() if isinstance(value, tf.Variable) else value
     if isinstance(layer, _LOOKUPS) and (pairs := vocabulary_of(layer)):

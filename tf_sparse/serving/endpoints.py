@@ -169,7 +169,7 @@ def model_endpoint(model: keras.Model, signature: Sequence[Any] | None) -> Endpo
     call = model.__call__
     if any(isinstance(spec, _COMPOSITE) for spec in keras.tree.flatten(specs)):
         call = lambda *arguments: model(*arguments, training=False)  # noqa: E731
-    else:  # Keras's own way, which would make every input dense
+    else:  # Keras's way, which would make every input dense
         specs = keras.tree.map_structure(as_tensor_spec, signature or export_signature(model))
     symbolic = [] if inputs is None else keras.tree.flatten(inputs)
     return Endpoint(call, specs, _names(specs, model.call, symbolic))

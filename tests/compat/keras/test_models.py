@@ -148,6 +148,14 @@ def test_the_calling_model_is_preferred_among_those_with_an_optimizer():
     assert first.ask() == [first]
 
 
+@probes("constructor_attributes")
+def test_options_are_found_under_public_and_private_names():
+    layer = keras.layers.MultiHeadAttention(num_heads=2, key_dim=3)
+    assert "key_dim" not in vars(layer)
+    assert models.constructor_attributes(layer, type(layer))["key_dim"] == 3
+    assert models.constructor_attributes(Dense(5), Dense)["units"] == 5
+
+
 @probes("vocabulary_of")
 def test_a_vocabulary_has_the_ids_that_its_layer_gives():
     lookup = keras.layers.StringLookup(vocabulary=["a", "b"])

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -145,6 +146,14 @@ def vocabulary_of(lookup: keras.Layer) -> tuple[tf.Tensor, tf.Tensor] | None:
     """Returns a lookup layer's tokens and ids, or None. `get_vocabulary` would make a list."""
     table = lookup.lookup_table
     return table.export() if table.size() > 0 else None
+
+
+def constructor_attributes(layer: keras.Operation, kind: type) -> dict[str, Any]:
+    """Returns the attribute, public or private, for each parameter of a class's constructors."""
+    constructors = (vars(base)["__init__"] for base in kind.__mro__ if "__init__" in vars(base))
+    names = {name for function in constructors for name in inspect.signature(function).parameters}
+    names -= {"self", "args", "kwargs", "layers"}
+    return {name: vars(layer).get(name, vars(layer).get(f"_{name}")) for name in sorted(names)}
 
 
 def mode_of_metric(model: keras.Model, name: str) -> str:
