@@ -156,7 +156,7 @@ def test_a_series_without_a_description_of_its_layers_goes_on_and_gains_one(tmp_
 
     def resumed(**change):
         tf_sparse.load_checkpoint(model := ranker(**change), shipped / "checkpoint")
-        weights = set(map(shipments.identity_of, model.get_layer("p")._tables.stacks[0].tables))
+        weights = set(map(shipments.identity_of, model.get_layer("p")._tables.stacks[0].spans))
         (record,) = (record for record in shipments.all_records() if weights <= set(record.weights))
         record.shipment.layers.clear()
         return model
