@@ -15,6 +15,7 @@ from tf_sparse import (
     save_checkpoint,
 )
 from tf_sparse.saving import contents
+from tf_sparse.tables.fixed.span import FixedSpan
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +49,20 @@ def saved(folder, **sharding):
 def test_resumes_under_another_sharding(tmp_path, saved_as, loaded_as):
     model, resumed = saved(tmp_path, **saved_as), small_model(adam(), **loaded_as)
     load_checkpoint(resumed, tmp_path)
+    fit(model), fit(resumed)
+    assert_same_weights(resumed, model)
+
+
+@pytest.mark.parametrize("by_default", ["save", "load"])
+def test_the_format_needs_only_the_abstract_methods_of_a_span(tmp_path, monkeypatch, by_default):
+    """One side goes without FixedSpan's shortcuts, as a new kind of table would."""
+    model, resumed = small_model(adam(), num_shards=3), small_model(adam(), partition=[1, 1, 9])
+    fit(model, 1)
+    for action, run, each in (("save", save_checkpoint, model), ("load", load_checkpoint, resumed)):
+        with monkeypatch.context() as patch:
+            for name in ("dump", "read", "holds_any", "write_rows") if action == by_default else ():
+                patch.delattr(FixedSpan, name)
+            run(each, tmp_path)
     fit(model), fit(resumed)
     assert_same_weights(resumed, model)
 

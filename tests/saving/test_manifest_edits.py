@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -87,6 +88,31 @@ def test_seeded_edits(tmp_path, version, folder, make):
             assert values(model) == saved, edit
             fill(model)
     assert 400 < refused < 500
+
+
+@pytest.mark.parametrize(
+    ("source", "edit", "message"),
+    [
+        ("3/loop", lambda m: m["model"][0].update(shape=[-1]), "`model[0].shape[0]` cannot be -1"),
+        ("3/loop", lambda m: m["model"][0].update(shards=True), "`model[0].shards` cannot be True"),
+        ("3/loop", lambda m: m["model"][0].update(dtype="real"), "dtype` cannot be 'real'"),
+        ("3/loop", lambda m: m["model"][0].pop("keyed"), "`model[0].keyed` is missing"),
+        ("3/loop", lambda m: m["model"][0].update(keyed=True), "contradicts its `census`"),
+        ("3/loop", lambda m: m["model"].reverse(), "`model[0].key` must be 'model0'"),
+        ("3/loop", lambda m: m.update(epoch=2**63), "`epoch` cannot be"),
+        ("3/loop", lambda m: m.update(optimizer_kind=None), "`optimizer_kind` is no known field"),
+        ("3/loop", lambda m: m.update(epoch=1), "has been changed since it was written"),
+        ("2", lambda m: m.update(run="a"), "`run` is no known field"),
+        ("2", lambda m: m.update(optimizer_kind=None), "contradict each other"),
+        ("1", lambda m: m["model"][0].update(layers=[]), "`model[0].layers` is no known field"),
+    ],
+)
+def test_a_refusal_names_the_field(tmp_path, source, edit, message):
+    content = json.loads((FORMATS / source / "checkpoint/manifest.json").read_text())
+    edit(content)
+    (tmp_path / "manifest.json").write_text(json.dumps(content))
+    with pytest.raises(ValueError, match=f"is damaged: .*{re.escape(message)}"):
+        manifest.Manifest.read(str(tmp_path))
 
 
 def test_pieces_say_which_rows_they_hold(tmp_path):

@@ -7,7 +7,6 @@ from tf_sparse.callbacks.termination import TerminationWatch
 from tf_sparse.compat.keras.models import build_in_fit, resume_fit_at
 from tf_sparse.saving import files, folder, manifest, snapshot
 from tf_sparse.saving.load import load_checkpoint
-from tf_sparse.saving.save import Occasion, save
 
 
 class BackupAndRestore(SavingCallback):
@@ -41,27 +40,19 @@ class BackupAndRestore(SavingCallback):
         if not self.backup_dir:
             raise ValueError("`backup_dir` must not be empty.")
         self.delete_checkpoint = delete_checkpoint
-        self._termination, self._saved_to_exit = TerminationWatch(), False
+        self._sigterm, self._saved_to_exit = TerminationWatch(), False
 
     @property
     def _directory(self) -> str:
         return files.checked_path(self.backup_dir)
 
-    def _has_backup(self) -> bool:
-        """The chief decides, so that all workers do the same."""
-        processes = self._processes
-        with processes.together():
-            found = processes.is_chief and folder.holds_backup(self._directory)
-        return bool(processes.from_chief("yes" if found else ""))
-
     def on_train_begin(self, logs: Logs = None) -> None:
         super().on_train_begin(logs)
         processes, epoch = self._processes, None
         restored.discard(self.model)
-        processes.wait_for_all()
         with processes.together():
             folder.check_free_to_save(self._directory, as_backup=True)
-        if self._has_backup():
+        if folder.chief_finds(folder.holds_backup, self._directory, processes):
             if not self.model.built:
                 build_in_fit(self.model)
             load_checkpoint(self.model, self._directory, verbose=self._verbose)
@@ -70,46 +61,47 @@ class BackupAndRestore(SavingCallback):
             restored.add(self.model)
         resume_fit_at(self.model, epoch)
         self._epoch, self._saved_to_exit = (epoch or 0) - 1, False
-        self._termination.begin(processes)
+        self._sigterm.begin(processes)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if self._saved_to_exit:
-            self._termination.exit()
+            self._sigterm.exit()
         super().on_epoch_begin(epoch, logs)
         resume_fit_at(self.model, None)  # or a later `fit` would start there too
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        self._save(self._epoch, self._is_due_after(batch), self._termination.is_asked_for(), logs)
+        self._back_up(self._epoch, self._is_due_after(batch), self._sigterm.is_asked_for(), logs)
         if self._saved_to_exit:
-            self._termination.exit()
+            self._sigterm.exit()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        """The exit waits until the other callbacks have seen this epoch, which will not recur."""
+        """Saves if that is due. An exit waits until the other callbacks have seen this epoch."""
         super().on_epoch_end(epoch, logs)
-        self._save(epoch + 1, self.save_freq == "epoch", self._termination.is_asked_for(now=True))
+        self._back_up(epoch + 1, self.save_freq == "epoch", self._sigterm.is_asked_for(now=True))
 
-    def _save(self, epoch: int, is_due: bool, exits: bool, logs: Logs = None) -> None:
+    def _back_up(self, epoch: int, is_due: bool, exits: bool, logs: Logs = None) -> None:
+        """Saves a backup that resumes at `epoch`, if one is due or the job `exits`."""
         if is_due or exits:
             self._note_loss(logs)
-            occasion = Occasion(self._run, epoch, has_diverged=self._has_diverged)
             with self._stopping_at_nan():
-                save(self.model, self._directory, self._verbose, occasion)
-            self._saved_to_exit = exits or self._termination.is_asked_for(now=True)
+                self._save(self._directory, epoch)
+            self._saved_to_exit = exits or self._sigterm.is_asked_for(now=True)
 
     def on_train_end(self, logs: Logs = None) -> None:
         resume_fit_at(self.model, None)
         if not self._saved_to_exit:  # asking also waits for all workers
-            self._save(self._epoch + 1, False, self._termination.is_asked_for(now=True))
+            self._back_up(self._epoch + 1, False, self._sigterm.is_asked_for(now=True))
         if self._saved_to_exit:
-            self._termination.exit()
-        self._termination.end()
+            self._sigterm.exit()
+        self._sigterm.end()
         restored.discard(self.model)
         if self.delete_checkpoint:
             with self._stopping_at_nan():
                 self._delete_backup()
 
     def _delete_backup(self) -> None:
-        if self._has_backup():
+        """Deletes the backup, unless the model has gone bad since, in which case this raises."""
+        if folder.chief_finds(folder.holds_backup, self._directory, self._processes):
             outcome = f"The backup in {self.backup_dir} has been kept."
             snapshot.refuse_nan(self.model, self._has_diverged, outcome)
         with self._processes.together():

@@ -14,7 +14,9 @@ from tf_sparse import arguments
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.saving import history
 from tf_sparse.saving.contents import transport_of
+from tf_sparse.saving.manifest import Score
 from tf_sparse.saving.nans import NanError
+from tf_sparse.saving.save import Occasion, save
 
 Logs: TypeAlias = dict[str, Any] | None
 
@@ -47,12 +49,9 @@ class SavingCallback(keras.callbacks.Callback):
         """Whether `fit` itself shows progress bars."""
         return (self.params or {}).get("verbose") in (1, "auto")
 
-    @property
-    def _run(self) -> str:
-        return history.runs.get(self.model) or ""
-
     def on_train_begin(self, logs: Logs = None) -> None:
         self._is_first_epoch, self._has_diverged = True, False
+        self._processes.wait_for_all()  # which has a time limit, as `together` has not
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if self._is_first_epoch and epoch == 0 and self.model not in restored:
@@ -64,12 +63,12 @@ class SavingCallback(keras.callbacks.Callback):
         self._note_loss(logs)
 
     def _note_loss(self, logs: Logs) -> None:
-        """The logged loss is the epoch's mean so far, so it need not be read at every batch."""
+        """Notes a loss that is not finite. It is the epoch's mean, so no batch is missed."""
         self._has_diverged |= not np.isfinite((logs or {}).get("loss", 0)).all()
 
     @contextlib.contextmanager
     def _stopping_at_nan(self) -> Iterator[None]:
-        """A NaN ends `fit` with an error, unless a callback such as TerminateOnNaN has ended it."""
+        """Lets a NanError end `fit`, or only warns if a callback has already ended it."""
         try:
             yield
         except NanError as error:
@@ -77,7 +76,13 @@ class SavingCallback(keras.callbacks.Callback):
                 raise
             warnings.warn(str(error), stacklevel=4)
 
+    def _save(self, path: str, epoch: int | None = None, score: Score | None = None) -> None:
+        """Saves a checkpoint of the current run, or raises a NanError."""
+        run = history.runs.get(self.model) or ""
+        save(self.model, path, self._verbose, Occasion(run, epoch, score, self._has_diverged))
+
     def _is_due_after(self, batch: int) -> bool:
+        """Counts the batches up to this one, and returns whether `save_freq` asks for a save."""
         self._unsaved += batch - self._batch  # several, with `steps_per_execution`
         self._batch = batch
         if self.save_freq == "epoch" or self._unsaved < int(self.save_freq):

@@ -14,8 +14,6 @@ from tf_sparse.callbacks.base import Logs, SavingCallback
 from tf_sparse.compat.keras.models import mode_of_metric
 from tf_sparse.saving import contents, files, folder, history, locks
 from tf_sparse.saving.manifest import Manifest, Score, content_in
-from tf_sparse.saving.save import Occasion, save
-from tf_sparse.tables import turns
 
 _NAME = re.compile(r"checkpoint-(\d{6,})")
 
@@ -67,47 +65,45 @@ class ModelCheckpoint(SavingCallback):
     @property
     def latest(self) -> str | None:
         """The folder of the latest checkpoint, for `load_checkpoint`, or None."""
-        return next(reversed(self._read_occasions()), None)
+        return next(reversed(self._manifests()), None)
 
     @property
     def best(self) -> str | None:
-        """That of the run's earliest checkpoint with the best value of `monitor`, or None.
+        """The folder of the run's earliest checkpoint with the best value of `monitor`, or None.
 
         Before this callback has been in a `fit`, the run is that of the latest checkpoint.
         """
         return self._best_of(self._scores_of(self._last_run)[1])
 
     def _folders(self) -> dict[int, str]:
-        """Returns all that have one of our names, even if they are unfinished, oldest first."""
+        """Returns the folders with our names by number, oldest first, even unfinished ones."""
         found = filter(None, map(_NAME.fullmatch, files.listing(self.directory)))
         return dict(sorted((int(m[1]), tf.io.gfile.join(self.directory, m[0])) for m in found))
 
-    def _read_occasions(self) -> dict[str, tuple[str | None, Score | None]]:
-        """Returns each whole checkpoint's run and score, by its folder."""
-        occasions = {}
+    def _manifests(self) -> dict[str, Manifest]:
+        """Returns the manifest of each whole checkpoint, by its folder."""
+        manifests = {}
         for path in self._folders().values():
             try:
-                manifest = Manifest.read(path)
+                manifests[path] = Manifest.read(path)
             except FileNotFoundError:
-                continue  # it is unfinished
+                pass  # it is unfinished
             except ValueError as error:
                 warnings.warn(f"ModelCheckpoint ignores a folder, because {error}", stacklevel=3)
-                continue
-            occasions[path] = manifest.run, manifest.score
-        return occasions
+        return manifests
 
     def _scores_of(self, run: str | None) -> tuple[str, dict[str, Score | None]]:
         """Returns the run, which by default is the latest, and its scores by folder."""
-        occasions = self._read_occasions()
+        manifests = self._manifests()
         if run is None:
-            run = next((r for r, _ in reversed(occasions.values()) if r is not None), "")
-        return run, {path: score for path, (other, score) in occasions.items() if other == run}
+            run = next((m.run for m in reversed(manifests.values()) if m.run is not None), "")
+        return run, {path: found.score for path, found in manifests.items() if found.run == run}
 
     def _best_of(self, scores: dict[str, Score | None]) -> str | None:
+        """Returns the first folder with the best value of `monitor`, or None."""
+        signs = {"min": 1, "max": -1}
         badness = {
-            path: score.value
-            if (score.mode if self.mode == "auto" else self.mode) == "min"
-            else -score.value
+            path: score.value * signs[score.mode if self.mode == "auto" else self.mode]
             for path, score in scores.items()
             if score and score.monitor == self.monitor
         }
@@ -116,13 +112,12 @@ class ModelCheckpoint(SavingCallback):
     def on_train_begin(self, logs: Logs = None) -> None:
         super().on_train_begin(logs)
         processes, self._last_run = self._processes, None
-        processes.wait_for_all()
         with processes.together():
             if processes.is_chief:
                 tf.io.gfile.makedirs(self.directory)  # so that a bad path fails now
 
     def _join_run(self) -> None:
-        """Runs after the first batch, by when every callback has had its say about the run."""
+        """Adopts the model's run and its scores. Only after a batch is the run settled."""
         if self._last_run is not None:
             return
         processes, run = self._processes, ""
@@ -136,7 +131,7 @@ class ModelCheckpoint(SavingCallback):
         self._join_run()
         if self._is_due_after(batch):
             self._note_loss(logs)
-            self._consider(self._score(logs), always=not self.save_best_only)
+            self._save_if_wanted(self._score(logs), always=not self.save_best_only)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         super().on_epoch_end(epoch, logs)
@@ -151,9 +146,10 @@ class ModelCheckpoint(SavingCallback):
                 stacklevel=2,
             )
             always |= self.save_best_only
-        self._consider(self._score(logs), always)
+        self._save_if_wanted(self._score(logs), always)
 
     def _score(self, logs: Logs) -> Score | None:
+        """Returns the monitored value, or None if the logs lack it or it is not finite."""
         value = (logs or {}).get(self.monitor)
         if value is not None and np.size(value) != 1:
             raise ValueError(
@@ -164,43 +160,45 @@ class ModelCheckpoint(SavingCallback):
         mode = mode_of_metric(self.model, self.monitor) if self.mode == "auto" else self.mode
         return Score(self.monitor, number, mode)
 
-    def _consider(self, score: Score | None, always: bool) -> None:
-        """The chief decides, because the workers' logs might differ in their last bits."""
-        processes, name = self._processes, ""
-        processes.wait_for_all()
-        with self._stopping_at_nan(), contextlib.ExitStack() as held:
+    def _save_if_wanted(self, score: Score | None, always: bool) -> None:
+        """Saves `always`, or if the score is the best. The chief decides: logs may differ."""
+        name = ""
+        with (
+            self._stopping_at_nan(),
+            contents.between_steps(self.model) as processes,  # before any lock, as in every save
+            contextlib.ExitStack() as held,
+        ):
             with processes.together():
                 is_wanted = always or self._best_of({**self._scores, "": score}) == ""
                 if processes.is_chief and is_wanted:
-                    # The turn comes first, as in every save and load, or they could deadlock.
-                    held.enter_context(turns.between_steps(contents.storages_of(self.model)))
                     held.enter_context(locks.writing(self.directory))  # the number is ours alone
                     for path in self._folders().values():  # what a killed save has left
                         if folder.is_unfinished(path):
                             folder.remove_checkpoint(path, folder.is_unfinished)
                     name = f"checkpoint-{max(self._folders(), default=0) + 1:06}"
-            if name := processes.from_chief(name):
-                self._save(tf.io.gfile.join(self.directory, name), score)
-
-    def _save(self, path: str, score: Score | None) -> None:
-        occasion = Occasion(self._run, score=score, has_diverged=self._has_diverged)
-        save(self.model, path, self._verbose, occasion)
-        with self._processes.together():
-            if self._processes.is_chief:
-                self._scores[path] = score
-                self._remove_older()
+            if not (name := processes.from_chief(name)):
+                return
+            path = tf.io.gfile.join(self.directory, name)
+            self._save(path, score=score)
+            with processes.together():
+                if processes.is_chief:
+                    self._scores[path] = score
+                    self._remove_older()
 
     def _remove_older(self) -> None:
+        """Deletes the callback's checkpoints beyond `max_to_keep`, except the best."""
         if not self.max_to_keep:
             return
         best = self._best_of(self._scores)
-        for path in list(filter(_is_a_callbacks, self._folders().values()))[: -self.max_to_keep]:
+        for path in list(filter(_is_from_a_callback, self._folders().values()))[
+            : -self.max_to_keep
+        ]:
             if path != best:
-                folder.remove_checkpoint(path, _is_a_callbacks)
+                folder.remove_checkpoint(path, _is_from_a_callback)
                 self._scores.pop(path, None)
 
 
-def _is_a_callbacks(path: str) -> bool:
+def _is_from_a_callback(path: str) -> bool:
     """Whether a ModelCheckpoint wrote it. In format version 2, only the folder's name tells."""
     content = content_in(path) or {}
     has_run = content.get("run") is not None or content.get("version") == 2

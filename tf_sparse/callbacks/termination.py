@@ -16,6 +16,8 @@ _EXIT_STATUS = 128 + signal.SIGTERM
 
 
 class TerminationWatch:
+    """Catches SIGTERM during one `fit`, from `begin` until `end`."""
+
     def __init__(self) -> None:
         self._processes = Processes()
         self._received = False
@@ -46,7 +48,10 @@ class TerminationWatch:
             signal.raise_signal(number)
 
     def is_asked_for(self, now: bool = False) -> bool:
-        """Every worker calls this after each step, and all get the same answer."""
+        """Whether any worker has had SIGTERM. All call this after each step, and all agree.
+
+        They compare notes only every so many steps, or when asked to do it `now`.
+        """
         if self._processes.count == 1:
             return self._received
         self._steps += 1
@@ -60,7 +65,7 @@ class TerminationWatch:
         return any(received for received, _ in notes)
 
     def exit(self) -> NoReturn:
-        """The program's own handler, if it has one, runs first."""
+        """Ends the process with SIGTERM's status, after running the program's handler, if any."""
         previous = self._previous
         self.end()
         if self._received and callable(previous):

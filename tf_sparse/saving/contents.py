@@ -1,13 +1,14 @@
-"""What of a model is saved, described as a manifest describes it."""
+"""Describes what a checkpoint of a model holds, as the arrays of a manifest."""
 
+import contextlib
 import dataclasses
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
 
+from tf_sparse.cluster.processes import Processes
 from tf_sparse.cluster.residual import Residual
 from tf_sparse.compat.keras.models import all_layers, child_layers
 from tf_sparse.layers.base import TableLayer, tables_of
@@ -15,8 +16,6 @@ from tf_sparse.saving import optimizers, slots
 from tf_sparse.saving.manifest import Array, OptimizerEntry
 from tf_sparse.saving.names import given_names
 from tf_sparse.saving.optimizers import Found
-from tf_sparse.tables.keyed.index import RECORD_FIELDS
-from tf_sparse.tables.keyed.span import KeyedSpan
 from tf_sparse.tables.shard import Shard, Weight, backing, name_of, without_later_shards
 from tf_sparse.tables.span import Span
 from tf_sparse.tables.storage import Storage
@@ -30,11 +29,13 @@ Holder: TypeAlias = keras.Variable | Span
 
 
 class Contents(NamedTuple):
+    """A model's arrays, and where the values of each are kept."""
+
     weights: list[Array]  # and after them the seeds of layers such as Dropout
     state: list[Array]  # of one optimizer after the other
     optimizers: list[OptimizerEntry]
-    holders: dict[str, Holder]  # by key
-    variables: dict[str, keras.Variable]  # of each weight by key; for a table, the first shard
+    holders: dict[str, Holder]  # by the key of each array
+    variables: dict[str, keras.Variable]  # likewise for weights; for a table, the first shard
 
 
 def contents_of(model: keras.Model, found: Sequence[Found] | None) -> Contents:
@@ -62,7 +63,7 @@ def contents_of(model: keras.Model, found: Sequence[Found] | None) -> Contents:
 def _state_of(
     optimizer: keras.Optimizer, trained: Sequence[Weight], by_variable: Mapping[int, list[Array]]
 ) -> Iterator[tuple[Array, Holder]]:
-    """Leaves out the state of another model's tables, which belongs in that one's checkpoint."""
+    """Yields an optimizer's state, less that for another model's tables."""
     weights, other_tables = [], set()
     for number, variable in enumerate(trained):
         if id(backing(variable)) in by_variable:
@@ -84,43 +85,31 @@ def _state_of(
 def _describe(
     part: str, variables: Sequence[keras.Variable], names: Mapping[int, list[str]] | None
 ) -> Iterator[tuple[Array, Holder, keras.Variable]]:
+    """Yields an array for each variable, or for each table in one. `names` go by its `id`."""
     pairs = [
         (holder, variable)
         for variable in without_later_shards(variables)
         for holder in (variable.storage.spans() if isinstance(variable, Shard) else [variable])
     ]
     for index, (holder, variable) in enumerate(pairs):
-        fields = _layout(holder)
+        fields: dict[str, Any] = (
+            {"parts": holder.part_count} if isinstance(holder, Residual) else {}
+        )
+        if isinstance(holder, Span):
+            fields = {"table": holder.section.name, **holder.saved_fields(PIECE_BYTES)}
         if names is not None:
             table = [fields["table"]] if fields.get("table") else []
             fields["layers"] = [*names.get(id(variable), []), *table]
-        array = Array(f"{part}{index}", holder.path, variable.dtype, list(holder.shape), **fields)
-        yield array, holder, variable
-
-
-def _layout(holder: Holder) -> dict[str, Any]:
-    if not isinstance(holder, Span):
-        return {"parts": holder.part_count} if isinstance(holder, Residual) else {}
-    partition, table, _ = holder.section
-    row_bytes = max(math.prod(holder.shape[1:]), 1) * holder.storage.dtype.size
-    if isinstance(holder, KeyedSpan):  # whose layout is known only when it is saved
-        piece_rows = max(PIECE_BYTES // (row_bytes + 8 * RECORD_FIELDS), 1)
-        return {"piece_rows": piece_rows, "table": table, "keyed": True}
-    return {
-        "piece_rows": max(PIECE_BYTES // row_bytes, 1),
-        "shards": partition.shards,
-        "boundaries": list(partition.boundaries) if partition.boundaries else None,
-        "table": table,
-    }
+        key, shape = f"{part}{index}", list(holder.shape)
+        yield Array(key, variable.dtype, shape, name=holder.path, **fields), holder, variable
 
 
 def transport_of(model: keras.Model) -> Transport:
-    """Returns that of the model's tables, which may have been made in a scope without the model."""
-    layers = (layer for layer in all_layers(model) if isinstance(layer, TableLayer))
-    distributed = (
-        t for t in (tables_of(layer).transport for layer in layers) if t.topology.strategy
-    )
-    return next(distributed, None) or transport_for(model.distribute_strategy)
+    """Returns the tables' transport. They may have been made in a scope without the model."""
+    for layer in all_layers(model):
+        if isinstance(layer, TableLayer) and tables_of(layer).transport.topology.strategy:
+            return tables_of(layer).transport
+    return transport_for(model.distribute_strategy)
 
 
 def storages_of(model: keras.Model) -> list[Storage]:
@@ -128,8 +117,16 @@ def storages_of(model: keras.Model) -> list[Storage]:
     return list({weight.storage: None for weight in model.weights if isinstance(weight, Shard)})
 
 
+@contextlib.contextmanager
+def between_steps(model: keras.Model) -> Iterator[Processes]:
+    """Runs the block while no step uses the model's tables. Every process must call this."""
+    transport = transport_of(model)
+    with transport.between_steps(storages_of(model)):
+        yield transport.topology.processes
+
+
 def check_built(model: object) -> None:
-    """A model whose `train_step` uses its layers directly is never called, and need not be."""
+    """Raises unless the model has its weights, whether or not it has ever been called."""
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a keras.Model. Received: {type(model).__name__}")
     if model.built:

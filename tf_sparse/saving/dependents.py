@@ -21,9 +21,9 @@ _Way: TypeAlias = list[keras.Layer]
 
 
 def weights_fed_by(encoder: keras.Layer, model: keras.Model, weights: Contents) -> list[Array]:
-    """Returns the tables that take its ids or, if none does, the other weights that do.
+    """Returns the tables that take the encoder's ids or, if none does, the other weights that do.
 
-    Only a functional model shows where an output goes. Otherwise all that the holder has count.
+    Only a functional model shows where an output goes. In any other, all its weights count.
     """
     tables: list[Array] = []
     others: list[Array] = []
@@ -32,9 +32,11 @@ def weights_fed_by(encoder: keras.Layer, model: keras.Model, weights: Contents) 
         for layer, parent in zip(way[::-1], way[-2::-1], strict=False):  # from the inside out
             if symbolic_inputs(parent) is not None and was_called_symbolically(layer):
                 calls = first_with_weights_after(layer)
-                found = [a for later, features in calls for a in _of(later, features, weights)]
+                found = [
+                    a for later, features in calls for a in _weights_of(later, features, weights)
+                ]
             else:
-                found = [] if reached else _of(parent, [], weights)
+                found = [] if reached else _weights_of(parent, [], weights)
             reached += filter(is_table, found)
             others = others or found
         tables += reached
@@ -42,13 +44,14 @@ def weights_fed_by(encoder: keras.Layer, model: keras.Model, weights: Contents) 
 
 
 def _ways_to(target: keras.Layer, way: _Way) -> Iterator[_Way]:
+    """Yields each continuation of the way that ends at the target."""
     if way[-1] is target:
         yield way
     for child in child_layers(way[-1]):
         yield from _ways_to(target, [*way, child])
 
 
-def _of(layer: keras.Layer, features: Sequence[str], weights: Contents) -> list[Array]:
+def _weights_of(layer: keras.Layer, features: Sequence[str], weights: Contents) -> list[Array]:
     """Returns a layer's weights. Of a collection, those are the tables of the `features`."""
     held = {id(variable) for variable in layer.weights}
     arrays = [array for array in weights.weights if id(weights.variables[array.key]) in held]

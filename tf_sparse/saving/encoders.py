@@ -24,7 +24,7 @@ _SETTINGS = {
 
 
 class _Current:
-    """One such layer of the model."""
+    """One of the model's encoders, which are the layers that turn raw values into ids."""
 
     def __init__(self, layer: keras.Layer, kind: type, given: list[str], names: list[str]) -> None:
         self.layer, self.names = layer, names
@@ -34,10 +34,10 @@ class _Current:
         self._settings = f"{kind.__name__} {json.dumps(values, default=repr)}"
 
     def fingerprint(self, most: int = tf.int64.max) -> Encoder:
-        """Covers the tokens whose ids are below `most`."""
+        """Returns the settings, and a hash of the tokens whose ids are below `most`."""
         size, total = 0, np.uint64(0)
         if self._has_vocabulary and (vocabulary := vocabulary_of(self.layer)):
-            tokens, ids = (tf.boolean_mask(own, vocabulary[1] < most) for own in vocabulary)
+            tokens, ids = (tf.boolean_mask(part, vocabulary[1] < most) for part in vocabulary)
             # A sum, because the table gives its entries in any order.
             pairs = tf.concat([tf.fingerprint(tokens), tf.bitcast(ids, tf.uint8)], 1)
             total = tf.fingerprint(pairs).numpy().view("<u8").sum()
@@ -45,6 +45,7 @@ class _Current:
         return Encoder(self.name, self.names, self._settings, size, f"{total:016x}")
 
     def change_since(self, saved: Encoder) -> str | None:
+        """Says how the layer now gives old values other ids, or returns None if it does not."""
         if saved.settings != self._settings:
             return f"was {saved.settings}, and is now {self._settings}"
         if self.fingerprint(saved.vocabulary_size).vocabulary_hash != saved.vocabulary_hash:
@@ -64,7 +65,7 @@ def _encoders(model: keras.Model) -> list[_Current]:
 
 
 def _next_names(layer: keras.Layer, names_by_layer: dict[int, list[str]]) -> list[str]:
-    """In a functional model, an unnamed layer goes by the table that it feeds."""
+    """Returns names for an unnamed layer: in a functional model, those of the table it feeds."""
     for later in layers_after(layer):
         if isinstance(later, TableLayer | keras.layers.Embedding):
             return [*names, "<input>"] if (names := names_by_layer.get(id(later))) else []
@@ -84,10 +85,10 @@ def changes(saved: Sequence[Encoder], model: keras.Model) -> Iterator[tuple[kera
 
     def pair_off(belong_together: Callable[[Encoder, _Current], bool]) -> None:
         for old in list(old_rest):
-            if new := next((own for own in new_rest if belong_together(old, own)), None):
-                pairs.append((old, new))
+            if match := next((new for new in new_rest if belong_together(old, new)), None):
+                pairs.append((old, match))
                 old_rest.remove(old)
-                new_rest.remove(new)
+                new_rest.remove(match)
 
     pair_off(lambda old, new: old.layers == new.names != [])
     if len(old_rest) != len(new_rest):

@@ -7,9 +7,10 @@ import re
 import tempfile
 from collections.abc import Iterator, Mapping
 
+import keras
 import tensorflow as tf
 
-# Each bundle holds its own folder's and file's name, so that one from elsewhere is noticed.
+# Each bundle holds the names of its folder and file, so that one from elsewhere is noticed.
 _LABEL = "label"
 # A piece also holds the start, stop and step of its rows.
 _ROWS = "rows"
@@ -48,6 +49,7 @@ def is_local(path: str) -> bool:
 
 
 def names_of(bundle: str) -> list[str]:
+    """Returns the names of a bundle's two files."""
     return [f"{bundle}.index", f"{bundle}.data-00000-of-00001"]
 
 
@@ -61,7 +63,7 @@ def listing(folder: str) -> set[str]:
 def flush(*paths: str) -> None:
     """Waits until the disk has these files or folders, where the file system can tell.
 
-    Otherwise a power cut could keep a manifest and lose its data. An error of the disk is raised.
+    Without that, a power cut could keep a manifest and lose its data. A disk's error is raised.
     """
     for path in paths:
         if is_local(path) and os.access(path, os.R_OK):  # an object store has it once it is closed
@@ -84,6 +86,7 @@ def descriptor_of(path: str) -> Iterator[int]:
 
 @contextlib.contextmanager
 def naming_io_errors(path: str) -> Iterator[None]:
+    """Turns TensorFlow's errors into an OSError that names the path."""
     try:
         yield
     except tf.errors.OpError as error:
@@ -100,6 +103,7 @@ def _label(folder: str, bundle: str) -> str:
 def write(
     folder: str, bundle: str, tensors: Mapping[str, tf.Tensor], rows: range | None = None
 ) -> None:
+    """Writes a bundle through to the disk, with its label, and a piece with its `rows`."""
     labelled = {_LABEL: tf.constant(_label(folder, bundle)), **tensors}
     if rows is not None:
         labelled[_ROWS] = tf.constant([rows.start, rows.stop, rows.step], tf.int64)
@@ -128,7 +132,7 @@ class Bundle:
                 raise tf.errors.UnknownError(None, None, str(error)) from None
 
     def read(self, key: str, spec: tf.TensorSpec, rows: range | None = None) -> tf.Tensor:
-        """With `rows`, the bundle must say that it holds just those."""
+        """Returns one tensor. With `rows`, the bundle must say that it holds just those."""
         folder, bundle = self._folder, self._name
         names = {_LABEL: tf.string, key: spec.dtype, **({} if rows is None else {_ROWS: tf.int64})}
         with _naming_errors(folder, bundle), tf.device("CPU:0"):
@@ -139,7 +143,8 @@ class Bundle:
                 dtypes=list(names.values()),
             )
         found = range(*stated[0].numpy().tolist()) if stated else None
-        if label != _label(folder, bundle) or tensor.shape != spec.shape or found != rows:
+        fits = spec.shape.is_compatible_with(tensor.shape) and found == rows
+        if label != _label(folder, bundle) or not fits:
             index, data = (tf.io.gfile.join(folder, name) for name in names_of(bundle))
             raise ValueError(
                 f"The checkpoint's files {data} and {index} are not what its manifest describes. "
@@ -168,16 +173,14 @@ def opened(folder: str, bundle: str) -> Iterator[Bundle]:
         yield Bundle(folder, bundle, os.path.join(source, bundle))
 
 
-def read(
-    folder: str, bundle: str, key: str, spec: tf.TensorSpec, rows: range | None = None
-) -> tf.Tensor:
-    """Reads one array of a bundle. For several, `opened` spares copies."""
-    with opened(folder, bundle) as source:
-        return source.read(key, spec, rows)
+def progress_bar(pieces: int, title: str, verbose: bool) -> keras.utils.Progbar:
+    """Returns a bar for so many pieces. Fewer than 32 take seconds, so theirs is hidden."""
+    return keras.utils.Progbar(pieces, verbose=int(verbose and pieces >= 32), unit_name=title)
 
 
 @contextlib.contextmanager
 def _naming_errors(folder: str, bundle: str) -> Iterator[None]:
+    """Turns TensorFlow's errors into a ValueError for damage, and an OSError for the rest."""
     index, data = (tf.io.gfile.join(folder, name) for name in names_of(bundle))
     with naming_io_errors(data):
         try:

@@ -23,7 +23,7 @@ _SHARED = "its optimizer also trains weights outside this model"
 
 
 def given_in(choice: Choice) -> list[keras.Optimizer] | None:
-    """Returns the optimizers that the user asked to fill, or None for the model's own."""
+    """Returns the optimizers that the user asked to fill, or None for the model's."""
     if not isinstance(choice, keras.Optimizer | list | tuple) and choice in (True, False, None):
         return None if choice else []
     given = list(choice) if isinstance(choice, list | tuple) else [choice]
@@ -53,6 +53,7 @@ class Filling:
         processes: int,
     ) -> None:
         self._manifest, self._model, self._matching = manifest, model, matching
+        self._was_given = given is not None
         self.considered = self._candidates(given, processes)
         self.contents = contents.contents_of(model, self.considered)
         # Their step counters and rates count for other weights too, so only the user may set them.
@@ -68,7 +69,7 @@ class Filling:
             for entry in manifest.optimizers
         ]
         self._sources: dict[int, int] = {}  # each saved one's position, by that of today's
-        self._pair(was_given=given is not None)
+        self._pair()
         self.filled = [self.considered[position].optimizer for position in self._sources]
         if not all(optimizer.built for optimizer in self.filled):
             self._build()
@@ -76,9 +77,10 @@ class Filling:
         self._match_state()
         self.unclaimed: Unclaimed | None = None
         if given != [] and not matching.skip_mismatch:
-            self._tell_of_the_rest(was_given=given is not None)
+            self._tell_of_the_rest()
 
     def _candidates(self, given: list[keras.Optimizer] | None, processes: int) -> list[Found]:
+        """Returns the optimizers that could be filled: those given, or else the model's."""
         if given is None and not all(entry.attribute for entry in self._manifest.optimizers):
             return optimizers.all_of(self._model, processes)
         known = optimizers.known_to(self._model)
@@ -86,15 +88,15 @@ class Filling:
         return known if given is None else [Found(o, attributes.get(id(o))) for o in given]
 
     def _unpaired(self) -> tuple[dict[int, OptimizerEntry], dict[int, OptimizerEntry]]:
-        """Returns the saved ones and today's that are left, by their positions."""
+        """Returns the saved optimizers and today's that have no partner yet, by position."""
         settled = {*self._sources, *self._shared}
         return (
             {i: entry for i, entry in enumerate(self._saved) if i not in self._sources.values()},
             {i: e for i, e in enumerate(self.contents.optimizers) if i not in settled},
         )
 
-    def _pair(self, was_given: bool) -> None:
-        """Goes by what tells most: the name, the attribute, the weights, and last the order."""
+    def _pair(self) -> None:
+        """Pairs optimizers by name, attribute, weights and last order. Refuses a doubtful rest."""
         tests: list[_Test] = [
             lambda old, new: old.name and old.name == new.name,
             _held_alike,
@@ -107,20 +109,21 @@ class Filling:
         saved, current = self._unpaired()
         for old in saved.values():
             for new in current.values():
-                if _may_fill(old, new) and not (old.weights and new.weights and _apart(old, new)):
+                are_apart = old.weights and new.weights and set(old.weights).isdisjoint(new.weights)
+                if _may_fill(old, new) and not are_apart:
                     self._matching.refuse_state(
                         f"It is unclear which of {[str(entry) for entry in saved.values()]} is for "
                         f"{new}. Pass as many as were saved in `optimizer=`, or build each for its "
                         "weights first."
                     )
-                elif _held_alike(old, new) or was_given:
+                elif _held_alike(old, new) or self._was_given:
                     self._matching.refuse_state(
                         f"It has the state of {old}, but the model has {new}."
                         + ("" if old.kind != new.kind else " They differ in name or in weights.")
                     )
 
     def _pair_where(self, test: _Test) -> None:
-        """Several that pass the test alike are paired in order, if they are equally many."""
+        """Pairs optimizers that pass the test. Equally many that pass alike go in order."""
         saved, current = self._unpaired()
         fitting = {
             position: [i for i, old in saved.items() if _may_fill(old, new) and test(old, new)]
@@ -132,12 +135,10 @@ class Filling:
                 self._sources |= zip(rivals, sources, strict=True)
 
     def _build(self) -> None:
-        """Builds each for the weights that it trained, and the main one for any others too."""
-        variables = self.contents.variables
+        """Builds each optimizer for the weights that it trained, the main one for the rest too."""
+        shards = {key: shards_of(variable) for key, variable in self.contents.variables.items()}
         trained = {
-            position: {
-                id(shard) for k in self._saved[source].weights for shard in shards_of(variables[k])
-            }
+            position: {id(shard) for key in self._saved[source].weights for shard in shards[key]}
             for position, source in self._sources.items()
         }
         taken = set().union(*trained.values())
@@ -154,6 +155,7 @@ class Filling:
                     optimizer.build(weights)
 
     def _match_state(self) -> None:
+        """Matches the arrays of paired optimizers, and notes why the others' are left out."""
         manifest, matching = self._manifest, self._matching
         saved_state = by_optimizer(manifest.optimizers, manifest.optimizer)
         entries = self.contents.optimizers
@@ -173,12 +175,12 @@ class Filling:
             matching.match_state(saved, state, trained)
         for position, entry in self._unpaired()[0].items():
             reason = f"no optimizer took the state of {entry}"
-            matching.unused |= {array.key: reason for array in saved_state[position]}
+            matching.notes |= {array.key: reason for array in saved_state[position]}
 
-    def _tell_of_the_rest(self, was_given: bool) -> None:
-        """Loading into a model that was not compiled is how one loads to predict, and is silent."""
+    def _tell_of_the_rest(self) -> None:
+        """Warns of unpaired optimizers, unless the model was loaded uncompiled, to predict."""
         saved, current = self._unpaired()
-        if was_given and current:
+        if self._was_given and current:
             warnings.warn(
                 f"The checkpoint has no state for {', '.join(map(str, current.values()))}, which "
                 "goes on from the state that it has.",
@@ -209,14 +211,11 @@ class Filling:
 
 
 def _held_alike(old: OptimizerEntry, new: OptimizerEntry) -> bool:
+    """Whether the model holds both in the same attribute."""
     return old.attribute is not None and old.attribute == new.attribute
 
 
-def _apart(old: OptimizerEntry, new: OptimizerEntry) -> bool:
-    return set(old.weights).isdisjoint(new.weights)
-
-
 def _may_fill(old: OptimizerEntry, new: OptimizerEntry) -> bool:
-    """Two names that users gave must agree, unless the model holds both in one place."""
+    """Whether they are of one class, and have no two given names unless they are held alike."""
     renamed = old.name and new.name and old.name != new.name
     return old.kind == new.kind and (not renamed or _held_alike(old, new))

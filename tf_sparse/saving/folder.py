@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_sparse.saving import files, locks, manifest, schema
+from tf_sparse.cluster.processes import Processes
+from tf_sparse.saving import files, locks, manifest
 
 gfile = tf.io.gfile
 
@@ -19,6 +20,7 @@ _BUNDLE_FILE = re.compile(
 
 
 def new_generation() -> str:
+    """Returns a new name for a generation, which is the folder with one save's bundles."""
     return f"tf_sparse-{uuid.uuid4().hex}"
 
 
@@ -29,8 +31,8 @@ def create(directory: str) -> None:
 
 
 def check_free_to_save(directory: str, as_backup: bool) -> None:
-    """A backup is deleted when its `fit` ends, so it may replace only another backup."""
-    if not gfile.exists(manifest.path(directory)):
+    """Raises if a save would replace a foreign manifest, or a backup anything but a backup."""
+    if is_unfinished(directory):
         return
     if manifest.content_in(directory) is None:
         raise FileExistsError(
@@ -53,6 +55,13 @@ def is_unfinished(directory: str) -> bool:
     return not gfile.exists(manifest.path(directory))
 
 
+def chief_finds(test: Callable[[str], bool], directory: str, processes: Processes) -> bool:
+    """Returns the chief's result of a test of the folder, so that all workers act alike."""
+    with processes.together():
+        found = processes.is_chief and test(directory)
+    return bool(processes.from_chief("yes" if found else ""))
+
+
 def generation_in(directory: str) -> object:
     """Returns what the folder's manifest gives as its generation, if it has one."""
     return (manifest.content_in(directory) or {}).get("generation")
@@ -70,15 +79,17 @@ def remove_unused_generations(directory: str) -> None:
 
 
 def _is_generation(directory: str, name: str) -> bool:
-    if schema.GENERATIONS[2].fullmatch(name):
+    """Whether a save made the folder's entry of this name."""
+    if manifest.GENERATION.fullmatch(name):
         return True
-    if not schema.GENERATIONS[1].fullmatch(name):
+    if not manifest.GENERATION_1.fullmatch(name):
         return False
     # Anyone may have chosen a name like version 1's, so go by what the folder holds.
     return any(map(_BUNDLE_FILE.fullmatch, files.listing(gfile.join(directory, name))))
 
 
 def remove_generation(directory: str, generation: str) -> None:
+    """Deletes our files in a generation, and its folder if that leaves it empty."""
     folder = gfile.join(directory, generation)
     if os.path.islink(folder):
         return

@@ -30,7 +30,8 @@ class Unclaimed(NamedTuple):
 _half_loaded: weakref.WeakValueDictionary[int, keras.Variable] = weakref.WeakValueDictionary()
 # For a stack that such a load has marked, how many first rows of each table it may have written.
 _in_doubt: weakref.WeakKeyDictionary[Storage, dict[int, int]] = weakref.WeakKeyDictionary()
-_unclaimed: weakref.WeakKeyDictionary[keras.Model, Unclaimed] = weakref.WeakKeyDictionary()
+# The state that each model's latest load had no optimizer for.
+unclaimed: weakref.WeakKeyDictionary[keras.Model, Unclaimed | None] = weakref.WeakKeyDictionary()
 # The training run that each model's weights come from, as the callbacks name runs.
 runs: weakref.WeakKeyDictionary[keras.Model, str | None] = weakref.WeakKeyDictionary()
 
@@ -39,23 +40,23 @@ runs: weakref.WeakKeyDictionary[keras.Model, str | None] = weakref.WeakKeyDictio
 def loading(
     weights: Sequence[tuple[Array, Holder]], state: Collection[keras.Variable]
 ) -> Iterator[None]:
-    """If the block does not end normally, what it writes stays marked until a later load does.
+    """Marks what the block writes as half loaded, unless it ends normally.
 
-    `weights` has each saved one with where it goes.
+    `weights` has each saved weight with where it goes. Only a later load clears the mark.
     """
     variables = [*(holder for _, holder in weights if not isinstance(holder, Span)), *state]
     loaded: dict[Storage, dict[int, int]] = {}
     for saved, span in weights:
         if isinstance(span, Span):
-            rows = (span if saved.keyed else saved).shape[0]
+            rows = saved.rows_replaced(span.shape[0])
             loaded.setdefault(span.storage, {})[span.table_index] = rows
-    left = {array: _left_in_doubt(array, tables) for array, tables in loaded.items()}
+    left = {storage: _left_in_doubt(storage, tables) for storage, tables in loaded.items()}
     _half_loaded.update({id(variable): variable for variable in variables})
-    _in_doubt.update({array: loaded[array] | left[array] for array in loaded})
+    _in_doubt.update({storage: loaded[storage] | left[storage] for storage in loaded})
     try:
         with (
-            turns.overwriting([array for array in left if not left[array]], _ACTION),
-            turns.overwriting([array for array in left if left[array]], _ACTION, whole=False),
+            turns.overwriting([storage for storage in left if not left[storage]], _ACTION),
+            turns.overwriting([storage for storage in left if left[storage]], _ACTION, whole=False),
         ):
             yield
     except BaseException as error:
@@ -66,16 +67,17 @@ def loading(
         _half_loaded.pop(id(variable), None)
 
 
-def _left_in_doubt(array: Storage, loaded: Mapping[int, int]) -> dict[int, int]:
+def _left_in_doubt(storage: Storage, loaded: Mapping[int, int]) -> dict[int, int]:
     """Returns the half-written tables that a load of so many rows of each does not make whole."""
-    if not array.half_written_by:
+    if not storage.half_written_by:
         return {}
-    every = {span.table_index: span.shape[0] for span in array.spans()}
-    tables = _in_doubt.get(array, every) if array.half_written_by == _ACTION else every
+    every = {span.table_index: span.shape[0] for span in storage.spans()}
+    tables = _in_doubt.get(storage, every) if storage.half_written_by == _ACTION else every
     return {table: rows for table, rows in tables.items() if loaded.get(table, 0) < rows}
 
 
 def require_loaded_whole(variables: Sequence[keras.Variable], action: str) -> None:
+    """Raises if a load of a variable was cut short. `action` is a word such as "saved"."""
     for variable in variables:
         if id(variable) in _half_loaded:
             raise ValueError(
@@ -86,30 +88,23 @@ def require_loaded_whole(variables: Sequence[keras.Variable], action: str) -> No
             )
 
 
-def note_unclaimed(model: keras.Model, unclaimed: Unclaimed | None) -> None:
-    if unclaimed:
-        _unclaimed[model] = unclaimed
-    else:
-        _unclaimed.pop(model, None)
-
-
 def check_state_is_kept(
     model: keras.Model, saved_now: Sequence[OptimizerEntry], directory: str
 ) -> None:
     """Refuses to delete the only copy of state that was never loaded, unless it was superseded."""
-    if (unclaimed := _unclaimed.get(model)) is None:
+    if (left := unclaimed.get(model)) is None:
         return
-    cause = f"The model was loaded without the saved state of {', '.join(unclaimed.optimizers)}"
+    cause = f"The model was loaded without the saved state of {', '.join(left.optimizers)}"
     remedy = (
         "To keep that state, compile before `load_checkpoint`, or give it `optimizer=`. To drop "
         "it, load with optimizer=False."
     )
-    superseded = any(unclaimed.weights.intersection(entry.weights) for entry in saved_now)
-    if not superseded and folder.generation_in(directory) == unclaimed.generation:
+    superseded = any(left.weights.intersection(entry.weights) for entry in saved_now)
+    if not superseded and folder.generation_in(directory) == left.generation:
         raise ValueError(
             f"{cause}, and saving to {directory} would delete that state. Save to another folder. "
             f"{remedy}"
         )
     warnings.warn(f"{cause}, so the checkpoint in {directory} lacks it. {remedy}", stacklevel=4)
     if superseded:
-        del _unclaimed[model]
+        del unclaimed[model]

@@ -11,18 +11,9 @@ import tensorflow as tf
 from tf_sparse.compat.keras.models import all_layers, has_call
 from tf_sparse.layers.base import TableLayer
 from tf_sparse.optimizers.state import StatefulOptimizer, state_of
-from tf_sparse.saving import (
-    contents,
-    dependents,
-    encoders,
-    files,
-    filling,
-    history,
-    locks,
-    optimizers,
-    shipments,
-)
-from tf_sparse.saving.filling import Filling
+from tf_sparse.saving import contents, encoders, files, history, locks, optimizers, shipments
+from tf_sparse.saving.dependents import weights_fed_by
+from tf_sparse.saving.filling import Filling, given_in
 from tf_sparse.saving.manifest import Manifest
 from tf_sparse.saving.matching import Matching
 from tf_sparse.saving.names import named_by_path
@@ -63,10 +54,8 @@ def load_checkpoint(
     """
     _build_tables_if_never_called(model)
     contents.check_built(model)
-    directory, given = files.checked_path(directory), filling.given_in(optimizer)
-    transport = contents.transport_of(model)
-    processes = transport.topology.processes
-    with transport.between_steps(contents.storages_of(model)), contextlib.ExitStack() as held:
+    directory, given = files.checked_path(directory), given_in(optimizer)
+    with contents.between_steps(model) as processes, contextlib.ExitStack() as held:
         with processes.together():
             if processes.is_chief:
                 held.enter_context(locks.reading(directory))
@@ -84,9 +73,8 @@ def load_checkpoint(
             reader.check()
             loaded = {source.key: holder for source, holder in pairs}
             records = shipments.read(data, manifest.shipments, loaded, processes.is_chief)
-            for key, source in reader.keyed.items():
-                if remark := source.check_capacity(skip_mismatch):
-                    matching.remarks[key] = remark
+            for key, loader in reader.loaders.items():
+                matching.notes[key] = loader.check_size(skip_mismatch)
             watch.check("loaded", "Nothing was loaded.")
 
         saved_state = {array.key for array in manifest.optimizer}
@@ -94,15 +82,13 @@ def load_checkpoint(
         with history.loading(weights, [v for filled in state.filled for v in filled.variables]):
             with processes.together():
                 _write(model, reader, state, watch)
-            history.note_unclaimed(model, state.unclaimed)
-            history.runs[model] = manifest.run
+            history.unclaimed[model], history.runs[model] = state.unclaimed, manifest.run
             shipments.adopt(records, model, len(manifest.model))
-    saved = manifest.model + manifest.optimizer
-    return LoadReport(matching, saved, current.weights + current.state)
+    return LoadReport(matching, manifest.arrays, current.weights + current.state)
 
 
 def _build_tables_if_never_called(model: object) -> None:
-    """A subclass that has only a `train_step` cannot be called, and tables need no input shape."""
+    """Builds the tables of a model that has only a `train_step`. They need no input shape."""
     if isinstance(model, keras.Model) and not model.built and not has_call(model):
         for layer in all_layers(model):
             if isinstance(layer, TableLayer) and not layer.built:
@@ -110,6 +96,7 @@ def _build_tables_if_never_called(model: object) -> None:
 
 
 def _match_weights(manifest: Manifest, model: keras.Model, skip_mismatch: bool) -> Matching:
+    """Pairs the saved weights with the model's, except those whose ids have changed meaning."""
     matching, current = Matching(skip_mismatch), contents.contents_of(model, None)
     saved, weights = manifest.model, current.weights
     if manifest.version == 1:
@@ -117,7 +104,7 @@ def _match_weights(manifest: Manifest, model: keras.Model, skip_mismatch: bool) 
     other_ids = {
         array.key: change
         for layer, change in encoders.changes(manifest.encoders, model)
-        for array in dependents.weights_fed_by(layer, model, current)
+        for array in weights_fed_by(layer, model, current)
     }
     matching.match_weights(saved, weights, other_ids)
     # Version 1 was written to be matched by order. A collection's tables always went by name.
@@ -133,6 +120,7 @@ def _match_weights(manifest: Manifest, model: keras.Model, skip_mismatch: bool) 
 
 
 def _write(model: keras.Model, reader: Reader, state: Filling, watch: optimizers.StepWatch) -> None:
+    """Writes the arrays, and brings up to date whatever depended on the old values."""
     for optimizer, _ in (*optimizers.known_to(model), *state.considered):
         for inner in optimizers.unwrapped(optimizer):
             if isinstance(inner, StatefulOptimizer):

@@ -16,6 +16,8 @@ from tf_sparse.saving import files
 
 
 class _FolderLock:
+    """A folder's lock among threads. `is_held` shows a thread that it has come back in."""
+
     def __init__(self) -> None:
         self.lock, self.is_held = threading.RLock(), False
 
@@ -35,6 +37,7 @@ def reading(directory: str) -> AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _holding(directory: str, mode: int) -> Iterator[None]:
+    """Holds the folder's lock among threads, and an `flock` of this mode among processes."""
     is_local = files.is_local(directory)
     name = os.path.realpath(directory) if is_local else directory.rstrip("/")
     with _guard:

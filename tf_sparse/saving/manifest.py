@@ -1,56 +1,45 @@
-"""The file that says what a checkpoint holds. Writing it is what commits the checkpoint."""
+"""The file that says what a checkpoint holds. Writing it is what commits the checkpoint.
+
+The annotations of these dataclasses are also the file's schema, which schema.py checks.
+"""
 
 import dataclasses
 import hashlib
 import itertools
 import json
 import re
+import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Annotated, Any
 
 import tensorflow as tf
 
 from tf_sparse.saving import files, schema
-from tf_sparse.tables.keyed.restoration import Statistics
-from tf_sparse.tables.partition import Partition
+from tf_sparse.tables.saved import FORMAT_FIELDS, Count, Positive, SavedArray
 
 FORMAT, VERSION, FILE_NAME = "tf_sparse checkpoint", 3, "manifest.json"
-# Holds every array that has no pieces of its own.
-COMMON_BUNDLE = "common"
+# The name of the folder that holds the bundles, and the name that it had in version 1.
+GENERATION, GENERATION_1 = re.compile(r"tf_sparse-[0-9a-f]{32}"), re.compile(r"data-[0-9a-f]{32}")
 # The attribute that holds the optimizer of a compiled model.
 COMPILED = "optimizer"
 
 
-class Piece(NamedTuple):
-    bundle: str
-    shard: int
-    start: int  # within the shard
-    rows: range  # of the whole array
-
-
-@dataclass(frozen=True)
-class Array:
+@dataclass(frozen=True, kw_only=True)
+class Array(SavedArray):
     """A weight, a collection's table or optimizer state. docs/checkpoints.md has the fields."""
 
-    key: str
     name: str
-    dtype: str
-    shape: list[int]
-    piece_rows: int | None = None
-    shards: int = 1
-    boundaries: list[int] | None = None
     table: str | None = None
-    parts: int | None = None
+    parts: Positive | None = None
     layers: list[str] = field(default_factory=list)
     weight: str | None = None
     slot: str | None = None
-    keyed: bool = False
-    census: Statistics | None = None
 
     @property
     def path(self) -> str:
-        """That of the variable, which for a collection holds several tables."""
+        """The path of its variable, which for a collection holds several tables."""
         return self.name.removesuffix(f"/{self.table}") if self.table else self.name
 
     @property
@@ -65,39 +54,27 @@ class Array:
 
     @property
     def full_name(self) -> str:
-        """A path may lack the name of a model around the layer."""
+        """Its name for messages, with any names of outer models that its path lacks."""
         known = self.name.split("/")
         outer = (name for name in self.layers if name not in known and not name.startswith("<"))
         return "/".join([*outer, self.name])
 
     def part_bundle(self, part: int) -> str:
+        """Returns the name of the bundle with one replica's part of a residual."""
         return f"{self.key}-part{part}"
 
     def bundles(self) -> Iterator[str]:
-        """Yields those that hold this array alone."""
+        """Yields the name of every bundle that holds some of the array."""
         yield from (piece.bundle for piece in self.pieces())
-        yield from (piece.bundle for piece in self.waiting_pieces())
         if self.parts and self.parts > 1:
             yield from map(self.part_bundle, range(self.parts))
 
-    def pieces(self) -> Iterator[Piece]:
-        if self.piece_rows is None:
-            return
-        boundaries = tuple(self.boundaries) if self.boundaries else None
-        partition = Partition(self.shape[0], self.shards, boundaries)
-        for shard in range(self.shards if boundaries else min(self.shards, self.shape[0])):
-            rows = partition.rows_of(shard)
-            for number, start in enumerate(range(0, len(rows), self.piece_rows)):
-                bundle = f"{self.key}-{shard}-{number}"
-                yield Piece(bundle, shard, start, rows[start : start + self.piece_rows])
-
-    def waiting_pieces(self) -> Iterator[Piece]:
-        """Yields those that list a dynamic table's waiting keys, numbered within each shard."""
-        length = self.piece_rows or 1
-        for shard, count in enumerate(self.census.waiting if self.census else []):
-            for number, start in enumerate(range(0, count, length)):
-                bundle = f"{self.key}-waiting-{shard}-{number}"
-                yield Piece(bundle, shard, start, range(count)[start : start + length])
+    def contradiction(self, place: str, is_state: bool) -> str | None:
+        if self.table and not self.name.endswith(f"/{self.table}"):
+            return f"`{place}name` does not end with its `table`"
+        if self.parts and self.piece_rows:
+            return f"`{place}piece_rows` must be null for a residual"
+        return super().contradiction(place, is_state)
 
 
 @dataclass(frozen=True)
@@ -108,7 +85,7 @@ class OptimizerEntry:
     attribute: str | None  # where the model holds it, if it does
     name: str | None  # if the user gave one
     weights: list[str]  # the keys of those that it was built for
-    arrays: int  # how many arrays of state it has
+    arrays: Count  # how many arrays of state it has
 
     def __str__(self) -> str:
         if self.name:
@@ -130,7 +107,7 @@ class Encoder:
     name: str
     layers: list[str]
     settings: str
-    vocabulary_size: int
+    vocabulary_size: Count
     vocabulary_hash: str
 
 
@@ -140,14 +117,14 @@ class Score:
 
     monitor: str
     value: float
-    mode: str  # "min" or "max"
+    mode: Annotated[str, lambda mode: mode in ("min", "max")]
 
 
 @dataclass(frozen=True)
 class ShippedArray:
     """Tables that a server holds in one array."""
 
-    tables: list[int]  # positions in the shipment's lists
+    tables: list[Count]  # positions in the shipment's lists
     encoding: str
     tracked: bool
 
@@ -156,36 +133,44 @@ class ShippedArray:
 class Shipment:
     """An updatable export, and how far its change files have come."""
 
-    export: int  # drawn at random
-    started: int  # in nanoseconds since 1970
-    number: int  # of the latest change file, or 0
+    export: Count  # drawn at random
+    started: Count  # in nanoseconds since 1970
+    number: Count  # of the latest change file, or 0
     checksum: int  # of that file
     model_name: str | None  # if the user gave one
     forms: list[str]  # of each weight of the model, what must not change
     arrays: list[ShippedArray]
-    constants: list[list[str]] = field(default_factory=list)  # a layer's name, and their hash
+    # For each layer with constants, its name and their hash.
+    constants: list[Annotated[list[str], lambda pair: len(pair) == 2]] = field(default_factory=list)
     # Only in a manifest: each weight's key, and the length of its fingerprints, or else -1.
     keys: list[str] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)
+    lengths: list[Annotated[int, lambda length: length >= -1]] = field(default_factory=list)
     names: list[str] = field(default_factory=list)  # of each weight, for messages
     layers: list[str] = field(default_factory=list)  # what serving/blueprint.py says of each
-    ended: list[int] = field(default_factory=list)  # the exports that this one has succeeded
+    ended: list[Count] = field(default_factory=list)  # the exports that this one has succeeded
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of one checkpoint. Its `optimizer` has the state of all its `optimizers`."""
+
     generation: str  # the folder, beside this file, that holds the bundles
     model: list[Array]
     optimizer: list[Array]
-    optimizers: list[OptimizerEntry]
-    epoch: int | None  # for BackupAndRestore
+    optimizers: list[OptimizerEntry] = field(default_factory=list)
+    epoch: Count | None = None  # for BackupAndRestore
     encoders: list[Encoder] = field(default_factory=list)
     score: Score | None = None
     shipments: list[Shipment] = field(default_factory=list)
     run: str | None = None  # the training run, if a callback saved it
     version: int = VERSION
 
+    @property
+    def arrays(self) -> list[Array]:
+        return self.model + self.optimizer
+
     def commit(self, directory: str) -> None:
+        """Makes this the folder's manifest by one rename, once it is on the disk."""
         content = {"format": FORMAT, **dataclasses.asdict(self)}
         draft = tf.io.gfile.join(directory, self.generation, FILE_NAME)
         with tf.io.gfile.GFile(draft, "w") as file:
@@ -196,6 +181,7 @@ class Manifest:
 
     @classmethod
     def read(cls, directory: str) -> "Manifest":
+        """Returns the folder's manifest, and raises if it is missing, damaged or too new."""
         if not tf.io.gfile.exists(path(directory)):
             raise FileNotFoundError(
                 f"There is no checkpoint in {directory}: it has no {FILE_NAME}."
@@ -209,32 +195,61 @@ class Manifest:
                 f"{path(directory)} has format version {version}, but this tf_sparse reads only up "
                 f"to version {VERSION}. Upgrade tf_sparse."
             )
-        problem = next(schema.problems(content), None)
-        checksum = content.pop("checksum", None)
-        if not problem and version != 1 and checksum != _checksum(content):
-            problem = "it has been changed since it was written"
-        if problem:
-            raise ValueError(f"{path(directory)} is damaged: {problem}.")
-        del content["format"]
-        if version in (1, 2):
-            _upgrade(content)
-        for fields in content["model"]:
-            fields["census"] = Statistics(**fields["census"]) if fields.get("census") else None
-        for fields in content.get("shipments", []):
-            fields["arrays"] = [ShippedArray(**own) for own in fields["arrays"]]
-        kinds: dict[str, type] = {"model": Array, "optimizer": Array, "encoders": Encoder}
-        kinds |= {"optimizers": OptimizerEntry, "shipments": Shipment}
-        for part, kind in kinds.items():
-            content[part] = [kind(**fields) for fields in content.get(part, [])]
-        content["score"] = Score(**content["score"]) if content.get("score") else None
-        return cls(**content)
+        try:
+            return _parse(content)
+        except ValueError as error:
+            raise ValueError(f"{path(directory)} is damaged: {error}.") from None
 
 
-def _upgrade(content: dict[str, Any]) -> None:
-    """Versions 1 and 2 held only the compiled optimizer, and did not tell runs apart."""
-    kind, count = content.pop("optimizer_kind"), len(content["optimizer"])
-    entry = OptimizerEntry(kind, COMPILED, None, [], count)
-    content["optimizers"], content["run"] = [dataclasses.asdict(entry)] if kind else [], ""
+def _parse(content: dict[str, Any]) -> Manifest:
+    """Returns the manifest for the JSON of any version, or raises a ValueError with the reason."""
+    fields = dict(content)
+    del fields["format"]
+    if type(version := fields.get("version")) is not int or version < 1:
+        raise ValueError(f"`version` cannot be {reprlib.repr(version)}")
+    checksum = fields.pop("checksum", None) if version > 1 else None
+    manifest = _upgraded(fields, version)
+    if not (GENERATION if version > 1 else GENERATION_1).fullmatch(manifest.generation):
+        raise ValueError(f"`generation` cannot be {reprlib.repr(manifest.generation)}")
+    for part, arrays in (("model", manifest.model), ("optimizer", manifest.optimizer)):
+        for index, array in enumerate(arrays):
+            if array.key != f"{part}{index}":
+                raise ValueError(f"`{part}[{index}].key` must be '{part}{index}'")
+            if problem := array.contradiction(f"{part}[{index}].", is_state=part == "optimizer"):
+                raise ValueError(problem)
+    if version > 1 and checksum != _checksum(content):
+        raise ValueError("it has been changed since it was written")
+    return manifest
+
+
+def _upgraded(fields: dict[str, Any], version: int) -> Manifest:
+    """Checks a version's fields against the schema, and returns them in today's form.
+
+    Versions 1 and 2 held only the compiled optimizer, and did not tell runs apart.
+    """
+    build = partial(schema.build, exemptions=partial(_absent_fields, version))
+    if version == VERSION:
+        return build(Manifest, fields, "")
+    if "optimizer_kind" not in fields:
+        raise ValueError("`optimizer_kind` is missing")
+    kind = build(str | None, fields.pop("optimizer_kind"), "optimizer_kind")
+    manifest = build(Manifest, fields, "")
+    if bool(manifest.optimizer) != bool(kind):
+        raise ValueError("`optimizer` and `optimizer_kind` contradict each other")
+    entry = OptimizerEntry(kind, COMPILED, None, [], len(manifest.optimizer))
+    return dataclasses.replace(manifest, optimizers=[entry] if kind else [], run="")
+
+
+def _absent_fields(version: int, kind: type) -> tuple[set[str], set[str]]:
+    """Returns a dataclass's fields that a version never has, and those that it may lack."""
+    if kind is Manifest:
+        since = {"encoders": 2, "score": 2, "shipments": 2, "optimizers": 3, "run": 3}
+        return {name for name in since if version < since[name]}, {"shipments"}
+    if kind is Array and version == 1:
+        return {"layers", "weight", "slot", *FORMAT_FIELDS}, {"table", "parts"}
+    if kind is Array and version == 2:
+        return set(), FORMAT_FIELDS
+    return set(), {"constants", "names", "layers", "ended"} if kind is Shipment else set()
 
 
 def path(directory: str) -> str:
@@ -255,4 +270,6 @@ def content_in(directory: str) -> dict[str, Any] | None:
 
 
 def _checksum(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    """Returns the hash of all the fields but the checksum itself."""
+    fields = {name: value for name, value in content.items() if name != "checksum"}
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from tf_sparse.saving import order, slots
 from tf_sparse.saving.manifest import Array
 
 K = TypeVar("K", bound=Hashable)
+_Names: TypeAlias = tuple[str, ...]  # the given names of a layer and of the models around it
 
 _FOR_WEIGHTS = "Pass skip_mismatch=True to load the rest, and leave those as they are."
 _FOR_OPTIMIZER = "For the weights alone, pass optimizer=False."
@@ -23,19 +24,20 @@ _MOST_NAMED = 20
 
 
 class Matching:
+    """The pairs found so far. Unless it may `skip_mismatch`, any problem raises a ValueError."""
+
     def __init__(self, skip_mismatch: bool) -> None:
         self.skip_mismatch = skip_mismatch
         self.sources: dict[str, Array] = {}  # the saved array, by the key of the model's
         self.reasons: dict[str, str] = {}  # why one of the model's is not loaded, by its key
-        self.remarks: dict[str, str] = {}  # what was left out of a saved array, by its key
-        self.unused: dict[str, str] = {}  # why a saved array went nowhere, by its key
+        self.notes: dict[str, str] = {}  # what the report says of a saved array, by its key
         self._problems: list[str] = []
         self._remedies: dict[str, None] = {}
 
     def match_weights(
         self, saved: Sequence[Array], current: Sequence[Array], other_ids: Mapping[str, str]
     ) -> None:
-        """Goes by the names that users gave, and for the rest by order.
+        """Pairs weights by the names that users gave, and the rest by order.
 
         `other_ids` says, by the key of a weight, why its ids now mean something else.
         """
@@ -44,17 +46,15 @@ class Matching:
         for saved_names, names in _same_names(saved_groups, groups):
             self._match_group(saved_groups[saved_names], groups[names], by_name=True)
             by_name |= {id(a) for a in saved_groups[saved_names] + groups[names]}
-        # A collection's table goes only to one of its own name.
+        # A collection's table goes only to one of the same name.
         saved_rest, rest = (
             _grouped([a for a in arrays if id(a) not in by_name], lambda a: a.table)
             for arrays in (saved, current)
         )
-        for table in filter(None, {**rest, **saved_rest}):
+        for table in [*filter(None, {**rest, **saved_rest}), None]:
             self._match_group(saved_rest[table], rest[table], by_name=False)
-        self._match_group(saved_rest[None], rest[None], by_name=False)
         for array in current:
-            if array.key in other_ids and array.key in self.sources:
-                del self.sources[array.key]
+            if array.key in other_ids and self.sources.pop(array.key, None) is not None:
                 self.reasons[array.key] = change = other_ids[array.key]
                 problem = f"{change}, so old ids would read other rows of '{array.full_name}'."
                 self._add_problem(problem, _FOR_IDS)
@@ -63,14 +63,14 @@ class Matching:
     def match_state(
         self, saved: Sequence[Array], current: Sequence[Array], trained: Collection[str]
     ) -> None:
-        """State follows its weight. `trained` has the keys of those that the optimizer trains."""
+        """Pairs one optimizer's state by weight and slot. `trained` has its weights' keys."""
         outside = [[a for a in arrays if slots.is_outside(a)] for arrays in (saved, current)]
         if [(a.slot, a.shape) for a in outside[0]] == [(a.slot, a.shape) for a in outside[1]]:
             for pair in zip(*outside, strict=True):
                 self._pair(*pair)
         else:
             reason = "its variable is not in the model"
-            self.unused |= {array.key: reason for array in outside[0]}
+            self.notes |= {array.key: reason for array in outside[0]}
             self.reasons |= {array.key: reason for array in outside[1]}
         available = {(a.weight, a.slot): a for a in saved if not slots.is_outside(a)}
         with_state = {array.weight for array in saved if not array.parts} - {None}
@@ -93,11 +93,12 @@ class Matching:
         self._raise_problems(_FOR_STATE)
 
     def refuse_state(self, problem: str) -> None:
+        """Reports a problem that keeps a whole optimizer's state from being loaded."""
         self._add_problem(problem)
         self._raise_problems(_FOR_OPTIMIZER)
 
     def _match_group(self, saved: list[Array], current: list[Array], by_name: bool) -> None:
-        """Takes the arrays that have the same names, or else those that no name has matched."""
+        """Pairs arrays that have the same names, or else those that no name has matched."""
         tables = [[a for a in arrays if order.is_table(a)] for arrays in (saved, current)]
         table_pairs = list(zip(*tables, strict=False))
         weights = ([a for a in arrays if not order.is_seed(a)] for arrays in (saved, current))
@@ -119,8 +120,13 @@ class Matching:
         paired = {id(array) for pair in pairs for array in pair}
         unused = [array for array in saved if id(array) not in paired]
         for array in (array for array in current if id(array) not in paired):
-            if any(order.fits(s, array) and not order.names_differ(s, array) for s in unused):
-                self._unclear(array)
+            if any(order.may_pair(source, array) for source in unused):
+                self.reasons[array.key] = "its place among the saved arrays is unclear: name it"
+                self._add_problem(
+                    f"No name tells which saved array is '{array.full_name}', and the model has "
+                    "changed too much for their order to tell.",
+                    _FOR_NAMES,
+                )
             else:
                 self._missing(array)
         for array in unused:
@@ -135,27 +141,19 @@ class Matching:
                     "different names are never paired.",
                     _FOR_NAMES,
                 )
-            elif not order.fits(source, array):
+            elif not source.fits(array):
                 self._add_problem(_misfit(source, array))
 
     def _pair(self, source: Array, array: Array) -> None:
-        if order.fits(source, array):
+        if source.fits(array):
             self.sources[array.key] = source
         else:
-            self.reasons[array.key] = f"the checkpoint has {_described(source)}"
+            self.reasons[array.key] = f"the checkpoint has {source.description}"
             self._add_problem(_misfit(source, array))
 
     def _missing(self, array: Array) -> None:
         self.reasons[array.key] = "it is not in the checkpoint"
         self._add_problem(f"'{array.full_name}' is not among the checkpoint's arrays.")
-
-    def _unclear(self, array: Array) -> None:
-        self.reasons[array.key] = "its place among the saved arrays is unclear: name it"
-        self._add_problem(
-            f"No name tells which saved array is '{array.full_name}', and the model has changed "
-            "too much for their order to tell.",
-            _FOR_NAMES,
-        )
 
     def _left_over(self, array: Array) -> None:
         self._add_problem(f"The checkpoint's '{array.full_name}' is not among the model's arrays.")
@@ -182,14 +180,14 @@ def _grouped(arrays: Sequence[Array], key: Callable[[Array], K]) -> dict[K, list
 
 
 def _same_names(
-    saved: Collection[tuple[str, ...]], own: Collection[tuple[str, ...]]
-) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
+    saved: Collection[_Names], current: Collection[_Names]
+) -> list[tuple[_Names, _Names]]:
     """Pairs equal names, and then those of a layer that has moved into or out of a named model."""
-    equal = [(names, names) for names in own if names and names in saved]
+    equal = [(names, names) for names in current if names and names in saved]
     moved = [
         (old, new)
-        for old in (names for names in saved if names and names not in own)
-        for new in (names for names in own if names and names not in saved)
+        for old in (names for names in saved if names and names not in current)
+        for new in (names for names in current if names and names not in saved)
         if old[-len(new) :] == new or new[-len(old) :] == old
     ]
     olds, news = [old for old, _ in moved], [new for _, new in moved]
@@ -197,18 +195,13 @@ def _same_names(
 
 
 def _misfit(source: Array, array: Array) -> str:
+    """Returns the sentence that says how a saved array differs from the model's."""
     return (
-        f"'{array.full_name}' is {_described(array)}, but the checkpoint has "
-        f"'{source.full_name}' in its place, which is {_described(source)}."
+        f"'{array.full_name}' is {array.description}, but the checkpoint has "
+        f"'{source.full_name}' in its place, which is {source.description}."
     )
 
 
-def _described(array: Array) -> str:
-    if array.keyed:
-        return f"{array.dtype} rows by key, of shape {tuple(array.shape[1:])}"
-    return f"{array.dtype} of shape {tuple(array.shape)}"
-
-
 def _is_learning_rate(array: Array) -> bool:
-    """A schedule has none."""
+    """Whether it is a learning rate, which an optimizer with a schedule does not have."""
     return array.weight is None and array.variable == "learning_rate"

@@ -15,9 +15,9 @@ from tf_sparse.saving.manifest import Array
 
 
 def _is_made_up(name: str, defaults: Collection[str]) -> bool:
-    """`Bidirectional` puts a direction in front."""
+    """Whether it is a default name, perhaps numbered, or with `Bidirectional`'s direction."""
     stem = re.sub(r"^(forward|backward)_", "", name)
-    return any(own in defaults for n in (name, stem) for own in (n, re.sub(r"_\d+$", "", n)))
+    return any(n in defaults or re.sub(r"_\d+$", "", n) in defaults for n in (name, stem))
 
 
 def given_name(layer: keras.Layer) -> str | None:
@@ -28,7 +28,7 @@ def named_layers(model: keras.Layer) -> Iterator[tuple[keras.Layer, list[str]]]:
     """Yields each layer, once for each way to it, with the given names on that way.
 
     A `Dense` in a model that is called "tower" gets ["tower"], or if it is called "top" itself,
-    ["tower", "top"]. The outermost model's own name does not count.
+    ["tower", "top"]. The outermost model's name does not count.
     """
     yield model, []
     for child in child_layers(model):
@@ -37,11 +37,11 @@ def named_layers(model: keras.Layer) -> Iterator[tuple[keras.Layer, list[str]]]:
 
 
 def given_names(model: keras.Model) -> dict[int, list[str]]:
-    """Returns the names by each variable's `id`. A shared one has those common to all ways."""
+    """Returns the given names by each variable's `id`. A shared one has those of all its ways."""
     ways = defaultdict(list)
     for layer, names in named_layers(model):
         inner = {id(variable) for child in child_layers(layer) for variable in child.variables}
-        for variable in (own for own in layer.variables if id(own) not in inner):
+        for variable in (v for v in layer.variables if id(v) not in inner):
             # A layer may also hold another's weight.
             made_it = variable.path.split("/")[-2:-1] == [layer.name]
             ways[id(variable)].append((made_it, names[::-1]))
@@ -56,9 +56,9 @@ def given_names(model: keras.Model) -> dict[int, list[str]]:
 
 
 def _class_hints(model: keras.Model) -> dict[int, list[str]]:
-    """A layer that is the only one of a user's class goes by that class, as in "<user_tower>".
+    """Returns names such as "<user_tower>" for the variables of the only layer of a user's class.
 
-    Its name may well be a given one that looks like Keras's default.
+    Such a layer's name may well be a given one that looks like Keras's default.
     """
     layers = [layer for layer in all_layers(model) if layer is not model]
     counts = Counter(map(type, layers))
@@ -72,7 +72,7 @@ def _class_hints(model: keras.Model) -> dict[int, list[str]]:
 
 
 def named_by_path(arrays: Sequence[Array], model: keras.Model) -> list[Array]:
-    """Version 1 stored only paths, in which only the weight's own layer is sure to appear."""
+    """Returns the arrays with `layers` taken from their paths, as version 1 stored no more."""
     stock = (kind for kind in vars(keras.layers).values() if isinstance(kind, type))
     kinds = {*stock, *map(type, all_layers(model)), DistEmbedding, DistEmbeddingCollection}
     defaults = set(map(default_name, kinds))

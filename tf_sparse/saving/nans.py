@@ -18,7 +18,7 @@ def find(
     Args:
         name: The path of the weight, the table or the optimizer state.
         values: All of a weight, or some rows of a table.
-        ids: For a table the id or key of each row, and otherwise None.
+        ids: For a table the id of each row, and otherwise None.
         or_inf: Whether inf counts too.
     """
     if not tf.as_dtype(values.dtype).is_floating:

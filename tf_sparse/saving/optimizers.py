@@ -2,7 +2,7 @@
 
 import gc
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import keras
@@ -23,7 +23,7 @@ class Found(NamedTuple):
 
 
 def known_to(model: keras.Model) -> list[Found]:
-    """Returns those that the model holds, and then those that have trained its tables."""
+    """Returns the optimizers that the model holds, and then those that trained its tables."""
     found: list[Found] = []
     for layer, names in named_layers(model):
         owner = names if names or layer is model else ["<layer>"]
@@ -37,7 +37,7 @@ def known_to(model: keras.Model) -> list[Found]:
 
 
 def all_of(model: keras.Model, processes: int) -> list[Found]:
-    """Also returns those that a loop applies only to weights other than tables.
+    """Returns the optimizers `known_to` the model, and any that train only its other weights.
 
     Such weights do not tell us who writes them, so this asks Python's collector for the optimizers
     that are alive. That takes a moment, and is left out if the model holds one for each weight.
@@ -57,20 +57,21 @@ def all_of(model: keras.Model, processes: int) -> list[Found]:
 
 
 def is_shared(entry: Found, model: keras.Model) -> bool:
-    """Whether the model does not hold it, and it also trains weights outside the model."""
+    """Whether the model does not hold the optimizer, and that also trains other weights."""
     inside = {id(backing(weight)) for weight in model.weights}
     trained = (id(backing(variable)) for variable in variables_of(entry.optimizer))
     return not entry.attribute and not inside.issuperset(trained)
 
 
 def is_saved_with(entry: Found, model: keras.Model) -> bool:
-    """That of a larger model, of which this one is a tower, belongs in that one's checkpoint."""
+    """Whether the model's checkpoint holds the optimizer. A tower's lacks the whole model's."""
     return entry.optimizer.built and not (
         is_shared(entry, model) and compiled_with(entry.optimizer)
     )
 
 
 def _inside(value: object, path: list[str], depth: int) -> Iterator[Found]:
+    """Yields the optimizers in an attribute's value, down to `depth` lists or dicts deep."""
     if isinstance(value, keras.Optimizer):
         yield Found(value, "/".join(path))
     elif depth and isinstance(value, Mapping | list | tuple) and len(value) <= _LONGEST:
@@ -80,20 +81,20 @@ def _inside(value: object, path: list[str], depth: int) -> Iterator[Found]:
 
 
 def _alive_for(model: keras.Model) -> list[Found]:
-    """Returns those that have updated the model, in the order of the first weight of each."""
+    """Returns the living optimizers that have updated the model, in order of first weight."""
     positions = {id(backing(weight)): index for index, weight in enumerate(model.weights)}
     found = []
     for candidate in alive(keras.Optimizer):
         if getattr(candidate, "built", False) and not was_replaced(candidate):
             trained = (id(backing(variable)) for variable in variables_of(candidate))
             places = [positions[key] for key in trained if key in positions]
-            if places and any(steps_of([candidate])[0]):
+            if places and any(_steps_of(candidate)):
                 found.append((min(places), kind_of(candidate), candidate))
     return [Found(optimizer, None) for *_, optimizer in sorted(found, key=lambda a: a[:2])]
 
 
 def _outermost(found: Sequence[Found]) -> list[Found]:
-    """Leaves each once, and none that another one wraps."""
+    """Returns each optimizer once, and none that another one wraps."""
     seen = {id(inner) for entry in found for inner in _nested(entry.optimizer)[1:]}
     result = []
     for entry in found:
@@ -104,6 +105,7 @@ def _outermost(found: Sequence[Found]) -> list[Found]:
 
 
 def _nested(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Returns the optimizer, and all that it wraps at any depth."""
     return [optimizer, *(each for inner in wrapped_by(optimizer) for each in _nested(inner))]
 
 
@@ -113,11 +115,12 @@ def unwrapped(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
 
 
 def variables_of(optimizer: keras.Optimizer) -> list[Weight]:
-    """Returns the variables that it was built for, in the order of their state."""
+    """Returns the variables that the optimizer was built for, in the order of their state."""
     return [variable for inner in unwrapped(optimizer) for variable in trained_by(inner)]
 
 
 def kind_of(optimizer: keras.Optimizer) -> str:
+    """Returns its class with those that it wraps, as in "LossScaleOptimizer(Adam)"."""
     inner = ", ".join(map(kind_of, wrapped_by(optimizer)))
     return type(optimizer).__name__ + (f"({inner})" if inner else "")
 
@@ -129,10 +132,9 @@ def given_name(optimizer: keras.Optimizer) -> str | None:
     return None if stem in defaults else optimizer.name
 
 
-def steps_of(optimizers: Iterable[keras.Optimizer]) -> list[list[int]]:
-    """Returns how often each has been applied, and each that it wraps."""
-    counters = ([inner.variables[0] for inner in _nested(outer)] for outer in optimizers)
-    return [[int(counter.numpy()) for counter in nested] for nested in counters]
+def _steps_of(optimizer: keras.Optimizer) -> list[int]:
+    """Returns how often the optimizer has been applied, and each that it wraps."""
+    return [int(inner.variables[0].numpy()) for inner in _nested(optimizer)]
 
 
 class StepWatch:
@@ -143,11 +145,12 @@ class StepWatch:
         self._before = self._progress()
 
     def _progress(self) -> dict[int, tuple[list[int], int]]:
-        optimizers = [entry.optimizer for entry in (*self._found, *known_to(self._model))]
-        counts = zip(optimizers, steps_of(optimizers), strict=True)
-        return {id(optimizer): (steps, len(optimizer.variables)) for optimizer, steps in counts}
+        """Returns each optimizer's steps and its number of variables, by its `id`."""
+        found = (*self._found, *known_to(self._model))
+        return {id(each): (_steps_of(each), len(each.variables)) for each, _ in found}
 
     def check(self, action: str, outcome: str) -> None:
+        """Raises if an optimizer has taken a step, or has been built, since the watch began."""
         if any(self._before.get(key) != now for key, now in self._progress().items()):
             raise RuntimeError(
                 f"Another thread trained the model '{self._model.name}' while it was being "

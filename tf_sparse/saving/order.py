@@ -5,27 +5,10 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import TypeAlias
 
-import tensorflow as tf
-
 from tf_sparse.saving.manifest import Array
 
 # Each saved array, with the model's that it goes into.
 Pairs: TypeAlias = list[tuple[Array, Array]]
-
-
-def fits(source: Array, array: Array) -> bool:
-    """One of our tables, or its state, may have more rows than were saved. It may change dtype."""
-    grew = (
-        array.piece_rows
-        and source.shape[1:] == array.shape[1:]
-        and [] < source.shape[:1] < array.shape[:1]
-    )
-    floats = all(tf.as_dtype(each.dtype).is_floating for each in (source, array))
-    casts = floats and (source.piece_rows or array.piece_rows)
-    if source.keyed or array.keyed:  # whether the capacity is enough depends on the keys
-        same_rows = source.keyed == array.keyed and source.shape[1:] == array.shape[1:]
-        return same_rows and (source.dtype == array.dtype or floats)
-    return bool((source.shape == array.shape or grew) and (source.dtype == array.dtype or casts))
 
 
 def names_differ(source: Array, array: Array) -> bool:
@@ -46,15 +29,13 @@ def is_seed(array: Array) -> bool:
     return array.variable == "seed_generator_state"
 
 
+def may_pair(source: Array, array: Array) -> bool:
+    """Whether neither their shapes nor their names forbid loading the source into the array."""
+    return source.fits(array) and not names_differ(source, array)
+
+
 def fit_in_order(saved: Sequence[Array], current: Sequence[Array]) -> bool:
-    return len(saved) == len(current) and all(
-        fits(*pair) and not names_differ(*pair) for pair in zip(saved, current, strict=True)
-    )
-
-
-def _size(table: Array) -> int:
-    """Returns its `input_dim` or its capacity."""
-    return sum(table.census.limits) if table.census else table.shape[0]
+    return len(saved) == len(current) and all(map(may_pair, saved, current))
 
 
 def could_have_moved(tables: Pairs) -> bool:
@@ -64,20 +45,24 @@ def could_have_moved(tables: Pairs) -> bool:
     may have been dropped, and a third added.
     """
     for (source, table), (other_source, other) in itertools.permutations(tables, 2):
-        if _size(source) != _size(table) and (fits(other_source, table) or fits(source, other)):
-            other_changed = _size(other_source) != _size(other)
-            if other_changed or _size(other) in (_size(source), _size(table)):
-                return True
+        suspect = other_source.size != other.size or other.size in (source.size, table.size)
+        if (
+            source.size != table.size
+            and suspect
+            and (other_source.fits(table) or source.fits(other))
+        ):
+            return True
     return False
 
 
 def _layers(arrays: Sequence[Array]) -> list[list[Array]]:
+    """Groups neighbouring arrays that belong to the same layer."""
     by_layer = itertools.groupby(arrays, lambda array: array.path.rpartition("/")[0])
     return [list(weights) for _, weights in by_layer]
 
 
 def by_variable_name(saved: Sequence[Array], current: Sequence[Array]) -> Pairs | None:
-    """Pairs the weights of one layer with those of one saved layer. Otherwise it returns None."""
+    """Pairs one layer's weights by name. Returns None for several layers, or repeated names."""
     sources = {array.variable: array for array in saved}
     distinct = len(sources) + len({array.variable for array in current})
     if len(_layers(saved)) != 1 or len(_layers(current)) != 1 or distinct < len([*saved, *current]):

@@ -3,8 +3,8 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import keras
 import numpy as np
@@ -13,111 +13,106 @@ import tensorflow as tf
 from tf_sparse.cluster.residual import Residual
 from tf_sparse.saving import files, slots
 from tf_sparse.saving.contents import Holder
-from tf_sparse.saving.keyed_pieces import KeyedSource
-from tf_sparse.saving.manifest import COMMON_BUNDLE, FILE_NAME, Array, Manifest, Piece
-from tf_sparse.saving.progress import progress_bar
-from tf_sparse.tables import given_rows, pieces
-from tf_sparse.tables.fixed.span import FixedSpan
-from tf_sparse.tables.keyed.span import KeyedSpan
+from tf_sparse.saving.manifest import FILE_NAME, Array, Manifest
+from tf_sparse.tables.loader import Loader, Read
+from tf_sparse.tables.saved import COMMON_BUNDLE, Piece, Tensors
 from tf_sparse.tables.span import Span
 
 
-class _Part(NamedTuple):
-    """What was read of one piece, or of an array that has none."""
+class _VariableLoader(Loader):
+    """Loads an ordinary variable. What was saved may be one of our tables, and so in pieces."""
 
-    rows: range | None
-    values: tf.Tensor
-    records: np.ndarray | None  # of a dynamic table's keys
+    def __init__(self, saved: Array, variable: keras.Variable) -> None:
+        super().__init__(saved, lambda piece: True)
+        self._variable = variable
+
+    def write(self, read: Read) -> None:
+        values = (read(piece, self.specs(piece))[self.saved.key] for piece in self.pieces)
+        if self.saved.piece_rows is None:
+            self._variable.assign(next(values))
+            return
+        whole = np.empty(self.saved.shape, tf.as_dtype(self._variable.dtype).as_numpy_dtype)
+        for rows in (piece.rows for piece in self.pieces):
+            whole[rows.start : rows.stop : rows.step] = next(values)
+        self._variable.assign(whole)
 
 
 class Reader:
-    """`pairs` has each saved array with where it goes. The weights come first, and then state."""
+    """Loads saved arrays in two passes over their files: `check`, and then `write`.
+
+    `pairs` has each saved array with where it goes, the weights before the state. Making a reader
+    raises if a file is missing.
+    """
 
     def __init__(
         self, manifest: Manifest, folder: str, pairs: Sequence[tuple[Array, Holder]], verbose: bool
     ) -> None:
         self._manifest, self._folder, self._pairs, self._verbose = manifest, folder, pairs, verbose
-        self.keyed: dict[str, KeyedSource] = {}  # by the saved array's key, once it is checked
+        self._check_files()
+        self.loaders = {  # by the saved array's key
+            array.key: to.loader(array) if isinstance(to, Span) else _VariableLoader(array, to)
+            for array, to in pairs
+        }
 
     def check(self) -> None:
         """Raises unless all that this process will load can be read, and is whole."""
-        self._check_files()
-        for array, holder in self._pairs:
-            if isinstance(holder, KeyedSpan):
-                self.keyed[array.key] = KeyedSource(array, holder, self._folder)
-        with self._one_pass("piece checked") as parts_of:
-            parts = itertools.chain.from_iterable(itertools.starmap(parts_of, self._pairs))
-            waiting = (source.waiting() for source in self.keyed.values())
-            collections.deque(itertools.chain(parts, self._residuals(), *waiting), maxlen=0)
+        with self._one_pass("piece checked") as read:
+            for array, holder in self._pairs:
+                self.loaders[array.key].check(partial(read, array, holder))
+        collections.deque(self._residuals(), maxlen=0)
 
     def write(self, before_counters: Callable[[], None]) -> None:
-        """Writes the optimizers' step counters last, so that until then they can show a step."""
+        """Writes everything. The step counters come last, so that until then they show a step."""
         state = {array.key for array in self._manifest.optimizer}
         counters = [(a, h) for a, h in self._pairs if a.key in state and slots.is_step_counter(a)]
         later = {array.key for array, _ in counters}
-        with self._one_pass("piece loaded") as parts_of:
+        with self._one_pass("piece loaded") as read:
             for array, holder in (pair for pair in self._pairs if pair[0].key not in later):
                 with contextlib.ExitStack() as stack:
                     if isinstance(holder, Span) and array.key not in state:
-                        grew = not array.keyed and array.shape[0] < holder.shape[0]
-                        stack.enter_context(
-                            _first_rows_given(holder, array.shape[0]) if grew else holder.given()
-                        )
-                    self._write(array, holder, parts_of(array, holder))
+                        count = array.rows_replaced(holder.shape[0])
+                        stack.enter_context(holder.given(count=count))
+                    self.loaders[array.key].write(partial(read, array, holder))
             for part, values in self._residuals():
                 part.assign(values)
             before_counters()
             for array, holder in counters:
-                self._write(array, holder, parts_of(array, holder))
-
-    def _write(self, array: Array, holder: Holder, parts: Iterator[_Part]) -> None:
-        if array.keyed:
-            self.keyed[array.key].write((np.asarray(p.records), p.values.numpy()) for p in parts)
-            return
-        whole = None
-        for rows, values, _ in parts:
-            if isinstance(holder, FixedSpan):
-                holder.write_rows(range(array.shape[0]) if rows is None else rows, values)
-                holder.storage.notify_written()
-            elif rows is None:
-                holder.assign(values)
-            else:  # one of our tables, into a stock layer
-                if whole is None:
-                    whole = np.empty(array.shape, values.dtype.as_numpy_dtype)
-                whole[rows.start : rows.stop : rows.step] = values
-            del values
-        if whole is not None:
-            assert isinstance(holder, keras.Variable)
-            holder.assign(whole)
+                self.loaders[array.key].write(partial(read, array, holder))
 
     @contextlib.contextmanager
-    def _one_pass(self, title: str) -> Iterator[Callable[[Array, Holder], Iterator[_Part]]]:
-        """Yields a function that reads this process's parts of an array, one at a time."""
+    def _one_pass(self, title: str) -> Iterator[Callable[..., Tensors]]:
+        """Yields a function that reads one piece of an array, and moves the progress bar on."""
 
-        def parts_of(array: Array, holder: Holder) -> Iterator[_Part]:
-            for piece in pieces[array.key]:
-                if piece is None:
-                    yield self._read(common, array, holder, None)
-                else:
-                    with files.opened(self._folder, piece.bundle) as bundle:
-                        yield self._read(bundle, array, holder, piece)
+        def read(
+            array: Array, holder: Holder, piece: Piece, specs: Mapping[str, tf.TensorSpec]
+        ) -> Tensors:
+            if piece.bundle == COMMON_BUNDLE:
+                tensors = {name: common.read(name, spec) for name, spec in specs.items()}
+            else:
+                rows = piece.rows if self._manifest.version > 1 else None
+                with files.opened(self._folder, piece.bundle) as bundle:
+                    tensors = {name: bundle.read(name, spec, rows) for name, spec in specs.items()}
+            if array.key in tensors:
+                tensors[array.key] = _cast(tensors[array.key], array, holder)
                 bar.add(1)
+            return tensors
 
-        pieces = {array.key: self._pieces(array, holder) for array, holder in self._pairs}
-        bar = progress_bar(sum(map(len, pieces.values())), title, self._verbose)
+        count = sum(piece.has_values for loader in self.loaders.values() for piece in loader.pieces)
+        bar = files.progress_bar(count, title, self._verbose)
         with files.opened(self._folder, COMMON_BUNDLE) as common:
-            yield parts_of
+            yield read
 
     def _check_files(self) -> None:
         """Compares the folder with the manifest, which in version 1 has no checksum."""
-        present, arrays = (
-            files.listing(self._folder),
-            self._manifest.model + self._manifest.optimizer,
-        )
-        expected = set(self._require(COMMON_BUNDLE, present))
-        for array, _ in self._pairs:
-            for bundle in array.bundles():  # which ends at the first missing one, however many
-                expected.update(self._require(bundle, present))
+        present, expected = files.listing(self._folder), set()
+        # This is lazy, because a damaged manifest may describe any number of bundles.
+        bundles = itertools.chain([COMMON_BUNDLE], *(array.bundles() for array, _ in self._pairs))
+        for name in itertools.chain.from_iterable(map(files.names_of, bundles)):
+            if name not in present:
+                path = tf.io.gfile.join(self._folder, name)
+                raise FileNotFoundError(f"The checkpoint's file {path} is missing.")
+            expected.add(name)
+        arrays = self._manifest.arrays
         unread = {array.key for array in arrays} - {array.key for array, _ in self._pairs}
         strays = {
             name
@@ -125,80 +120,33 @@ class Reader:
             if name.endswith(".index") and name.split("-")[0] not in unread
             if name.startswith(("model", "optimizer"))
         }
-        common = {array.key for array in arrays if array.piece_rows is None}
-        with files.opened(self._folder, COMMON_BUNDLE) as bundle_of_all:
-            strays |= bundle_of_all.keys() ^ common
+        with files.opened(self._folder, COMMON_BUNDLE) as common:
+            strays |= common.keys() ^ {array.key for array in arrays if array.piece_rows is None}
         if strays:
             raise ValueError(
                 f"The checkpoint's {FILE_NAME} is damaged: it and the files in {self._folder} "
                 f"disagree about {min(strays)}."
             )
 
-    def _require(self, bundle: str, present: set[str]) -> list[str]:
-        for name in files.names_of(bundle):
-            if name not in present:
-                path = tf.io.gfile.join(self._folder, name)
-                raise FileNotFoundError(f"The checkpoint's file {path} is missing.")
-        return files.names_of(bundle)
-
-    def _pieces(self, array: Array, holder: Holder) -> Sequence[Piece | None]:
-        """Returns those that this process needs. None stands for an array without pieces."""
-        if array.keyed:
-            return self.keyed[array.key].pieces()
-        if not array.piece_rows:
-            return [None]
-        return [
-            piece
-            for piece in array.pieces()
-            if not isinstance(holder, FixedSpan) or holder.holds_any(piece.rows)
-        ]
-
-    def _read(
-        self, bundle: files.Bundle, array: Array, holder: Holder, piece: Piece | None
-    ) -> _Part:
-        if piece is None:
-            values = bundle.read(array.key, _spec(array, array.shape))
-            return _Part(None, self._cast(values, array, holder), None)
-        spec = _spec(array, [len(piece.rows), *array.shape[1:]])
-        values = bundle.read(array.key, spec, piece.rows if self._manifest.version > 1 else None)
-        records = self.keyed[array.key].records_in(bundle, piece) if array.keyed else None
-        return _Part(piece.rows, self._cast(values, array, holder), records)
-
-    def _cast(self, values: tf.Tensor, array: Array, holder: Holder) -> tf.Tensor:
-        dtype = holder.storage.dtype if isinstance(holder, Span) else tf.as_dtype(holder.dtype)
-        if dtype == values.dtype:
-            return values
-        with tf.device("CPU:0"):
-            cast = tf.cast(values, dtype)
-            if tf.reduce_any(tf.math.is_inf(cast) & tf.math.is_finite(values)):
-                raise ValueError(
-                    f"The checkpoint's '{array.name}' has values too large for {dtype.name}. "
-                    'Give the table the `table_dtype` "bfloat16", or the one that it was saved in.'
-                )
-        return cast
-
     def _residuals(self) -> Iterator[tuple[tf.Variable, tf.Tensor]]:
-        """On as many replicas as saved it, each gets its own residual, and resumes exactly."""
+        """Yields each local replica's residual with its saved values, if as many were saved."""
         for array, holder in self._pairs:
             if isinstance(holder, Residual) and array.parts == holder.part_count > 1:
                 for number, part in holder.parts().items():
-                    bundle, spec = array.part_bundle(number), _spec(array, array.shape)
-                    yield part, files.read(self._folder, bundle, array.key, spec)
+                    with files.opened(self._folder, array.part_bundle(number)) as bundle:
+                        yield part, bundle.read(array.key, tf.TensorSpec(array.shape, array.dtype))
 
 
-@contextlib.contextmanager
-def _first_rows_given(span: Span, count: int) -> Iterator[None]:
-    """Is `span.given()` for a larger table, whose new rows keep their state."""
-    record, table = given_rows.of(span.storage), span.table_index
-    followers, parts = list(record.followers), list(pieces.pieces(count, *span.shape[1:]))
-    for follower, part in itertools.product(followers, parts):
-        follower.before_rows_change(table, np.arange(part.start, part.stop))
-    yield
-    for ids in (np.arange(part.start, part.stop) for part in parts):
-        record.note_ids(table, span.shape[0], ids, given=True)
-        for follower in followers:
-            follower.start_from_rows(table, ids)
-
-
-def _spec(array: Array, shape: Sequence[int]) -> tf.TensorSpec:
-    return tf.TensorSpec(shape, array.dtype)
+def _cast(values: tf.Tensor, array: Array, holder: Holder) -> tf.Tensor:
+    """Returns an array's values in the holder's dtype, and raises if one would become infinite."""
+    dtype = holder.storage.dtype if isinstance(holder, Span) else tf.as_dtype(holder.dtype)
+    if dtype == values.dtype:
+        return values
+    with tf.device("CPU:0"):
+        cast = tf.cast(values, dtype)
+        if tf.reduce_any(tf.math.is_inf(cast) & tf.math.is_finite(values)):
+            raise ValueError(
+                f"The checkpoint's '{array.name}' has values too large for {dtype.name}. "
+                'Give the table the `table_dtype` "bfloat16", or the one that it was saved in.'
+            )
+    return cast

@@ -7,7 +7,7 @@ from tf_sparse.saving.matching import Matching
 
 
 class LoadReport:
-    """Printing it gives a table, with the reason for each array that was skipped.
+    """The outcome of a load. Printing it gives a table, with the reason for each skipped array.
 
     Attributes:
         loaded: The names of the model's and its optimizer's arrays that were loaded.
@@ -15,44 +15,28 @@ class LoadReport:
         unused: The names of the checkpoint's arrays that went nowhere.
     """
 
-    def __init__(self, matching: Matching, saved: Sequence[Array], own: Sequence[Array]) -> None:
+    def __init__(
+        self, matching: Matching, saved: Sequence[Array], current: Sequence[Array]
+    ) -> None:
         sources, used = matching.sources, {source.key for source in matching.sources.values()}
-        self._lines = [
-            *(
-                (a.full_name, "loaded", _change(sources[a.key], a, matching))
-                for a in own
-                if a.key in sources
-            ),
-            *(
-                (a.full_name, "skipped", matching.reasons[a.key])
-                for a in own
-                if a.key not in sources
-            ),
-            *(
-                (array.full_name, "unused", matching.unused.get(array.key, ""))
-                for array in saved
-                if array.key not in used
-            ),
-        ]
+        loaded = [(a.full_name, _note(a, matching)) for a in current if a.key in sources]
+        skipped = [(a.full_name, matching.reasons[a.key]) for a in current if a.key not in sources]
+        unused = [(a.full_name, matching.notes.get(a.key, "")) for a in saved if a.key not in used]
+        self._lines = {"loaded": loaded, "skipped": skipped, "unused": unused}
         self.loaded, self.skipped, self.unused = (
-            [name for name, outcome, _ in self._lines if outcome == wanted]
-            for wanted in ("loaded", "skipped", "unused")
+            [name for name, _ in lines] for lines in self._lines.values()
         )
 
     def __repr__(self) -> str:
-        lines = [("array", "outcome", "note"), *self._lines]
+        lines = [("array", "outcome", "note")]
+        lines += [(name, key, note) for key, found in self._lines.items() for name, note in found]
         width = max(len(name) for name, _, _ in lines)
         return "\n".join(f"{a:{width}}  {b:7}  {c}".rstrip() for a, b, c in lines)
 
 
-def _change(source: Array, array: Array, matching: Matching) -> str:
-    notes = [f"from '{source.full_name}'"] if source.name != array.name else []
-    if source.keyed:
-        notes += [matching.remarks.get(source.key, f"{source.shape[0]:,} keys")] * bool(
-            source.census
-        )
-    elif source.shape != array.shape:
-        notes.append(f"the first {source.shape[0]:,} of {array.shape[0]:,} rows")
-    if source.dtype != array.dtype:
-        notes.append(f"cast from {source.dtype}")
-    return ", ".join(notes)
+def _note(array: Array, matching: Matching) -> str:
+    """Says how a loaded array of the model differs from the saved one."""
+    source = matching.sources[array.key]
+    renamed = f"from '{source.full_name}'" if source.name != array.name else ""
+    cast = f"cast from {source.dtype}" if source.dtype != array.dtype else ""
+    return ", ".join(filter(None, [renamed, matching.notes[source.key], cast]))

@@ -1,4 +1,4 @@
-"""Writes a checkpoint. Each process writes its own shards, and the chief then commits."""
+"""Writes a checkpoint. Each process writes its shards, and the chief then commits."""
 
 import contextlib
 import os
@@ -7,12 +7,11 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_sparse.cluster.processes import Processes
 from tf_sparse.saving import contents, encoders, files, folder, history, locks, shipments
-from tf_sparse.saving.manifest import COMMON_BUNDLE, Manifest, Score
-from tf_sparse.saving.progress import progress_bar
+from tf_sparse.saving.manifest import Manifest, Score
 from tf_sparse.saving.snapshot import Snapshot, raise_any_nan
 from tf_sparse.tables import turns
+from tf_sparse.tables.saved import COMMON_BUNDLE
 
 _NOT_SAVED = "Nothing was saved, and any earlier checkpoint is as it was."
 _NOT_REPLACED = (
@@ -25,9 +24,9 @@ class Occasion(NamedTuple):
     """What a callback records with its checkpoint, and knows of the training."""
 
     run: str
-    epoch: int | None = None  # where BackupAndRestore resumes
-    score: Score | None = None
-    has_diverged: bool = False  # whether a logged loss was not finite
+    epoch: int | None  # where BackupAndRestore resumes
+    score: Score | None
+    has_diverged: bool  # whether a logged loss was not finite
 
 
 def save_checkpoint(
@@ -51,18 +50,16 @@ def save_checkpoint(
 def save(
     model: keras.Model, directory: str, verbose: bool, occasion: Occasion | None = None
 ) -> None:
-    """A callback gives its `occasion`. It replaces checkpoints unasked, so it never saves NaN."""
+    """Does the work of `save_checkpoint`. With a callback's `occasion`, it never saves NaN."""
     contents.check_built(model)
-    transport, tables = contents.transport_of(model), contents.storages_of(model)
-    processes = transport.topology.processes
     run, epoch, score, has_diverged = occasion or (None, None, None, False)
-    with transport.between_steps(tables), contextlib.ExitStack() as held:
+    with contents.between_steps(model) as processes, contextlib.ExitStack() as held:
         snapshot = Snapshot(model, processes)
         generation = processes.from_chief(folder.new_generation())
         with processes.together():
             state = [v for found in snapshot.found for v in found.optimizer.variables]
             history.require_loaded_whole([*model.variables, *state], "saved")
-            turns.require_whole(tables, "saved")
+            turns.require_whole(contents.storages_of(model), "saved")
             records = shipments.within({a.key: snapshot.holders[a.key] for a in snapshot.weights})
             manifest = Manifest(
                 generation,
@@ -86,7 +83,9 @@ def save(
 
         data = tf.io.gfile.join(directory, generation)
         finite = snapshot.poisoned_by_inf(has_diverged) if occasion else set()
-        stops_at_nan = occasion is not None or _would_replace(directory, processes)
+        stops_at_nan = bool(occasion) or not folder.chief_finds(
+            folder.is_unfinished, directory, processes
+        )
         with processes.together():
             tf.io.gfile.makedirs(data)
             nan = _write(snapshot, data, verbose and processes.is_chief, stops_at_nan, finite)
@@ -94,41 +93,30 @@ def save(
                 shipments.write(data, records)
             snapshot.watch.check("saved", _NOT_SAVED)
         raise_any_nan(nan, processes, _NOT_SAVED if occasion else _NOT_REPLACED.format(directory))
-        _commit(manifest, directory, processes)
-
-
-def _would_replace(directory: str, processes: Processes) -> bool:
-    with processes.together():
-        found = processes.is_chief and not folder.is_unfinished(directory)
-    return bool(processes.from_chief("yes" if found else ""))
+        with processes.together():
+            if processes.is_chief:
+                _check_all_written(manifest, data)
+                with turns.uninterrupted():
+                    manifest.commit(directory)
+                folder.remove_unused_generations(directory)
 
 
 def _write(
     snapshot: Snapshot, data: str, verbose: bool, stops_at_nan: bool, finite: set[str]
 ) -> str | None:
     """Writes this process's bundles. If it stops at a NaN, it returns where that is."""
-    sources = list(snapshot.sources())
-    bar = progress_bar(len(sources), "piece saved", verbose)
-    for source in sources:
-        tensors = source.read()
-        if stops_at_nan and (message := snapshot.nan_in(source, tensors, finite)):
+    bar = files.progress_bar(snapshot.count_pieces(), "piece saved", verbose)
+    for dumped in snapshot.dump():
+        if stops_at_nan and (message := snapshot.nan_in(dumped, finite)):
             return message
-        files.write(data, source.bundle, tensors, source.rows)
-        del tensors
-        bar.add(1)
+        files.write(data, dumped.bundle, dumped.tensors, dumped.rows)
+        if dumped.rows is not None:
+            bar.add(1)
     return None
 
 
-def _commit(manifest: Manifest, directory: str, processes: Processes) -> None:
-    with processes.together():
-        if processes.is_chief:
-            _check_all_written(manifest, tf.io.gfile.join(directory, manifest.generation))
-            with turns.uninterrupted():
-                manifest.commit(directory)
-            folder.remove_unused_generations(directory)
-
-
 def _remove_unless_committed(directory: str, generation: str, is_new: bool) -> None:
+    """Deletes what a failed save has written, and the folder too if that save made it."""
     with contextlib.suppress(OSError, tf.errors.OpError):  # the next save tries again
         if folder.generation_in(directory) != generation:
             folder.remove_generation(directory, generation)
@@ -137,9 +125,9 @@ def _remove_unless_committed(directory: str, generation: str, is_new: bool) -> N
 
 
 def _check_all_written(manifest: Manifest, data: str) -> None:
+    """Raises unless the chief can see every worker's bundles."""
     present = files.listing(data)
-    arrays = manifest.model + manifest.optimizer
-    for bundle in (COMMON_BUNDLE, *(bundle for array in arrays for bundle in array.bundles())):
+    for bundle in (COMMON_BUNDLE, *(name for a in manifest.arrays for name in a.bundles())):
         if not present.issuperset(files.names_of(bundle)):
             raise FileNotFoundError(
                 f"The chief cannot see {bundle} in {data}, which another worker wrote. All workers "

@@ -4,8 +4,8 @@ A record belongs to a set of weights, and not to a model. So that of one tower i
 whole model, and found again by a tower that is built anew. It describes the server and not the
 weights, so loading older weights leaves it true.
 
-A record lists the keys that its servers hold, deleted ones among them. So it must end with its
-series, or every later checkpoint would keep those keys.
+A series is an export with its change files. A record may list ids that were since deleted from the
+model, so it must end with its series, or every later checkpoint would keep those ids.
 """
 
 import dataclasses
@@ -24,7 +24,6 @@ from tf_sparse.saving import files
 from tf_sparse.saving.contents import Holder
 from tf_sparse.saving.manifest import Shipment
 from tf_sparse.saving.names import given_name
-from tf_sparse.tables.keyed.span import KeyedSpan
 from tf_sparse.tables.span import Span
 
 # Stands for a weight or a table, without keeping it alive.
@@ -36,6 +35,8 @@ MISSING: Identity = (0, 0)
 
 
 class Record(NamedTuple):
+    """What the servers of one export hold, and which of this process's weights it is about."""
+
     shipment: Shipment
     weights: list[Identity]  # in the order of the shipment's lists
     fingerprints: dict[int, np.ndarray]  # of each tracked table by position, only on the chief
@@ -46,11 +47,12 @@ class Record(NamedTuple):
 
     @property
     def key(self) -> Key:
+        """What the record is found by: its weights and its model's name."""
         return frozenset(self.weights), self.shipment.model_name
 
     @property
     def age(self) -> tuple[int, int]:
-        """It is greater for a later record."""
+        """A value that is greater for a later record."""
         return self.shipment.started, self.shipment.number
 
 
@@ -59,6 +61,7 @@ _watched: set[int] = set()
 
 
 def identity_of(holder: Holder) -> Identity:
+    """Returns the holder's identity, and arranges that its records go when it is collected."""
     owner, part = (holder.storage, holder.table_index) if isinstance(holder, Span) else (holder, 0)
     if id(owner) not in _watched:
         _watched.add(id(owner))
@@ -67,6 +70,7 @@ def identity_of(holder: Holder) -> Identity:
 
 
 def _forget(owner: int) -> None:
+    """Drops the records of the variable or the storage that had this `id`."""
     _watched.discard(owner)
     for key in list(_records):
         if any(owner == other for other, _ in key[0]):
@@ -82,7 +86,7 @@ def all_records() -> list[Record]:
 
 
 def keep(record: Record) -> None:
-    """Takes the record of a change file, or that of a new export, which ends the series before."""
+    """Stores the record of a change file, or of a new export, which ends the series before."""
     earlier = all_records()
     if all(other.shipment.export != record.shipment.export for other in earlier):
         over = [o for o in earlier if o.key == record.key or _succeeds(record, o, earlier)]
@@ -130,7 +134,7 @@ def _succeeds(new: Record, old: Record, peers: Sequence[Record]) -> bool:
 
 
 def within(holders: Mapping[str, Holder]) -> list[Record]:
-    """Takes a checkpoint's weights by key, and returns the records to save with them."""
+    """Returns the records to save with a checkpoint's weights, which are given by their keys."""
     keys = {identity_of(holder): key for key, holder in holders.items()}
     found = []
     for shipment, weights, fingerprints, *_ in all_records():
@@ -143,6 +147,7 @@ def within(holders: Mapping[str, Holder]) -> list[Record]:
 
 
 def write(folder: str, records: Sequence[Record]) -> None:
+    """Writes each record's fingerprints as a bundle."""
     for number, record in enumerate(records):
         with tf.device(HOST):
             tensors = {str(at): tf.constant(hashes) for at, hashes in record.fingerprints.items()}
@@ -167,8 +172,7 @@ def read(
             with files.opened(folder, f"shipment{number}") as bundle:
                 for at, length in enumerate(shipment.lengths):
                     if length >= 0:
-                        is_keyed = isinstance(loaded[shipment.keys[at]], KeyedSpan)
-                        spec = tf.TensorSpec([2 if is_keyed else 1, length], tf.int64)
+                        spec = tf.TensorSpec([None, length], tf.int64)
                         fingerprints[at] = bundle.read(str(at), spec).numpy()
         records.append(Record(shipment, weights, fingerprints))
     return records

@@ -18,12 +18,12 @@ _OUTSIDE = "outside"
 
 
 def outside(number: int, name: str) -> Array:
-    """Stands for an optimizer's `number`th variable, where that is no weight of the model."""
-    return Array(f"{_OUTSIDE} {number}", name, "float32", [])
+    """Returns a stand-in for an optimizer's `number`th variable, which the model lacks."""
+    return Array(f"{_OUTSIDE} {number}", "float32", [], name=name)
 
 
 def is_outside(state: Array) -> bool:
-    """Whether it is the state of such a variable."""
+    """Whether it is the state of a variable that the model lacks."""
     return (state.slot or "").startswith(_OUTSIDE)
 
 
@@ -34,7 +34,10 @@ def is_step_counter(state: Array) -> bool:
 def with_weights(
     state: Sequence[Array], weights: Sequence[Array], trained: Collection[str]
 ) -> list[Array]:
-    """Fills in `weight` and `slot`. A slot has its optimizer's number, as in "0/momentum"."""
+    """Returns the state with `weight` and `slot` filled in.
+
+    A slot has its optimizer's number, as in "0/momentum". `trained` has the trained weights' keys.
+    """
     variables = _by_flattened_path(weights)
     counts, seen = Counter((array.variable, array.table) for array in state), Counter[object]()
     optimizer, result = -1, []
@@ -45,8 +48,8 @@ def with_weights(
         prefixes = (name[: cut.start()] for cut in reversed(list(re.finditer("_", name))))
         if prefix := next(filter(variables.__contains__, prefixes), None):
             # Layers in different models may have one name. Their state comes in their order.
-            candidates = [own for own in variables[prefix] if array.table in (None, *own)]
-            active = [own for own in candidates if next(iter(own.values())).key in trained]
+            candidates = [found for found in variables[prefix] if array.table in (None, *found)]
+            active = [found for found in candidates if next(iter(found.values())).key in trained]
             candidates = active if len(active) == counts[name, array.table] else candidates
             if candidates and counts[name, array.table] % len(candidates) == 0:
                 tables = candidates[seen[name, array.table] % len(candidates)]
@@ -62,6 +65,7 @@ def with_weights(
 
 
 def _owner(array: Array, tables: _Tables, slot: str) -> tuple[str, str]:
+    """Returns the key of the weight among `tables` that the state is for, and its slot."""
     if array.table in tables:
         return tables[array.table].key, slot
     # A stock optimizer has one array for a whole stack, which fits only the very same stack.
@@ -70,6 +74,7 @@ def _owner(array: Array, tables: _Tables, slot: str) -> tuple[str, str]:
 
 
 def _by_flattened_path(weights: Sequence[Array]) -> dict[str, list[_Tables]]:
+    """Groups the weights by variable, under paths with "_" for "/". Several may share a path."""
     variables: dict[str, list[_Tables]] = defaultdict(list)
     for array in weights:
         same = variables[array.path.replace("/", "_")]

@@ -1,8 +1,8 @@
 """Reads what a checkpoint of a model holds, a bundle at a time."""
 
+import dataclasses
 import hashlib
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import keras
@@ -10,20 +10,18 @@ import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.cluster.residual import Residual
-from tf_sparse.saving import contents, keyed_pieces, nans, optimizers
-from tf_sparse.saving.keyed_pieces import Tensors
-from tf_sparse.saving.manifest import COMMON_BUNDLE, Array, Piece
-from tf_sparse.tables.fixed.span import FixedSpan
-from tf_sparse.tables.keyed.span import KeyedSpan
+from tf_sparse.saving import contents, nans, optimizers
+from tf_sparse.saving.manifest import Array
+from tf_sparse.tables.saved import COMMON_BUNDLE, Tensors
 from tf_sparse.tables.span import Span
 
 
-class Source(NamedTuple):
-    """One bundle that this process writes."""
+class Dumped(NamedTuple):
+    """The contents of one bundle."""
 
     bundle: str
-    rows: range | None
-    read: Callable[[], Tensors]
+    tensors: Tensors
+    rows: range | None = None  # of the array, if the bundle is a piece of one
 
 
 class Snapshot:
@@ -37,8 +35,8 @@ class Snapshot:
         weights, state, self.optimizers, self.holders, self._variables = contents.contents_of(
             model, self.found
         )
-        self._check_same_everywhere()
-        self.weights, self.state = (list(map(self._as_saved, part)) for part in (weights, state))
+        self._check_same_optimizers()
+        self.weights, self.state = (list(map(self._measured, part)) for part in (weights, state))
         self._arrays = {array.key: array for array in self.weights + self.state}
         # Reading a variable that is summed across workers on reading needs them all.
         self._common = {
@@ -46,8 +44,14 @@ class Snapshot:
             for key, array in self._arrays.items()
             if array.piece_rows is None
         }
+        self._tables = [  # those of which this process saves some pieces
+            (array, span)
+            for key, array in self._arrays.items()
+            if isinstance(span := self.holders[key], Span)
+            if processes.is_chief or span.storage.devices.spans_processes
+        ]
 
-    def _check_same_everywhere(self) -> None:
+    def _check_same_optimizers(self) -> None:
         described = repr([(entry.kind, entry.weights, entry.arrays) for entry in self.optimizers])
         if len(set(self._processes.texts(hashlib.sha256(described.encode()).hexdigest()))) > 1:
             raise ValueError(
@@ -55,25 +59,29 @@ class Snapshot:
                 f"one has {[str(entry) for entry in self.optimizers]}."
             )
 
-    def _as_saved(self, array: Array) -> Array:
-        if not isinstance(span := self.holders[array.key], KeyedSpan):
+    def _measured(self, array: Array) -> Array:
+        """Returns the array with the fields that depend on what its table holds now."""
+        if not isinstance(span := self.holders[array.key], Span):
             return array
         sharing = self._processes if span.storage.devices.spans_processes else Processes()
-        return keyed_pieces.as_saved(array, span, sharing)
+        return dataclasses.replace(array, **span.measured_fields(sharing))
 
-    def sources(self) -> Iterator[Source]:
-        """Yields this process's bundles, the tables' first. They must be read in this order."""
-        is_chief = self._processes.is_chief
-        for key, array in self._arrays.items():
-            holder = self.holders[key]
-            if isinstance(holder, Span) and (is_chief or holder.storage.devices.spans_processes):
-                yield from (Source(p.bundle, p.rows, read) for p, read in _reads(array, holder))
-        if is_chief:
-            yield Source(COMMON_BUNDLE, None, self._common.copy)
+    def count_pieces(self) -> int:
+        """Returns how many of the bundles that `dump` yields are pieces of tables."""
+        return sum(len(span.pieces_to_dump(array)) for array, span in self._tables)
+
+    def dump(self) -> Iterator[Dumped]:
+        """Yields the bundles that this process saves. Each is emptied when the next is read."""
+        for array, span in self._tables:
+            for piece, tensors in span.dump(array):
+                yield Dumped(piece.bundle, tensors, piece.rows)
+                tensors.clear()  # so that only one piece is in memory
+        if self._processes.is_chief:
+            yield Dumped(COMMON_BUNDLE, self._common)
         for key, array in self._arrays.items():
             if isinstance(holder := self.holders[key], Residual) and holder.part_count > 1:
                 for number, part in holder.parts().items():
-                    yield Source(array.part_bundle(number), None, partial(_read_part, key, part))
+                    yield Dumped(array.part_bundle(number), {key: part.read_value()})
 
     def poisoned_by_inf(self, has_diverged: bool) -> set[str]:
         """Returns the keys of the arrays in which inf cannot be there on purpose.
@@ -87,28 +95,14 @@ class Snapshot:
         trainable = (key for key, variable in self._variables.items() if variable.trainable)
         return {*trainable, *(array.key for array in state)}
 
-    def nan_in(self, source: Source, tensors: Tensors, finite: Collection[str]) -> str | None:
+    def nan_in(self, dumped: Dumped, finite: Collection[str]) -> str | None:
         """Says where a bundle's tensors hold NaN, or those with the keys in `finite` inf."""
-        for key, values in tensors.items():
+        for key, values in dumped.tensors.items():
             if array := self._arrays.get(key):
-                ids = keyed_pieces.keys_among(tensors) if array.keyed else source.rows
+                ids = array.ids_in(dumped.tensors, dumped.rows)
                 if message := nans.find(array.full_name, values, ids, or_inf=key in finite):
                     return message
         return None
-
-
-def _reads(array: Array, span: Span) -> Iterator[tuple[Piece, Callable[[], Tensors]]]:
-    def read(piece: Piece) -> Tensors:
-        assert isinstance(span, FixedSpan)
-        return {array.key: span.read_from_shard(piece.shard, piece.start, len(piece.rows))}
-
-    if isinstance(span, KeyedSpan):
-        return keyed_pieces.reads(array, span)
-    return ((p, partial(read, p)) for p in array.pieces() if p.shard in span.storage.variables)
-
-
-def _read_part(key: str, part: tf.Variable) -> Tensors:
-    return {key: part.read_value()}
 
 
 def raise_any_nan(message: str | None, processes: Processes, outcome: str) -> None:
@@ -119,11 +113,10 @@ def raise_any_nan(message: str | None, processes: Processes, outcome: str) -> No
 
 def refuse_nan(model: keras.Model, has_diverged: bool, outcome: str) -> None:
     """Raises if a callback would not save the model. Every process must call this."""
-    transport = contents.transport_of(model)
-    with transport.between_steps(contents.storages_of(model)):
-        snapshot = Snapshot(model, transport.topology.processes)
-        with transport.topology.processes.together():
+    with contents.between_steps(model) as processes:
+        snapshot = Snapshot(model, processes)
+        with processes.together():
             finite = snapshot.poisoned_by_inf(has_diverged)
-            messages = (snapshot.nan_in(each, each.read(), finite) for each in snapshot.sources())
+            messages = (snapshot.nan_in(dumped, finite) for dumped in snapshot.dump())
             message = next(filter(None, messages), None)
-    raise_any_nan(message, transport.topology.processes, outcome)
+    raise_any_nan(message, processes, outcome)

@@ -2,8 +2,9 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeAlias
+import math
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +12,9 @@ import tensorflow as tf
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.tables import given_rows
 from tf_sparse.tables.encodings import Encoding
+from tf_sparse.tables.loader import Loader, RowLoader
 from tf_sparse.tables.pieces import pieces, read_variable_rows, write_variable_rows
+from tf_sparse.tables.saved import Piece, SavedArray, Tensors
 from tf_sparse.tables.served import ServedArray
 from tf_sparse.tables.storage import Storage
 
@@ -86,7 +89,7 @@ class Span(abc.ABC):
     def read(self, ids: range) -> np.ndarray:
         """Returns the rows of a range of ids, all of which this process must hold."""
         result = np.empty((len(ids), *self.shape[1:]), self.storage.dtype.as_numpy_dtype)
-        for variable, rows, held in self.local_rows(np.arange(ids.start, ids.stop)):
+        for variable, rows, held in self.local_rows(np.arange(ids.start, ids.stop, ids.step)):
             result[held] = read_variable_rows(variable, rows)
         return result
 
@@ -102,6 +105,45 @@ class Span(abc.ABC):
     def served_shape(self) -> str:
         """Says what no change file can alter. Checkpoints store the text, so it never changes."""
         return f"a table of shape {self.shape}"
+
+    def holds_any(self, ids: range) -> bool:
+        """Whether this process holds the row of any of the ids."""
+        found = self.local_rows(np.arange(ids.start, ids.stop, ids.step))
+        return any(held.any() for _, _, held in found)
+
+    def write_rows(self, ids: range, values: tf.Tensor | np.ndarray) -> None:
+        """Overwrites the rows of a range of ids, as far as this process holds them."""
+        self.write_ids(np.arange(ids.start, ids.stop, ids.step), np.asarray(values))
+
+    # In a checkpoint. The default stores rows in order of id, which suits a kind where every id
+    # has a row, and a process holds the ids that the section's partition gives to its shards.
+
+    def saved_fields(self, piece_bytes: int) -> dict[str, Any]:
+        """Returns the fields of a `SavedArray` that say how the table is cut into pieces."""
+        partition = self.section.partition
+        row_bytes = max(math.prod(self.shape[1:]), 1) * self.storage.dtype.size
+        return {
+            "piece_rows": max(piece_bytes // row_bytes, 1),
+            "shards": partition.shards,
+            "boundaries": list(partition.boundaries) if partition.boundaries else None,
+        }
+
+    def measured_fields(self, processes: Processes) -> dict[str, Any]:
+        """Returns the fields that depend on what the table holds now. Every process must call."""
+        return {}
+
+    def dump(self, saved: SavedArray) -> Iterator[tuple[Piece, Tensors]]:
+        """Yields each of the `pieces_to_dump` with the tensors of its bundle."""
+        for piece in self.pieces_to_dump(saved):
+            yield piece, {saved.key: self.read(piece.rows)}
+
+    def pieces_to_dump(self, saved: SavedArray) -> list[Piece]:
+        """Returns the pieces of this process's shards."""
+        return [piece for piece in saved.pieces() if piece.shard in self.storage.variables]
+
+    def loader(self, saved: SavedArray) -> Loader:
+        """Returns the object that checks a saved array which `fits` the table, and writes it."""
+        return RowLoader(saved, self)
 
     # What all kinds share.
 
@@ -141,21 +183,32 @@ class Span(abc.ABC):
             write_variable_rows(variable, rows, np.float64(value))
 
     @contextlib.contextmanager
-    def given(self, load: object = None) -> Iterator[None]:
-        """Tells the optimizers that the block loads all the rows, and brings no state with them.
+    def given(self, load: object = None, count: int | None = None) -> Iterator[None]:
+        """Tells the optimizers that the block loads all rows, or the first `count`, and no state.
 
         State that is written afterwards replaces what this did. A reader that may come to the
         state first names its `load`, with the same value around the state's write and the table's.
         """
-        record = given_rows.of(self.storage)
+        record, table = given_rows.of(self.storage), self.table_index
         followers = [f for f in record.followers if load is None or not f.came_with(load)]
+
+        def parts() -> Iterable[np.ndarray | None]:
+            if count is None or count == self.shape[0]:
+                return [None]
+            return (np.arange(part.start, part.stop) for part in pieces(count, *self.shape[1:]))
+
         for follower in followers:
-            follower.before_rows_change(self.table_index, None)
+            for ids in parts():
+                follower.before_rows_change(table, ids)
         yield
-        record.last_load = load
-        record.note_table(self.table_index)
-        for follower in followers:
-            follower.start_from_rows(self.table_index, None)
+        for ids in parts():
+            if ids is None:
+                record.last_load = load
+                record.note_table(table)
+            else:
+                record.note_ids(table, self.shape[0], ids, given=True)
+            for follower in followers:
+                follower.start_from_rows(table, ids)
 
     def check_range(self, values: np.ndarray) -> None:
         """Raises if the table's dtype would turn a finite value of these rows into infinity."""

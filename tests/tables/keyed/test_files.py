@@ -105,8 +105,8 @@ def test_a_smaller_capacity_is_refused_or_keeps_the_freshest(tmp_path):
         report = tf_sparse.load_checkpoint(other, tmp_path, skip_mismatch=True)
     assert "the freshest 20 of 50 keys" in repr(report)
     assert smaller.keys().tolist() == list(range(30, 50))
-    for own in (model, other):
-        own.fit(np.arange(30, 50), np.ones((20, 2)), verbose=0)
+    for twin in (model, other):
+        twin.fit(np.arange(30, 50), np.ones((20, 2)), verbose=0)
     np.testing.assert_array_equal(smaller(np.arange(30, 50)), layer(np.arange(30, 50)))
 
 
@@ -120,8 +120,8 @@ def test_keys_that_lay_far_apart_are_loaded_close_together(tmp_path, through, mo
     layer.reset_rows(keys[5:1995])
     other = through(model, lambda: lone(2000)[0], tmp_path)
     assert other.weights[0].storage.index.held_rows(0).numpy().tolist() == list(range(10))
-    for own in (model, other):
-        cases.step(own.layers[0], own.optimizer, [0, 1998, 1999])
+    for twin in (model, other):
+        cases.step(twin.layers[0], twin.optimizer, [0, 1998, 1999])
     np.testing.assert_array_equal(other(keys), model(keys))
 
 
@@ -233,8 +233,8 @@ def test_state_that_is_loaded_before_its_table_is_kept(tmp_path):
     cases.step(model.table, model.a_optimizer, [5, 5, 6])
     model.save_weights(tmp_path / "model.weights.h5")
     other.load_weights(tmp_path / "model.weights.h5")
-    for own in (model, other):
-        cases.step(own.table, own.a_optimizer, [5, 6])
+    for twin in (model, other):
+        cases.step(twin.table, twin.a_optimizer, [5, 6])
     np.testing.assert_array_equal(other.table([5, 6]), model.table([5, 6]))
 
 
@@ -265,6 +265,6 @@ def test_state_inside_a_multi_optimizer_is_saved(tmp_path, through):
     keys, model = np.arange(4), make()
     model.fit(keys, keys * 1.0, verbose=0)
     other = through(model, make, tmp_path)
-    for own in (model, other):
-        own.fit(keys, keys * 1.0, verbose=0, shuffle=False)
+    for twin in (model, other):
+        twin.fit(keys, keys * 1.0, verbose=0, shuffle=False)
     np.testing.assert_array_equal(other(keys), model(keys))

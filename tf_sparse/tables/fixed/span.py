@@ -14,6 +14,7 @@ from tf_sparse.tables.fixed.entries import RowEntries
 from tf_sparse.tables.fixed.initializer import TableInitializer
 from tf_sparse.tables.fixed.served import FixedArray
 from tf_sparse.tables.pieces import beside, part_of, pieces, read_variable_rows, write_variable_rows
+from tf_sparse.tables.saved import Piece, SavedArray, Tensors
 from tf_sparse.tables.span import Rows, Span
 
 if TYPE_CHECKING:
@@ -90,7 +91,6 @@ class FixedSpan(Span):
                 yield variable, rows, positions
 
     def holds_any(self, ids: range) -> bool:
-        """Whether this process holds the row of any of the ids."""
         return next(self._local_parts(ids), None) is not None
 
     def local_pieces(self) -> Iterator[Rows]:
@@ -110,10 +110,12 @@ class FixedSpan(Span):
                 part = slice(piece.start, piece.stop)
                 result[positions][part] = read_variable_rows(variable, rows[part])
 
-    def read_from_shard(self, shard: int, start: int, count: int) -> tf.Tensor:
-        """Returns `count` of the table's rows in a local shard, from the `start`th of them on."""
-        first = self.storage.layout.runs(shard)[self.table_index].start + start
-        return read_variable_rows(self.storage.variables[shard], range(first, first + count))
+    def dump(self, saved: SavedArray) -> Iterator[tuple[Piece, Tensors]]:
+        """Reads each piece straight from its shard, where its rows lie one after the other."""
+        for piece in self.pieces_to_dump(saved):
+            first = self.storage.layout.runs(piece.shard)[self.table_index].start + piece.start
+            rows = range(first, first + len(piece.rows))
+            yield piece, {saved.key: read_variable_rows(self.storage.variables[piece.shard], rows)}
 
     def write_rows(self, ids: range, values: tf.Tensor | np.ndarray) -> None:
         """Overwrites those of the rows that this process holds, in place to keep huge pages."""

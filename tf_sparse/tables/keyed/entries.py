@@ -14,8 +14,9 @@ from tf_sparse.cluster.processes import Processes
 from tf_sparse.tables.keras_store import Entries
 from tf_sparse.tables.keras_visit import Visit
 from tf_sparse.tables.keyed.index import RECORD_FIELDS
-from tf_sparse.tables.keyed.restoration import Restoration, Statistics
+from tf_sparse.tables.keyed.restoration import Restoration
 from tf_sparse.tables.pieces import piece_length, pieces
+from tf_sparse.tables.saved import Statistics
 
 if TYPE_CHECKING:
     from tf_sparse.tables.keyed.span import KeyedSpan

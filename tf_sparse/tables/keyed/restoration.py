@@ -9,6 +9,7 @@ import numpy as np
 
 from tf_sparse.tables.keyed import spread
 from tf_sparse.tables.keyed.index import KEY, PLACE
+from tf_sparse.tables.saved import Statistics
 
 if TYPE_CHECKING:
     from tf_sparse.tables.keyed.span import KeyedSpan
@@ -17,21 +18,6 @@ if TYPE_CHECKING:
 # or within the shard's first bytes. Further ones would each take a page of memory to themselves.
 _SPREAD, _FIRST_BYTES = 4, 4 << 20
 _RECORD_BYTES = 16
-
-
-@dataclasses.dataclass(frozen=True)
-class Statistics:
-    """All that a file holds of a dynamic table, besides its keys and their rows."""
-
-    seed: int
-    clock: int  # the updates so far
-    admitted: int
-    expired: int
-    evicted: int
-    # With an entry for each shard that has a part of the table:
-    limits: list[int]
-    held: list[int]
-    waiting: list[int]
 
 
 class Restoration:

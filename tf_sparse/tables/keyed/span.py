@@ -1,5 +1,6 @@
 """Reads and writes one dynamic table by key, between steps. cc/ops/key_ops.cc has the ops."""
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +15,10 @@ from tf_sparse.tables.initial_values import agreed_seed
 from tf_sparse.tables.keyed import spread
 from tf_sparse.tables.keyed.entries import KeyEntries
 from tf_sparse.tables.keyed.index import KEY, PLACE, RECORD_FIELDS
-from tf_sparse.tables.keyed.restoration import Statistics
+from tf_sparse.tables.keyed.loader import KeyLoader
 from tf_sparse.tables.keyed.served import ChangingKeyedArray, KeyedArray
 from tf_sparse.tables.pieces import piece_length, pieces, read_variable_rows
+from tf_sparse.tables.saved import RECORDS, Piece, SavedArray, Statistics, Tensors
 from tf_sparse.tables.span import Rows, Span
 
 if TYPE_CHECKING:
@@ -138,6 +140,44 @@ class KeyedSpan(Span):
                 start += len(part)
         keys.sort()
         return keys
+
+    # In a checkpoint.
+
+    def saved_fields(self, piece_bytes: int) -> dict[str, Any]:
+        row_bytes = max(math.prod(self.shape[1:]), 1) * self.storage.dtype.size + 8 * RECORD_FIELDS
+        return {"piece_rows": max(piece_bytes // row_bytes, 1), "keyed": True}
+
+    def measured_fields(self, processes: Processes) -> dict[str, Any]:
+        statistics = self.all_statistics(processes)
+        return {
+            "shape": [sum(statistics.held), *self.shape[1:]],
+            "shards": len(statistics.held),
+            "boundaries": np.cumsum([0, *statistics.held]).tolist(),
+            "census": None if self.storage.is_state else statistics,
+        }
+
+    def pieces_to_dump(self, saved: SavedArray) -> list[Piece]:
+        return [piece for piece in saved.pieces() if self.owners[piece.shard] in self.local_shards]
+
+    def dump(self, saved: SavedArray) -> Iterator[tuple[Piece, Tensors]]:
+        assert saved.piece_rows
+        for piece in self.pieces_to_dump(saved):
+            shard = self.owners[piece.shard]
+            if piece.start == 0:
+                listed = self.records(shard, saved.piece_rows, waiting=not piece.has_values)
+            if (records := next(listed, None)) is None or len(records) != len(piece.rows):
+                raise RuntimeError(
+                    f"The keys of '{self.path}' changed while it was being saved, so nothing was "
+                    "saved. Save from the thread that trains, for example in a callback."
+                )
+            keys = {RECORDS: records[:, :1] if self.storage.is_state else records}
+            yield (
+                piece,
+                keys | ({saved.key: self.rows_at(shard, records)} if piece.has_values else {}),
+            )
+
+    def loader(self, saved: SavedArray) -> KeyLoader:
+        return KeyLoader(saved, self)
 
     # Writing.
 
