@@ -35,12 +35,10 @@ class _Current:
 
     def fingerprint(self, most: int = tf.int64.max) -> Encoder:
         """Returns the settings, and a hash of the tokens whose ids are below `most`."""
-        size, total = 0, np.uint64(0)
+        size, total = 0, 0
         if self._has_vocabulary and (vocabulary := vocabulary_of(self.layer)):
             tokens, ids = (tf.boolean_mask(part, vocabulary[1] < most) for part in vocabulary)
-            # A sum, because the table gives its entries in any order.
-            pairs = tf.concat([tf.fingerprint(tokens), tf.bitcast(ids, tf.uint8)], 1)
-            total = tf.fingerprint(pairs).numpy().view("<u8").sum()
+            total = hash_of_pairs(tokens, tf.bitcast(ids, tf.uint8))
             size = int(ids.numpy().max(initial=-1)) + 1
         return Encoder(self.name, self.names, self._settings, size, f"{total:016x}")
 
@@ -51,6 +49,12 @@ class _Current:
         if self.fingerprint(saved.vocabulary_size).vocabulary_hash != saved.vocabulary_hash:
             return "has a vocabulary that does not begin with the saved one"
         return None
+
+
+def hash_of_pairs(keys: tf.Tensor, value_bytes: tf.Tensor) -> int:
+    """Returns the sum of the pairs' hashes, because a hash table gives them in any order."""
+    pairs = tf.concat([tf.fingerprint(keys), value_bytes], 1)
+    return int(tf.fingerprint(pairs).numpy().view("<u8").sum())
 
 
 def _encoders(model: keras.Model) -> list[_Current]:

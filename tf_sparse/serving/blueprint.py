@@ -212,7 +212,8 @@ class _Walk:
         if isinstance(value, keras.Variable):
             return ["weight", self._positions.get(identity_of(value))]
         if isinstance(value, tf.lookup.StaticHashTable):
-            return _hash_of_pairs(*value.export())
+            keys, values = value.export()
+            return encoders.hash_of_pairs(keys, tf.fingerprint(values))
         if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value):
             value = value.numpy()
         if isinstance(value, np.ndarray) and value.size > 1 and value.dtype != object:
@@ -250,7 +251,7 @@ def _stock_options(layer: keras.Operation, stock: type) -> Iterator[tuple[str, o
         if not _IDLE.fullmatch(name):
             yield name, value.numpy() if isinstance(value, tf.Variable) else value
     if isinstance(layer, _LOOKUPS) and (pairs := vocabulary_of(layer)):
-        yield "vocabulary", _hash_of_pairs(*pairs)
+        yield "vocabulary", encoders.hash_of_pairs(pairs[0], tf.fingerprint(pairs[1]))
 
 
 def _keys_in_use(mapping: Mapping[Any, Any], words: Collection[str]) -> list[Any]:
@@ -263,12 +264,6 @@ def _input_name(path: Sequence[object], tensor: keras.KerasTensor) -> object:
     has_key = any(isinstance(step, str) for step in path)
     is_made_up = re.match(r"input_layer(_\d+)?$|keras_tensor", tensor.name)
     return path if has_key or is_made_up else tensor.name
-
-
-def _hash_of_pairs(keys: tf.Tensor, values: tf.Tensor) -> int:
-    """Returns the sum of the pairs' hashes, because a hash table gives them in any order."""
-    pairs = tf.concat([tf.fingerprint(keys), tf.fingerprint(values)], 1)
-    return int(tf.fingerprint(pairs).numpy().view("<u8").sum())
 
 
 def _hash(content: bytes, digits: int = 12) -> str:
