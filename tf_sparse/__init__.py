@@ -1,6 +1,6 @@
 """Exact, fast training of large embeddings in TensorFlow and Keras 3."""
 
-from tf_sparse import callbacks, distribute, pickles
+from tf_sparse import callbacks, distribute
 from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.layers.dynamic import DynamicEmbedding
 from tf_sparse.layers.embedding import DistEmbedding
@@ -15,6 +15,7 @@ from tf_sparse.saving.load import load_checkpoint
 from tf_sparse.saving.save import save_checkpoint
 from tf_sparse.serving.changes import export_changes
 from tf_sparse.serving.export import export
+from tf_sparse.tables import pickles as _pickles
 from tf_sparse.tables.fixed.table import Table
 from tf_sparse.tables.keyed.table import DynamicTable
 from tf_sparse.tables.shard_values import ShardValues
@@ -41,4 +42,4 @@ __all__ = [
     "save_checkpoint",
 ]
 
-pickles.register()
+_pickles.register(DynamicTable, Feature, ShardValues, Table)

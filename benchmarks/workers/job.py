@@ -60,7 +60,8 @@ def bare_collectives(strategy: Any, rows: int, dense: int) -> Callable[[], list[
     from tf_sparse.cluster.workers import Workers
 
     workers, block = Workers.of(strategy), int(padded_size(rows))
-    shapes = [(1, 32, tf.int64), (block, 1, tf.int64), *2 * [(block, WIDTH, tf.float32)]]
+    shapes = [*2 * [(1, 32, tf.int64)], (block, 1, tf.int64)]  # two headers, and a lookup's ids
+    shapes += [(block, WIDTH, tf.float32), (block, WIDTH + 2, tf.float32)]  # the last with ids
     grids = [tf.ones([WORKERS, length, width], dtype) for length, width, dtype in shapes]
     gradient = tf.ones([dense])
 

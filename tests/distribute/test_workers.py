@@ -2,6 +2,7 @@
 
 import clusters
 import idle_models
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -15,7 +16,7 @@ def index_of(strategy):
 
 
 def gradients(strategy, _):
-    """Returns each case's error and whether anything was written, and at last the sound result."""
+    """Returns each case's first rows, or else its error and whether anything was written."""
     worker = index_of(strategy)
     with strategy.scope():
         tables = [tf_sparse.DistEmbedding(16, 1, "zeros") for _ in range(2)]
@@ -40,6 +41,7 @@ def gradients(strategy, _):
                     found = [(tf.IndexedSlices(g.values * scale, g.indices), w) for g, w in found]
                 optimizer.apply_gradients(found)
 
+        tables[0].set_table(np.zeros([16, 1]))
         try:
             (tf.function(strategy.run, autograph=False) if traced else strategy.run)(step)
         except tf.errors.InvalidArgumentError as error:
@@ -119,11 +121,18 @@ def found(tmp_path_factory):
     return clusters.on_workers(gradients, orders, idling, arguments=(folder,))
 
 
-def test_workers_that_differentiate_other_lookups_are_refused_and_can_go_on(found):
+def test_workers_may_differentiate_other_lookups_but_not_other_tables(found):
+    """Worker 0 looks up [0, 1] and [4, 5], and worker 1 looks up [2, 3] and [6, 7]."""
     for cases in map(dict, found[gradients]):
-        assert cases.pop("alike") == [1, 1, 1, 1, 2, 2, 2, 2]
-        for name, (message, has_written) in cases.items():
-            assert "differentiate the same lookups" in message and not has_written, name
+        message, has_written = cases.pop("another table, with more ids")
+        assert "not at the same lookup or update" in message and not has_written
+        assert cases == {
+            "another lookup": [1, 1, 0, 0, 0, 0, 1, 1],
+            "another order": [1] * 8,
+            "a changed gradient": [1, 1, 2, 2, 0, 0, 0, 0],
+            "eagerly": [1, 1, 1, 1, 0, 0, 0, 0],
+            "alike": [1, 1, 1, 1, 2, 2, 2, 2],
+        }
 
 
 def test_each_example_comes_once_in_an_epoch(found):

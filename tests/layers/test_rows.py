@@ -15,7 +15,7 @@ from helpers import ROWS, mirrored, slices
 from row_cases import KINDS, call, exercise, model_with, one_epoch
 
 from tf_sparse import DistEmbedding, DynamicEmbedding, SparseAdagrad, SparseAdam, SparseSGD
-from tf_sparse.tables import pieces, span, turns
+from tf_sparse.tables import given_rows, pieces, span, turns
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -218,7 +218,8 @@ def table_that_calls(action, monkeypatch):
     """Returns a table of zeros that resets to ones. It calls `action` after each shard's write."""
     layer = DistEmbedding(4, 2, "ones", weights=np.zeros((4, 2)), num_shards=2)
     write = pieces.write_variable_rows
-    monkeypatch.setattr(span, "write_variable_rows", lambda *args: (write(*args), action()))
+    for module in (span, given_rows):
+        monkeypatch.setattr(module, "write_variable_rows", lambda *args: (write(*args), action()))
     return layer
 
 

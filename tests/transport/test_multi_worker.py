@@ -109,13 +109,13 @@ def routes(tmp_path_factory):
     return results(tmp_path_factory.mktemp("routes"), 2, "plain", *scenarios)
 
 
-def test_a_collections_step_makes_five_collectives(routes):
+def test_a_collections_step_makes_six_collectives(routes):
     """It has three stacks, of two widths, and replicated tables."""
-    expected = ["CollectiveAllToAllV2"] * 4 + ["CollectiveReduceV2"]
+    expected = ["CollectiveAllToAllV2"] * 5 + ["CollectiveReduceV2"]
     assert [worker["collectives:adagrad"] for worker in routes] == [expected] * 2
 
 
-def test_gradients_that_cannot_take_their_lookups_route(routes):
+def test_gradients_in_float64_accumulated_and_for_another_table(routes):
     fit(wide := small_model(tf_sparse.SparseSGD(0.1), dtype="float64"))
     fit(accumulated := small_model(tf_sparse.SparseSGD(0.1, gradient_accumulation_steps=2)))
     for worker in routes:

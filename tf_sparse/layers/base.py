@@ -17,16 +17,21 @@ from tf_sparse.layers.table_set import Stacking, TableSet
 from tf_sparse.step import gradient, lookup
 from tf_sparse.step.inputs.features import AnyTensor, FeatureInput
 from tf_sparse.step.penalty import Penalties
+from tf_sparse.tables import keras_store
 from tf_sparse.tables.table import TableOptions
 from tf_sparse.tables.uses import Use
 
+_IF_SHARED = (
+    " If nested models share this layer, the file is whole, but Keras cannot rebuild the model "
+    "from it. Build the model yourself, and call `load_weights`."
+)
 # What a call gives for one feature: its name, its table's name, that table's options with the
 # feature's combiner, the ids and the weights.
 Given = tuple[str, str, TableOptions, AnyTensor, AnyTensor | None]
 
 
 class TableLayer(StockOptions):
-    """A layer of tables. A subclass says in `_stacking` how they are stacked and sharded."""
+    """The base of our layers."""
 
     def __init__(
         self, tables: Mapping[str, TableOptions], wire_dtype: DTypeLike, **kwargs: Any
@@ -40,6 +45,11 @@ class TableLayer(StockOptions):
         self.supports_jit = False
 
     def _stacking(self) -> Stacking:
+        """Returns which tables share a stack, and how each is spread over the shards."""
+        raise NotImplementedError
+
+    def _entries(self) -> list[keras_store.Entries]:
+        """Returns how a Keras file holds the tables."""
         raise NotImplementedError
 
     def build(self, input_shape: Any = None) -> None:
@@ -85,6 +95,20 @@ class TableLayer(StockOptions):
     def variables(self) -> list[keras.Variable]:
         """The shards in the order of the stacks, whichever of them are frozen."""
         return [shard for stack in self._tables.stacks for shard in stack.shards]
+
+    def save_own_variables(self, store: keras_store.Store) -> None:
+        if self._tables.stacks:
+            keras_store.save(self._entries(), store)
+
+    def load_own_variables(self, store: keras_store.Store) -> None:
+        if not len(store.keys()) and not self.built:
+            return
+        if not keras_store.are_in(entries := self._entries(), store):
+            raise ValueError(
+                f"Layer '{self.name}' has {sorted(keras_store.names_of(entries))}, but the file "
+                f"has {sorted(store.keys())} for it." + ("" if len(store.keys()) else _IF_SHARED)
+            )
+        keras_store.load(entries, store)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "wire_dtype": self.wire_dtype}

@@ -31,10 +31,6 @@ _SHARED_OPTIONS = (
     "learning_rate_scale",
     "trainable",
 )
-_IF_SHARED = (
-    " If nested models share this layer, the file is whole, but Keras cannot rebuild the model "
-    "from it. Build the model yourself, and call `load_weights`."
-)
 # Below this, a replicated table costs a step too little to warn of.
 _NOTICEABLE_BYTES = 1 << 20
 
@@ -251,23 +247,8 @@ class DistEmbeddingCollection(TableLayer):
         }
 
     def _entries(self) -> list[keras_store.Entries]:
-        """Returns how a Keras file holds each table, which is by its name."""
         tables = self._built_tables()
         return [tables.find(name)[1].entries(_store_key(name)) for name in tables.options]
-
-    def save_own_variables(self, store: keras_store.Store) -> None:
-        if self._tables.stacks:
-            keras_store.save(self._entries(), store)
-
-    def load_own_variables(self, store: keras_store.Store) -> None:
-        if not len(store.keys()) and not self.built:
-            return
-        if not keras_store.are_in(entries := self._entries(), store):
-            raise ValueError(
-                f"Layer '{self.name}' has {sorted(keras_store.names_of(entries))}, but the file "
-                f"has {sorted(store.keys())} for it." + ("" if len(store.keys()) else _IF_SHARED)
-            )
-        keras_store.load(entries, store)
 
     def get_config(self) -> dict[str, Any]:
         # Lists of pairs, because Keras reads a meaning into some keys of a dict.

@@ -76,19 +76,9 @@ class SingleTableLayer(TableLayer):
     ) -> keras.KerasTensor:
         return forms.output_spec(self.name, self._table, inputs, weights, self.compute_dtype)
 
-    def save_own_variables(self, store: keras_store.Store) -> None:
-        keras_store.save(keras_store.numbered(self.weights), store)
-
-    def load_own_variables(self, store: keras_store.Store) -> None:
-        if not len(store.keys()) and not self.built:
-            return
-        entries = keras_store.numbered(self._built_tables().stacks[0].shards)
-        if not keras_store.are_in(entries, store):
-            raise ValueError(
-                f"'{self.name}' has {len(keras_store.names_of(entries))} arrays, but the file has "
-                f"{len(store.keys())} for it."
-            )
-        keras_store.load(entries, store)
+    def _entries(self) -> list[keras_store.Entries]:
+        self._built_tables()
+        return keras_store.numbered(self.weights)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._table_config()}

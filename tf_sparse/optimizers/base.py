@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -13,18 +13,23 @@ from tf_sparse.cluster import compression as compressions
 from tf_sparse.compat import call_stack
 from tf_sparse.ops.apply import Rule
 from tf_sparse.ops.mode import Mode
-from tf_sparse.ops.rows import Gradient
-from tf_sparse.optimizers import gradients
+from tf_sparse.ops.rows import Gradient, no_slices
 from tf_sparse.optimizers.loss_scale import LossScaleOptimizer
-from tf_sparse.optimizers.state import StatefulOptimizer, is_table
+from tf_sparse.optimizers.state import StatefulOptimizer, build_once, is_table, state_of
 from tf_sparse.step import update
 from tf_sparse.step.options.averaging import check_swappable
 from tf_sparse.step.plan import UpdatePlan, WeightGradient
-from tf_sparse.tables import turns
-from tf_sparse.tables.shard import Shard, Weight, name_of
+from tf_sparse.tables import trainers, turns
+from tf_sparse.tables.shard import Shard, Weight, name_of, shards_of, stack_of
+from tf_sparse.tables.table import acts_on_each_row
 from tf_sparse.tables.uses import Use
 from tf_sparse.transport.servers import USE_THE_TRAINER
 
+_DENSE_GRADIENT = (
+    "'{}' has a gradient for every row, so each step updates the whole table. That happens when "
+    "`layer.embeddings` is used as a whole, under `keras.remat`, when a loop calls a tf.function "
+    "that looks it up, and in a loop or a branch under XLA or a persistent tape."
+)
 Receiver: TypeAlias = Callable[[list[WeightGradient]], None]
 _receiver: contextvars.ContextVar[Receiver | None] = contextvars.ContextVar("pushes", default=None)
 LearningRate: TypeAlias = (
@@ -36,6 +41,7 @@ class SparseOptimizer(StatefulOptimizer):
     """The base of our optimizers. A subclass has state in `_slots` and arithmetic in `_rule`."""
 
     trains_shards = True
+    rule_options: ClassVar[Sequence[str]]  # the names of a subclass's arguments, for its config
 
     def __init__(
         self,
@@ -70,8 +76,7 @@ class SparseOptimizer(StatefulOptimizer):
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
-            "duplicates": self.duplicates,
-            "l2": self.l2,
+            **{name: getattr(self, name) for name in ("duplicates", "l2", *self.rule_options)},
             "compression": keras.saving.serialize_keras_object(self.compression),
         }
 
@@ -91,9 +96,9 @@ class SparseOptimizer(StatefulOptimizer):
         if trainable_variables is None and not self.built:
             raise ValueError("Pass the variables to `apply`, or call `build(variables)` first.")
         variables = self.built_variables() if trainable_variables is None else trainable_variables
-        weights = gradients.by_weight(self, list(grads), list(variables))
+        weights = by_weight(self, list(grads), list(variables))
         plan = plan_of(self)
-        for message in gradients.costs_of_whole_tables(plan, weights):
+        for message in costs_of_whole_tables(plan, weights):
             self._state.warn_once(message)
         if not topology.has_servers:
             update.run(plan, weights)
@@ -187,3 +192,76 @@ def _fit_swaps_averages() -> bool:
     given = call_stack.variable_of_fit("callbacks")
     callbacks = keras.tree.flatten(getattr(given, "callbacks", given))
     return any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in callbacks)
+
+
+def by_weight(
+    optimizer: StatefulOptimizer, grads: Sequence[Gradient | None], variables: Sequence[Weight]
+) -> list[WeightGradient]:
+    """Puts the gradients of a stack's shards together, and leaves out weights that have none.
+
+    From then on, the tables that have one count as trained by the optimizer.
+    """
+    if len(grads) != len(variables):
+        raise ValueError(f"Received {len(grads)} gradients for {len(variables)} variables.")
+    build_once(optimizer, variables)
+    key, state = optimizer.variable_key, state_of(optimizer)
+    given = dict(zip(map(key, variables), grads, strict=True))
+    if len(given) < len(variables):
+        raise ValueError("A variable was passed twice. Add its gradients.")
+    weights = {}
+    for variable in variables:  # of which any may be the `tf.Variable` behind a shard
+        known = (t.shard for t in state.targets.get(key(variable), []) if t.shard is not None)
+        weight = shards_of(next(known, variable))[0]
+        weights[key(weight)] = weight
+    by_shard = {name: [given.get(key(s)) for s in shards_of(w)] for name, w in weights.items()}
+    # Keras may assign an ordinary variable its gradient. Of a stack it asks only if there is one.
+    firsts = {
+        name: next((True if stack_of(w) else g for g in by_shard[name] if g is not None), None)
+        for name, w in weights.items()
+    }
+    present = optimizer.with_gradients(list(firsts.values()), list(weights.values()))
+    if optimizer.gradient_accumulation_steps:  # the rows that earlier calls added are still due
+        present += [w for name, w in weights.items() if firsts[name] is None and len(w.shape) > 0]
+    result = []
+    for weight in present:
+        shards, gradients = shards_of(weight), by_shard[key(weight)]
+        if optimizer.gradient_accumulation_steps:
+            pairs = zip(gradients, shards, strict=True)
+            gradients = [no_slices(s) if g is None and key(s) in given else g for g, s in pairs]
+        targets = [target for shard in shards for target in state.targets_of(key(shard), shard)]
+        result.append(WeightGradient(weight, gradients, targets))
+        if stack := stack_of(weight):
+            uncounted, stack.uncounted = stack.uncounted, None
+            if uncounted and optimizer.duplicates == "mean":
+                raise ValueError(uncounted.refusal)
+            trainers.note_trainer(stack.storage, optimizer, state.stacks[stack])
+            state.stacks[stack].take_over()
+    return result
+
+
+def costs_of_whole_tables(plan: UpdatePlan, weights: Sequence[WeightGradient]) -> list[str]:
+    """Returns a warning for each thing that makes this update cost more than the touched rows."""
+    messages = []
+    for weight, gradients, (target, *_) in weights:
+        stack = stack_of(weight)
+        is_dense = any(isinstance(gradient, tf.Tensor) for gradient in gradients)
+        if is_dense and stack and stack.storage.has_stable_rows:  # any other will refuse it
+            messages.append(_DENSE_GRADIENT.format(name_of(weight)))
+        if not any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
+            continue
+        if not acts_on_each_row(target.constraint, target.variable.shape.rank):
+            messages.append(
+                f"The constraint of '{target.name}' may look across rows, so every step costs "
+                "the whole table. NonNeg() and the norm constraints with axis=1 do not."
+            )
+        if plan.ema_overwrite_frequency:
+            messages.append(
+                "`ema_overwrite_frequency` searches each whole table for changed rows whenever "
+                "it is due. Without it, `use_ema` costs only the rows that a step touches."
+            )
+        if plan.accumulation_steps and plan.mode.is_xla:
+            messages.append(
+                "XLA needs fixed sizes, so with `gradient_accumulation_steps` each update "
+                "costs the whole table. With jit_compile=False it costs only the touched rows."
+            )
+    return messages

@@ -56,7 +56,7 @@ class State:
     def warn_once(self, message: str) -> None:
         if message not in self.warned:
             self.warned.add(message)
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=2)
 
     def tables(self) -> list[Storage]:
         return [stack.storage for stack in self.stacks]

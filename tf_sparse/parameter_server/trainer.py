@@ -11,8 +11,7 @@ from tf_sparse import arguments
 from tf_sparse.compat.tf.strategies import has_servers
 from tf_sparse.ops import checks
 from tf_sparse.ops.rows import Gradient
-from tf_sparse.optimizers.base import SparseOptimizer, plan_of
-from tf_sparse.optimizers.gradients import by_weight, costs_of_whole_tables
+from tf_sparse.optimizers.base import SparseOptimizer, by_weight, costs_of_whole_tables, plan_of
 from tf_sparse.optimizers.state import build_once, state_of
 from tf_sparse.parameter_server.coordination import naming_lost_servers, take_turns_at
 from tf_sparse.parameter_server.datasets import make_share

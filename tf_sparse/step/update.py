@@ -28,10 +28,10 @@ from tf_sparse.step.plan import Target, UpdatePlan, WeightGradient
 from tf_sparse.tables import turns
 from tf_sparse.tables.shard import stack_of
 from tf_sparse.tables.stack import Stack
-from tf_sparse.tables.storage import Storage
+from tf_sparse.tables.storage import Counted, Storage
 from tf_sparse.tables.table import acts_on_each_row
 from tf_sparse.tables.uses import Use
-from tf_sparse.transport.messages import Delivery, Outgoing, Update
+from tf_sparse.transport.messages import Delivery, Outgoing, SendOptions, Update
 
 Updates: TypeAlias = Sequence[Update[Target]]
 
@@ -187,9 +187,8 @@ def _merge_by_id(target: Target, slices: tf.IndexedSlices, occurrences: tf.Tenso
 
 def send(plan: UpdatePlan, outgoing: Sequence[Sequence[Outgoing[Target]]]) -> Delivery[Target]:
     """Takes each gradient from each local replica, and returns what this process must write."""
-    return plan.transport.send(
-        outgoing, plan.duplicates == "mean", plan.compression, plan.loss_scale
-    )
+    options = SendOptions(plan.duplicates == "mean", plan.compression, plan.loss_scale)
+    return plan.transport.send(outgoing, options)
 
 
 def _sparse_tensors(update: Update[Target]) -> list[tf.Tensor]:
@@ -248,21 +247,18 @@ def _demands(plan: UpdatePlan, updates: Updates) -> dict[Storage, tf.Tensor]:
 
 def _resolve(plan: UpdatePlan, update: Update[Target], ends: bool | tf.Tensor) -> Update[Target]:
     """Returns the update numbered by its variable's rows, with occurrences only for a mean."""
-    target, gradient, occurrences, _, demand = update
+    target, gradient, occurrences, *_ = update
     if (shard := target.shard) is not None:
-        stack = stack_of(shard)
+        stack, counted = shard.stack, (gradient, occurrences)
         with placed(target.device):
             if stack and stack.regularizer is not None and not stack.topology.is_local:
-                gradient, occurrences = _with_penalty(plan, stack, update)
-            resolved = shard.storage.resolve(shard.index, gradient, occurrences, demand, ends)
-        gradient, occurrences = resolved
+                counted = _with_penalty(plan, stack, update)
+            gradient, occurrences = shard.storage.resolve(shard.index, counted, update.demand, ends)
     occurrences = occurrences if plan.duplicates == "mean" else None
     return update._replace(gradient=gradient, occurrences=occurrences)
 
 
-def _with_penalty(
-    plan: UpdatePlan, stack: Stack, update: Update[Target]
-) -> tuple[tf.IndexedSlices, tf.Tensor]:
+def _with_penalty(plan: UpdatePlan, stack: Stack, update: Update[Target]) -> Counted:
     """Adds the regularizer's gradient once to each touched row, which no replica alone could do."""
     target = update.target
     assert target.shard is not None

@@ -12,7 +12,7 @@ import abc
 import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from tf_sparse.tables.span import Span
     from tf_sparse.tables.table import TableOptions
 
+# A gradient, and if it has been merged how many occurrences each of its rows sums.
+Counted: TypeAlias = tuple[Gradient, tf.Tensor | None]
 _numbers = itertools.count()
 
 
@@ -134,9 +136,9 @@ class Storage(abc.ABC):
     def shard_of(self, ids: tf.Tensor, reader: int) -> tf.Tensor:
         """Returns each stack id's shard as int32. That of a replicated table's id is `reader`."""
 
+    @abc.abstractmethod
     def local_ids(self, ids: tf.Tensor, shard: int) -> tf.Tensor:
         """Returns stack ids as their shard knows them. With stable rows, those are their rows."""
-        return ids
 
     def any_local_id(self) -> int | None:
         """Returns a stack id that this process may read as padding, or None if it has no rows."""
@@ -178,12 +180,12 @@ class Storage(abc.ABC):
         """Sums the rows of equal local ids, or without a shard those of equal stack ids."""
         return merge(slices, self.gradient_shape(shard)[0], self.path, occurrences)
 
+    @abc.abstractmethod
     def demand(self, ids_by_shard: Mapping[int, tf.Tensor]) -> tf.Tensor | None:
         """Returns an int64 vector that says what an update asks of the local shards, if anything.
 
         It is summed over the processes, and given to `check_demand` and `resolve`.
         """
-        return None
 
     def check_demand(self, demand: tf.Tensor) -> list[Check]:
         """Returns what must hold of an update's demand before any of it is written."""
@@ -191,17 +193,12 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def resolve(
-        self,
-        shard: int,
-        gradient: Gradient,
-        occurrences: tf.Tensor | None,
-        demand: tf.Tensor | None,
-        ends: bool | tf.Tensor,
-    ) -> tuple[Gradient, tf.Tensor | None]:
+        self, shard: int, rows: Counted, demand: tf.Tensor | None, ends: bool | tf.Tensor
+    ) -> Counted:
         """Turns the local ids of a checked gradient into rows, and may give or refuse them one.
 
-        It returns the gradient and the occurrences of the rows that take a step. Unless it `ends`,
-        the next call belongs to the same update, as when gradients are accumulated.
+        It returns the rows that take a step. Unless it `ends`, the next call belongs to the same
+        update, as when gradients are accumulated.
         """
 
     def rows_in_use(self, shard: int) -> Candidates | None:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.cluster.compression import Compression
 from tf_sparse.cluster.topology import Topology
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.ops import checks
@@ -18,7 +17,7 @@ from tf_sparse.tables import turns
 from tf_sparse.tables.span import Span
 from tf_sparse.tables.stack import Stack
 from tf_sparse.tables.storage import Storage
-from tf_sparse.transport.messages import D, Delivery, Outgoing, Request
+from tf_sparse.transport.messages import ByReplica, D, Delivery, Request, SendOptions
 
 
 class Transport(abc.ABC):
@@ -48,17 +47,10 @@ class Transport(abc.ABC):
         return answers
 
     @abc.abstractmethod
-    def send(
-        self,
-        outgoing: Sequence[Sequence[Outgoing[D]]],
-        for_means: bool,
-        compression: Compression | None,
-        loss_scale: float,
-    ) -> Delivery[D]:
+    def send(self, outgoing: Sequence[ByReplica[D]], options: SendOptions) -> Delivery[D]:
         """Takes each gradient from each local replica, and returns what arrives in this process.
 
         Tables' rows go to their owners, and other gradients are summed over all the replicas.
-        `for_means` says that the optimizer divides by how often each id occurred.
         """
 
     @contextlib.contextmanager

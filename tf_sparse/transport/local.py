@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_sparse.cluster.compression import Compression
 from tf_sparse.cluster.devices import DeviceMap
 from tf_sparse.cluster.topology import Topology
 from tf_sparse.transport.base import Transport
-from tf_sparse.transport.messages import D, Delivery, Outgoing, Update
+from tf_sparse.transport.messages import ByReplica, D, Delivery, SendOptions, Update
 
 
 class LocalTransport(Transport):
@@ -22,13 +21,7 @@ class LocalTransport(Transport):
             devices = DeviceMap(holders, beside_distributed_variables=wraps)
         super().__init__(Topology(strategy, devices))
 
-    def send(
-        self,
-        outgoing: Sequence[Sequence[Outgoing[D]]],
-        for_means: bool,
-        compression: Compression | None,
-        loss_scale: float,
-    ) -> Delivery[D]:
+    def send(self, outgoing: Sequence[ByReplica[D]], options: SendOptions) -> Delivery[D]:
         return Delivery(
             [Update(o.destinations[0], o.gradient, None, o.checked) for (o,) in outgoing]
         )

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import tensorflow as tf
 
+from tf_sparse.cluster.compression import Compression
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.ops.checks import Check
 from tf_sparse.ops.mode import Mode
@@ -74,6 +75,17 @@ class Outgoing(Generic[D]):
     occurrences: tf.Tensor | None = None  # how many rows each one sums, once they are merged
     conditions: Sequence[Check] = ()  # which the transport enforces on the way
     checked: bool = False  # as in `Update`
+
+
+ByReplica: TypeAlias = Sequence[Outgoing[D]]  # one gradient, from each replica of this process
+
+
+class SendOptions(NamedTuple):
+    """What a transport needs to know of the optimizer."""
+
+    for_means: bool  # whether it divides by how often each id occurred
+    compression: Compression | None
+    loss_scale: float
 
 
 class Update(NamedTuple, Generic[D]):

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_sparse.cluster.compression import Compression
 from tf_sparse.cluster.dense import Share, sum_over_replicas
 from tf_sparse.cluster.devices import DeviceMap
 from tf_sparse.cluster.processes import Processes
@@ -21,7 +20,7 @@ from tf_sparse.tables.shard import backing, stack_of
 from tf_sparse.transport import arrivals
 from tf_sparse.transport.arrivals import Arrived, StackGradients
 from tf_sparse.transport.base import Transport
-from tf_sparse.transport.messages import D, Delivery, Outgoing, Update
+from tf_sparse.transport.messages import ByReplica, D, Delivery, Outgoing, SendOptions, Update
 
 
 class MirroredTransport(Transport):
@@ -34,20 +33,16 @@ class MirroredTransport(Transport):
         mirrors = keras_loops.is_mirroring(strategy)  # central storage has one copy of a variable
         super().__init__(Topology(strategy, devices, processes, host, mirrors))
 
-    def send(
-        self,
-        outgoing: Sequence[Sequence[Outgoing[D]]],
-        for_means: bool,
-        compression: Compression | None,
-        loss_scale: float,
-    ) -> Delivery[D]:
+    def send(self, outgoing: Sequence[ByReplica[D]], options: SendOptions) -> Delivery[D]:
         """Sends the tables' rows first, so that other gradients are computed while those travel.
 
         Replicated tables are summed in the same collective as the dense gradients.
         """
         others = [parts for parts in outgoing if not stack_of(parts[0].weight)]
         tables = [
-            StackGradients(stack, parts, parts[0].destinations[0].needs_occurrences(for_means))
+            StackGradients(
+                stack, parts, parts[0].destinations[0].needs_occurrences(options.for_means)
+            )
             for parts in outgoing
             if (stack := stack_of(parts[0].weight))
         ]
@@ -55,8 +50,8 @@ class MirroredTransport(Transport):
         copied = [table for table in tables if table.stack.storage.layout.copied_rows]
         shares = list(map(_share_of, others))
         shares += [Share(None, arrivals.replicated_rows(table), []) for table in copied]
-        compression = compression if self.topology.mirrors_variables else None
-        sums = sum_over_replicas(self.topology, shares, compression, loss_scale)
+        compression = options.compression if self.topology.mirrors_variables else None
+        sums = sum_over_replicas(self.topology, shares, compression, options.loss_scale)
 
         updates, residuals = [], []
         for parts, share, summed in zip(others, shares, sums, strict=False):

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
-from tf_sparse.cluster.compression import Compression
 from tf_sparse.cluster.devices import DeviceMap
 from tf_sparse.cluster.leftovers import ShardList
 from tf_sparse.cluster.topology import Topology
@@ -17,7 +16,7 @@ from tf_sparse.ops import library, rows
 from tf_sparse.tables.shard import stack_of
 from tf_sparse.tables.storage import Storage
 from tf_sparse.transport.base import Transport
-from tf_sparse.transport.messages import D, Delivery, Outgoing, Update
+from tf_sparse.transport.messages import ByReplica, D, Delivery, SendOptions, Update
 
 USE_THE_TRAINER = (
     "Under ParameterServerStrategy, use the `fit`, `evaluate` and `push` of "
@@ -51,18 +50,12 @@ class ServerTransport(Transport):
         servers = _Servers(devices, beside_distributed_variables=True, are_remote=True, chief=chief)
         super().__init__(Topology(strategy, servers))
 
-    def send(
-        self,
-        outgoing: Sequence[Sequence[Outgoing[D]]],
-        for_means: bool,
-        compression: Compression | None,
-        loss_scale: float,
-    ) -> Delivery[D]:
+    def send(self, outgoing: Sequence[ByReplica[D]], options: SendOptions) -> Delivery[D]:
         """Moves each gradient to its server. The trainer decides whether it is applied."""
         updates = []
         for (part,) in outgoing:
             (target,), gradient = part.destinations, part.gradient
-            counts = part.occurrences if target.needs_occurrences(for_means) else None
+            counts = part.occurrences if target.needs_occurrences(options.for_means) else None
             wire = stack.gradient_wire if (stack := stack_of(part.weight)) else Wire()
             encoded = wire.encode(rows.values_of(gradient))
             with tf.device(target.device):

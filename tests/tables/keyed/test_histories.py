@@ -8,6 +8,7 @@ from dynamic_twins import step
 from key_reference import Reference
 
 import tf_sparse
+from tf_sparse.cluster.processes import Processes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is full")
 
@@ -26,7 +27,7 @@ class Run:
         )
 
     def limits(self):
-        return self.layer._span("embeddings").census(lambda ledgers: ledgers).limits
+        return self.layer.weights[0].storage.span(0).all_statistics(Processes()).limits
 
     def assert_same(self, reference):
         keys = sorted(reference.held)

@@ -67,6 +67,7 @@ class SparseAdagrad(SparseOptimizer):
     """
 
     stock_name = "adagrad"
+    rule_options = ("initial_accumulator_value", "epsilon", "epsilon_inside_sqrt", "row_wise")
 
     def __init__(
         self,
@@ -94,7 +95,3 @@ class SparseAdagrad(SparseOptimizer):
 
     def _rule(self, is_table: bool, step: tf.Tensor) -> AdagradRule:
         return AdagradRule(self.epsilon, self.epsilon_inside_sqrt, self.row_wise and is_table)
-
-    def get_config(self) -> dict[str, Any]:
-        names = ("initial_accumulator_value", "epsilon", "epsilon_inside_sqrt", "row_wise")
-        return {**super().get_config(), **{name: getattr(self, name) for name in names}}

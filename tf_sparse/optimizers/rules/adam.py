@@ -84,6 +84,7 @@ class SparseAdam(SparseOptimizer):
     """
 
     stock_name = "adam"
+    rule_options = ("beta_1", "beta_2", "epsilon", "amsgrad", "bias_correction")
 
     def __init__(
         self,
@@ -134,7 +135,3 @@ class SparseAdam(SparseOptimizer):
             )
         else:
             super().load_own_variables(store)
-
-    def get_config(self) -> dict[str, Any]:
-        names = ("beta_1", "beta_2", "epsilon", "amsgrad", "bias_correction")
-        return {**super().get_config(), **{name: getattr(self, name) for name in names}}

@@ -106,6 +106,7 @@ class SparseFtrl(SparseOptimizer):
     """
 
     stock_name = "ftrl"
+    rule_options = _OPTIONS
 
     def __init__(
         self,
@@ -147,9 +148,6 @@ class SparseFtrl(SparseOptimizer):
 
     def _rule(self, is_table: bool, step: tf.Tensor) -> FtrlRule:
         return FtrlRule(-self.learning_rate_power, *(getattr(self, name) for name in _OPTIONS[2:]))
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **{name: getattr(self, name) for name in _OPTIONS}}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "SparseFtrl":

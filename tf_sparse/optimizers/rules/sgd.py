@@ -66,6 +66,7 @@ class SparseSGD(SparseOptimizer):
     """
 
     stock_name = "sgd"
+    rule_options = ("momentum", "nesterov")
 
     def __init__(
         self,
@@ -87,6 +88,3 @@ class SparseSGD(SparseOptimizer):
 
     def _rule(self, is_table: bool, step: tf.Tensor) -> SgdRule:
         return SgdRule(self.momentum, self.nesterov)
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "momentum": self.momentum, "nesterov": self.nesterov}

@@ -17,7 +17,7 @@ from tf_sparse.tables.fixed.span import FixedSpan
 from tf_sparse.tables.keras_store import Entries
 from tf_sparse.tables.pieces import as_tensor
 from tf_sparse.tables.shard import Shard
-from tf_sparse.tables.storage import FlatIds, Storage
+from tf_sparse.tables.storage import Counted, FlatIds, Storage
 from tf_sparse.tables.table import TableOptions
 from tf_sparse.tables.uses import Use
 
@@ -118,15 +118,13 @@ class FixedStorage(Storage):
         is_dense = not isinstance(gradient, tf.IndexedSlices)
         return tf.IndexedSlices(gradient, tf.range(self.shape[0])) if is_dense else gradient
 
+    def demand(self, ids_by_shard: Mapping[int, tf.Tensor]) -> None:
+        return None
+
     def resolve(
-        self,
-        shard: int,
-        gradient: Gradient,
-        occurrences: tf.Tensor | None,
-        demand: tf.Tensor | None,
-        ends: bool | tf.Tensor,
-    ) -> tuple[Gradient, tf.Tensor | None]:
-        return gradient, occurrences
+        self, shard: int, rows: Counted, demand: tf.Tensor | None, ends: bool | tf.Tensor
+    ) -> Counted:
+        return rows
 
 
 def flatten(

@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.cluster.devices import DeviceMap
 from tf_sparse.cluster.wire import from_words
 from tf_sparse.ops import checks, library
 from tf_sparse.ops.autodiff import handle_for_reading
@@ -28,9 +27,8 @@ from tf_sparse.ops.rows import Candidates, Gradient
 from tf_sparse.tables.keyed.index import KeyIndex, rules_of
 from tf_sparse.tables.keyed.refusals import REFUSALS
 from tf_sparse.tables.keyed.span import KeyedSpan
-from tf_sparse.tables.layout import Layout
 from tf_sparse.tables.shard import Shard
-from tf_sparse.tables.storage import FlatIds, Storage
+from tf_sparse.tables.storage import Counted, FlatIds, Storage
 from tf_sparse.tables.table import TableOptions
 
 
@@ -42,25 +40,17 @@ class KeyedStorage(Storage):
     size_remedy = "Or lower the `capacity`."
     shard_class = Shard
 
-    def __init__(
-        self,
-        name: str,
-        tables: Sequence[TableOptions],
-        layout: Layout,
-        row_shape: Sequence[int],
-        dtype: tf.DType,
-        devices: DeviceMap,
-        trainable: bool = False,
-        index: KeyIndex | None = None,
-    ) -> None:
-        if dtype == tf.float64:
-            raise ValueError('A dynamic table cannot be float64. Pass table_dtype="float32".')
-        super().__init__(name, tables, layout, row_shape, dtype, devices, trainable)
+    def __init__(self, *args: Any, index: KeyIndex | None = None) -> None:
+        super().__init__(*args)
         self.is_state = index is not None
-        self.index = index or KeyIndex(self.variables, layout, list(map(rules_of, tables)))
-        self.id_dtype = tf.int64 if len(tables) == 1 else tf.complex128
+        self.index = index or KeyIndex(
+            self.variables, self.layout, list(map(rules_of, self.tables))
+        )
+        self.id_dtype = tf.int64 if len(self.tables) == 1 else tf.complex128
 
     def _allocate(self, shape: tuple[int, ...], trainable: bool) -> tf.Variable:
+        if self.dtype == tf.float64:
+            raise ValueError('A dynamic table cannot be float64. Pass table_dtype="float32".')
         zeros = library.kernels.tf_sparse_reserve(shape, self.dtype)
         return tf.Variable(zeros, trainable=trainable, name=self.name)
 
@@ -118,6 +108,9 @@ class KeyedStorage(Storage):
         owners = self.index.owners
         firsts, counts = [shards.start for shards in owners], list(map(len, owners))
         return library.kernels.tf_sparse_key_owners(ids, firsts, counts)
+
+    def local_ids(self, ids: tf.Tensor, shard: int) -> tf.Tensor:
+        return ids
 
     def read(
         self, shard: Shard, ids: tf.Tensor, training: bool | tf.Tensor, marks: bool, mode: Mode
@@ -191,17 +184,13 @@ class KeyedStorage(Storage):
         return [checks.Check(tf.equal(tf.reduce_max(excess), 0), message)]
 
     def resolve(
-        self,
-        shard: int,
-        gradient: Gradient,
-        occurrences: tf.Tensor | None,
-        demand: tf.Tensor | None,
-        ends: bool | tf.Tensor,
-    ) -> tuple[Gradient, tf.Tensor | None]:
+        self, shard: int, rows: Counted, demand: tf.Tensor | None, ends: bool | tf.Tensor
+    ) -> Counted:
         """Counts and admits the keys. A table grows older only if some shard has a key for it."""
         assert demand is not None
+        gradient, occurrences = rows
         variable, is_trained = self.variables[shard], demand[len(self.tables) :] > 0
-        rows, held, began_evicting = library.kernels.tf_sparse_admit_keys(
+        places, held, began_evicting = library.kernels.tf_sparse_admit_keys(
             variable.handle,
             gradient.indices,
             tf.zeros([0], tf.int64) if occurrences is None else occurrences,
@@ -211,7 +200,7 @@ class KeyedStorage(Storage):
         picked = Picked.behind(gradient, None)
         picked = picked.take(held) if picked else Picked([gradient.values], held)
         kept = None if occurrences is None else tf.gather(occurrences, held)
-        return picked.slices(rows, variable.shape), kept
+        return picked.slices(places, variable.shape), kept
 
     def rows_in_use(self, shard: int) -> Candidates:
         return partial(self.index.held_rows, shard)

@@ -46,6 +46,7 @@ PICKS = {
     "safe lookup": lambda w: tf.nn.safe_embedding_lookup_sparse(w, BAGS.to_sparse()),
     "take": lambda w: keras.ops.take(w[0], IDS, 0),
     "take_along_axis": lambda w: keras.ops.take_along_axis(w[0], IDS[:, None], 0),
+    "einsum": lambda w: keras.ops.einsum("iv,vd->id", tf.one_hot(IDS, w[0].shape[0]), w[0]),
     "concatenate": lambda w: keras.ops.concatenate(w)[1:3],
 }
 

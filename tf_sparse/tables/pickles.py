@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import Any
 
 from tf_sparse.cluster.compression import Float16, Threshold, TopK
-from tf_sparse.layers.feature import Feature
 from tf_sparse.tables.fixed.table import Table
 from tf_sparse.tables.keyed.table import DynamicTable
 from tf_sparse.tables.shard_values import ShardValues
@@ -53,9 +52,9 @@ _EARLIER_MODULES: dict[str, dict[str, object]] = {
 }
 
 
-def register() -> None:
-    """Gives the classes their public names, and makes the earlier modules importable."""
-    for kind in (DynamicTable, Feature, ShardValues, Table):
+def register(*exported: type) -> None:
+    """Gives public names to these classes of `tf_sparse`, and makes the old modules importable."""
+    for kind in exported:
         kind.__module__ = "tf_sparse"
     for compression in _COMPRESSIONS.values():
         compression.__module__ = "tf_sparse.distribute"
