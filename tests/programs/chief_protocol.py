@@ -10,6 +10,7 @@ from sampling import EVERY_CASE
 
 import tf_sparse
 from tf_sparse.distribute import ParameterServerTrainer
+from tf_sparse.optimizers.state import state_of
 
 
 class Plain(keras.Model):
@@ -47,7 +48,7 @@ def test_places(cluster):
     tasks = [tf.DeviceSpec.from_string(weight.value.device).task for weight in model.weights]
     assert sorted(tasks[:2]) == tasks[2:] == [0, 1]
     for weight in model.weights:
-        (target,) = model.optimizer._targets(weight)
+        (target,) = state_of(model.optimizer).targets[model.optimizer.variable_key(weight)]
         assert [state.device for state in target.states] == [weight.value.device] * 2
         assert weight.value.device.startswith("/job:ps")
     assert trainer.version == 0
