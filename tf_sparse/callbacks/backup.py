@@ -100,7 +100,7 @@ class BackupAndRestore(SavingCallback):
                 self._delete_backup()
 
     def _delete_backup(self) -> None:
-        """Deletes the backup, unless the model has gone bad since, in which case this raises."""
+        """Deletes the backup. If the model now holds NaN, it keeps the backup and raises."""
         if folder.chief_finds(folder.holds_backup, self._directory, self._processes):
             outcome = f"The backup in {self.backup_dir} has been kept."
             snapshot.refuse_nan(self.model, self._has_diverged, outcome)

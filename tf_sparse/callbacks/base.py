@@ -51,7 +51,7 @@ class SavingCallback(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._is_first_epoch, self._has_diverged = True, False
-        self._processes.wait_for_all()  # which has a time limit, as `together` has not
+        self._processes.wait_for_all()  # unlike `together`, this has a time limit
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if self._is_first_epoch and epoch == 0 and self.model not in restored:
@@ -63,7 +63,7 @@ class SavingCallback(keras.callbacks.Callback):
         self._note_loss(logs)
 
     def _note_loss(self, logs: Logs) -> None:
-        """Notes a loss that is not finite. It is the epoch's mean, so no batch is missed."""
+        """Notes whether the logged loss, which is the epoch's mean so far, is not finite."""
         self._has_diverged |= not np.isfinite((logs or {}).get("loss", 0)).all()
 
     @contextlib.contextmanager

@@ -117,7 +117,7 @@ class ModelCheckpoint(SavingCallback):
                 tf.io.gfile.makedirs(self.directory)  # so that a bad path fails now
 
     def _join_run(self) -> None:
-        """Adopts the model's run and its scores. Only after a batch is the run settled."""
+        """Adopts the model's run and its scores, once no other callback can change the run."""
         if self._last_run is not None:
             return
         processes, run = self._processes, ""
@@ -161,7 +161,10 @@ class ModelCheckpoint(SavingCallback):
         return Score(self.monitor, number, mode)
 
     def _save_if_wanted(self, score: Score | None, always: bool) -> None:
-        """Saves `always`, or if the score is the best. The chief decides: logs may differ."""
+        """Saves the next checkpoint if `always` is set, or if the score is the best so far.
+
+        The chief decides, because the workers' logs might differ in their last bits.
+        """
         name = ""
         with (
             self._stopping_at_nan(),

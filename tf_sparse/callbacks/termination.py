@@ -41,6 +41,7 @@ class TerminationWatch:
         self._previous = self._fit = None
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        """Notes a SIGTERM during the `fit`, and hands any other on to the earlier handler."""
         if os.getpid() == self._pid and self._fit in call_stack.running_fits():
             self._received = True
         else:  # this is a forked child, or that `fit` has raised and so never called `end`

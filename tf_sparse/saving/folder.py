@@ -52,6 +52,7 @@ def holds_backup(directory: str) -> bool:
 
 
 def is_unfinished(directory: str) -> bool:
+    """Whether the folder has no manifest, and so no whole checkpoint."""
     return not gfile.exists(manifest.path(directory))
 
 

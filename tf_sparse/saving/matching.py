@@ -145,6 +145,7 @@ class Matching:
                 self._add_problem(_misfit(source, array))
 
     def _pair(self, source: Array, array: Array) -> None:
+        """Records the pair if the saved array fits, and a problem if it does not."""
         if source.fits(array):
             self.sources[array.key] = source
         else:

@@ -21,6 +21,7 @@ def _is_made_up(name: str, defaults: Collection[str]) -> bool:
 
 
 def given_name(layer: keras.Layer) -> str | None:
+    """Returns the layer's name if a user chose it, and None if Keras did."""
     return None if _is_made_up(layer.name, [default_name(type(layer))]) else layer.name
 
 

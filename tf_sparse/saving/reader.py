@@ -62,7 +62,7 @@ class Reader:
         collections.deque(self._residuals(), maxlen=0)
 
     def write(self, before_counters: Callable[[], None]) -> None:
-        """Writes everything. The step counters come last, so that until then they show a step."""
+        """Writes everything. Step counters come last, so `before_counters` can notice a step."""
         state = {array.key for array in self._manifest.optimizer}
         counters = [(a, h) for a, h in self._pairs if a.key in state and slots.is_step_counter(a)]
         later = {array.key for array, _ in counters}

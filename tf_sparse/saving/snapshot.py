@@ -96,7 +96,7 @@ class Snapshot:
         return {*trainable, *(array.key for array in state)}
 
     def nan_in(self, dumped: Dumped, finite: Collection[str]) -> str | None:
-        """Says where a bundle's tensors hold NaN, or those with the keys in `finite` inf."""
+        """Says where a bundle holds NaN. For the arrays whose keys are in `finite`, inf counts."""
         for key, values in dumped.tensors.items():
             if array := self._arrays.get(key):
                 ids = array.ids_in(dumped.tensors, dumped.rows)
