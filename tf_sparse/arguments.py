@@ -1,8 +1,9 @@
-"""Checks of constructor arguments."""
+"""Checks constructors' arguments, and passes them on."""
 
+import inspect
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,11 @@ import tensorflow as tf
 DTypeLike: TypeAlias = str | tf.DType | np.dtype | type | None
 # An initializer, regularizer or constraint as Keras takes it: a name, a config, or itself.
 Identifier: TypeAlias = str | dict[str, Any] | Callable[..., Any]
+
+
+def taken_by(kind: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Picks from a constructor's `locals()` the arguments that the class `kind` takes too."""
+    return {name: given[name] for name in inspect.signature(kind).parameters if name in given}
 
 
 def number(name: str, value: Any, below: float = math.inf, at_most: float = math.inf) -> float:

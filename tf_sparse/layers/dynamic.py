@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.arguments import DTypeLike, Identifier
+from tf_sparse.arguments import DTypeLike, Identifier, taken_by
 from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers.single import TABLE, SingleTableLayer
 from tf_sparse.step.inputs.features import AnyTensor, as_ids, as_weights
@@ -83,22 +83,7 @@ class DynamicEmbedding(SingleTableLayer):
     ) -> None:
         for option in sorted(_REFUSED.keys() & kwargs):
             raise ValueError(f"DynamicEmbedding takes no `{option}`: {_REFUSED[option]}.")
-        table = DynamicTable(
-            capacity,
-            output_dim,
-            embeddings_initializer,
-            min_count=min_count,
-            ttl=ttl,
-            eviction=eviction,
-            mask_zero=mask_zero,
-            num_shards=num_shards,
-            combiner=combiner,
-            table_dtype=table_dtype,
-            embeddings_regularizer=embeddings_regularizer,
-            embeddings_constraint=embeddings_constraint,
-            learning_rate_scale=learning_rate_scale,
-        )
-        super().__init__(table, wire_dtype, **kwargs)
+        super().__init__(DynamicTable(**taken_by(DynamicTable, locals())), wire_dtype, **kwargs)
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:

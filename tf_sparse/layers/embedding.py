@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from tf_sparse.arguments import DTypeLike, Identifier
+from tf_sparse.arguments import DTypeLike, Identifier, taken_by
 from tf_sparse.compat.keras import masks
 from tf_sparse.layers import served, stock
 from tf_sparse.layers.feature import Feature, options_for
@@ -107,24 +107,7 @@ class DistEmbedding(SingleTableLayer):
         track_changes: bool = False,
         **kwargs: Any,
     ) -> None:
-        table = Table(
-            input_dim,
-            output_dim,
-            embeddings_initializer,
-            mask_zero=mask_zero,
-            num_shards=num_shards,
-            partition=partition,
-            out_of_range=out_of_range,
-            combiner=combiner,
-            table_dtype=table_dtype,
-            placement=placement,
-            weights=weights,
-            embeddings_regularizer=embeddings_regularizer,
-            embeddings_constraint=embeddings_constraint,
-            learning_rate_scale=learning_rate_scale,
-            track_changes=track_changes,
-        )
-        super().__init__(table, wire_dtype, **kwargs)
+        super().__init__(Table(**taken_by(Table, locals())), wire_dtype, **kwargs)
         if weights is not None:
             self._built_tables()
 

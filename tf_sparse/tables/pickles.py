@@ -8,6 +8,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from tf_sparse.arguments import taken_by
 from tf_sparse.cluster.compression import Float16, Threshold, TopK
 from tf_sparse.tables.fixed.table import Table
 from tf_sparse.tables.keyed.table import DynamicTable
@@ -26,18 +27,10 @@ class _EarlierTable(Table):
 
 
 class _EarlierDynamicTable(DynamicTable):
-    """The same for `DynamicTable`, which had every option of a `Table` while it was one."""
+    """Stands for `DynamicTable` in an earlier pickle, where it has a `Table`'s options too."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        dropped = (
-            "input_dim",
-            "partition",
-            "out_of_range",
-            "placement",
-            "track_changes",
-            "weights",
-        )
-        vars(self).update({name: value for name, value in state.items() if name not in dropped})
+        vars(self).update(taken_by(DynamicTable, state))
         self.__class__ = DynamicTable  # type: ignore[assignment]
 
 

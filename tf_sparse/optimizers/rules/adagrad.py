@@ -59,11 +59,7 @@ class SparseAdagrad(SparseOptimizer):
         epsilon_inside_sqrt: False divides by `sqrt(h) + epsilon`, as PyTorch and FBGEMM do.
         row_wise: Whether to keep one `h` for each row, with `h += mean(g^2)`, which nearly halves
             the memory. It applies to embedding tables and to matrices that no layer owns.
-        duplicates: Whether `g` is the `"sum"` or the `"mean"` of an id's gradient rows.
-        l2: Adds `l2 * w` to `g`, for every variable.
-        compression: `tf_sparse.distribute.Float16()`, `TopK` or `Threshold`, for the dense
-            gradients that replicas exchange.
-        **kwargs: The options of `keras.Optimizer`, such as `clipnorm` and `weight_decay`.
+        duplicates, l2, compression, **kwargs: As in `SparseAdam`.
     """
 
     stock_name = "adagrad"

@@ -98,11 +98,7 @@ class SparseFtrl(SparseOptimizer):
         l2_regularization_strength: `l2` in the formula.
         l2_shrinkage_regularization_strength: `shrinkage`, a penalty that does not enter `n`.
         beta: Lowers the rate of weights that have had few updates.
-        duplicates: Whether `g` is the `"sum"` or the `"mean"` of an id's gradient rows.
-        l2: As in our other optimizers, adds this times `w` to `g`, for every variable.
-        compression: `tf_sparse.distribute.Float16()`, `TopK` or `Threshold`, for the dense
-            gradients that replicas exchange.
-        **kwargs: The options of `keras.Optimizer`, such as `clipnorm` and `weight_decay`.
+        duplicates, l2, compression, **kwargs: As in `SparseAdam`. This `l2` is not the formula's.
     """
 
     stock_name = "ftrl"
@@ -132,15 +128,9 @@ class SparseFtrl(SparseOptimizer):
                 f"Received: learning_rate_power={learning_rate_power!r}"
             )
         self.learning_rate_power = float(learning_rate_power)
-        others = (
-            initial_accumulator_value,
-            l1_regularization_strength,
-            l2_regularization_strength,
-            l2_shrinkage_regularization_strength,
-            beta,
-        )
-        for name, value in zip(_OPTIONS[1:], others, strict=True):
-            setattr(self, name, arguments.number(name, value))
+        given = locals()
+        for name in _OPTIONS[1:]:
+            setattr(self, name, arguments.number(name, given[name]))
 
     def _slots(self, is_table: bool) -> list[Slot]:
         linear = Slot("linear", given_value=_GIVEN)

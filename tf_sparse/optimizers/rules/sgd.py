@@ -58,11 +58,7 @@ class SparseSGD(SparseOptimizer):
         learning_rate: A number, a Keras schedule or a callable.
         momentum: From 0, which keeps no state, to 1.
         nesterov: Whether to use Nesterov's momentum.
-        duplicates: Whether `g` is the `"sum"` or the `"mean"` of an id's gradient rows.
-        l2: Adds `l2 * w` to `g`, for every variable.
-        compression: `tf_sparse.distribute.Float16()`, `TopK` or `Threshold`, for the dense
-            gradients that replicas exchange.
-        **kwargs: The options of `keras.Optimizer`, such as `clipnorm` and `weight_decay`.
+        duplicates, l2, compression, **kwargs: As in `SparseAdam`.
     """
 
     stock_name = "sgd"

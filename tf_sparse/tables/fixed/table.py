@@ -67,19 +67,7 @@ class Table(TableOptions):
             raise ValueError(
                 f"No memory holds input_dim={input_dim} rows. {FixedStorage.size_remedy}"
             )
-        super().__init__(
-            output_dim,
-            embeddings_initializer,
-            sharding=sharding,
-            mask_zero=mask_zero,
-            num_shards=num_shards,
-            combiner=combiner,
-            table_dtype=table_dtype,
-            embeddings_regularizer=embeddings_regularizer,
-            embeddings_constraint=embeddings_constraint,
-            learning_rate_scale=learning_rate_scale,
-            trainable=trainable,
-        )
+        super().__init__(**arguments.taken_by(TableOptions, locals()))
         self.check_constraint(Partition.create(self.input_dim, self.num_shards, partition).shards)
         self.partition = partition if isinstance(partition, str) else [int(p) for p in partition]
         if self.partition != "mod":

@@ -63,19 +63,7 @@ class DynamicTable(TableOptions):
         self.eviction = arguments.one_of("eviction", eviction, ("lru", "lfu"))
         if num_shards is not None:
             arguments.positive_integer("num_shards", num_shards, self.capacity)
-        super().__init__(
-            output_dim,
-            embeddings_initializer,
-            sharding=sharding,
-            mask_zero=mask_zero,
-            num_shards=num_shards,
-            combiner=combiner,
-            table_dtype=table_dtype,
-            embeddings_regularizer=embeddings_regularizer,
-            embeddings_constraint=embeddings_constraint,
-            learning_rate_scale=learning_rate_scale,
-            trainable=trainable,
-        )
+        super().__init__(**arguments.taken_by(TableOptions, locals()))
         require_row_wise(self.embeddings_constraint, "A dynamic table")
         rules_of(self)  # which refuses an initializer that is not element-wise
 
