@@ -76,7 +76,8 @@ def ask_all():
         models=list(call_stack.calling_models()),
         fits=call_stack.running_fits(),
         exporting=call_stack.exporting(),
-        **{name: call_stack.variable_of_fit(name) for name in ("epoch_iterator", "callbacks")},
+        epoch_iterator=call_stack.variable_of_fit("epoch_iterator"),
+        callbacks=call_stack.callbacks_of_fit(),
         model=call_stack.variable_of_fit("self"),
     )
 
@@ -133,14 +134,14 @@ def test_keras_peeks_at_a_batch_only_before_the_first_step(loops):
     assert not loops.answers["custom", "reduce"][0].peeking
 
 
-@probes("calling_epoch_iterator", "variable_of_fit")
+@probes("calling_epoch_iterator", "variable_of_fit", "callbacks_of_fit")
 def test_the_data_and_the_callbacks_of_fit_are_found(loops):
     (distributing,) = loops.answers["fit", "experimental_distribute_dataset"]
     in_callback = loops.answers["fit", "callback"][0]
     (in_scope,) = (answer for answer in loops.answers["fit", "scope"] if answer.peeking)
     assert distributing.iterator is in_callback.epoch_iterator is not None
     assert in_callback.iterator is None
-    assert loops.callback in in_callback.callbacks.callbacks
+    assert loops.callback in in_callback.callbacks
     assert in_scope.callbacks == [loops.callback] and in_scope.model is loops.model
     assert loops.answers["evaluate", "run"][0].epoch_iterator is None
 

@@ -193,9 +193,8 @@ class ModelCheckpoint(SavingCallback):
         if not self.max_to_keep:
             return
         best = self._best_of(self._scores)
-        for path in list(filter(_is_from_a_callback, self._folders().values()))[
-            : -self.max_to_keep
-        ]:
+        saved = list(filter(_is_from_a_callback, self._folders().values()))
+        for path in saved[: -self.max_to_keep]:
             if path != best:
                 folder.remove_checkpoint(path, _is_from_a_callback)
                 self._scores.pop(path, None)

@@ -227,6 +227,12 @@ def variable_of_fit(name: str) -> Any:
     return next((frame.f_locals.get(name) for frame in fits), None)
 
 
+def callbacks_of_fit() -> list[Any]:
+    """Returns the callbacks of Keras's running `fit`, whether or not it has wrapped them yet."""
+    given = variable_of_fit("callbacks")
+    return keras.tree.flatten(getattr(given, "callbacks", given) or [])
+
+
 def running_fits() -> list[object]:
     """Returns a token that identifies each running `fit`, Keras's or ours, innermost first.
 

@@ -130,10 +130,10 @@ class MultiWorkerMirroredStrategy(
 
 def _refuse_stock_checkpoints() -> None:
     """Raises if `fit` has a callback of Keras's that would fail when it first saved a table."""
-    model, given = map(call_stack.variable_of_fit, ("self", "callbacks"))
+    model = call_stack.variable_of_fit("self")
     if model is None or not any(isinstance(layer, TableLayer) for layer in all_layers(model)):
         return
-    for callback in tf.nest.flatten(getattr(given, "callbacks", given)):
+    for callback in call_stack.callbacks_of_fit():
         for name in ("ModelCheckpoint", "BackupAndRestore"):
             if type(callback) is getattr(keras.callbacks, name):
                 raise ValueError(

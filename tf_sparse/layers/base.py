@@ -119,7 +119,7 @@ class TableLayer(StockOptions):
         """Returns each feature's output by its name, and adds the regularizers' losses."""
         tables = self._built_tables()
         features = [
-            FeatureInput.of(name, options, *tables.find(table), ids, weights)
+            FeatureInput(name, options, *tables.find(table), ids, weights).standardized()
             for name, table, options, ids, weights in given
         ]
         if server := served.current():

@@ -95,10 +95,8 @@ class DistEmbeddingCollection(TableLayer):
         holders = {place: tables.holder_count(place) for place in ("auto", "host")}
         demands = {}
         for name, table in tables.options.items():
-            rows, on_host = (
-                table.partition_over(holders[table.placement]),
-                table.placement == "host",
-            )
+            rows = table.partition_over(holders[table.placement])
+            on_host = table.placement == "host"
             sizes = table.output_dim, tables.dtype_of(table).size
             demands[name] = Demand(table.sharding, rows, *sizes, on_host, table.may_be_copied)
         # A copy on another parameter server would be no nearer to a worker.
@@ -168,10 +166,8 @@ class DistEmbeddingCollection(TableLayer):
     def _check_names(self, features: Any, weights: Any) -> None:
         """Raises unless a call's arguments are dicts of known features."""
         known = self._features
-        for argument, given in (
-            ("features", features),
-            ("weights", {} if weights is None else weights),
-        ):
+        arguments = {"features": features, "weights": {} if weights is None else weights}
+        for argument, given in arguments.items():
             if not isinstance(given, Mapping):
                 raise TypeError(
                     f"Layer '{self.name}' needs `{argument}` as a dict by the features' names. "

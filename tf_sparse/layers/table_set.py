@@ -94,11 +94,11 @@ class TableSet:
     def _create_stack(self, name: str, tables: list[TableOptions], layout: Layout) -> Stack:
         """Makes and fills one stack. Its tables agree in the options read from the first."""
         first, topology = tables[0], self._transport.topology
-        rows, devices = (
-            ([first.output_dim], self.dtype_of(first)),
-            topology.devices_for(first.placement),
+        row_shape, dtype = [first.output_dim], self.dtype_of(first)
+        devices = topology.devices_for(first.placement)
+        storage = first.storage_class(
+            name, tables, layout, row_shape, dtype, devices, first.trainable
         )
-        storage = first.storage_class(name, tables, layout, *rows, devices, first.trainable)
         stack = Stack(storage, topology, self._wire)
         with tf.init_scope():
             for span in stack.spans:

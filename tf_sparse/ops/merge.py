@@ -43,10 +43,8 @@ def merge(
     `occurrences` says how many rows each of the given ones already stands for.
     """
     if occurrences is not None:
-        counts = merge(
-            tf.IndexedSlices(tf.cast(occurrences, tf.float32), slices.indices), rows
-        ).sums
-        return merge(slices, rows, table)._replace(counts=tf.cast(counts, tf.int64))
+        counts = merge(tf.IndexedSlices(tf.cast(occurrences, tf.float32), slices.indices), rows)
+        return merge(slices, rows, table)._replace(counts=tf.cast(counts.sums, tf.int64))
     with on_host():
         limit = tf.convert_to_tensor(rows, tf.int64)
     if picked := Picked.behind(slices, rows):
@@ -64,10 +62,8 @@ def merge(
 def merge_portably(slices: tf.IndexedSlices, rows: int | tf.Tensor, table: str) -> Merged:
     """Does the work of `merge` in stock ops. XLA could not compile `tf.unique_with_counts`."""
     with tf.control_dependencies(checks.enforce(checks.check_slices(slices, rows, table))):
-        ids, values = (
-            tf.cast(tf.reshape(slices.indices, [-1]), tf.int64),
-            tf.identity(slices.values),
-        )
+        ids = tf.cast(tf.reshape(slices.indices, [-1]), tf.int64)
+        values = tf.identity(slices.values)
     if ids.shape == [0]:
         return Merged(slices.indices, values, ids)
     padding = tf.where(rows < 0, tf.constant(tf.int64.max, tf.int64), rows)
@@ -116,6 +112,5 @@ def deduplicate(slices: tf.IndexedSlices) -> tf.IndexedSlices:
     if compiling_with_xla():
         distinct = tf.math.count_nonzero(counts, dtype=tf.int32)
         ids, sums = ids[:distinct], sums[:distinct]
-    return tf.IndexedSlices(
-        tf.cast(sums, slices.dtype), tf.cast(ids, given_dtype), slices.dense_shape
-    )
+    sums, ids = tf.cast(sums, slices.dtype), tf.cast(ids, given_dtype)
+    return tf.IndexedSlices(sums, ids, slices.dense_shape)

@@ -122,7 +122,10 @@ class SparseOptimizer(StatefulOptimizer):
         tables = [variable for variable in var_list if is_table(variable)]
         if any(map(_is_stock_loss_scaler, call_stack.calling_optimizers())):
             self._check_stock_loss_scaling(tables)
-        if self.use_ema and _fit_swaps_averages():  # which would fail only after an epoch
+        swaps = (
+            isinstance(c, keras.callbacks.SwapEMAWeights) for c in call_stack.callbacks_of_fit()
+        )
+        if self.use_ema and any(swaps):  # which would fail only after an epoch
             for variable in var_list:
                 check_swappable(variable)
         super().build(var_list)
@@ -185,13 +188,6 @@ def plan_of(optimizer: SparseOptimizer) -> UpdatePlan:
 def _is_stock_loss_scaler(optimizer: keras.Optimizer) -> bool:
     is_scaler = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     return is_scaler and not isinstance(optimizer, LossScaleOptimizer)
-
-
-def _fit_swaps_averages() -> bool:
-    """Whether the running `fit` has the callback `SwapEMAWeights`."""
-    given = call_stack.variable_of_fit("callbacks")
-    callbacks = keras.tree.flatten(getattr(given, "callbacks", given))
-    return any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in callbacks)
 
 
 def by_weight(

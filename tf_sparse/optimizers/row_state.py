@@ -42,9 +42,8 @@ class StackState:
 
     def before_rows_change(self, table_index: int, ids: np.ndarray | None) -> None:
         """Brings the rows' averages up to date, since they assume that a row stays as it is."""
-        for variable, rows in (
-            _rows_of(self.weights.span(table_index), ids) if self.averages else []
-        ):
+        span = self.weights.span(table_index)
+        for variable, rows in _rows_of(span, ids) if self.averages else []:
             for average in self.averages:
                 if average.weights is variable:
                     with placed(variable.device):

@@ -88,9 +88,7 @@ class StatefulOptimizer(OptimizerHooks):
             if targets:
                 position = [id(shard) for shard in shards_of(variable)].index(id(variable))
                 stored = shards_of(self.moving_averages()[targets[0].weight_index])[position]
-            entries.append(
-                (variable, stored, [target.average for target in targets if target.average])
-            )
+            entries.append((variable, stored, [t.average for t in targets if t.average]))
         return CurrentAverages(entries)
 
     def _add_targets(self, index: int, weight: Weight) -> None:
@@ -108,9 +106,7 @@ class StatefulOptimizer(OptimizerHooks):
         if stack:
             self._state.of_stack(stack).averages += averages
             self._state.of_stack(stack).start_from_earlier_rows()
-        is_elsewhere = (
-            stack is not None and stack.storage.devices.devices != topology.devices.devices
-        )
+        is_elsewhere = stack and stack.storage.devices.devices != topology.devices.devices
         for i, variable in enumerate(_plain_variables(weight)):
             if table and not stack:
                 library.use_huge_pages(variable)
@@ -136,9 +132,7 @@ class StatefulOptimizer(OptimizerHooks):
         """Says for each table of a stack, or for a whole other weight, whether it decays."""
         if not (isinstance(weight, Shard) and self.decays(weight)):
             return (self.decays(weight),)
-        return tuple(
-            not named for named in table_patterns.excluded_from_decay(self, weight.storage)
-        )
+        return table_patterns.decaying_tables(self, weight.storage)
 
     def _accumulators(self, index: int, weight: Weight) -> list[Accumulator]:
         if not self.gradient_accumulation_steps:

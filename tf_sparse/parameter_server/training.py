@@ -23,9 +23,8 @@ class Training:
     def __init__(self, tally: Tally, coordinator: Coordinator, pushes: Pushes) -> None:
         self._model, self._tally = tally.model, tally
         self._coordinator, self._pushes = coordinator, pushes
-        self._calls_ahead = _CALLS_AHEAD_PER_WORKER * len(
-            devices_of(coordinator.strategy, "worker")
-        )
+        workers = devices_of(coordinator.strategy, "worker")
+        self._calls_ahead = _CALLS_AHEAD_PER_WORKER * len(workers)
         self._step = tf.function(lambda *inputs: _train_on(tally, pushes, *inputs))
 
     def fit(

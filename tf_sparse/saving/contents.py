@@ -92,9 +92,9 @@ def _describe(
         for holder in (variable.storage.spans() if isinstance(variable, Shard) else [variable])
     ]
     for index, (holder, variable) in enumerate(pairs):
-        fields: dict[str, Any] = (
-            {"parts": holder.part_count} if isinstance(holder, Residual) else {}
-        )
+        fields: dict[str, Any] = {}
+        if isinstance(holder, Residual):
+            fields = {"parts": holder.part_count}
         if isinstance(holder, Span):
             fields = {"table": holder.section.name, **holder.saved_fields(PIECE_BYTES)}
         if names is not None:

@@ -32,9 +32,7 @@ def weights_fed_by(encoder: keras.Layer, model: keras.Model, weights: Contents) 
         for layer, parent in zip(way[::-1], way[-2::-1], strict=False):  # from the inside out
             if symbolic_inputs(parent) is not None and was_called_symbolically(layer):
                 calls = first_with_weights_after(layer)
-                found = [
-                    a for later, features in calls for a in _weights_of(later, features, weights)
-                ]
+                found = [a for later, keys in calls for a in _weights_of(later, keys, weights)]
             else:
                 found = [] if reached else _weights_of(parent, [], weights)
             reached += filter(is_table, found)

@@ -46,11 +46,8 @@ def could_have_moved(tables: Pairs) -> bool:
     """
     for (source, table), (other_source, other) in itertools.permutations(tables, 2):
         suspect = other_source.size != other.size or other.size in (source.size, table.size)
-        if (
-            source.size != table.size
-            and suspect
-            and (other_source.fits(table) or source.fits(other))
-        ):
+        could_swap = other_source.fits(table) or source.fits(other)
+        if source.size != table.size and suspect and could_swap:
             return True
     return False
 

@@ -1,7 +1,6 @@
 """Reads what a checkpoint of a model holds, a bundle at a time."""
 
 import dataclasses
-import hashlib
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -32,9 +31,8 @@ class Snapshot:
         found = optimizers.all_of(model, processes.count)
         self.watch = optimizers.StepWatch(model, found)
         self.found = [entry for entry in found if optimizers.is_saved_with(entry, model)]
-        weights, state, self.optimizers, self.holders, self._variables = contents.contents_of(
-            model, self.found
-        )
+        described = contents.contents_of(model, self.found)
+        weights, state, self.optimizers, self.holders, self._variables = described
         self._check_same_optimizers()
         self.weights, self.state = (list(map(self._measured, part)) for part in (weights, state))
         self._arrays = {array.key: array for array in self.weights + self.state}
@@ -53,7 +51,7 @@ class Snapshot:
 
     def _check_same_optimizers(self) -> None:
         described = repr([(entry.kind, entry.weights, entry.arrays) for entry in self.optimizers])
-        if len(set(self._processes.texts(hashlib.sha256(described.encode()).hexdigest()))) > 1:
+        if self._processes.first_difference([described]):
             raise ValueError(
                 "The workers have different optimizers, so they cannot save one checkpoint. This "
                 f"one has {[str(entry) for entry in self.optimizers]}."

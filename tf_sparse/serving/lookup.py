@@ -7,10 +7,12 @@ it and the time to run it hardly grow with their number.
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from functools import partial
 
 import tensorflow as tf
 
 from tf_sparse.ops import checks
+from tf_sparse.ops.mode import BackEnd, Mode
 from tf_sparse.ops.rows import compute_dtype
 from tf_sparse.step.inputs import portable_bags
 from tf_sparse.step.inputs.features import BAD_SPLITS, FeatureInput, form_of, values_of
@@ -154,10 +156,10 @@ class _Joined:
         their runtimes refuse, and never for a row of another table.
         """
         table, ids = self._feature.table, values_of(self._feature.ids)
-        served_ids = self._feature.span.storage.served_ids
+        flatten = partial(self._feature.span.storage.flatten, mode=Mode(BackEnd.EXPORT))
         sizes = [feature.table.size for feature in self._features]
         limits = self._for_each_id(sizes)
-        flat = served_ids(ids, limits, table, self._feature.name)
+        flat = flatten(ids, limits, table, self._feature.name)
         if not array.may_be_shared:
             return flat
         inside = checks.in_range(flat.ids, limits)
@@ -167,7 +169,7 @@ class _Joined:
             owners = tf.concat([self._values.owners, [0]], 0)
             bad = owners[tf.argmin(tf.concat([inside, [True]], 0))]
             bad_ids = tf.reshape(ids, [-1])[self._values.starts[bad] : self._values.ends[bad]]
-            alone = served_ids(bad_ids, tf.constant(sizes, tf.int64)[bad], table, "")
+            alone = flatten(bad_ids, tf.constant(sizes, tf.int64)[bad], table, "")
             return [self._prefix(bad), *alone.conditions[0].message()]
 
         if len(sizes) > 1 and flat.conditions:
@@ -187,8 +189,7 @@ class _Joined:
             found = array.read(flat.ids)
         found = tf.cast(found, compute_dtype(feature.span.storage.dtype))
         if flat.present is not None:
-            present = flat.present & flat.present  # idle, but exported graphs must not change
-            found = tf.where(present[:, None], found, tf.zeros([], found.dtype))
+            found = tf.where(flat.present[:, None], found, tf.zeros([], found.dtype))
         with tf.control_dependencies([found]):  # and so for the conditions
             pooled = portable_bags.pool(feature, flat, found, serving=True)
         pooled = pooled[:-1] if has_spare else pooled

@@ -148,9 +148,7 @@ def _attach_slices(
 def _check_shapes(table: str, gradients: list[tf.Tensor], outputs: list[tf.Tensor]) -> list[Any]:
     """Returns an op that raises if a custom gradient further on has returned the wrong shape."""
     pairs = zip(gradients, outputs, strict=True)
-    if all(
-        given.shape.is_fully_defined() and given.shape == output.shape for given, output in pairs
-    ):
+    if all(g.shape.is_fully_defined() and g.shape == output.shape for g, output in pairs):
         return []
     shapes = [tf.raw_ops.ShapeN(input=tensors) for tensors in (gradients, outputs)]
     with on_host():

@@ -55,9 +55,7 @@ class Penalties:
             return [read.penalty_of_new(lookup, found)]  # for a caller that reads it in there
         elif back_end in (BackEnd.XLA, BackEnd.EXPORT):
             read.obstacle = "a loop or a branch that is compiled with XLA or exported"
-        elif (
-            stack.storage.counts_occurrences
-        ):  # and looking the ids up again would count them again
+        elif stack.storage.counts_occurrences:  # so a second lookup would count the ids twice
             read.obstacle = "a loop or a branch"
         else:
             read.note(lookup, self._graph)

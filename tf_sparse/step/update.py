@@ -43,9 +43,7 @@ def run(plan: UpdatePlan, weights: Sequence[WeightGradient]) -> None:
     def for_all_replicas(strategy: tf.distribute.Strategy | None, gathered: Sequence[Any]) -> None:
         parts = [strategy.experimental_local_results(g) if strategy else [g] for g in gathered]
         updates, residuals = send(plan, parts)
-        storages = list(
-            {u.target.shard.storage: None for u in updates if u.target.shard is not None}
-        )
+        storages = list({u.target.storage: None for u in updates if u.target.storage})
         # A gradient that needs no check here exists only once an earlier one has passed.
         arrived = tf.group([tensor for update in updates for tensor in _sparse_tensors(update)])
         with turns.of_update(storages, after=arrived), tf.control_dependencies([arrived]):
@@ -118,10 +116,8 @@ def _as_given(
     weight: WeightGradient, gradient: Gradient, targets: Sequence[Target]
 ) -> Outgoing[Target]:
     """Takes a gradient that is numbered by its variable's rows, and refuses one that cannot fit."""
-    variable, name = targets[0].variable, targets[0].name
-    gradient = checks.standardize(
-        gradient, variable.shape, name, rows.compute_dtype(variable.dtype)
-    )
+    shape, dtype = targets[0].variable.shape, rows.compute_dtype(targets[0].variable.dtype)
+    gradient = checks.standardize(gradient, shape, targets[0].name, dtype)
     return Outgoing(weight.weight, targets, gradient)
 
 
@@ -210,24 +206,21 @@ def check(plan: UpdatePlan, updates: Updates) -> tuple[Updates, list[tf.Tensor]]
     """
     conditions = []
     if len(updates) > 1 or _needs_distinct_rows(plan, updates):
-        conditions = [
-            c for u in updates if not u.checked for c in _conditions(u.target, u.gradient)
-        ]
+        unchecked = [update for update in updates if not update.checked]
+        conditions = [c for u in unchecked for c in _conditions(u.target, u.gradient)]
         updates = [update._replace(checked=True) for update in updates]
     demands = _demands(plan, updates)
     with on_host():
         conditions += [c for storage in demands for c in storage.check_demand(demands[storage])]
         passed = checks.enforce(conditions)
-    return [
-        u._replace(demand=demands.get(s) if (s := u.target.storage) else None) for u in updates
-    ], passed
+    return [u._replace(demand=demands.get(u.target.storage)) for u in updates], passed
 
 
 def _conditions(target: Target, gradient: Gradient) -> list[checks.Check]:
     return checks.check_gradient(gradient, tf.TensorShape(target.gradient_shape), target.name)
 
 
-def _demands(plan: UpdatePlan, updates: Updates) -> dict[Storage, tf.Tensor]:
+def _demands(plan: UpdatePlan, updates: Updates) -> dict[Any, tf.Tensor]:
     """Returns the demand on each storage that has one, summed over the processes."""
     ids: dict[Storage, dict[int, tf.Tensor]] = {}
     for target, gradient, *_ in updates:
@@ -385,8 +378,7 @@ def overwrite_with_averages(plan: UpdatePlan) -> None:
     """Gives every weight its moving average, except for tables that have been frozen."""
     for target in plan.targets:
         if target.average and (target.shard is None or target.shard.trainable):
-            rounding = rounding_key(
-                target, tf.convert_to_tensor(plan.step_counter), Writing.AVERAGE
-            )
+            step = tf.convert_to_tensor(plan.step_counter)
+            rounding = rounding_key(target, step, Writing.AVERAGE)
             with placed(target.device):
                 target.average.overwrite_weights(rounding, plan.mode)

@@ -51,10 +51,8 @@ class Plan(Mapping[str, Placement]):
     ) -> None:
         """Without `copies` a table that would be replicated is kept whole."""
         self._copies = copies
-        self._demands, self._holders = (
-            dict(sorted(demands.items())),
-            {False: devices, True: hosts},
-        )
+        self._demands = dict(sorted(demands.items()))
+        self._holders = {False: devices, True: hosts}  # by `on_host`
         self._sections: dict[str, Section] = {}
         self._placements: dict[str, Placement] = {}
         for on_host in self._holders:
@@ -115,9 +113,8 @@ class Plan(Mapping[str, Placement]):
             everywhere = len(devices) == len(sizes) > 1
             where = "all" if everywhere else ", ".join(map(str, devices))
             rows, size = f"{demand.partition.rows:,}", _mebibytes(demand.size)
-            lines.append(
-                (name, rows, str(demand.width), size, sharding, "host: " * on_host + where)
-            )
+            where = f"host: {where}" if on_host else where
+            lines.append((name, rows, str(demand.width), size, sharding, where))
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         totals = [
             f"MiB by {kind}: {', '.join(map(_mebibytes, loads))}"

@@ -52,10 +52,6 @@ class Span(abc.ABC):
         """Returns a user's ids as int64 of the same shape, and raises if one is not valid."""
 
     @abc.abstractmethod
-    def stack_ids(self, ids: np.ndarray) -> tf.Tensor:
-        """Returns the stack ids of a vector of ids."""
-
-    @abc.abstractmethod
     def local_rows(self, ids: np.ndarray) -> Iterator[tuple[tf.Variable, np.ndarray, np.ndarray]]:
         """Yields each local variable with some of the ids, their rows, and a mask of those ids."""
 
@@ -146,6 +142,9 @@ class Span(abc.ABC):
         return RowLoader(saved, self)
 
     # What all kinds share.
+
+    def stack_ids(self, ids: np.ndarray) -> tf.Tensor:
+        return self.storage.stack_ids(tf.constant(ids, tf.int64), self.table_index)
 
     def set_rows(self, ids: np.ndarray, values: np.ndarray, places: np.ndarray) -> str | None:
         """Gives each distinct id the user's row at its place in `values`. May return a warning."""

@@ -143,9 +143,7 @@ class Stack:
         """
         storage, shape = self.storage, tf.TensorShape(self.storage.gradient_shape())
         pairs = zip(self.shards, gradients, strict=True)
-        parts = [
-            storage.as_slices(given, shard.index) for shard, given in pairs if given is not None
-        ]
+        parts = [storage.as_slices(g, shard.index) for shard, g in pairs if g is not None]
         parts = [part for part in parts if part.indices.shape != [0]]
         if len(parts) == 1 and Picked.behind(parts[0], shape[0]):
             return parts[0], []

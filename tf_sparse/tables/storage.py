@@ -3,7 +3,7 @@
 This file has what a step asks of a whole stack, and span.py what is asked of one table between
 steps. An id has three forms on its way to a row:
 
-    the user's id  --encode-->  stack id  --local_ids-->  local id  --read or resolve-->  row
+    user's id --flatten, stack_ids--> stack id --local_ids--> local id --read or resolve--> row
 
 Any process can find a stack id's shard, but only that shard's owner can find the row.
 """
@@ -80,9 +80,7 @@ class Storage(abc.ABC):
         self.row_shape, self.shape, self.dtype = tuple(row_shape), (layout.rows, *row_shape), dtype
         self.number = next(_numbers)  # by which turns.py knows it
         self.half_written_by: str | None = None  # see turns.py
-        self.on_write: list[
-            Callable[[], object]
-        ] = []  # each is called after any write but a step's
+        self.on_write: list[Callable[[], object]] = []  # called after any write but a step's
         self.optimizers = Trainers()
         # The stock optimizers that were built for it, whether or not they have trained it.
         self.stock_optimizers: weakref.WeakSet[object] = weakref.WeakSet()
@@ -110,22 +108,20 @@ class Storage(abc.ABC):
     # A lookup.
 
     @abc.abstractmethod
-    def encode(
-        self, table_index: int, options: "TableOptions", ids: tf.Tensor, name: str, mode: Mode
+    def flatten(
+        self, ids: tf.Tensor, size: int | tf.Tensor, options: "TableOptions", name: str, mode: Mode
     ) -> FlatIds:
-        """Turns a feature's ids, of any shape, into stack ids. No op in it may fail on bad ones."""
+        """Turns a feature's ids into an int64 vector, in stock ops that do not fail on bad ids.
 
-    @abc.abstractmethod
-    def served_ids(
-        self, ids: tf.Tensor, size: int | tf.Tensor, options: "TableOptions", name: str
-    ) -> FlatIds:
-        """Turns a feature's ids into a vector of those that a `Span` takes, in stock ops.
-
-        `size` is the table's, or one for each id if the features of several tables are joined.
+        `size` is the table's, or one for each id if an export has joined several tables' features.
         """
 
+    @abc.abstractmethod
+    def stack_ids(self, ids: tf.Tensor, table_index: int) -> tf.Tensor:
+        """Returns the stack ids of one table's flattened ids."""
+
     def packing(self, table_indices: Sequence[int]) -> dict[str, Any] | None:
-        """Returns the attributes with which TfSparsePackBags does as `encode` does, if it can."""
+        """Returns the attributes with which TfSparsePackBags flattens and stacks ids, if it can."""
         return None
 
     def unique(self, ids: tf.Tensor, mode: Mode) -> tuple[tf.Tensor, tf.Tensor]:
@@ -155,7 +151,7 @@ class Storage(abc.ABC):
 
     def training_flag(self, training: bool | tf.Tensor) -> bool | tf.Tensor:
         """Returns what `read` is told of a lookup's `training`: False, where it does not matter."""
-        return False
+        return training if Use.GRADIENT_WITHOUT_TRAINING in self.refusals else False
 
     def needs_marks(self, training: bool | tf.Tensor) -> bool:
         """Whether such a lookup may be differentiated though some ids have no row yet."""
@@ -180,12 +176,12 @@ class Storage(abc.ABC):
         """Sums the rows of equal local ids, or without a shard those of equal stack ids."""
         return merge(slices, self.gradient_shape(shard)[0], self.path, occurrences)
 
-    @abc.abstractmethod
     def demand(self, ids_by_shard: Mapping[int, tf.Tensor]) -> tf.Tensor | None:
         """Returns an int64 vector that says what an update asks of the local shards, if anything.
 
         It is summed over the processes, and given to `check_demand` and `resolve`.
         """
+        return None
 
     def check_demand(self, demand: tf.Tensor) -> list[Check]:
         """Returns what must hold of an update's demand before any of it is written."""

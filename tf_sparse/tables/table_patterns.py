@@ -18,11 +18,11 @@ def _table_names(storage: Storage) -> list[str]:
     return [section.name for section in storage.layout.sections if section.name]
 
 
-def excluded_from_decay(optimizer: keras.Optimizer, storage: Storage) -> list[bool]:
-    """Says for each table of the stack whether `exclude_from_weight_decay` names it."""
+def decaying_tables(optimizer: keras.Optimizer, storage: Storage) -> tuple[bool, ...]:
+    """Says for each table of the stack whether `exclude_from_weight_decay` leaves it in."""
     pattern = patterns.decay_exclusion(optimizer)
     names = (section.name for section in storage.layout.sections)
-    return [bool(pattern and name and pattern.search(name)) for name in names]
+    return tuple(not (pattern and name and pattern.search(name)) for name in names)
 
 
 def _remedy(storage: Storage, named: Sequence[str], for_whole_stack: str) -> str:

@@ -41,9 +41,7 @@ def between_steps(storages: Iterable[Storage]) -> Iterator[None]:
     A thread may enter it again. Steps of stock optimizers, and those under XLA, take no turn.
     """
     thread = threading.get_ident()
-    numbers = sorted(
-        {storage.number for storage in storages if _threads.get(storage.number) != thread}
-    )
+    numbers = sorted({s.number for s in storages if _threads.get(s.number) != thread})
     if not numbers:
         yield
         return

@@ -80,10 +80,8 @@ def updates_of(
             kept = ~stack.storage.layout.is_copied(arrived.ids) if touched else None
             positions = stack.split_by_shard(arrived.ids, kept)
         by_shard = list(map(arrived.take, positions[:-1]))
-    updates = []
-    for shard, target, part in zip(
-        stack.shards, table.parts[0].destinations, by_shard, strict=True
-    ):
+    updates, targets = [], table.parts[0].destinations
+    for shard, target, part in zip(stack.shards, targets, by_shard, strict=True):
         slices, counts = _slices_for(stack, shard, part, touched)
         updates.append(Update(target, slices, counts if table.is_counted else None, checked=True))
     return updates

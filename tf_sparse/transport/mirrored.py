@@ -39,13 +39,11 @@ class MirroredTransport(Transport):
         Replicated tables are summed in the same collective as the dense gradients.
         """
         others = [parts for parts in outgoing if not stack_of(parts[0].weight)]
-        tables = [
-            StackGradients(
-                stack, parts, parts[0].destinations[0].needs_occurrences(options.for_means)
-            )
-            for parts in outgoing
-            if (stack := stack_of(parts[0].weight))
-        ]
+        tables = []
+        for parts in outgoing:
+            if stack := stack_of(parts[0].weight):
+                is_counted = parts[0].destinations[0].needs_occurrences(options.for_means)
+                tables.append(StackGradients(stack, parts, is_counted))
         arrived = self._send_to_owners(tables) if tables else []
         copied = [table for table in tables if table.stack.storage.layout.copied_rows]
         shares = list(map(_share_of, others))

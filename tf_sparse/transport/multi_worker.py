@@ -58,14 +58,11 @@ class MultiWorkerTransport(MirroredTransport):
         columns = []  # for each stack its ids, its rows and perhaps their counts
         for table, part in zip(tables, merged, strict=True):
             counts = [part.counts[:, None]] if table.is_counted else []
-            columns.append(
-                [to_words(part.ids), table.stack.gradient_wire.encode(part.sums), *counts]
-            )
+            encoded = table.stack.gradient_wire.encode(part.sums)
+            columns.append([to_words(part.ids), encoded, *counts])
 
         def send(collectives: Collectives) -> list[Arrived]:
-            routes = self._agree(
-                collectives, ids, conditions, ("gradient", list(map(len, columns)))
-            )
+            routes = self._agree(collectives, ids, conditions, ("gradient", *map(len, columns)))
             pairs = list(zip(routes, columns, strict=True))
             grids = iter(swap(collectives, [route.grid(c) for route, sent in pairs for c in sent]))
             arrived = []

@@ -119,9 +119,8 @@ def check_same_layout(
         for parts in (of_ids, of_weights)
     )
     common = tf.minimum(tf.size(mine), tf.size(theirs))
-    same = tf.equal(tf.size(mine), tf.size(theirs)) & tf.reduce_all(
-        mine[:common] == theirs[:common]
-    )
+    same = tf.equal(tf.size(mine), tf.size(theirs))
+    same &= tf.reduce_all(mine[:common] == theirs[:common])
     return checks.Check(same, lambda: [f"{checks.prefix(name)}{_OTHER_SHAPE}."])
 
 
@@ -134,20 +133,12 @@ class FeatureInput(NamedTuple):
     span: Span
     ids: AnyTensor
     weights: AnyTensor | None  # of the same form
-    outer: list[tf.RaggedTensor]  # ragged levels around the bags, the outermost first
-    conditions: list[checks.Check]  # on those
+    outer: Sequence[tf.RaggedTensor] = ()  # ragged levels around the bags, the outermost first
+    conditions: Sequence[checks.Check] = ()  # on those
 
-    @classmethod
-    def of(
-        cls,
-        name: str,
-        table: TableOptions,
-        stack: Stack,
-        span: Span,
-        ids: AnyTensor,
-        weights: AnyTensor | None,
-    ) -> "FeatureInput":
+    def standardized(self) -> "FeatureInput":
         """Checks the input, and takes off all ragged levels but the innermost."""
+        name, table, _, _, ids, weights, *_ = self
         check_inputs(name, table, ids, weights)
         if ids.shape.rank is None and table.combiner is not None:
             raise ValueError(f"{checks.prefix(name)}the rank of the ids must be known.")
@@ -159,7 +150,7 @@ class FeatureInput(NamedTuple):
                 conditions.append(check_same_layout(name, layout_of(ids), layout_of(weights)))
                 check_inputs(name, table, ids.values, weights := weights.values)
             ids = ids.values
-        return cls(name, table, stack, span, ids, weights, outer, conditions)
+        return self._replace(ids=ids, weights=weights, outer=outer, conditions=conditions)
 
     @property
     def combiner(self) -> str | None:

@@ -17,9 +17,10 @@ _SMALLEST_FLOAT32 = 2.0**-126
 
 def stack_ids_of(feature: FeatureInput, mode: Mode) -> FlatIds:
     """Returns a feature's stack ids. Bad input fails no op here, but the result's conditions."""
-    ids, table_index = values_of(feature.ids), feature.span.table_index
-    flat = feature.stack.storage.encode(table_index, feature.table, ids, feature.name, mode)
-    return flat._replace(conditions=[*layout_conditions(feature), *flat.conditions])
+    storage, table = feature.stack.storage, feature.table
+    flat = storage.flatten(values_of(feature.ids), table.size, table, feature.name, mode)
+    ids = storage.stack_ids(flat.ids, feature.span.table_index)
+    return flat._replace(ids=ids, conditions=[*layout_conditions(feature), *flat.conditions])
 
 
 def joined(parts: Sequence[FlatIds]) -> tuple[tf.Tensor, list[checks.Check], tf.Tensor | None]:

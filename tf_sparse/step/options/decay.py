@@ -13,9 +13,8 @@ def split(target: Target, gradient: Gradient, mode: Mode) -> list[tuple[bool, Gr
     assert target.shard is not None
     size, ids, values = target.shard.shape[0], rows.ids_of(gradient), rows.values_of(gradient)
     ids = tf.range(size, dtype=tf.int64) if ids is None else tf.cast(ids, tf.int64)
-    decays = tf.gather(
-        target.decays, target.shard.storage.layout.section_of(target.shard.index, ids)
-    )
+    tables = target.shard.storage.layout.section_of(target.shard.index, ids)
+    decays = tf.gather(target.decays, tables)
 
     def part(wanted: tf.Tensor) -> tf.IndexedSlices:
         if mode.is_xla:  # where sizes are fixed, and an id past the end is dropped

@@ -57,9 +57,6 @@ class FixedSpan(Span):
             )
         return given.astype(np.int64)
 
-    def stack_ids(self, ids: np.ndarray) -> tf.Tensor:
-        return tf.constant(self.first + ids, tf.int64)
-
     def local_rows(self, ids: np.ndarray) -> Iterator[tuple[tf.Variable, np.ndarray, np.ndarray]]:
         with tf.device(HOST):
             shards, rows = map(np.asarray, self.storage.layout.locate(self.stack_ids(ids)))
@@ -133,9 +130,8 @@ class FixedSpan(Span):
         """
         for piece in pieces(*self.shape):
             if self.holds_any(piece):
-                self.write_rows(
-                    piece, part_of(source, range(start + piece.start, start + piece.stop))
-                )
+                in_source = range(start + piece.start, start + piece.stop)
+                self.write_rows(piece, part_of(source, in_source))
         self.storage.notify_written()
 
     def set_all_rows(self, values: np.ndarray) -> None:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_sparse.ops import checks, library
 from tf_sparse.ops.autodiff import handle_for_reading
 from tf_sparse.ops.host import on_host
-from tf_sparse.ops.mode import BackEnd, Mode
+from tf_sparse.ops.mode import Mode
 from tf_sparse.ops.rows import Gradient, compute_dtype
 from tf_sparse.tables.fixed.entries import RowEntries
 from tf_sparse.tables.fixed.initializer import TableInitializer
@@ -62,19 +62,29 @@ class FixedStorage(Storage):
     def entries(self, name: str) -> list[Entries]:
         return [RowEntries(name, self.spans())]
 
-    def encode(
-        self, table_index: int, options: TableOptions, ids: tf.Tensor, name: str, mode: Mode
+    def flatten(
+        self, ids: tf.Tensor, size: int | tf.Tensor, options: TableOptions, name: str, mode: Mode
     ) -> FlatIds:
-        flat, first = (
-            flatten(ids, options.size, options, name, mode),
-            self.layout.starts[table_index],
-        )
-        return flat._replace(ids=flat.ids + first) if first else flat
+        """Checks that ids are below `size`. cc/cpu/pack_bags.cc has the same rule, fused."""
+        exact, conditions = checks.check_exact(ids, name)
+        ids = tf.reshape(ids, [-1])
+        numbers, raises = tf.cast(ids, tf.int64), options.out_of_range == "error"
+        present, refused = checks.in_range(numbers, size), None
+        if mode.is_xla:
+            accepted = present if raises else tf.ones_like(present)
+            accepted &= True if exact is None else exact
+            present, refused, conditions = present & accepted, ~accepted, []
+        elif raises:
+            remedy = [*checks.outside(size), ' To read zeros, set out_of_range="zeros".']
+            shown = ids if exact is None else numbers
+            conditions.append(checks.check_ids(present, shown, name, remedy))
+            present = None
+        if options.drops_zero:
+            present = (numbers != 0) & (True if present is None else present)
+        return FlatIds(numbers, present, refused, conditions)
 
-    def served_ids(
-        self, ids: tf.Tensor, size: int | tf.Tensor, options: TableOptions, name: str
-    ) -> FlatIds:
-        return flatten(ids, size, options, name, Mode(BackEnd.EXPORT))
+    def stack_ids(self, ids: tf.Tensor, table_index: int) -> tf.Tensor:
+        return ids + first if (first := self.layout.starts[table_index]) else ids
 
     def packing(self, table_indices: Sequence[int]) -> dict[str, Any]:
         return {"first_rows": [self.layout.starts[index] for index in table_indices]}
@@ -118,37 +128,7 @@ class FixedStorage(Storage):
         is_dense = not isinstance(gradient, tf.IndexedSlices)
         return tf.IndexedSlices(gradient, tf.range(self.shape[0])) if is_dense else gradient
 
-    def demand(self, ids_by_shard: Mapping[int, tf.Tensor]) -> None:
-        return None
-
     def resolve(
         self, shard: int, rows: Counted, demand: tf.Tensor | None, ends: bool | tf.Tensor
     ) -> Counted:
         return rows
-
-
-def flatten(
-    ids: tf.Tensor, rows: int | tf.Tensor, options: TableOptions, name: str, mode: Mode
-) -> FlatIds:
-    """Returns ids as an int64 vector, with the checks that they are ids of a table of so many rows.
-
-    This is the rule for valid ids. TfSparsePackBags, in cc/cpu/pack_bags.cc, is its fused form.
-    """
-    exact, conditions = checks.check_exact(ids, name)
-    ids = tf.reshape(ids, [-1])
-    numbers, raises = tf.cast(ids, tf.int64), options.out_of_range == "error"
-    present, refused = checks.in_range(numbers, rows), None
-    if mode.is_xla:
-        accepted = (present if raises else tf.ones_like(present)) & (
-            True if exact is None else exact
-        )
-        present, refused, conditions = present & accepted, ~accepted, []
-    elif raises:
-        remedy = [*checks.outside(rows), ' To read zeros, set out_of_range="zeros".']
-        conditions.append(
-            checks.check_ids(present, ids if exact is None else numbers, name, remedy)
-        )
-        present = None
-    if options.drops_zero:
-        present = (numbers != 0) & (True if present is None else present)
-    return FlatIds(numbers, present, refused, conditions)

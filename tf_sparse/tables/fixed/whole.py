@@ -26,10 +26,7 @@ def read_in_turn(shard: S, read: Callable[[S], np.ndarray]) -> np.ndarray:
     earlier, values = _read_ahead.get() or (None, {})
     if call is not earlier or id(shard) not in values:
         weights = [] if layer is None else layer.weights
-        shards: list[Shard] = [
-            shard,
-            *(w for w in weights if isinstance(w, Shard) and w is not shard),
-        ]
+        shards = [shard, *(w for w in weights if isinstance(w, Shard) and w is not shard)]
         for each in shards:  # or a later refusal would leave the others' copies behind
             each.check_readable()
         storages = list(dict.fromkeys(each.storage for each in shards))

@@ -48,34 +48,29 @@ class KeyIndex:
     """
 
     def __init__(
-        self, variables: Mapping[int, tf.Variable], layout: Layout, rules: Sequence[KeyRules]
+        self, variables: Mapping[int, tf.Variable], layout: Layout, tables: Sequence[Any]
     ) -> None:
-        self.variables, self.rules, self._layout = variables, rules, layout
+        self.variables, self._layout = variables, layout
+        self.rules = rules = list(map(rules_of, tables))
         self.owners = [spread.owners(section.partition) for section in layout.sections]
         self._have_evicted: set[int] = set()
+        settings = [
+            [table.min_count, table.ttl or 0, int(table.eviction == "lfu"), table.distribution[0]]
+            for table in rules
+        ]
         parameters = [table.distribution[1:] for table in rules]
         for shard, variable in variables.items():
-            fields = [
-                [
-                    *(run.start, len(run.rows), table.min_count, table.ttl or 0),
-                    *(int(table.eviction == "lfu"), table.distribution[0]),
-                ]
-                for run, table in zip(layout.runs(shard), rules, strict=True)
-            ]
+            fields = [[r.start, len(r.rows), *settings[r.section]] for r in layout.runs(shard)]
             with tf.init_scope(), tf.device(variable.device):
                 library.kernels.tf_sparse_create_index(variable.handle, fields, parameters)
 
     def held_rows(self, shard: int) -> tf.Tensor:
         """Returns a shard's rows that have a key, in ascending order."""
-        handle, every = self.variables[shard].handle, tf.int64.max
-        return tf.concat(
-            [
-                run.start
-                + library.kernels.tf_sparse_list_keys(handle, 0, every, table, False)[:, PLACE]
-                for table, run in enumerate(self._layout.runs(shard))
-            ],
-            0,
-        )
+        handle, rows = self.variables[shard].handle, []
+        for table, run in enumerate(self._layout.runs(shard)):
+            records = library.kernels.tf_sparse_list_keys(handle, 0, tf.int64.max, table, False)
+            rows.append(run.start + records[:, PLACE])
+        return tf.concat(rows, 0)
 
     def attach(self, state: Mapping[int, tf.Variable], value: float) -> None:
         """Makes each key that takes a row from now on find `value` in that row of the state."""

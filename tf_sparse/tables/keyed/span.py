@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.ops import checks, library
+from tf_sparse.ops.mode import BackEnd, Mode
 from tf_sparse.tables import given_rows
 from tf_sparse.tables.encodings import Encoding
 from tf_sparse.tables.initial_values import agreed_seed
@@ -66,12 +67,10 @@ class KeyedSpan(Span):
     def checked_ids(self, ids: tf.Tensor) -> np.ndarray:
         options = self.storage.tables[self.table_index]
         options.check_id_dtype(ids.dtype, self.path)
-        keys, present, _, conditions = self.storage.encode_keys(ids, options, self.path)
+        flat = self.storage.flatten(ids, options.size, options, self.path, Mode(BackEnd.PORTABLE))
+        keys, present, _, conditions = flat
         checks.enforce(conditions)
         return np.reshape(keys if present is None else np.where(present, keys, 0), ids.shape)
-
-    def stack_ids(self, ids: np.ndarray) -> tf.Tensor:
-        return self.storage.stack_ids(tf.constant(ids, tf.int64), self.table_index)
 
     def shards_of(self, keys: np.ndarray) -> np.ndarray:
         first, count = [self.owners.start], [len(self.owners)]
@@ -171,10 +170,8 @@ class KeyedSpan(Span):
                     "saved. Save from the thread that trains, for example in a callback."
                 )
             keys = {RECORDS: records[:, :1] if self.storage.is_state else records}
-            yield (
-                piece,
-                keys | ({saved.key: self.rows_at(shard, records)} if piece.has_values else {}),
-            )
+            values = {saved.key: self.rows_at(shard, records)} if piece.has_values else {}
+            yield piece, keys | values
 
     def loader(self, saved: SavedArray) -> KeyLoader:
         return KeyLoader(saved, self)

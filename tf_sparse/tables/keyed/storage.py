@@ -24,7 +24,7 @@ from tf_sparse.ops.merge import Merged, merge
 from tf_sparse.ops.mode import Mode
 from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import Candidates, Gradient
-from tf_sparse.tables.keyed.index import KeyIndex, rules_of
+from tf_sparse.tables.keyed.index import KeyIndex
 from tf_sparse.tables.keyed.refusals import REFUSALS
 from tf_sparse.tables.keyed.span import KeyedSpan
 from tf_sparse.tables.shard import Shard
@@ -43,9 +43,7 @@ class KeyedStorage(Storage):
     def __init__(self, *args: Any, index: KeyIndex | None = None) -> None:
         super().__init__(*args)
         self.is_state = index is not None
-        self.index = index or KeyIndex(
-            self.variables, self.layout, list(map(rules_of, self.tables))
-        )
+        self.index = index or KeyIndex(self.variables, self.layout, self.tables)
         self.id_dtype = tf.int64 if len(self.tables) == 1 else tf.complex128
 
     def _allocate(self, shape: tuple[int, ...], trainable: bool) -> tf.Variable:
@@ -68,19 +66,9 @@ class KeyedStorage(Storage):
 
     # A lookup.
 
-    def encode(
-        self, table_index: int, options: TableOptions, ids: tf.Tensor, name: str, mode: Mode
+    def flatten(
+        self, ids: tf.Tensor, size: int | tf.Tensor, options: TableOptions, name: str, mode: Mode
     ) -> FlatIds:
-        flat = self.encode_keys(ids, options, name)
-        return flat._replace(ids=self.stack_ids(flat.ids, table_index))
-
-    def served_ids(
-        self, ids: tf.Tensor, size: int | tf.Tensor, options: TableOptions, name: str
-    ) -> FlatIds:
-        return self.encode_keys(ids, options, name)
-
-    @staticmethod
-    def encode_keys(ids: tf.Tensor, options: TableOptions, name: str) -> FlatIds:
         """Returns ids as a vector of int64 keys. Every value is a key, except padding.
 
         TfSparsePackBags hashes strings alike. Stored keys rest on the hash, so it never changes.
@@ -92,7 +80,6 @@ class KeyedStorage(Storage):
         return FlatIds(tf.cast(ids, tf.int64), present, None, conditions)
 
     def stack_ids(self, keys: tf.Tensor, table_index: int) -> tf.Tensor:
-        """Returns the stack ids of a vector of one table's keys."""
         if self.id_dtype == tf.int64:
             return keys
         numbers = tf.fill(tf.shape(keys), tf.constant(table_index, tf.int64))
@@ -119,9 +106,6 @@ class KeyedStorage(Storage):
         found = library.kernels.tf_sparse_read_keys(handle, ids, training, self.dtype, marks=marks)
         found.set_shape(ids.shape.concatenate([self.row_shape[0] + marks]))
         return found
-
-    def training_flag(self, training: bool | tf.Tensor) -> bool | tf.Tensor:
-        return training  # which decides whether a new key reads its initial row
 
     def needs_marks(self, training: bool | tf.Tensor) -> bool:
         if training is True:
@@ -155,10 +139,8 @@ class KeyedStorage(Storage):
         """Merges by each key's place among the distinct ones, which stay in order of occurrence."""
         distinct, places = library.kernels.tf_sparse_unique_keys(slices.indices)
         picked, bound = Picked.behind(slices, None), tf.int32.max
-        slices = (
-            picked.slices(places, [bound]) if picked else tf.IndexedSlices(slices.values, places)
-        )
-        return merge(slices, bound, self.path, occurrences)._replace(ids=distinct)
+        rows = picked.slices(places, [bound]) if picked else tf.IndexedSlices(slices.values, places)
+        return merge(rows, bound, self.path, occurrences)._replace(ids=distinct)
 
     def demand(self, ids_by_shard: Mapping[int, tf.Tensor]) -> tf.Tensor:
         """Returns for each table the keys beyond a shard's limit, and then a count of its keys."""
