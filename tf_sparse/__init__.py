@@ -18,7 +18,7 @@ from tf_sparse.serving.export import export
 from tf_sparse.tables import pickles as _pickles
 from tf_sparse.tables.fixed.table import Table
 from tf_sparse.tables.keyed.table import DynamicTable
-from tf_sparse.tables.shard_values import ShardValues
+from tf_sparse.tables.shard import ShardValues
 
 __all__ = [
     "DistEmbedding",

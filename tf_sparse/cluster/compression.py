@@ -1,7 +1,8 @@
-"""What an optimizer's `compression` may be. dense.py does the sending."""
+"""What an optimizer's `compression` may be, and what it keeps. dense.py does the sending."""
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Self
@@ -108,3 +109,21 @@ def get(compression: object) -> Compression | None:
 
 def keeps_residuals(compression: Compression | None) -> bool:
     return isinstance(compression, Sparsifier) and bool(compression.error_feedback)
+
+
+class Residual(keras.Variable):
+    """What each replica has not yet sent of a gradient. Reading sums, and assigning divides."""
+
+    def __init__(
+        self, shape: Sequence[int], dtype: tf.DType, name: str, part_count: int, process: int
+    ) -> None:
+        """`part_count` is over all processes, and `process` is this one's number."""
+        self.part_count = part_count
+        self._process = process
+        apart = {"aggregation": "sum", "synchronization": "on_read"} if part_count > 1 else {}
+        super().__init__("zeros", tuple(shape), dtype.name, trainable=False, name=name, **apart)
+
+    def parts(self) -> dict[int, tf.Variable]:
+        """Returns this process's parts, by the number of their replica."""
+        local = self.value.values if self.part_count > 1 else [self.value]
+        return dict(enumerate(local, self._process * len(local)))

@@ -18,8 +18,8 @@ from tf_sparse.step import gradient, lookup
 from tf_sparse.step.inputs.features import AnyTensor, FeatureInput
 from tf_sparse.step.penalty import Penalties
 from tf_sparse.tables import keras_store
+from tf_sparse.tables.storage import Use
 from tf_sparse.tables.table import TableOptions
-from tf_sparse.tables.uses import Use
 
 _IF_SHARED = (
     " If nested models share this layer, the file is whole, but Keras cannot rebuild the model "

@@ -18,7 +18,7 @@ from tf_sparse.step.inputs.features import as_ids
 from tf_sparse.tables import turns
 from tf_sparse.tables.pieces import pieces
 from tf_sparse.tables.span import Span
-from tf_sparse.tables.uses import Use
+from tf_sparse.tables.storage import Use
 
 
 def get_table(tables: TableSet, table: str) -> np.ndarray:

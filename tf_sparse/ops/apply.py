@@ -11,7 +11,7 @@ from tf_sparse.ops.host import on_host
 from tf_sparse.ops.merge import merge_portably
 from tf_sparse.ops.mode import BackEnd, Mode
 from tf_sparse.ops.picked import Picked
-from tf_sparse.ops.rounding import round_stochastically
+from tf_sparse.ops.rows import round_stochastically
 
 
 class Rule(Protocol):

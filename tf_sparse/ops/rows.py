@@ -1,4 +1,4 @@
-"""Reads and writes some rows of a variable, or with `ids=None` all of it.
+"""Reads, rounds and writes some rows of a variable, or with `ids=None` all of it.
 
 Under XLA a write to a row past the end is dropped, which is how fixed-size id lists are padded.
 """
@@ -22,9 +22,18 @@ _ROUND_TRIP = (
 )
 
 
+# The bits after the point, and the spacing of subnormals. Those of bfloat16 are flushed.
+_FORMATS = {tf.float16: (10, 2.0**-24), tf.bfloat16: (7, 2.0**-126)}
+_EXPONENT_MASK = 0x7F800000
+
+
 def compute_dtype(dtype: tf.DType | str) -> tf.DType:
     """Returns the dtype of a variable's arithmetic and state. Half precision would underflow."""
     return tf.float64 if tf.as_dtype(dtype) == tf.float64 else tf.float32
+
+
+def is_half(dtype: tf.DType) -> bool:
+    return dtype in _FORMATS
 
 
 def ids_of(gradient: Gradient) -> tf.Tensor | None:
@@ -96,3 +105,15 @@ def no_slices(variable: tf.Variable) -> tf.IndexedSlices:
     """Returns the gradient that touches no row."""
     values = tf.zeros([0, *variable.shape[1:]], variable.dtype)
     return tf.IndexedSlices(values, tf.zeros([0], tf.int64))
+
+
+def round_stochastically(values: tf.Tensor, dtype: tf.DType, key: tf.Tensor) -> tf.Tensor:
+    """Rounds each float32 to one of its two neighbours in `dtype`, with no bias on average."""
+    bits, least = _FORMATS[dtype]
+    octave = tf.bitcast(tf.bitcast(values, tf.int32) & _EXPONENT_MASK, tf.float32)
+    spacing = tf.maximum(octave * 2.0**-bits, least)
+    steps = values / spacing
+    # XLA keeps only the low half of each seed.
+    noise = tf.random.stateless_uniform(tf.shape(values), [key[0] + key[2] * 65537, key[1]])
+    rounded = (tf.floor(steps) + tf.cast(noise < steps - tf.floor(steps), tf.float32)) * spacing
+    return tf.cast(tf.where(tf.math.is_finite(values), rounded, values), dtype)

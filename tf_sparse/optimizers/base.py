@@ -21,8 +21,8 @@ from tf_sparse.step.options.averaging import check_swappable
 from tf_sparse.step.plan import UpdatePlan, WeightGradient
 from tf_sparse.tables import trainers, turns
 from tf_sparse.tables.shard import Shard, Weight, name_of, shards_of, stack_of
+from tf_sparse.tables.storage import Use
 from tf_sparse.tables.table import acts_on_each_row
-from tf_sparse.tables.uses import Use
 from tf_sparse.transport.servers import USE_THE_TRAINER
 
 _DENSE_GRADIENT = (

@@ -9,7 +9,7 @@ from typing import Protocol
 import keras
 import tensorflow as tf
 
-from tf_sparse.cluster.residual import Residual
+from tf_sparse.cluster.compression import Residual
 from tf_sparse.ops.host import placed
 from tf_sparse.optimizers.row_state import StackState
 from tf_sparse.step.plan import Target

@@ -1,4 +1,4 @@
-"""Keeps an optimizer's state in step with rows that a user changes between steps."""
+"""An optimizer's state for a stack, and how it follows rows that a user changes between steps."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,12 +8,26 @@ import tensorflow as tf
 
 from tf_sparse.ops import rows as row_ops
 from tf_sparse.ops.host import placed
-from tf_sparse.optimizers.slot import Slot
 from tf_sparse.step.options.averaging import MovingAverage
 from tf_sparse.tables import given_rows
 from tf_sparse.tables.pieces import as_ids, pieces
 from tf_sparse.tables.span import Rows, Span
 from tf_sparse.tables.storage import Storage
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One array of a rule's state. It has the weight's shape, or `by_row` a value for each row."""
+
+    name: str
+    initial_value: float = 0.0
+    by_row: bool = False
+    counts: bool = False  # whether it holds int64, and not floats
+    given_value: float | None = None  # what it gets for a row that is given, if that matters
+
+    @classmethod
+    def of_counts(cls, name: str) -> "Slot":
+        return cls(name, by_row=True, counts=True)
 
 
 @dataclass(eq=False)

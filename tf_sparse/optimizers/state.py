@@ -9,9 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.cluster.allocator import keep_freed_memory
-from tf_sparse.cluster.compression import Compression, keeps_residuals
+from tf_sparse.cluster.compression import Compression, Residual, keeps_residuals
 from tf_sparse.cluster.devices import create_plainly
-from tf_sparse.cluster.residual import Residual
 from tf_sparse.compat.keras.hooks import OptimizerHooks
 from tf_sparse.compat.keras.stores import saved_name
 from tf_sparse.compat.tf.variables import outside_tracing
@@ -19,7 +18,7 @@ from tf_sparse.ops import library
 from tf_sparse.ops.host import placed
 from tf_sparse.ops.rows import Candidates, compute_dtype
 from tf_sparse.optimizers.records import State
-from tf_sparse.optimizers.slot import Slot
+from tf_sparse.optimizers.row_state import Slot
 from tf_sparse.step.options.accumulation import Accumulator
 from tf_sparse.step.options.averaging import CurrentAverages, MovingAverage
 from tf_sparse.step.plan import Target

@@ -10,21 +10,62 @@ kept or applied while the lock is held, which costs a round trip between the ser
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import tensorflow as tf
 
+from tf_sparse import arguments
 from tf_sparse.cluster.devices import create_plainly
 from tf_sparse.ops import library, rows
 from tf_sparse.optimizers.base import SparseOptimizer, plan_of
 from tf_sparse.optimizers.rules.ftrl import SparseFtrl
 from tf_sparse.optimizers.state import state_of
-from tf_sparse.parameter_server.push_rules import PushRules
 from tf_sparse.parameter_server.waiting import Slices, Sum
 from tf_sparse.step import update
 from tf_sparse.step.clock import Clock
 from tf_sparse.step.plan import Target, UpdatePlan, WeightGradient
 from tf_sparse.transport.messages import Outgoing
+
+
+@dataclass(frozen=True)
+class PushRules:
+    """When a push is accepted, and when it waits: the arguments of `ParameterServerTrainer`."""
+
+    grads_to_wait: int
+    max_staleness: int | None
+    staleness_modulation: bool
+    sparse_reduction: str
+
+    def __post_init__(self) -> None:
+        arguments.positive_integer("grads_to_wait", self.grads_to_wait)
+        arguments.one_of("sparse_reduction", self.sparse_reduction, ("mean", "sum"))
+        limit = self.max_staleness
+        if limit is not None and not (arguments.is_integer(limit) and limit >= 0):
+            raise ValueError(
+                "`max_staleness` must be None or an integer from 0 up. "
+                f"Received: max_staleness={limit!r}"
+            )
+        if self.staleness_modulation and self.synchronous:
+            raise ValueError(
+                "`staleness_modulation` needs grads_to_wait=1: pushes that are applied together "
+                "share one learning rate."
+            )
+
+    @property
+    def synchronous(self) -> bool:
+        """Whether pushes wait to be applied together."""
+        return self.grads_to_wait > 1
+
+    @property
+    def limit(self) -> int | None:
+        """The most staleness that is accepted."""
+        return 0 if self.max_staleness is None and self.synchronous else self.max_staleness
+
+    @property
+    def in_rounds(self) -> bool:
+        """Whether any push beyond those that an update still waits for would be rejected."""
+        return self.synchronous and self.limit == 0
 
 
 def version_of(optimizer: SparseOptimizer) -> tf.Tensor:

@@ -16,8 +16,7 @@ from tf_sparse.optimizers.state import build_once, state_of
 from tf_sparse.parameter_server.coordination import naming_lost_servers, take_turns_at
 from tf_sparse.parameter_server.datasets import make_share
 from tf_sparse.parameter_server.evaluation import Evaluation, Events
-from tf_sparse.parameter_server.push_rules import PushRules
-from tf_sparse.parameter_server.pushes import Pushes, version_of
+from tf_sparse.parameter_server.pushes import Pushes, PushRules, version_of
 from tf_sparse.parameter_server.tally import Tally
 from tf_sparse.parameter_server.training import Training
 from tf_sparse.step import update

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import keras
 
+from tf_sparse.cluster.compression import Residual
 from tf_sparse.cluster.processes import Processes
-from tf_sparse.cluster.residual import Residual
 from tf_sparse.compat.keras.models import all_layers, child_layers
 from tf_sparse.layers.base import TableLayer, tables_of
 from tf_sparse.saving import optimizers, slots

@@ -15,10 +15,9 @@ from tf_sparse.saving import contents, encoders, files, history, locks, optimize
 from tf_sparse.saving.dependents import weights_fed_by
 from tf_sparse.saving.filling import Filling, given_in
 from tf_sparse.saving.manifest import Manifest
-from tf_sparse.saving.matching import Matching
+from tf_sparse.saving.matching import LoadReport, Matching
 from tf_sparse.saving.names import named_by_path
 from tf_sparse.saving.reader import Reader
-from tf_sparse.saving.report import LoadReport
 from tf_sparse.tables import trainers
 from tf_sparse.tables.shard import Shard
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.cluster.residual import Residual
+from tf_sparse.cluster.compression import Residual
 from tf_sparse.saving import files, slots
 from tf_sparse.saving.contents import Holder
 from tf_sparse.saving.manifest import FILE_NAME, Array, Manifest

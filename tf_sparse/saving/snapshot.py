@@ -7,8 +7,8 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
+from tf_sparse.cluster.compression import Residual
 from tf_sparse.cluster.processes import Processes
-from tf_sparse.cluster.residual import Residual
 from tf_sparse.saving import contents, nans, optimizers
 from tf_sparse.saving.manifest import Array
 from tf_sparse.tables.saved import COMMON_BUNDLE, Tensors

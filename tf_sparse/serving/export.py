@@ -11,9 +11,8 @@ from tf_sparse.saving.contents import check_built, storages_of, transport_of
 from tf_sparse.serving import draft, shipping, update
 from tf_sparse.serving.archive import Archive
 from tf_sparse.serving.endpoints import model_endpoint, user_endpoints
-from tf_sparse.serving.report import ExportReport
 from tf_sparse.serving.sources import NOTHING_WRITTEN, begin_reading, sources_of
-from tf_sparse.serving.tables import ServedTables, TableDtype
+from tf_sparse.serving.tables import ExportReport, ServedTables, TableDtype
 
 
 def export(

@@ -1,15 +1,14 @@
-"""The tables of one export: which it looks up, and in what form it stores each."""
+"""The tables of one export: which it looks up, the form of each, and the report of those."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
 from tf_sparse import arguments
 from tf_sparse.layers.table_set import TableSet
 from tf_sparse.serving import lookup
-from tf_sparse.serving.report import TableReport
 from tf_sparse.serving.sources import Source
 from tf_sparse.step.inputs.features import FeatureInput
 from tf_sparse.tables import encodings
@@ -19,6 +18,44 @@ from tf_sparse.tables.span import Span
 TableDtype: TypeAlias = arguments.DTypeLike | Mapping[str, arguments.DTypeLike]
 
 _DTYPES = ("float32", "float16", "bfloat16", "int8", "int4")
+
+
+class TableReport(NamedTuple):
+    """One table as the export holds it."""
+
+    name: str
+    dtype: str
+    rows: int
+    bytes: int
+    largest_error: float
+
+
+class ExportReport:
+    """The size and the error of each exported table. Printing it gives a line for each.
+
+    Attributes:
+        tables: For each table's name, its `dtype`, `rows`, `bytes` and `largest_error` in the
+            export. A collection's table is called "layer/table".
+    """
+
+    def __init__(self, tables: Sequence[TableReport]) -> None:
+        self.tables: dict[str, TableReport] = {}
+        for table in tables:
+            name = table.name
+            while name in self.tables:  # layers of nested models may have the same name
+                name += "'"
+            self.tables[name] = table
+
+    def __repr__(self) -> str:
+        lines = [("table", "dtype", "rows", "bytes", "largest error")]
+        lines += [
+            (name, dtype, f"{rows:,}", f"{size:,}", f"{error:.3g}")
+            for name, (_, dtype, rows, size, error) in self.tables.items()
+        ]
+        width = max(len(line[0]) for line in lines)
+        return "\n".join(
+            f"{a:{width}}  {b:8}  {c:>13}  {d:>15}  {e:>13}" for a, b, c, d, e in lines
+        )
 
 
 class ServedTables:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_sparse.ops import host
-from tf_sparse.ops.rounding import is_half
+from tf_sparse.ops.rows import is_half
 from tf_sparse.step.plan import Target, UpdatePlan
 
 

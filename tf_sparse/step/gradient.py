@@ -19,7 +19,7 @@ from tf_sparse.ops.picked import Picked, dense_shape
 from tf_sparse.ops.rows import Gradient
 from tf_sparse.step.records import Lookup
 from tf_sparse.tables.stack import Stack, Uncounted
-from tf_sparse.tables.uses import Use
+from tf_sparse.tables.storage import Use
 
 
 def attach(

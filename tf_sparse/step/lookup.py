@@ -29,8 +29,7 @@ from tf_sparse.step.inputs import kernel_bags, portable_bags
 from tf_sparse.step.inputs.features import FeatureInput
 from tf_sparse.step.records import Bags, Lookup
 from tf_sparse.tables.stack import Stack
-from tf_sparse.tables.storage import FlatIds
-from tf_sparse.tables.uses import Use
+from tf_sparse.tables.storage import FlatIds, Use
 from tf_sparse.transport.base import Transport
 from tf_sparse.transport.messages import Request
 

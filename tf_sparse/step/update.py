@@ -28,9 +28,8 @@ from tf_sparse.step.plan import Target, UpdatePlan, WeightGradient
 from tf_sparse.tables import turns
 from tf_sparse.tables.shard import stack_of
 from tf_sparse.tables.stack import Stack
-from tf_sparse.tables.storage import Counted, Storage
+from tf_sparse.tables.storage import Counted, Storage, Use
 from tf_sparse.tables.table import acts_on_each_row
-from tf_sparse.tables.uses import Use
 from tf_sparse.transport.messages import Delivery, Outgoing, SendOptions, Update
 
 Updates: TypeAlias = Sequence[Update[Target]]

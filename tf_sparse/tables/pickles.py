@@ -12,7 +12,7 @@ from tf_sparse.arguments import taken_by
 from tf_sparse.cluster.compression import Float16, Threshold, TopK
 from tf_sparse.tables.fixed.table import Table
 from tf_sparse.tables.keyed.table import DynamicTable
-from tf_sparse.tables.shard_values import ShardValues
+from tf_sparse.tables.shard import ShardValues
 
 _COMPRESSIONS: dict[str, object] = {kind.__name__: kind for kind in (Float16, Threshold, TopK)}
 

@@ -1,8 +1,8 @@
-"""The Keras variable that stands for one shard of a storage."""
+"""The Keras variable that stands for one shard of a storage, and the array that it reads as."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 import keras
 import numpy as np
@@ -14,9 +14,7 @@ from tf_sparse.compat.tf.variables import OpaqueVariable
 from tf_sparse.ops import library, rows
 from tf_sparse.ops.host import placed
 from tf_sparse.tables import stock_training, turns
-from tf_sparse.tables.shard_values import HeldIds
-from tf_sparse.tables.storage import Storage
-from tf_sparse.tables.uses import Use
+from tf_sparse.tables.storage import Storage, Use
 
 if TYPE_CHECKING:
     from tf_sparse.tables.stack import Stack
@@ -26,6 +24,30 @@ Weight: TypeAlias = keras.Variable | tf.Variable
 # The shape of what a file holds for a shard whose rows are elsewhere. No weight has this shape, so
 # one that is matched with it by mistake raises.
 PLACEHOLDER_SHAPE = (0,) * 7
+
+
+# The ids that a shard holds: a range, or for a collection one for each table's name.
+HeldIds: TypeAlias = range | dict[str | None, range]
+
+
+class ShardValues(np.ndarray):
+    """A NumPy array of one shard's rows, which remembers the ids that they belong to.
+
+    `set_weights` compares those with its own shard's, because other rows may have the same shape.
+    """
+
+    held: HeldIds | None
+
+    def __new__(cls, values: np.ndarray, held: HeldIds | None) -> Self:
+        labelled = values.view(cls)
+        labelled.held = held
+        return labelled
+
+    def __array_finalize__(self, original: Any) -> None:
+        self.held = getattr(original, "held", None)
+
+    def __reduce__(self) -> Any:
+        return ShardValues, (np.asarray(self), self.held)
 
 
 class Shard(VariableHooks):

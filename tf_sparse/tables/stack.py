@@ -11,8 +11,7 @@ from tf_sparse.ops import checks
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.mode import Mode
 from tf_sparse.ops.picked import Picked
-from tf_sparse.ops.rounding import is_half
-from tf_sparse.ops.rows import Gradient, compute_dtype
+from tf_sparse.ops.rows import Gradient, compute_dtype, is_half
 from tf_sparse.tables.shard import Shard, create_shards
 from tf_sparse.tables.storage import Storage
 

@@ -3,10 +3,9 @@
 import warnings
 
 from tf_sparse.compat import call_stack
-from tf_sparse.ops.rounding import is_half
+from tf_sparse.ops.rows import is_half
 from tf_sparse.tables import table_patterns, trainers
-from tf_sparse.tables.storage import Storage
-from tf_sparse.tables.uses import Use
+from tf_sparse.tables.storage import Storage, Use
 
 
 def admit_caller(storage: Storage, path: str, scales_rate: bool, is_on_host: bool) -> None:

@@ -9,6 +9,7 @@ Any process can find a stack id's shard, but only that shard's owner can find th
 """
 
 import abc
+import enum
 import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +24,6 @@ from tf_sparse.ops.mode import Mode
 from tf_sparse.ops.rows import Candidates, Gradient
 from tf_sparse.tables.layout import Layout
 from tf_sparse.tables.trainers import Trainers
-from tf_sparse.tables.uses import Use
 
 if TYPE_CHECKING:
     from tf_sparse.tables.keras_store import Entries
@@ -34,6 +34,25 @@ if TYPE_CHECKING:
 # A gradient, and if it has been merged how many occurrences each of its rows sums.
 Counted: TypeAlias = tuple[Gradient, tf.Tensor | None]
 _numbers = itertools.count()
+
+
+class Use(enum.Enum):
+    """A use of a table that some kinds refuse. The value names it in a message."""
+
+    XLA = "XLA"
+    VECTORIZED_MAP = "tf.vectorized_map"
+    RECOMPUTATION = "`keras.remat` or `tf.recompute_grad`"
+    STATELESS_CALL = "`stateless_call`"
+    GRADIENT_WITHOUT_TRAINING = "a gradient of a lookup that was traced outside any tape"
+    SAVED_FUNCTION = "a function in a stock SavedModel"
+    SAVED_MODEL = "a stock SavedModel"
+    TF_CHECKPOINT = "a tf.train.Checkpoint"
+    VARIABLES = "reading or writing its variable"
+    WHOLE_TABLE = "`get_table` or `set_table`"
+    LISTING = "`keys` or `stats`"
+    STOCK_OPTIMIZER = "a stock optimizer"
+    STOCK_LOSS_SCALING = "keras.optimizers.LossScaleOptimizer"
+    SWAPPED_AVERAGES = "SwapEMAWeights"
 
 
 class FlatIds(NamedTuple):

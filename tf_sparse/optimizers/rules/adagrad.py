@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_sparse import arguments
 from tf_sparse.cluster.compression import Compression
 from tf_sparse.optimizers.base import LearningRate, SparseOptimizer
-from tf_sparse.optimizers.slot import Slot
+from tf_sparse.optimizers.row_state import Slot
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tf_sparse.cluster.compression import Compression
 from tf_sparse.compat.keras.stores import saved_name
 from tf_sparse.ops.rows import along_rows
 from tf_sparse.optimizers.base import LearningRate, SparseOptimizer
-from tf_sparse.optimizers.slot import Slot
+from tf_sparse.optimizers.row_state import Slot
 from tf_sparse.tables.keras_store import Store
 
 

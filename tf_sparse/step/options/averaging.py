@@ -15,10 +15,10 @@ from tf_sparse.ops import rows
 from tf_sparse.ops.apply import write_rounded
 from tf_sparse.ops.host import placed
 from tf_sparse.ops.mode import Mode
-from tf_sparse.ops.rounding import is_half
+from tf_sparse.ops.rows import is_half
 from tf_sparse.tables.pieces import pieces
 from tf_sparse.tables.shard import Shard, Weight, name_of
-from tf_sparse.tables.uses import Use
+from tf_sparse.tables.storage import Use
 
 _SWAPS_ON_THE_GPU = (
     "SwapEMAWeights takes all of '{}' to the GPU, though the table is on the host. If it does not "

@@ -11,13 +11,11 @@ from tf_sparse.compat.keras.hooks import VariableHooks
 from tf_sparse.compat.tf import graphs, tapes
 from tf_sparse.ops.autodiff import attach_gradient
 from tf_sparse.ops.host import on_host, placed
-from tf_sparse.ops.rounding import is_half
-from tf_sparse.ops.rows import Gradient
+from tf_sparse.ops.rows import Gradient, is_half
 from tf_sparse.tables import given_rows, turns
 from tf_sparse.tables.fixed import tf_checkpoint, whole
 from tf_sparse.tables.pieces import part_of, pieces
-from tf_sparse.tables.shard import Shard
-from tf_sparse.tables.shard_values import ShardValues
+from tf_sparse.tables.shard import Shard, ShardValues
 
 
 class FixedShard(Shard):

@@ -17,9 +17,8 @@ from tf_sparse.tables.fixed.span import FixedSpan
 from tf_sparse.tables.keras_store import Entries
 from tf_sparse.tables.pieces import as_tensor
 from tf_sparse.tables.shard import Shard
-from tf_sparse.tables.storage import Counted, FlatIds, Storage
+from tf_sparse.tables.storage import Counted, FlatIds, Storage, Use
 from tf_sparse.tables.table import TableOptions
-from tf_sparse.tables.uses import Use
 
 
 class FixedStorage(Storage):

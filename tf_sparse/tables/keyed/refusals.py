@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tf_sparse.tables.uses import Use
+from tf_sparse.tables.storage import Use
 
 _CHECKPOINTS = "tf_sparse.save_checkpoint and load_checkpoint"
 

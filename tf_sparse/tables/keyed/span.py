@@ -16,7 +16,7 @@ from tf_sparse.tables.initial_values import agreed_seed
 from tf_sparse.tables.keyed import spread
 from tf_sparse.tables.keyed.entries import KeyEntries
 from tf_sparse.tables.keyed.index import KEY, PLACE, RECORD_FIELDS
-from tf_sparse.tables.keyed.loader import KeyLoader
+from tf_sparse.tables.keyed.restoration import KeyLoader
 from tf_sparse.tables.keyed.served import ChangingKeyedArray, KeyedArray
 from tf_sparse.tables.pieces import piece_length, pieces, read_variable_rows
 from tf_sparse.tables.saved import RECORDS, Piece, SavedArray, Statistics, Tensors
