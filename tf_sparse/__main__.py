@@ -10,11 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.ops import _core, library
-from tf_sparse.ops.apply import Rule, Step, apply_kernel, apply_portably
+from tf_sparse.ops.apply import Rule, SgdRule, Step, apply_kernel, apply_portably
 from tf_sparse.ops.rows import Gradient, ids_of, values_of
 from tf_sparse.optimizers.rules.adagrad import AdagradRule
 from tf_sparse.optimizers.rules.adam import AdamRule
-from tf_sparse.optimizers.rules.sgd import SgdRule
 
 TOLERANCE = 1e-5
 CUDA_OP = "CUDA op"

@@ -33,6 +33,17 @@ def positive_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def real_array(subject: str, array: Any, shape: tuple[int, ...], note: str = "") -> np.ndarray:
+    """Returns the array if it holds real numbers and has this shape. `subject` begins the error."""
+    values = np.asarray(array)
+    if values.shape != shape or values.dtype.kind in "OSUcMm":
+        raise ValueError(
+            f"{subject} needs real numbers of shape {shape}{note}. "
+            f"Received: {values.dtype} of shape {values.shape}"
+        )
+    return values
+
+
 def is_real(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from tf_sparse.arguments import DTypeLike
+from tf_sparse.arguments import DTypeLike, real_array
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers import served
@@ -84,7 +84,7 @@ class TableLayer(StockOptions):
     def _set_table(self, table: str, array: ArrayLike, subject: str) -> None:
         """Overwrites a table, or builds the layer with it. `subject` begins a message."""
         options = self._whole_table(table)
-        values = options.checked_values(array, subject)
+        values = real_array(subject, array, (options.size, options.output_dim))
         if self._tables.stacks:
             rows_of.set_table(self._tables, table, values)
         else:

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
+from tf_sparse.arguments import real_array
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.layers.table_set import TableSet
 from tf_sparse.optimizers import stock_state
@@ -62,7 +63,10 @@ def set_rows(tables: TableSet, table: str, ids: ArrayLike, rows: ArrayLike) -> N
     with tables.transport.between_steps([span.storage]):
         with processes.together():
             given = _checked_ids(tables, table, ids)
-            values = _checked_rows(span, given.shape, rows)
+            shape = (*given.shape, *span.shape[1:])
+            values = real_array(f"'{span.path}'", rows, shape, ", a row for each id")
+            values = values.reshape(-1, *span.shape[1:])
+            span.check_range(values)
         dtype = span.storage.dtype.as_numpy_dtype
         cast = (values[piece.start : piece.stop].astype(dtype) for piece in pieces(*values.shape))
         _check_same_everywhere(processes, span.path, given, cast)
@@ -118,19 +122,6 @@ def _empty_rows(span: Span, count: int) -> np.ndarray:
     """Allocates rows for a user. NumPy's files and Arrow know no bfloat16, so it is widened."""
     dtype = tf.float32 if span.storage.dtype == tf.bfloat16 else span.storage.dtype
     return np.empty((count, *span.shape[1:]), dtype.as_numpy_dtype)
-
-
-def _checked_rows(span: Span, id_shape: tuple[int, ...], rows: ArrayLike) -> np.ndarray:
-    """Returns a matrix with a row for each id, in the dtype that it came in."""
-    values, expected = np.asarray(rows), (*id_shape, *span.shape[1:])
-    if values.shape != expected or values.dtype.kind in "OSUcMm":
-        raise ValueError(
-            f"'{span.path}' needs real numbers of shape {expected}, a row for each id. "
-            f"Received: {values.dtype} of shape {values.shape}"
-        )
-    values = values.reshape(-1, *span.shape[1:])
-    span.check_range(values)
-    return values
 
 
 def _checked_ids(tables: TableSet, table: str, ids: object) -> np.ndarray:

@@ -56,16 +56,29 @@ def apply(
     return in_form(step, variable, states, gradient)
 
 
-class _Descent:
-    """Plain gradient descent, as a `Rule`."""
+@dataclass(frozen=True)
+class SgdRule:
+    """Gradient descent as a `Rule`, for `SparseSGD` and for `write_rounded`."""
 
-    name = "sgd"
-    hyperparameters = ()
+    momentum: float = 0.0
+    nesterov: bool = False
+
+    @property
+    def name(self) -> str:
+        return "sgd" if not self.momentum else "nesterov" if self.nesterov else "momentum"
+
+    @property
+    def hyperparameters(self) -> list[float]:
+        return [self.momentum] if self.momentum else []
 
     def update(
         self, g: tf.Tensor, w: tf.Tensor, state: list[tf.Tensor], learning_rate: tf.Tensor
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        return w - g * tf.cast(learning_rate, g.dtype), []
+        descent = g * tf.cast(learning_rate, g.dtype)
+        if not self.momentum:
+            return w - descent, []
+        velocity = state[0] * self.momentum - descent
+        return w + (velocity * self.momentum - descent if self.nesterov else velocity), [velocity]
 
 
 def write_rounded(
@@ -80,7 +93,7 @@ def write_rounded(
     difference = tf.cast(rows.read(variable, ids), tf.float32) - tf.cast(values, tf.float32)
     gradient = difference if ids is None else tf.IndexedSlices(difference, ids)
     mode = Mode.of_update().at(variable)
-    step = Step(_Descent(), 1.0, mode=mode, rounding=rounding, checked=True)
+    step = Step(SgdRule(), 1.0, mode=mode, rounding=rounding, checked=True)
     return apply(step, variable, [], gradient)
 
 

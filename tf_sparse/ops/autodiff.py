@@ -16,7 +16,7 @@ import tensorflow as tf
 from tf_sparse.compat.tf import graphs, resources, tapes
 from tf_sparse.ops.mode import Mode
 from tf_sparse.ops.picked import dense_shape
-from tf_sparse.ops.rows import Gradient, compute_dtype
+from tf_sparse.ops.rows import Gradient, compute_dtype, concatenated
 
 # From the gradients of the outputs to those of the sources. Of several outputs, one that the loss
 # does not depend on has None.
@@ -212,15 +212,9 @@ class _Mailbox:
         if not handles:
             return [None]  # the loss does not depend on this lookup
         with tf.control_dependencies(receipts):
-            values, ids = (
-                tf.raw_ops.TensorListConcatV2(
-                    input_handle=tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.variant),
-                    element_shape=shape,
-                    leading_dims=tf.zeros([0], tf.int64),
-                    element_dtype=dtype,
-                ).tensor
-                for handle, (dtype, shape) in zip(handles, self._fields, strict=True)
-            )
+            lists = (tf.raw_ops.ReadVariableOp(resource=h, dtype=tf.variant) for h in handles)
+            pairs = zip(lists, self._fields, strict=True)
+            values, ids = (concatenated(held, *field) for held, field in pairs)
         # The tape may itself be in a loop, whose next iteration uses the same lists.
         with tf.control_dependencies([values, ids]):
             emptied = self._empty(handles)

@@ -4,7 +4,7 @@ Under XLA a write to a row past the end is dropped, which is how fixed-size id l
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import tensorflow as tf
@@ -99,6 +99,13 @@ def along_rows(per_row: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     """Reshapes one value for each row so that it broadcasts over the rows of `like`."""
     ones = tf.ones([tf.rank(like) - tf.rank(per_row)], tf.int32)
     return tf.reshape(per_row, tf.concat([tf.shape(per_row), ones], 0))
+
+
+def concatenated(listed: tf.Tensor, dtype: tf.DType, shape: Sequence[int | None]) -> tf.Tensor:
+    """Returns the elements of a TensorList one under another. `shape` is theirs, led by -1."""
+    return tf.raw_ops.TensorListConcatV2(
+        input_handle=listed, element_shape=shape, leading_dims=[], element_dtype=dtype
+    ).tensor
 
 
 def no_slices(variable: tf.Variable) -> tf.IndexedSlices:

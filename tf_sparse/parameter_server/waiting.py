@@ -47,12 +47,7 @@ class Slices:
     def take(self, last: Update[Target] | None) -> Update[Target]:
         """Returns the rows of all the pushes, one after another."""
         ids, values, *counts = (
-            tf.raw_ops.TensorListConcatV2(
-                input_handle=held,
-                element_shape=[-1, *shape],
-                leading_dims=tf.zeros([0], tf.int64),
-                element_dtype=dtype,
-            ).tensor
+            rows.concatenated(held, dtype, [-1, *shape])
             for held, (dtype, shape) in zip(self._lists, self._fields, strict=True)
         )
         values.set_shape([None, *self._target.variable.shape[1:]])

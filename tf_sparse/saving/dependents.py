@@ -5,12 +5,7 @@ from typing import TypeAlias
 
 import keras
 
-from tf_sparse.compat.keras.models import (
-    child_layers,
-    first_with_weights_after,
-    symbolic_inputs,
-    was_called_symbolically,
-)
+from tf_sparse.compat.keras import models
 from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.saving.contents import Contents
 from tf_sparse.saving.manifest import Array
@@ -30,8 +25,8 @@ def weights_fed_by(encoder: keras.Layer, model: keras.Model, weights: Contents) 
     for way in _ways_to(encoder, [model]):
         reached: list[Array] = []
         for layer, parent in zip(way[::-1], way[-2::-1], strict=False):  # from the inside out
-            if symbolic_inputs(parent) is not None and was_called_symbolically(layer):
-                calls = first_with_weights_after(layer)
+            if models.symbolic_inputs(parent) is not None and models.was_called_symbolically(layer):
+                calls = models.first_with_weights_after(layer)
                 found = [a for later, keys in calls for a in _weights_of(later, keys, weights)]
             else:
                 found = [] if reached else _weights_of(parent, [], weights)
@@ -45,7 +40,7 @@ def _ways_to(target: keras.Layer, way: _Way) -> Iterator[_Way]:
     """Yields each continuation of the way that ends at the target."""
     if way[-1] is target:
         yield way
-    for child in child_layers(way[-1]):
+    for child in models.child_layers(way[-1]):
         yield from _ways_to(target, [*way, child])
 
 

@@ -22,13 +22,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.compat.keras import wiring
-from tf_sparse.compat.keras.models import (
-    all_layers,
-    child_layers,
-    constructor_attributes,
-    vocabulary_of,
-)
+from tf_sparse.compat.keras import models, wiring
 from tf_sparse.layers.base import TableLayer, tables_of
 from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.layers.feature import Feature, options_for
@@ -63,7 +57,7 @@ def constant_hashes(model: keras.Model) -> list[list[str]]:
         (encoder.name, (encoder.settings, encoder.vocabulary_hash))
         for encoder in encoders.fingerprints(model)
     ]
-    for layer in all_layers(model):
+    for layer in models.all_layers(model):
         if isinstance(layer, keras.layers.Normalization) and layer.built:
             statistics = [np.asarray(part).tolist() for part in (layer.mean, layer.variance)]
             found.append((layer.name, statistics))
@@ -90,7 +84,7 @@ def check_unchanged(shipment: Shipment, layers: Sequence[str], model: keras.Mode
 def _changed_constants(exported: Sequence[Sequence[str]], model: keras.Model) -> list[str]:
     """Returns the names whose hashes have changed. Only a name that the user gave is matched."""
     current = constant_hashes(model)
-    made_up = {layer.name for layer in all_layers(model) if not given_name(layer)}
+    made_up = {layer.name for layer in models.all_layers(model) if not given_name(layer)}
     given = {name for name, _ in current if made_up.isdisjoint(name.split("/"))}
     gone = Counter(digest for _, digest in exported) - Counter(digest for _, digest in current)
     return [
@@ -155,7 +149,9 @@ class _Walk:
 
     def _contents(self, layer: keras.Layer) -> dict[str, object]:
         """Returns the numbers of a layer's children and weights, and its compute dtype."""
-        children = [c for c in child_layers(layer) if not isinstance(c, keras.layers.InputLayer)]
+        children = [
+            c for c in models.child_layers(layer) if not isinstance(c, keras.layers.InputLayer)
+        ]
         if isinstance(layer, keras.Sequential):
             numbers = list(map(self._number_of, layer.layers))
         else:
@@ -247,10 +243,10 @@ def _stock_options(layer: keras.Operation, stock: type) -> Iterator[tuple[str, o
 
     `get_config` would fail on some layers, and has a lambda's file and line in it.
     """
-    for name, value in constructor_attributes(layer, stock).items():
+    for name, value in models.constructor_attributes(layer, stock).items():
         if not _IDLE.fullmatch(name):
             yield name, value.numpy() if isinstance(value, tf.Variable) else value
-    if isinstance(layer, _LOOKUPS) and (pairs := vocabulary_of(layer)):
+    if isinstance(layer, _LOOKUPS) and (pairs := models.vocabulary_of(layer)):
         yield "vocabulary", encoders.hash_of_pairs(pairs[0], tf.fingerprint(pairs[1]))
 
 

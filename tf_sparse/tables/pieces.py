@@ -27,17 +27,15 @@ def pieces(count: int, *row_shape: int) -> Iterator[range]:
     return (range(start, min(start + length, count)) for start in range(0, count, length))
 
 
-def as_tensor(ids: range) -> tf.Tensor:
-    return tf.range(ids.start, max(ids.start, ids.stop), ids.step, dtype=tf.int64)
-
-
 def beside(variable: tf.Variable) -> AbstractContextManager[None]:
     """Keeps eager tensors on the host if the variable is there. By default they go to a GPU."""
     return on_host(not library.is_on_gpu(variable))
 
 
 def as_ids(ids: range | np.ndarray) -> tf.Tensor:
-    return as_tensor(ids) if isinstance(ids, range) else tf.constant(ids, tf.int64)
+    if isinstance(ids, range):
+        return tf.range(ids.start, max(ids.start, ids.stop), ids.step, dtype=tf.int64)
+    return tf.constant(ids, tf.int64)
 
 
 def read_variable_rows(variable: tf.Variable, ids: range | np.ndarray) -> tf.Tensor:

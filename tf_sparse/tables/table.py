@@ -7,7 +7,6 @@ from typing import Any, ClassVar, TypeAlias
 import keras
 import numpy as np
 import tensorflow as tf
-from numpy.typing import ArrayLike
 
 from tf_sparse import arguments
 from tf_sparse.arguments import Identifier
@@ -132,16 +131,6 @@ class TableOptions(abc.ABC):
         """Raises if the constraint needs the whole table, but that will be in so many shards."""
         if shards > 1:
             require_row_wise(self.embeddings_constraint, "A table with several shards")
-
-    def checked_values(self, array: ArrayLike, subject: str) -> np.ndarray:
-        """Returns an array of all the table's rows, and raises if it cannot be one."""
-        values, shape = np.asarray(array), (self.size, self.output_dim)
-        if values.shape != shape or values.dtype.kind in "OSUcMm":
-            raise ValueError(
-                f"{subject} needs real numbers of shape {shape}. "
-                f"Received: {values.dtype} of shape {values.shape}"
-            )
-        return values
 
     def get_config(self) -> dict[str, Any]:
         """Returns the options, less `weights`, which are saved as the variables they went into."""

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import keras
 
 from tf_sparse.compat import call_stack
-from tf_sparse.compat.keras import patterns
+from tf_sparse.compat.keras import hooks
 from tf_sparse.tables.storage import Storage
 
 
@@ -20,7 +20,7 @@ def _table_names(storage: Storage) -> list[str]:
 
 def decaying_tables(optimizer: keras.Optimizer, storage: Storage) -> tuple[bool, ...]:
     """Says for each table of the stack whether `exclude_from_weight_decay` leaves it in."""
-    pattern = patterns.decay_exclusion(optimizer)
+    pattern = hooks.decay_exclusion(optimizer)
     names = (section.name for section in storage.layout.sections)
     return tuple(not (pattern and name and pattern.search(name)) for name in names)
 
@@ -42,7 +42,7 @@ def _matches(pattern: str, storage: Storage, table: str) -> bool:
 
 def check_optimizer_map(optimizer: keras.Optimizer, storage: Storage, path: str) -> None:
     """Raises if the map of a calling `MultiOptimizer` names a table for another optimizer."""
-    for pattern, wanted in patterns.mapped_optimizers(call_stack.calling_optimizers()):
+    for pattern, wanted in hooks.mapped_optimizers(call_stack.calling_optimizers()):
         if wanted is optimizer or pattern == path or re.fullmatch(pattern, path):
             continue
         named = [name for name in _table_names(storage) if _matches(pattern, storage, name)]
@@ -61,7 +61,7 @@ def check_stock(optimizer: keras.Optimizer, storage: Storage, path: str) -> None
     if not _table_names(storage):
         return
     check_optimizer_map(optimizer, storage, path)
-    pattern = patterns.decay_exclusion(optimizer)
+    pattern = hooks.decay_exclusion(optimizer)
     if not (optimizer.weight_decay and pattern) or pattern.search(path.rpartition("/")[2]):
         return
     if named := [name for name in _table_names(storage) if pattern.search(name)]:

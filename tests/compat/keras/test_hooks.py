@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from helpers import mirrored
 
+from tf_sparse.compat.keras import hooks
 from tf_sparse.compat.keras.hooks import LayerHooks, OptimizerHooks, VariableHooks
 
 probes = pytest.mark.probes
@@ -212,3 +213,20 @@ def test_keras_takes_out_missing_and_overwriting_gradients():
         left = Optimizer().with_gradients([tf.constant(2.0), None, tf.constant(3.0)], variables)
     assert ids(left) == [id(ordinary)]
     np.testing.assert_array_equal(variables, [1, 1, 3])
+
+
+@probes("decay_exclusion")
+def test_the_names_excluded_from_decay_make_one_pattern():
+    optimizer = keras.optimizers.SGD(weight_decay=0.1)
+    assert hooks.decay_exclusion(optimizer) is None
+    optimizer.exclude_from_weight_decay(var_names=["bias", "gain"])
+    pattern = hooks.decay_exclusion(optimizer)
+    assert pattern.search("bias") and pattern.search("gain") and not pattern.search("kernel")
+
+
+@probes("mapped_optimizers")
+def test_only_an_optimizer_map_has_patterns():
+    default, other = keras.optimizers.SGD(), keras.optimizers.SGD()
+    mapped = keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(default, {"a.*": other}))
+    by_function = keras.optimizers.MultiOptimizer(lambda variable: default)
+    assert list(hooks.mapped_optimizers([default, by_function, mapped])) == [("a.*", other)]

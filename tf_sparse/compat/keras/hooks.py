@@ -1,6 +1,7 @@
-"""Base classes that override or call Keras's private methods, so that subclasses need not."""
+"""Wraps the private methods and attributes of Keras's layers, variables and optimizers."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -132,3 +133,16 @@ class OptimizerHooks(keras.Optimizer):
         """Returns the variables to update. Keras warns of the others, or assigns them (float8)."""
         present = self._filter_empty_gradients(gradients, variables)
         return list(self._overwrite_variables_directly_with_gradients(*present)[1])
+
+
+def decay_exclusion(optimizer: keras.Optimizer) -> re.Pattern[str] | None:
+    """Returns the `var_names` of `exclude_from_weight_decay`, as one pattern."""
+    return getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+
+
+def mapped_optimizers(wrappers: Iterable[keras.Optimizer]) -> Iterator[tuple[str, keras.Optimizer]]:
+    """Yields each pattern and its optimizer, from the wrappers that have an `OptimizerMap`."""
+    for wrapper in wrappers:
+        mapping = getattr(wrapper, "_optimizer_map", None)
+        if isinstance(mapping, keras.optimizers.OptimizerMap):
+            yield from mapping.items()

@@ -1,6 +1,5 @@
 """Gradient descent, with or without momentum."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -8,33 +7,9 @@ import tensorflow as tf
 
 from tf_sparse import arguments
 from tf_sparse.cluster.compression import Compression
+from tf_sparse.ops.apply import SgdRule
 from tf_sparse.optimizers.base import LearningRate, SparseOptimizer
 from tf_sparse.optimizers.row_state import Slot
-
-
-@dataclass(frozen=True)
-class SgdRule:
-    """The arithmetic of one step, as `ops.apply.Rule` describes it."""
-
-    momentum: float = 0.0
-    nesterov: bool = False
-
-    @property
-    def name(self) -> str:
-        return "sgd" if not self.momentum else "nesterov" if self.nesterov else "momentum"
-
-    @property
-    def hyperparameters(self) -> list[float]:
-        return [self.momentum] if self.momentum else []
-
-    def update(
-        self, g: tf.Tensor, w: tf.Tensor, state: list[tf.Tensor], learning_rate: tf.Tensor
-    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        descent = g * tf.cast(learning_rate, g.dtype)
-        if not self.momentum:
-            return w - descent, []
-        velocity = state[0] * self.momentum - descent
-        return w + (velocity * self.momentum - descent if self.nesterov else velocity), [velocity]
 
 
 @keras.saving.register_keras_serializable("tf_sparse")

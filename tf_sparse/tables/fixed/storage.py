@@ -15,7 +15,7 @@ from tf_sparse.tables.fixed.initializer import TableInitializer
 from tf_sparse.tables.fixed.shard import FixedShard
 from tf_sparse.tables.fixed.span import FixedSpan
 from tf_sparse.tables.keras_store import Entries
-from tf_sparse.tables.pieces import as_tensor
+from tf_sparse.tables.pieces import as_ids
 from tf_sparse.tables.shard import Shard
 from tf_sparse.tables.storage import Counted, FlatIds, Storage, Use
 from tf_sparse.tables.table import TableOptions
@@ -121,7 +121,7 @@ class FixedStorage(Storage):
         of_shard = self.variables[shard].shape
         if isinstance(gradient, tf.Tensor) and gradient.shape == of_shard != self.shape:
             runs = sorted(self.layout.runs(shard), key=lambda run: run.start)
-            gradient = tf.IndexedSlices(gradient, tf.concat([as_tensor(r.rows) for r in runs], 0))
+            gradient = tf.IndexedSlices(gradient, tf.concat([as_ids(r.rows) for r in runs], 0))
         shape, dtype = tf.TensorShape(self.shape), compute_dtype(self.dtype)
         gradient = checks.standardize(gradient, shape, self.path, dtype)
         is_dense = not isinstance(gradient, tf.IndexedSlices)

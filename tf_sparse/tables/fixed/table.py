@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tf_sparse import arguments
-from tf_sparse.arguments import Identifier
+from tf_sparse.arguments import Identifier, real_array
 from tf_sparse.tables.fixed.storage import FixedStorage
 from tf_sparse.tables.partition import Partition
 from tf_sparse.tables.table import TableOptions
@@ -76,7 +76,8 @@ class Table(TableOptions):
         self.placement = arguments.one_of("placement", placement, ("auto", "host"))
         if isinstance(weights, list | tuple) and len(weights) == 1 and np.ndim(weights[0]) == 2:
             (weights,) = weights
-        self.weights = None if weights is None else self.checked_values(weights, "The table")
+        shape = (self.input_dim, self.output_dim)
+        self.weights = None if weights is None else real_array("The table", weights, shape)
         self.track_changes = bool(track_changes)
 
     def partition_over(self, holders: int) -> Partition:

@@ -14,7 +14,7 @@ from tf_sparse.compat import call_stack
 from tf_sparse.compat.keras import stores
 from tf_sparse.tables import turns
 from tf_sparse.tables.fixed.entries import RowEntries
-from tf_sparse.tables.pieces import as_tensor
+from tf_sparse.tables.pieces import as_ids
 from tf_sparse.tables.shard import PLACEHOLDER_SHAPE, Shard
 from tf_sparse.tables.storage import Storage
 
@@ -67,7 +67,7 @@ def _stitched(storage: Storage) -> tf.Tensor:
     layout = storage.layout
     runs = [(part, run) for i, part in enumerate(parts) for run in layout.runs(i) if run.rows]
     return tf.dynamic_stitch(
-        [tf.cast(as_tensor(run.rows), tf.int32) for _, run in runs],
+        [tf.cast(as_ids(run.rows), tf.int32) for _, run in runs],
         [part[run.start : run.start + len(run.rows)] for part, run in runs],
     )
 
