@@ -80,7 +80,6 @@ class BackupAndRestore(SavingCallback):
         self._back_up(epoch + 1, self.save_freq == "epoch", self._sigterm.is_asked_for(now=True))
 
     def _back_up(self, epoch: int, is_due: bool, exits: bool, logs: Logs = None) -> None:
-        """Saves a backup that resumes at `epoch`, if one is due or the job `exits`."""
         if is_due or exits:
             self._note_loss(logs)
             with self._stopping_at_nan():

@@ -81,7 +81,6 @@ class ModelCheckpoint(SavingCallback):
         return dict(sorted((int(m[1]), tf.io.gfile.join(self.directory, m[0])) for m in found))
 
     def _manifests(self) -> dict[str, Manifest]:
-        """Returns the manifest of each whole checkpoint, by its folder."""
         manifests = {}
         for path in self._folders().values():
             try:
@@ -100,7 +99,6 @@ class ModelCheckpoint(SavingCallback):
         return run, {path: found.score for path, found in manifests.items() if found.run == run}
 
     def _best_of(self, scores: dict[str, Score | None]) -> str | None:
-        """Returns the first folder with the best value of `monitor`, or None."""
         signs = {"min": 1, "max": -1}
         badness = {
             path: score.value * signs[score.mode if self.mode == "auto" else self.mode]
@@ -189,7 +187,6 @@ class ModelCheckpoint(SavingCallback):
                     self._remove_older()
 
     def _remove_older(self) -> None:
-        """Deletes the callback's checkpoints beyond `max_to_keep`, except the best."""
         if not self.max_to_keep:
             return
         best = self._best_of(self._scores)

@@ -70,7 +70,6 @@ class Route:
         return Picked([swapped_back, for_overflow], self._slot_of_item)
 
     def _filled(self, counts: tf.Tensor) -> tf.Tensor:
-        """Returns the slots of the grid that are not padding."""
         starts = tf.range(self._count) * self._block
         return tf.raw_ops.RaggedRange(
             starts=starts, limits=starts + counts, deltas=1

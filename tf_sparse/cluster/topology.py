@@ -40,12 +40,10 @@ class Topology:
         return self.host if placement == "host" and not self.has_servers else None
 
     def devices_for(self, placement: str) -> DeviceMap:
-        """Returns the devices that hold the shards of a table with this `placement`."""
         pinned = self.pinned_device(placement)
         return dataclasses.replace(self.devices, devices=(pinned,)) if pinned else self.devices
 
     def scope(self) -> contextlib.AbstractContextManager[object]:
-        """Enters the strategy's scope, unless the caller is already inside it."""
         if self.strategy is None or tf.distribute.has_strategy():
             return contextlib.nullcontext()
         return self.strategy.scope()

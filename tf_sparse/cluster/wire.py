@@ -31,7 +31,6 @@ def to_words(ids: tf.Tensor) -> tf.Tensor:
 
 
 def from_words(matrix: tf.Tensor) -> tf.Tensor:
-    """Returns the ids that `to_words` made the matrix from."""
     if matrix.shape[1] == 1:
         return tf.reshape(matrix, [-1])
     # Read as floats, small integers are denormal. An optimizer of constants takes those for zeros.

@@ -29,7 +29,6 @@ _PICKING_WORDS = {
 
 
 def _frames(thread: int | None = None) -> Iterator[FrameType]:
-    """Yields the frames of a thread, by default the current one, innermost first."""
     frame = inspect.currentframe() if thread is None else sys._current_frames().get(thread)
     while frame is not None:
         yield frame

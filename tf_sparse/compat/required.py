@@ -166,7 +166,6 @@ USES = {
 
 
 def _find(place: str) -> Any:
-    """Returns what "module:path" names, or None."""
     module, path = place.split(":")
     try:
         owner = importlib.import_module(module)

@@ -109,7 +109,6 @@ class MultiWorkerMirroredStrategy(
     def _with_common_length(
         self, dataset: tf.distribute.DistributedDataset
     ) -> tf.distribute.DistributedDataset:
-        """Makes the dataset report the same length on every worker, and returns it."""
         if (length := self._common_length(lambda: dataset.cardinality)) is not None:
             strategies.set_length(dataset, length)
         return dataset

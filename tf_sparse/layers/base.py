@@ -64,7 +64,6 @@ class TableLayer(StockOptions):
                 shard.trainable = self.trainable and shard.trainable
 
     def _built_tables(self) -> TableSet:
-        """Returns the tables, and builds the layer first if nothing has yet."""
         if not self._tables.stacks:
             with keras.name_scope(self.name, caller=self):
                 self.build(None)

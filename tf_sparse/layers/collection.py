@@ -118,7 +118,6 @@ class DistEmbeddingCollection(TableLayer):
         return {f"embeddings{index}": stack for index, stack in enumerate(stacks.values())}
 
     def _known(self, table: str) -> str:
-        """Returns the name again, and raises if no table has it."""
         if table not in self._tables.options:
             raise ValueError(
                 f"Layer '{self.name}' has no table {table!r}, but only "
@@ -160,7 +159,6 @@ class DistEmbeddingCollection(TableLayer):
         return options_for(known, self._tables.options[known.table])
 
     def _given(self, features: Mapping[str, Any]) -> list[str]:
-        """Returns the names of the features that a call has, in the collection's order."""
         return [name for name in self._features if features.get(name) is not None]
 
     def _check_names(self, features: Any, weights: Any) -> None:
@@ -279,7 +277,6 @@ def _store_key(table: str) -> str:
 
 
 def _check_dict(argument: str, value: object, kind: type | UnionType, expected: str) -> None:
-    """Raises unless the value is a dict that maps some names to things of this kind."""
     if not isinstance(value, Mapping) or not value:
         raise ValueError(f"`{argument}` must be a dict that is not empty. Received: {value!r}")
     for name, entry in value.items():

@@ -23,7 +23,6 @@ from tf_sparse.tables.storage import Use
 
 
 def get_table(tables: TableSet, table: str) -> np.ndarray:
-    """Returns all the rows in order of id."""
     stack, span = tables.find(table)
     result = _empty_rows(span, span.shape[0])
     with tables.transport.between_steps([span.storage]):
@@ -33,7 +32,6 @@ def get_table(tables: TableSet, table: str) -> np.ndarray:
 
 
 def set_table(tables: TableSet, table: str, values: np.ndarray) -> None:
-    """Overwrites all the rows with an array of the table's shape."""
     span = tables.find(table)[1]
     span.check_range(values)
     is_alone = span.shape == span.storage.shape
@@ -105,14 +103,12 @@ def list_ids(tables: TableSet, table: str) -> np.ndarray:
 
 
 def statistics(tables: TableSet, table: str) -> dict[str, int]:
-    """Returns the table's counts of its ids."""
     span = _listable(tables, table)
     with tables.transport.between_steps([span.storage]), tables.processes.together():
         return span.statistics(tables.processes)
 
 
 def _listable(tables: TableSet, table: str) -> Span:
-    """Returns the table's span, and raises if its kind keeps no list of ids."""
     span = tables.find(table)[1]
     span.storage.require(Use.LISTING, span.path)
     return span
@@ -125,7 +121,6 @@ def _empty_rows(span: Span, count: int) -> np.ndarray:
 
 
 def _checked_ids(tables: TableSet, table: str, ids: object) -> np.ndarray:
-    """Returns valid ids as int64, in the given shape."""
     span = tables.find(table)[1]
     tensor = as_ids(ids, span.path, tables.options[table])
     if not hasattr(tensor, "dtype"):

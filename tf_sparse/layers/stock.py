@@ -56,7 +56,7 @@ class StockOptions(LayerHooks):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        """Also takes the config of a `keras.layers.Embedding`, where the layer has its options."""
+        """Makes the layer from its config, or from a `keras.layers.Embedding`'s that it fits."""
         return super().from_config(_without_stock_options(config, cls.__name__))
 
     def enable_lora(self, *args: Any, **kwargs: Any) -> NoReturn:

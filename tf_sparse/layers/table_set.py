@@ -41,7 +41,6 @@ class TableSet:
         return self.transport.topology.processes
 
     def holder_count(self, placement: str) -> int:
-        """Returns how many devices could hold a table with this `placement`."""
         return self.transport.topology.devices_for(placement).holder_count
 
     def dtype_of(self, table: TableOptions) -> tf.DType:
@@ -67,7 +66,6 @@ class TableSet:
             self._places |= {table: (stack, stack.spans[i]) for i, table in enumerate(sections)}
 
     def _check_same_everywhere(self, layer: str, descriptions: list[str]) -> None:
-        """Raises in every process unless all are about to make the same tables."""
         if entries := self.processes.first_difference(descriptions):
             other = next(index for index, entry in enumerate(entries) if entry != entries[0])
             raise ValueError(

@@ -197,7 +197,6 @@ class _Mailbox:
             return tf.identity(0.0)
 
     def _empty(self, handles: list[tf.Tensor]) -> list[tf.Operation]:
-        """Puts an empty list into each variable."""
         emptied = []
         for handle, (dtype, shape) in zip(handles, self._fields, strict=True):
             nothing = tf.raw_ops.EmptyTensorList(

@@ -21,7 +21,6 @@ _ONE_ROW_EACH = "the gradient must have one row for each id, but has shape "
 
 
 def _misfit(gradient_shape: Part, shape: tf.TensorShape) -> list[Part]:
-    """Returns the message for a gradient that does not have the shape of its variable."""
     is_open = shape.rank and shape[0] is None
     variable = f"rows of shape {shape[1:]}" if is_open else f"a variable of shape {shape}"
     return ["a gradient of shape ", gradient_shape, f" does not fit {variable}."]
@@ -57,7 +56,6 @@ def all_hold(checks: Sequence[Check]) -> tf.Tensor:
 
 
 def first_message(checks: Sequence[Check]) -> tf.Tensor:
-    """Returns the message of the first check that fails, or an empty string."""
     text = tf.constant("")
     for check in reversed(checks):
         text = tf.where(check.holds, text, check.text())

@@ -25,7 +25,6 @@ class Merged(NamedTuple):
     counts: tf.Tensor
 
     def slices(self, duplicates: str) -> tf.IndexedSlices:
-        """Returns the sums as a gradient, or the means if `duplicates` is "mean"."""
         values = self.sums
         if duplicates == "mean":
             values /= along_rows(tf.cast(tf.maximum(self.counts, 1), values.dtype), values)

@@ -72,7 +72,6 @@ def write(variable: tf.Variable, ids: tf.Tensor | None, values: tf.Tensor) -> tf
 
 
 def add(variable: tf.Variable, ids: tf.Tensor, values: tf.Tensor) -> tf.Operation | None:
-    """Adds to distinct rows, and returns the op."""
     if library.is_on_gpu(variable) and not compiling_with_xla():
         return write(variable, ids, read(variable, ids) + values)
     return tf.raw_ops.ResourceScatterAdd(resource=variable.handle, indices=ids, updates=values)

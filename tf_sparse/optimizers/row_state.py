@@ -51,7 +51,6 @@ class StackState:
         ]
 
     def came_with(self, load: object) -> bool:
-        """Whether this load has already written some of the state."""
         return any(given_rows.of(state).last_load == load for state, _ in self.slots)
 
     def before_rows_change(self, table_index: int, ids: np.ndarray | None) -> None:
@@ -114,7 +113,6 @@ class StackState:
                     self.start_from_rows(index, given.among(index, piece))
 
     def reset_rows(self, table_index: int, ids: np.ndarray) -> None:
-        """Gives the ids fresh state."""
         for state, slot in self.slots:
             state.span(table_index).fill(slot.initial_value, ids)
 

@@ -128,7 +128,6 @@ class StatefulOptimizer(OptimizerHooks):
             self._state.targets.setdefault(key, []).append(target)
 
     def _decays_by_table(self, weight: Weight) -> tuple[bool, ...]:
-        """Says for each table of a stack, or for a whole other weight, whether it decays."""
         if not (isinstance(weight, Shard) and self.decays(weight)):
             return (self.decays(weight),)
         return table_patterns.decaying_tables(self, weight.storage)

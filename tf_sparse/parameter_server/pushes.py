@@ -199,7 +199,6 @@ def _run_if(condition: tf.Tensor, action: Callable[[], object]) -> None:
 
 
 def _stateful_ops(first: int = 0) -> list[tf.Operation]:
-    """Returns the stateful ops of the graph being traced, from op number `first` on."""
     ops = tf.compat.v1.get_default_graph().get_operations()
     return [op for op in ops[first:] if op.op_def.is_stateful]
 

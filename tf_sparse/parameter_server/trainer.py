@@ -189,7 +189,6 @@ class ParameterServerTrainer:
         return logs if return_dict else values[0] if len(values) == 1 else values
 
     def _events(self, callbacks: Any, verbose: int | str, epochs: int, steps: int) -> Events:
-        """Returns the callbacks as one list, with the history and the progress bar."""
         return keras.callbacks.CallbackList(
             callbacks,
             add_history=True,
@@ -201,7 +200,6 @@ class ParameterServerTrainer:
         )
 
     def _checked_model(self) -> keras.Model:
-        """Returns the model, or raises if it no longer has the optimizer that it came with."""
         if self.model.optimizer is not self._optimizer:
             raise ValueError("The model was compiled with another optimizer. Make a new trainer.")
         return self.model

@@ -68,7 +68,6 @@ class Sum:
         )
 
     def put(self, place: tf.Tensor, update: Update[Target] | None) -> tf.Operation:
-        """Adds one push's update, if it has one, to the sum."""
         if update is None:
             return tf.no_op()
         if (ids := rows.ids_of(update.gradient)) is None:

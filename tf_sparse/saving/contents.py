@@ -113,7 +113,6 @@ def transport_of(model: keras.Model) -> Transport:
 
 
 def storages_of(model: keras.Model) -> list[Storage]:
-    """Returns the storages that hold the model's tables."""
     return list({weight.storage: None for weight in model.weights if isinstance(weight, Shard)})
 
 

@@ -49,12 +49,10 @@ def is_local(path: str) -> bool:
 
 
 def names_of(bundle: str) -> list[str]:
-    """Returns the names of a bundle's two files."""
     return [f"{bundle}.index", f"{bundle}.data-00000-of-00001"]
 
 
 def listing(folder: str) -> set[str]:
-    """Returns the names in a folder, and none if there is no such folder."""
     with naming_io_errors(folder):
         names = tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []
     return {name.rstrip("/") for name in names}

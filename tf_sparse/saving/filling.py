@@ -211,7 +211,6 @@ class Filling:
 
 
 def _held_alike(old: OptimizerEntry, new: OptimizerEntry) -> bool:
-    """Whether the model holds both in the same attribute."""
     return old.attribute is not None and old.attribute == new.attribute
 
 

@@ -64,7 +64,6 @@ def chief_finds(test: Callable[[str], bool], directory: str, processes: Processe
 
 
 def generation_in(directory: str) -> object:
-    """Returns what the folder's manifest gives as its generation, if it has one."""
     return (manifest.content_in(directory) or {}).get("generation")
 
 

@@ -60,11 +60,9 @@ class Array(SavedArray):
         return "/".join([*outer, self.name])
 
     def part_bundle(self, part: int) -> str:
-        """Returns the name of the bundle with one replica's part of a residual."""
         return f"{self.key}-part{part}"
 
     def bundles(self) -> Iterator[str]:
-        """Yields the name of every bundle that holds some of the array."""
         yield from (piece.bundle for piece in self.pieces())
         if self.parts and self.parts > 1:
             yield from map(self.part_bundle, range(self.parts))
@@ -270,6 +268,5 @@ def content_in(directory: str) -> dict[str, Any] | None:
 
 
 def _checksum(content: dict[str, Any]) -> str:
-    """Returns the hash of all the fields but the checksum itself."""
     fields = {name: value for name, value in content.items() if name != "checksum"}
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

@@ -145,7 +145,6 @@ class Matching:
                 self._add_problem(_misfit(source, array))
 
     def _pair(self, source: Array, array: Array) -> None:
-        """Records the pair if the saved array fits, and a problem if it does not."""
         if source.fits(array):
             self.sources[array.key] = source
         else:
@@ -196,7 +195,6 @@ def _same_names(
 
 
 def _misfit(source: Array, array: Array) -> str:
-    """Returns the sentence that says how a saved array differs from the model's."""
     return (
         f"'{array.full_name}' is {array.description}, but the checkpoint has "
         f"'{source.full_name}' in its place, which is {source.description}."

@@ -30,7 +30,6 @@ def is_seed(array: Array) -> bool:
 
 
 def may_pair(source: Array, array: Array) -> bool:
-    """Whether neither their shapes nor their names forbid loading the source into the array."""
     return source.fits(array) and not names_differ(source, array)
 
 
@@ -53,7 +52,6 @@ def could_have_moved(tables: Pairs) -> bool:
 
 
 def _layers(arrays: Sequence[Array]) -> list[list[Array]]:
-    """Groups neighbouring arrays that belong to the same layer."""
     by_layer = itertools.groupby(arrays, lambda array: array.path.rpartition("/")[0])
     return [list(weights) for _, weights in by_layer]
 

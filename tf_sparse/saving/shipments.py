@@ -147,7 +147,6 @@ def within(holders: Mapping[str, Holder]) -> list[Record]:
 
 
 def write(folder: str, records: Sequence[Record]) -> None:
-    """Writes each record's fingerprints as a bundle."""
     for number, record in enumerate(records):
         with tf.device(HOST):
             tensors = {str(at): tf.constant(hashes) for at, hashes in record.fingerprints.items()}

@@ -104,7 +104,6 @@ class Snapshot:
 
 
 def raise_any_nan(message: str | None, processes: Processes, outcome: str) -> None:
-    """Raises on every process if any has found NaN."""
     if found := next(filter(None, processes.texts(message or "")), None):
         raise nans.NanError(f"{found} {outcome}")
 

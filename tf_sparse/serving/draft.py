@@ -166,7 +166,6 @@ def _files_of_model(directory: str) -> set[str]:
 
 
 def _graphs_in(directory: str) -> list[tf.compat.v1.MetaGraphDef] | None:
-    """Returns the graphs of the SavedModel in a folder, or None if it has no such model."""
     path = gfile.join(directory, GRAPH_FILE)
     return parse_graphs(_content(path)) if gfile.exists(path) else None
 
@@ -193,7 +192,6 @@ def _existing(folder: str, names: Iterable[str]) -> list[str]:
 
 
 def _files_in(folder: str) -> list[str]:
-    """Returns the relative paths of the files in a folder, at any depth."""
     found = []
     for name in files.listing(folder):
         path = gfile.join(folder, name)
@@ -202,7 +200,6 @@ def _files_in(folder: str) -> list[str]:
 
 
 def _folders(root: str, names: Iterable[str]) -> set[str]:
-    """Returns the folders that hold these files."""
     return {os.path.dirname(gfile.join(root, name)) for name in names}
 
 

@@ -140,7 +140,6 @@ class _Joined:
         return joined
 
     def _prefix(self, feature: tf.Tensor) -> tf.Tensor:
-        """Returns the start of a message about the feature at this position."""
         return tf.gather([checks.prefix(f.name) for f in self._features], feature)
 
     def _for_each_id(self, numbers: Sequence[int]) -> int | tf.Tensor:

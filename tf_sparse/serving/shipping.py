@@ -59,7 +59,6 @@ def begin(model: keras.Model, tables: ServedTables, processes: Processes) -> Rec
 
 
 def _as_of_now(record: Record, model: keras.Model, holders: Mapping[Identity, Holder]) -> Record:
-    """Returns the record with a description of the model as it is."""
     names = [holders[identity].path for identity in record.weights]
     layers = blueprint.describe(model, record.weights)
     shipment = dataclasses.replace(record.shipment, names=names, layers=layers)

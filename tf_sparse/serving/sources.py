@@ -74,7 +74,6 @@ class Source(NamedTuple):
 
 
 def sources_of(model: keras.Model) -> list[Source]:
-    """Returns the tables of the model's built layers."""
     return [
         Source(layer.name, tables, name)
         for layer in all_layers(model)

@@ -12,7 +12,6 @@ _MUTATORS = {"add", "append", "extend", "insert", "pop", "setdefault", "update"}
 
 
 def is_users(definition: object) -> bool:
-    """Whether a class or a function comes from outside Keras, TensorFlow and this package."""
     return (getattr(definition, "__module__", None) or "").split(".")[0] not in _LIBRARIES
 
 

@@ -40,7 +40,6 @@ class Clock(NamedTuple):
 
 
 def divides(period: int, count: tf.Tensor) -> tf.Tensor:
-    """Returns whether the count is a multiple of the period."""
     with host.on_host():
         return tf.equal(tf.cast(count, tf.int64) % period, 0)
 

@@ -86,7 +86,7 @@ def note_uncounted(rows: tf.Tensor, stack: Stack, refusal: str) -> tf.Tensor:
 
 
 def forget_earlier_gradient(stack: Stack) -> None:
-    """Drops that record at the start of a step, which applies no gradient from before it."""
+    """Drops `note_uncounted`'s record when a step begins, which applies no earlier gradient."""
     record = stack.uncounted
     if record and record.graph is not graphs.current_graph() and graphs.directly_in_strategy_run():
         stack.uncounted = None

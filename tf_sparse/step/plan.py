@@ -68,5 +68,4 @@ class UpdatePlan:
 
     @property
     def clip_limit(self) -> float:
-        """The limit of whichever way of clipping is in use, or else 0."""
         return self.clipvalue or self.clipnorm or self.global_clipnorm or 0.0

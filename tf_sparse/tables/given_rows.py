@@ -56,7 +56,6 @@ class GivenRows:
     exceptions: dict[int, np.ndarray] = field(default_factory=dict)
 
     def note_table(self, table_index: int) -> None:
-        """Records that all of a table's rows were given."""
         self.whole.add(table_index)
         self.exceptions.pop(table_index, None)
 

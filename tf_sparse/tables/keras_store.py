@@ -75,7 +75,6 @@ def names_of(entries: Iterable[Entries]) -> set[str]:
 
 
 def are_in(entries: Sequence[Entries], store: Store) -> bool:
-    """Whether the file has these entries in this place, and no others."""
     return set(store.keys()) == names_of(entries)
 
 

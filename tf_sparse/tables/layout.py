@@ -53,7 +53,6 @@ class Layout:
         self._runs = [self._lay_out(shard) for shard in range(self.shards + 1)]
 
     def _lay_out(self, shard: int) -> list[Run]:
-        """Works out what `runs` returns."""
         runs, start = [], 0
         for index in sorted(range(len(self.sections)), key=lambda i: self.sections[i].copies == 1):
             ids, first = self.sections[index].rows_of(shard), self.starts[index]

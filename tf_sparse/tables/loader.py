@@ -30,7 +30,6 @@ class Loader(abc.ABC):
         return {saved.key: tf.TensorSpec(shape, saved.dtype)} if piece.has_values else {}
 
     def check(self, read: Read) -> None:
-        """Raises unless every piece can be read."""
         for piece in self.pieces:
             read(piece, self.specs(piece))
 

@@ -51,7 +51,6 @@ class Partition:
 
     @classmethod
     def whole(cls, rows: int, shard: int) -> "Partition":
-        """Returns the partition that has all the rows in this one shard."""
         return cls(rows, shard + 1, (0,) * (shard + 1) + (rows,) if shard else None)
 
     def rows_of(self, shard: int) -> range:

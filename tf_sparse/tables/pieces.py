@@ -17,7 +17,6 @@ PIECE_ELEMENTS = 1 << 20
 
 
 def piece_length(*row_shape: int) -> int:
-    """Returns how many rows of this shape make one piece."""
     return max(PIECE_ELEMENTS // max(math.prod(row_shape), 1), 1)
 
 

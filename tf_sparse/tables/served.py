@@ -40,7 +40,6 @@ class ServedArray:
     # Filling it.
 
     def lay_out(self, spans: Iterable["Span"]) -> None:
-        """Puts the tables one under another, in this order."""
         counts = {span: span.shape[0] for span in spans}
         *starts, self.size = itertools.accumulate(counts.values(), initial=0)
         self.starts = dict(zip(counts, starts, strict=True))

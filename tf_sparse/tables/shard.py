@@ -153,7 +153,6 @@ def shards_of(weight: Weight) -> Sequence[Weight]:
 
 
 def stack_of(weight: Weight | None) -> "Stack | None":
-    """Returns the stack whose rows the weight holds, or None for any other weight."""
     return weight.stack if isinstance(weight, Shard) else None
 
 

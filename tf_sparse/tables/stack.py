@@ -83,7 +83,6 @@ class Stack:
         return storage.read(shard, local, training, storage.needs_marks(training), mode)
 
     def width_read(self, training: bool | tf.Tensor) -> int:
-        """Returns the width of the rows that `read` gives."""
         return self.storage.row_shape[0] + self.storage.needs_marks(training)
 
     def gather(

@@ -114,7 +114,6 @@ class TableOptions(abc.ABC):
             raise TypeError(checks.prefix(name) + self.dtype_rule.format(dtype.name))
 
     def mask_of(self, ids: Any) -> Any:
-        """Returns the mask for later layers, or None if there is none."""
         return keras.ops.not_equal(ids, 0) if self.makes_mask else None
 
     @property

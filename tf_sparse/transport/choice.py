@@ -27,5 +27,4 @@ def transport_for(strategy: tf.distribute.Strategy | None) -> Transport:
 
 
 def current_transport() -> Transport:
-    """Returns the transport of the strategy in whose scope the caller is."""
     return transport_for(tf.distribute.get_strategy())

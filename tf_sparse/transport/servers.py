@@ -67,7 +67,7 @@ class ServerTransport(Transport):
 
     @contextlib.contextmanager
     def between_steps(self, storages: Iterable[Storage]) -> Iterator[None]:
-        """Also waits for the steps that have been scheduled, which take no turn."""
+        """Takes the turn, and waits for the steps that have been scheduled, which take none."""
         with super().between_steps(storages):
             tf.distribute.coordinator.ClusterCoordinator(self.topology.strategy).join()
             yield

@@ -126,7 +126,6 @@ def _is_averaged(log: object) -> bool:
 
 
 def _with_rows(batch: Any) -> list[Any]:
-    """Returns the tensors of a batch that have a first axis."""
     kinds = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
     return [part for part in tf.nest.flatten(batch) if isinstance(part, kinds) and part.shape.rank]
 

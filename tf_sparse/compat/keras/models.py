@@ -27,7 +27,6 @@ def symbolic_inputs(model: keras.Model) -> Any:
 
 
 def export_signature(model: keras.Model) -> Any:
-    """Returns the input signature that `model.export` would choose."""
     return export_utils.get_input_signature(model)
 
 
@@ -120,7 +119,6 @@ def default_name(kind: type) -> str:
 
 
 def trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    """Returns the variables that an optimizer was built for."""
     return list(optimizer._trainable_variables)
 
 

@@ -20,7 +20,6 @@ class HashTable(tf.saved_model.experimental.TrackableResource):
         self._resource_handle = self._create_resource()
 
     def find(self, keys: tf.Tensor) -> tf.Tensor:
-        """Returns the vector of each key, and zeros for a key that the table lacks."""
         absent = tf.zeros([self._width], tf.int32)
         return tf.raw_ops.LookupTableFindV2(
             table_handle=self.resource_handle, keys=keys, default_value=absent

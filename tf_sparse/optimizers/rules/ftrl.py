@@ -141,7 +141,7 @@ class SparseFtrl(SparseOptimizer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "SparseFtrl":
-        """Also takes a rate of 0, which a callback may have reached before the model was saved."""
+        """Makes the optimizer, even with a rate of 0, which a callback may have reached."""
         if config.get("learning_rate") != 0:
             return super().from_config(config, custom_objects)
         optimizer = super().from_config({**config, "learning_rate": 1.0}, custom_objects)

@@ -20,7 +20,6 @@ _OTHER_SHAPE = "the weights have another shape than the ids"
 
 
 def form_of(tensor: AnyTensor) -> str:
-    """Returns "dense", "ragged" or "sparse"."""
     if isinstance(tensor, tf.RaggedTensor) or getattr(tensor, "ragged", False):
         return "ragged"
     sparse = isinstance(tensor, tf.SparseTensor) or getattr(tensor, "sparse", False)

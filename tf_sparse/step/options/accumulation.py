@@ -83,7 +83,6 @@ class Accumulator:
         return rows.at_least(self._counts, 1, self._candidates)
 
     def _take_list(self, touched: tf.Variable) -> tf.Tensor:
-        """Returns the distinct touched rows, and empties their list."""
         # Sorted like the scan, so that a norm adds up in the same order after resuming.
         ids = tf.cond(self._incomplete, self._scan, lambda: tf.sort(touched))
         is_first = tf.not_equal(ids, tf.concat([[-1], ids], 0)[:-1])

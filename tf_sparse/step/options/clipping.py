@@ -56,7 +56,6 @@ def _table_of_each_row(update: Update[Target]) -> tf.Tensor | None:
 
 
 def _sums_of_squares(update: Update[Target]) -> tf.Tensor:
-    """Returns one update's part of `_squared_norms`."""
     shard = update.target.shard
     squares, tables = tf.square(rows.values_of(update.gradient)), _table_of_each_row(update)
     if tables is None or shard is None:

@@ -31,7 +31,6 @@ class RowEntries(Entries):
         return lambda: self.write(source)
 
     def check_shape(self, shape: Sequence[int]) -> None:
-        """Raises unless an array of this shape has a row for each id."""
         if tuple(shape) != self._shape:
             path = (self.spans[0] if len(self.spans) == 1 else self.spans[0].storage).path
             raise ValueError(

@@ -50,7 +50,6 @@ class FixedStorage(Storage):
         return FixedStorage(name, (), self.layout, row_shape, dtype, self.devices).filled(value)
 
     def filled(self, value: float) -> Storage:
-        """Writes one value everywhere, and returns the storage."""
         for span in self.spans():
             span.fill(value)
         return self
@@ -117,7 +116,7 @@ class FixedStorage(Storage):
         return found
 
     def as_slices(self, gradient: Gradient, shard: int) -> tf.IndexedSlices:
-        """Also takes a dense gradient, of the shard's shape or of the whole stack's."""
+        """Returns slices, even for a dense gradient of the shard's shape or the whole stack's."""
         of_shard = self.variables[shard].shape
         if isinstance(gradient, tf.Tensor) and gradient.shape == of_shard != self.shape:
             runs = sorted(self.layout.runs(shard), key=lambda run: run.start)

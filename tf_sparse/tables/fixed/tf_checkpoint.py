@@ -20,7 +20,6 @@ from tf_sparse.tables.storage import Storage
 
 
 def value_of(shard: Shard) -> tf.Tensor:
-    """Returns the tensor to save for a shard."""
     storage = shard.storage
     with turns.between_steps([storage]):
         turns.require_whole([storage], "saved")

@@ -34,7 +34,6 @@ class KeyRules(NamedTuple):
 
 
 def rules_of(table: Any) -> KeyRules:
-    """Returns the rules of a `DynamicTable`."""
     initializer = table.embeddings_initializer
     distribution = key_distribution(initializer, table.capacity, table.output_dim)
     limits = table.capacity, table.min_count, table.ttl, table.eviction

@@ -53,7 +53,6 @@ class Restoration:
         self._statistics = dataclasses.replace(statistics, limits=limits, seed=seed)
 
     def _count_by_shard(self, batches: Iterable[np.ndarray]) -> list[int]:
-        """Returns how many of the keys belong to each of the table's shards."""
         owners = self._span.owners
         counts = np.zeros(owners.stop, np.int64)
         for records in batches:

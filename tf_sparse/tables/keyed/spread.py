@@ -13,7 +13,7 @@ from tf_sparse.tables.partition import Partition
 
 
 def partition_for(capacity: int, shards: int) -> Partition:
-    """The room is eight standard deviations above the mean, and takes no memory until used."""
+    """Gives each shard room for eight standard deviations above its mean. Unused room is free."""
     mean = capacity / shards
     room = min(capacity, math.ceil(mean + 8 * math.sqrt(mean)) + 32)
     return Partition(room * shards, shards, tuple(range(0, room * shards + 1, room)))
