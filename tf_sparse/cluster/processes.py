@@ -72,9 +72,6 @@ class Processes:
     def from_chief(self, text: str) -> str:
         return self.texts(text)[0]
 
-    def tensor_from_chief(self, tensor: tf.Tensor) -> tf.Tensor:
-        return self.add_up(tensor if self.is_chief else tf.zeros_like(tensor))
-
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Waits until every process has done the block, and raises on all if it raised on any.

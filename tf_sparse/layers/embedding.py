@@ -10,7 +10,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike, Identifier, taken_by
-from tf_sparse.compat.keras import masks
+from tf_sparse.compat.keras import wiring
 from tf_sparse.layers import served, stock
 from tf_sparse.layers.feature import Feature, options_for
 from tf_sparse.layers.single import TABLE, SingleTableLayer
@@ -138,7 +138,7 @@ class DistEmbedding(SingleTableLayer):
     @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:
         if kwargs.get("reverse") and "mask" not in kwargs:
-            mask = masks.dropped_mask(inputs)
+            mask = wiring.dropped_mask(inputs)
             kwargs |= {} if mask is None else {"mask": mask}
         if weights is not None:
             kwargs["weights"] = as_weights(weights, self.name)

@@ -176,7 +176,7 @@ class _Mailbox:
     def __init__(self, variable: tf.Variable, open_ids: tf.DType | None) -> None:
         self._shape = [None if open_ids else variable.shape[0], *variable.shape[1:]]
         values = compute_dtype(variable.dtype), [-1, *self._shape[1:]]
-        self._fields = [values, (open_ids or tf.int64, [-1])]
+        self._fields: list[Any] = [values, (open_ids or tf.int64, [-1])]
         self._lists: list[tf.Tensor] = []  # the handles, in the backward pass being traced
         with graphs.outside_control_flow():
             (self.token,) = attach_gradient([tf.zeros([])], [variable.handle], self._collect)

@@ -8,7 +8,6 @@ import keras
 import tensorflow as tf
 
 from tf_sparse import arguments
-from tf_sparse.compat.tf.strategies import has_servers
 from tf_sparse.ops import checks
 from tf_sparse.ops.rows import Gradient
 from tf_sparse.optimizers.base import SparseOptimizer, by_weight, costs_of_whole_tables, plan_of
@@ -216,7 +215,7 @@ def _check_model(model: keras.Model, strategy: tf.distribute.Strategy) -> None:
     """Raises unless the model and one of our optimizers were made under this strategy."""
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a keras.Model. Received: {type(model).__name__}")
-    if not has_servers(strategy):
+    if not isinstance(strategy, tf.distribute.ParameterServerStrategy):
         raise TypeError(
             "`strategy` must be a tf.distribute.ParameterServerStrategy. "
             f"Received: {type(strategy).__name__}"

@@ -28,21 +28,16 @@ class Training:
         self._step = tf.function(lambda *inputs: _train_on(tally, pushes, *inputs))
 
     def fit(
-        self,
-        iterator: Any,
-        epochs: range,
-        steps: int,
-        events: Events,
-        validation: Evaluation | None,
+        self, batches: Any, epochs: range, steps: int, events: Events, validation: Evaluation | None
     ) -> None:
-        """Runs epochs of `steps` batches from a per-worker iterator."""
+        """Runs epochs of `steps` steps. `batches` is a per-worker iterator."""
         model, logs = self._model, None
         model.stop_training = False
         events.on_train_begin()
         for epoch in range(resumed_epoch(model) or epochs.start, epochs.stop):
             events.on_epoch_begin(epoch)
             try:
-                logs = self._epoch(iterator, steps, events)
+                logs = self._epoch(batches, steps, events)
             except tf.errors.OutOfRangeError as error:
                 raise ValueError("`dataset_fn` gave a worker a dataset that is empty.") from error
             except tf.errors.OpError:
@@ -59,12 +54,12 @@ class Training:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         events.on_train_end(logs)
 
-    def _epoch(self, iterator: Any, steps: int, events: Events) -> dict[str, Any]:
+    def _epoch(self, batches: Any, steps: int, events: Events) -> dict[str, Any]:
         """Runs an epoch and returns its logs. After `stop_training`, steps under way count."""
         per_call = 1 if self._pushes.rules.in_rounds else self._model.steps_per_execution
         sizes = [min(per_call, steps - first) for first in range(0, steps, per_call)]
         counts = (None if per_call == 1 else tf.constant(size, tf.int64) for size in sizes)
-        calls = (self._coordinator.schedule(self._step, (iterator, count)) for count in counts)
+        calls = (self._coordinator.schedule(self._step, (batches, count)) for count in counts)
         results, tally = as_they_end(self._coordinator, calls, self._room), self._tally
         tally.reset()
         done, rejected, staleness, logs = 0, 0, 0, {}

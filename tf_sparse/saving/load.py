@@ -12,7 +12,7 @@ from tf_sparse.compat.keras.models import all_layers, has_call
 from tf_sparse.layers.base import TableLayer
 from tf_sparse.optimizers.state import StatefulOptimizer, state_of
 from tf_sparse.saving import contents, encoders, files, history, locks, optimizers, shipments
-from tf_sparse.saving.dependents import weights_fed_by
+from tf_sparse.saving.encoders import weights_fed_by
 from tf_sparse.saving.filling import Filling, given_in
 from tf_sparse.saving.manifest import Manifest
 from tf_sparse.saving.matching import LoadReport, Matching

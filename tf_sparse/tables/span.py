@@ -41,7 +41,7 @@ class Span(abc.ABC):
         name = self.section.name
         return f"{self.storage.path}/{name}" if name else self.storage.path
 
-    # What differs between kinds.
+    # What differs between kinds. The defaults suit one where every id has a row.
 
     @abc.abstractmethod
     def start(self, processes: Processes) -> None:
@@ -59,9 +59,9 @@ class Span(abc.ABC):
     def local_pieces(self) -> Iterator[Rows]:
         """Yields all the local rows that belong to an id, a bounded number at a time."""
 
-    @abc.abstractmethod
     def list_ids(self, processes: Processes) -> range | np.ndarray:
         """Returns the ids that have a row, in ascending order. Every process must call this."""
+        return range(self.shape[0])
 
     def statistics(self, processes: Processes) -> dict[str, int]:
         """Returns what a layer's `stats` reports. Every process must call this."""
@@ -70,9 +70,10 @@ class Span(abc.ABC):
     def check_can_set(self, ids: np.ndarray) -> None:  # noqa: B027
         """Raises unless all these distinct ids can have a row at once."""
 
-    @abc.abstractmethod
     def take_in(self, ids: np.ndarray) -> str | None:
         """Prepares distinct ids for rows that a user gives. May return a warning for that user."""
+        given_rows.of(self.storage).note_ids(self.table_index, self.shape[0], ids, given=True)
+        return None
 
     @abc.abstractmethod
     def reset(self, ids: np.ndarray) -> None:

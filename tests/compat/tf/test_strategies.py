@@ -56,7 +56,7 @@ def test_an_abort_ends_waiting_and_later_collectives():
     assert all(line in output for line in ("waits True", "raised 1 True", "raised 2 True")), output
 
 
-@probes("has_servers", "cluster_of", "partitions_variables")
+@probes("cluster_of", "partitions_variables")
 @pytest.mark.parametrize("shards", [None, 2])
 def test_a_parameter_server_strategy_keeps_its_arguments(monkeypatch, shards):
     """The strategy is kept from connecting, so nothing listens at these addresses."""
@@ -68,7 +68,6 @@ def test_a_parameter_server_strategy_keeps_its_arguments(monkeypatch, shards):
     )
     partitioner = shards and tf.distribute.experimental.partitioners.FixedShardsPartitioner(shards)
     strategy = kind(resolver, partitioner)
-    assert strategies.has_servers(strategy) and not strategies.has_servers(mirrored(2))
     assert strategies.cluster_of(strategy) == cluster
     assert strategies.partitions_variables(strategy) == bool(shards)
     assert strategy.cluster_resolver is None  # once it is not, `cluster_of` can go

@@ -29,10 +29,7 @@ class Averaged:
 
 
 def run_step(
-    strategy: tf.distribute.Strategy,
-    run: Callable[[Callable[[Any], Any]], Any],
-    step: Any,
-    batch: Any,
+    strategy: tf.distribute.Strategy, run: Callable[..., Any], step: Any, batch: Any
 ) -> Any:
     """Has `run` call a model's `train_step` or `test_step` on each replica, and returns the logs.
 

@@ -20,10 +20,6 @@ def has_several_workers(strategy: tf.distribute.Strategy) -> bool:
     return strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
 
 
-def has_servers(strategy: object) -> bool:
-    return isinstance(strategy, tf.distribute.ParameterServerStrategy)
-
-
 def abort_collectives(message: str) -> None:
     """Makes every waiting and later collective of this process raise `DeadlineExceededError`."""
     context.context().abort_collective_ops(tf.errors.DEADLINE_EXCEEDED, message)

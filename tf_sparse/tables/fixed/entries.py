@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_sparse.tables.keras_store import Entries
-from tf_sparse.tables.keras_visit import Visit
+from tf_sparse.tables.keras_store import Entries, Visit
 
 
 class RowEntries(Entries):

@@ -94,4 +94,4 @@ class TableInitializer:
         for ids in ranges:
             shape = (len(ids), table.shape[1])
             values = tf.zeros(shape, dtype) if whole is None else part_of(whole, ids)
-            yield ids, processes.tensor_from_chief(values)
+            yield ids, processes.add_up(values)  # to which only the chief brings anything

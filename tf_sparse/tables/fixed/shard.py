@@ -1,6 +1,8 @@
 """The shard of a fixed table, which acts as an ordinary Keras variable wherever that is safe."""
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,15 @@ from tf_sparse.ops.autodiff import attach_gradient
 from tf_sparse.ops.host import on_host, placed
 from tf_sparse.ops.rows import Gradient, is_half
 from tf_sparse.tables import given_rows, turns
-from tf_sparse.tables.fixed import tf_checkpoint, whole
+from tf_sparse.tables.fixed import tf_checkpoint
 from tf_sparse.tables.pieces import part_of, pieces
 from tf_sparse.tables.shard import Shard, ShardValues
+from tf_sparse.tables.storage import Storage
+
+# A call of `get_weights`, and by their variables' `id` the values that it has yet to ask for.
+_read_ahead: contextvars.ContextVar[tuple[object, dict[int, np.ndarray]] | None] = (
+    contextvars.ContextVar("read_ahead", default=None)
+)
 
 
 class FixedShard(Shard):
@@ -85,7 +93,7 @@ class FixedShard(Shard):
         return np.asarray(self.numpy(), dtype)
 
     def numpy(self) -> np.ndarray:
-        return whole.read_in_turn(self, FixedShard._read)
+        return _read_in_turn(self)
 
     def check_readable(self) -> None:
         """Refuses a legacy file, which would hold a shard without its ids, or bfloat16 as bytes."""
@@ -115,7 +123,7 @@ class FixedShard(Shard):
         given = given or [(self, value)]
         for shard, values in given:
             shard.check_assignable(values)
-        with whole.writing([shard for shard, _ in given]), on_host():  # `store` moves the pieces
+        with _writing([shard for shard, _ in given]), on_host():  # `store` moves the pieces
             for shard, values in given:
                 VariableHooks.assign(shard, values)
         return value
@@ -176,3 +184,38 @@ class FixedShard(Shard):
     checkpoint_value = tf_checkpoint.value_of
     checkpoint_label = tf_checkpoint.label_of
     restore_checkpoint_value = tf_checkpoint.restore
+
+
+def _read_in_turn(shard: FixedShard) -> np.ndarray:
+    """Reads a shard between two steps. All those of one `get_weights` are read between the same."""
+    call, layer = call_stack.running_get_weights() or (None, None)
+    earlier, values = _read_ahead.get() or (None, {})
+    if call is not earlier or id(shard) not in values:
+        weights = [] if layer is None else layer.weights
+        shards = [shard, *(w for w in weights if isinstance(w, Shard) and w is not shard)]
+        for each in shards:  # or a later refusal would leave the others' copies behind
+            each.check_readable()
+        storages = list(dict.fromkeys(each.storage for each in shards))
+        with turns.between_steps(storages):
+            turns.require_whole(storages, "read")
+            values = {id(each): each._read() for each in shards if isinstance(each, FixedShard)}
+    found = values.pop(id(shard))
+    _read_ahead.set((call, values) if values else None)
+    return found
+
+
+@contextlib.contextmanager
+def _writing(shards: Sequence[Shard]) -> Iterator[None]:
+    """Takes the turn for a block that overwrites these shards, and records their rows as given."""
+    written: dict[Storage, set[int]] = {}
+    for shard in shards:
+        written.setdefault(shard.storage, set()).add(shard.index)
+    replaced = [storage for storage in written if len(written[storage]) == len(storage.variables)]
+    with turns.between_steps(list(written)), turns.rewriting(replaced, "set_weights"):
+        for storage in written:
+            for follower in given_rows.of(storage).followers:
+                for table_index in range(len(storage.layout.sections)):
+                    follower.before_rows_change(table_index, None)
+        yield
+        for storage, indices in written.items():
+            given_rows.note_shards(storage, indices)

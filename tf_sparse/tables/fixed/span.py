@@ -65,12 +65,6 @@ class FixedSpan(Span):
             if held.any():
                 yield variable, rows[held], held
 
-    def list_ids(self, processes: Processes) -> range:
-        return range(self.shape[0])
-
-    def take_in(self, ids: np.ndarray) -> None:
-        given_rows.of(self.storage).note_ids(self.table_index, self.shape[0], ids, given=True)
-
     def reset(self, ids: np.ndarray) -> None:
         self.storage.initializers[self.table_index].reset(ids)
         given_rows.of(self.storage).note_ids(self.table_index, self.shape[0], ids, given=False)

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tf_sparse.cluster.processes import Processes
-from tf_sparse.tables.keras_store import Entries
-from tf_sparse.tables.keras_visit import Visit
+from tf_sparse.tables.keras_store import Entries, Visit
 from tf_sparse.tables.keyed.index import RECORD_FIELDS
 from tf_sparse.tables.keyed.restoration import Restoration
 from tf_sparse.tables.pieces import piece_length, pieces

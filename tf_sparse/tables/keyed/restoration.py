@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.tables.initial_values import fixed_seed
 from tf_sparse.tables.keyed import spread
 from tf_sparse.tables.keyed.index import KEY, PLACE, RECORD_FIELDS
 from tf_sparse.tables.loader import Loader, Read
@@ -36,7 +37,7 @@ class Restoration:
         self._span, self._statistics, self.lost = span, statistics, 0
         if statistics is None:
             return
-        capacity, limits = span.rules.capacity, statistics.limits
+        capacity, limits = span.shape[0], statistics.limits
         rooms = [len(span.section.rows_of(shard)) for shard in span.owners]
         same_shards = len(statistics.held) == len(rooms)
         needed = statistics.held if same_shards else self._count_by_shard(records)
@@ -49,7 +50,8 @@ class Restoration:
         # Stochastic rounding goes by a key's place, so a run resumes bit for bit only if that is
         # kept. It is, unless the table has shrunk to a small part of what it once held.
         self._kept_places = max(_SPREAD * max(needed), _FIRST_BYTES // row_bytes) * same_shards
-        seed = statistics.seed if span.rules.fixed_seed is None else span.rules.fixed_seed
+        chosen = fixed_seed(span.options.embeddings_initializer)  # a saved one does not replace it
+        seed = statistics.seed if chosen is None else chosen
         self._statistics = dataclasses.replace(statistics, limits=limits, seed=seed)
 
     def _count_by_shard(self, batches: Iterable[np.ndarray]) -> list[int]:

@@ -34,8 +34,8 @@ class KeyedSpan(Span):
     storage: "KeyedStorage"
 
     def __init__(self, storage: "KeyedStorage", table_index: int) -> None:
-        self.index, self.rules = storage.index, storage.index.rules[table_index]
-        super().__init__(storage, table_index, self.rules.capacity)
+        self.index, self.options = storage.index, storage.index.tables[table_index]
+        super().__init__(storage, table_index, self.options.capacity)
         self.owners = self.index.owners[table_index]  # the shards that have a part of the table
         self.local_shards = [shard for shard in self.owners if shard in storage.variables]
 
@@ -65,10 +65,9 @@ class KeyedSpan(Span):
     # Finding keys.
 
     def checked_ids(self, ids: tf.Tensor) -> np.ndarray:
-        options = self.storage.tables[self.table_index]
-        options.check_id_dtype(ids.dtype, self.path)
-        flat = self.storage.flatten(ids, options.size, options, self.path, Mode(BackEnd.PORTABLE))
-        keys, present, _, conditions = flat
+        self.options.check_id_dtype(ids.dtype, self.path)
+        mode = Mode(BackEnd.PORTABLE)
+        keys, present, _, conditions = self.storage.flatten(ids, 0, self.options, self.path, mode)
         checks.enforce(conditions)
         return np.reshape(keys if present is None else np.where(present, keys, 0), ids.shape)
 
@@ -179,7 +178,7 @@ class KeyedSpan(Span):
     # Writing.
 
     def start(self, processes: Processes) -> None:
-        seed = agreed_seed(self.storage.tables[self.table_index].embeddings_initializer, processes)
+        seed = agreed_seed(self.options.embeddings_initializer, processes)
         none = [0] * len(self.owners)
         self.clear(Statistics(seed, 0, 0, 0, 0, spread.limits_for(self.shape[0], none), none, none))
         # Any key that an optimizer finds here when it is built has been given its row.
@@ -200,7 +199,7 @@ class KeyedSpan(Span):
             self._run("restore_keys", shard, records[mask], waiting=waiting)
 
     def check_can_set(self, ids: np.ndarray) -> None:
-        if self.storage.tables[self.table_index].mask_zero and 0 in ids:
+        if self.options.mask_zero and 0 in ids:
             raise ValueError(
                 f"'{self.path}' has mask_zero=True, so 0 and \"\" are padding, with no row."
             )

@@ -109,7 +109,7 @@ class KeyedStorage(Storage):
 
     def needs_marks(self, training: bool | tf.Tensor) -> bool:
         if training is True:
-            return any(rules.min_count > 1 for rules in self.index.rules)
+            return any(table.min_count > 1 for table in self.index.tables)
         return training is not False
 
     # An update.

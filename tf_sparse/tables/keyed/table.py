@@ -7,8 +7,9 @@ import tensorflow as tf
 
 from tf_sparse import arguments
 from tf_sparse.arguments import Identifier
+from tf_sparse.tables.initial_values import fixed_seed, key_distribution
 from tf_sparse.tables.keyed import spread
-from tf_sparse.tables.keyed.index import MAX_COUNT, rules_of
+from tf_sparse.tables.keyed.index import MAX_COUNT
 from tf_sparse.tables.keyed.storage import KeyedStorage
 from tf_sparse.tables.partition import Partition
 from tf_sparse.tables.table import TableOptions, require_row_wise
@@ -65,7 +66,11 @@ class DynamicTable(TableOptions):
             arguments.positive_integer("num_shards", num_shards, self.capacity)
         super().__init__(**arguments.taken_by(TableOptions, locals()))
         require_row_wise(self.embeddings_constraint, "A dynamic table")
-        rules_of(self)  # which refuses an initializer that is not element-wise
+        _ = self.distribution  # which refuses an initializer that is not element-wise
+
+    @property
+    def distribution(self) -> tuple[int, float, float]:
+        return key_distribution(self.embeddings_initializer, self.capacity, self.output_dim)
 
     def partition_over(self, holders: int) -> Partition:
         return spread.partition_for(self.capacity, self.num_shards or min(holders, self.capacity))
@@ -83,7 +88,9 @@ class DynamicTable(TableOptions):
         return self.embeddings_regularizer is None
 
     def describe_start(self) -> str:
-        return f"{super().describe_start()}, by key with {rules_of(self)}"
+        rules = f"min_count={self.min_count}, ttl={self.ttl}, eviction={self.eviction!r}"
+        seed = fixed_seed(self.embeddings_initializer)
+        return f"{super().describe_start()} {self.distribution}, {seed=}, by key with {rules}"
 
 
 @keras.saving.register_keras_serializable("tf_sparse")
