@@ -76,9 +76,9 @@ class Storage(abc.ABC):
     # Whether `resolve` needs to know how often each id occurred in the batch.
     counts_occurrences: ClassVar[bool] = False
     # The message for each use that this kind refuses, with a place for the table's {path}.
-    refusals: ClassVar[Mapping[Use, str]] = {
-        use: f"'{{path}}' is a kind of table that does not work with {use.value}." for use in Use
-    }
+    refusals: ClassVar[Mapping[Use, str]] = dict.fromkeys(
+        Use, "'{path}' is a kind of table that does not work with {action}."
+    )
     size_remedy: ClassVar[str] = ""  # what else to do about a shard that is too large
     shard_class: ClassVar[type["Shard"]]  # the Keras variable that stands for each shard
 
