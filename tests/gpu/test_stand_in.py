@@ -28,7 +28,7 @@ def test_the_kernels_keep_the_contract_of_the_ops(run):
 def test_the_kernels_pass_the_ops_own_tests(run):
     others = ["portable", "xla", "stock", "thread_count", "float64", "shape_function"]
     others += ["no_variable"]  # whose resource cannot be on a GPU
-    files = ["ops/test_kernels.py", "ops/test_merge.py", "layers/test_pooling.py"]
+    files = ["ops/test_kernels.py", "ops/test_merge.py", "step/test_pooling.py"]
     run(files, f"not ({' or '.join(others)})")
 
 

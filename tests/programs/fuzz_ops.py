@@ -168,7 +168,7 @@ VALID_CALLS = {
     },
     "use_huge_pages": lambda: {"variable": table()},
 }
-# These take no tensor that could be damaged. storage/test_turns.py has the last two.
+# These take no tensor that could be damaged. tables/test_turns.py has the last two.
 WITHOUT_INPUTS = {"cuda_problem", "take_turn", "end_turn"}
 
 
