@@ -176,7 +176,8 @@ def test_every_attribute_of_a_private_object_is_checked():
                 used |= {name.value for name in node.args[1:2] if isinstance(name, ast.Constant)}
     public = {name for kind in PUBLIC for name in dir(kind)}
     public |= {"go_backwards", "return_sequences", "weight_decay"}  # documented arguments
-    public |= {"attrs", "fget", "hex", "SerializeToString"}  # of h5py, Python and protobuf
+    public |= {"attrs", "fget", "hex", "parameters"}  # of h5py and Python
+    public |= {"meta_graphs", "SerializeToString"}  # of protobuf messages
     ours = {*call_stack.Mapping.__members__, "tf_sparse_alias_of"}
     assert {"outer_graph", "operation", "is_control_flow_graph"} <= used
     assert used - defined - public - ours - CHECKED == set()
