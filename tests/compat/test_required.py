@@ -191,7 +191,8 @@ def test_every_name_that_the_call_stack_is_searched_for_is_checked():
     texts -= {"", "T", "_", "_v2", "__name__", "self", "tf_sparse.", "optree."}
     modules, paths = zip(*(place.split(":") for place in required.FRAMES), strict=True)
     names = {path.split(".")[-1] for path in paths}
-    names |= {*required.USES["keras:Layer.set_weights"]}  # its local variables
+    for function in ("keras:Layer.set_weights", "keras:Model.fit"):
+        names |= {*required.USES[function]}  # its local variables
     names |= {*required.USES["tensorflow.python.ops.custom_gradient:recompute_grad"]}
     assert {"_pfor_impl", "keras.src.export."} <= texts
     parts_of_modules = {text for text in texts if "." in text and any(text in m for m in modules)}

@@ -97,6 +97,9 @@ class FoldedStorage(Storage):
     def as_slices(self, gradient, shard):
         return checks.standardize(gradient, tf.TensorShape(self.shape), self.path)
 
+    def demand(self, ids_by_shard):
+        return None
+
     def resolve(self, shard, rows, demand, ends):
         gradient, occurrences = rows
         return tf.IndexedSlices(gradient.values, self.rows_of(shard, gradient.indices)), occurrences

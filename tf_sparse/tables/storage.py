@@ -195,12 +195,12 @@ class Storage(abc.ABC):
         """Sums the rows of equal local ids, or without a shard those of equal stack ids."""
         return merge(slices, self.gradient_shape(shard)[0], self.path, occurrences)
 
+    @abc.abstractmethod
     def demand(self, ids_by_shard: Mapping[int, tf.Tensor]) -> tf.Tensor | None:
         """Returns an int64 vector that says what an update asks of the local shards, if anything.
 
         It is summed over the processes, and given to `check_demand` and `resolve`.
         """
-        return None
 
     def check_demand(self, demand: tf.Tensor) -> list[Check]:
         """Returns what must hold of an update's demand before any of it is written."""

@@ -126,6 +126,9 @@ class FixedStorage(Storage):
         is_dense = not isinstance(gradient, tf.IndexedSlices)
         return tf.IndexedSlices(gradient, tf.range(self.shape[0])) if is_dense else gradient
 
+    def demand(self, ids_by_shard: Mapping[int, tf.Tensor]) -> None:
+        return None
+
     def resolve(
         self, shard: int, rows: Counted, demand: tf.Tensor | None, ends: bool | tf.Tensor
     ) -> Counted:
