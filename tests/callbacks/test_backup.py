@@ -70,7 +70,7 @@ def test_sigterm_saves_and_exits(tmp_path, moment, steps, epochs):
             os.kill(os.getpid(), signal.SIGTERM)
 
     heard, later = [], keras.callbacks.History()
-    handler = signal.signal(signal.SIGTERM, own := lambda *_: heard.append(True))
+    handler = signal.signal(signal.SIGTERM, listener := lambda *_: heard.append(True))
     try:
         model, striking = (
             small_model(SparseAdam()),
@@ -83,7 +83,7 @@ def test_sigterm_saves_and_exits(tmp_path, moment, steps, epochs):
         resumed = small_model(SparseAdam())
         assert fit(resumed, 3, callbacks=[BackupAndRestore(tmp_path)]).epoch == epochs
         assert int(resumed.optimizer.iterations) == steps + 5 * len(epochs)
-        assert signal.getsignal(signal.SIGTERM) is own
+        assert signal.getsignal(signal.SIGTERM) is listener
     finally:
         signal.signal(signal.SIGTERM, handler)
 

@@ -101,9 +101,9 @@ def test_a_frozen_table_has_no_state_no_penalty_and_no_backward_pass(kind):
 
 def test_a_table_is_thawed_through_a_checkpoint(tmp_path):
     def model_with(**options):
-        own = {"a": Table(9, 2, **options), "b": Table(9, 2)}
+        tables = {"a": Table(9, 2, **options), "b": Table(9, 2)}
         ids = keras.Input((), dtype="int64")
-        found = DistEmbeddingCollection(own, name="tables")({"a": ids, "b": ids})
+        found = DistEmbeddingCollection(tables, name="tables")({"a": ids, "b": ids})
         model = keras.Model(ids, found["a"] * found["b"])
         model.compile(tf_sparse.SparseAdagrad(), "mse")
         return model
@@ -117,8 +117,8 @@ def test_a_table_is_thawed_through_a_checkpoint(tmp_path):
 
 def test_one_tower_runs_and_exports_alone(tmp_path):
     features = {"history": Feature("items", combiner="mean"), "item": "items", "user": "users"}
-    own = {"items": DynamicTable(50, WIDTH, mask_zero=True), "users": Table(ROWS, WIDTH)}
-    collection = DistEmbeddingCollection(own, features)
+    tables = {"items": DynamicTable(50, WIDTH, mask_zero=True), "users": Table(ROWS, WIDTH)}
+    collection = DistEmbeddingCollection(tables, features)
     collection.set_rows("items", [7, -9], START["items"][:2])
     history = keras.Input((None,), dtype="int64", ragged=True)
     tower = keras.Model(history, collection({"history": history})["history"])

@@ -49,10 +49,11 @@ def test_yesterdays_file_loads(tmp_path, make, name):
 
 
 @pytest.mark.parametrize(
-    ("saved", "own"), [((STOCK, STOCK), (sharded, STOCK)), ((STOCK, sharded), (sharded, sharded))]
+    ("saved", "converted"),
+    [((STOCK, STOCK), (sharded, STOCK)), ((STOCK, sharded), (sharded, sharded))],
 )
-def test_a_partly_converted_model_is_given_a_remedy_that_works(tmp_path, saved, own):
-    old_model, model = built(functional, *saved), built(functional, *own)
+def test_a_partly_converted_model_is_given_a_remedy_that_works(tmp_path, saved, converted):
+    old_model, model = built(functional, *saved), built(functional, *converted)
     old_model.save_weights(tmp_path / "m.weights.h5")
     with pytest.raises(ValueError, match="only some of the model's have been replaced") as error:
         model.load_weights(tmp_path / "m.weights.h5")

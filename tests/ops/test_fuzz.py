@@ -12,7 +12,7 @@ CALLS = 12_000 if EVERY_CASE else 4000  # which are the first of those
 def test_no_input_ends_the_process_or_leaves_a_partial_write():
     counts = json.loads(re.search("COUNTS (.*)", run_python(FUZZER, 0, CALLS))[1])
     del counts["use_huge_pages"]  # which takes any variable
-    assert all(own["accepted"] > 10 and own["refused"] > 10 for own in counts.values()), counts
+    assert all(n["accepted"] > 10 and n["refused"] > 10 for n in counts.values()), counts
 
 
 HUGE_SHAPES = """

@@ -44,7 +44,7 @@ def victim(tell, is_first):
     if not is_first:
         tf_sparse.load_checkpoint(model, FOLDER)
     value = model.weights[-1].numpy()[0]
-    assert is_first or (value > 0 and all(np.all(own == value) for own in model.get_weights()))
+    assert is_first or (value > 0 and all(np.all(array == value) for array in model.get_weights()))
     while True:
         value += 1
         model.set_weights([weight * 0 + value for weight in model.get_weights()])

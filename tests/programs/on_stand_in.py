@@ -92,7 +92,9 @@ def assert_nothing_follows_the_table(steps):
 
 
 def assert_took(form, steps):
-    applied = [name for own in steps.counters for name in own if name.startswith("op TfSparseAppl")]
+    applied = [
+        name for counts in steps.counters for name in counts if name.startswith("op TfSparseAppl")
+    ]
     assert bool(applied) == (form == "kernels")
 
 

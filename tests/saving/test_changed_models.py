@@ -141,8 +141,8 @@ def test_unnamed_layers_around_a_change_still_load(tmp_path, before, after, kept
     assert [i for i, layer in enumerate(new.layers) if layer.kernel.path in report.loaded] == list(
         kept
     )
-    for own, source in kept.items():
-        np.testing.assert_equal(new.layers[own].get_weights(), old.layers[source].get_weights())
+    for target, source in kept.items():
+        np.testing.assert_equal(new.layers[target].get_weights(), old.layers[source].get_weights())
 
 
 def collection(**tables):
@@ -189,11 +189,11 @@ def test_version_1_goes_by_name_and_follows_frozen_weights():
     )
     whole = model_for_formats()
     load_checkpoint(whole, VERSION_1 / "checkpoint")
-    np.testing.assert_equal(*(own.get_layer("table").get_table() for own in (model, whole)))
+    np.testing.assert_equal(*(loaded.get_layer("table").get_table() for loaded in (model, whole)))
     np.testing.assert_equal(
         *(
-            [v.numpy() for v in own.optimizer.variables if "head" in v.name]
-            for own in (model, whole)
+            [v.numpy() for v in loaded.optimizer.variables if "head" in v.name]
+            for loaded in (model, whole)
         )
     )
 
@@ -240,7 +240,7 @@ def encoded(*encoders, names=None):
     values = [keras.Input((1,), dtype=dtype) for _, dtype in encoders]
     names = names or [None] * len(encoders)
     parts = zip(encoders, names, values, strict=True)
-    return keras.Model(values, [DistEmbedding(300, 2, name=n)(e[0](own)) for e, n, own in parts])
+    return keras.Model(values, [DistEmbedding(300, 2, name=n)(e[0](x)) for e, n, x in parts])
 
 
 L = keras.layers
@@ -377,7 +377,7 @@ def test_a_name_that_looks_like_a_default_still_counts(tmp_path):
     )
     saved(old, tmp_path)
     load_checkpoint(new, tmp_path)
-    np.testing.assert_equal(*(own.get_layer("user_tower").get_weights() for own in (old, new)))
+    np.testing.assert_equal(*(model.get_layer("user_tower").get_weights() for model in (old, new)))
 
 
 def side_by_side(*tables):

@@ -20,7 +20,7 @@ TESTS = Path(__file__).parents[1]
 
 def files_in(path):
     return {
-        str(own.relative_to(path)): own.read_bytes() for own in path.rglob("*") if own.is_file()
+        str(file.relative_to(path)): file.read_bytes() for file in path.rglob("*") if file.is_file()
     }
 
 

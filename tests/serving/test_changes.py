@@ -41,7 +41,7 @@ def test_after_many_rounds_a_server_answers_as_a_fresh_export(tmp_path, table_dt
         assert update(server, path) == (True, day + 1)
         if table_dtype is None:
             answers, expected = predict(server, EVERY_ID), model(EVERY_ID)
-            assert all(np.allclose(answers[own], expected[own], 0, 1e-5) for own in expected)
+            assert all(np.allclose(answers[name], expected[name], 0, 1e-5) for name in expected)
     assert model.get_layer("many").stats("expiring")["expired"] > 100
     assert model.get_layer("full").stats()["evicted"] > 100
     assert_as_fresh(server, model, tmp_path, table_dtype)

@@ -114,7 +114,7 @@ def test_a_mishap_at_any_point_leaves_the_old_or_the_new(
                 break
             except (OSError, KeyboardInterrupt):
                 outcomes.add(bool(arrivals))
-        left = {name: own for name, own in contents(folder).items() if "-draft" not in name}
+        left = {name: data for name, data in contents(folder).items() if "-draft" not in name}
         assert left == (new | mine if arrivals else before), when
         if not arrivals:
             assert gfile.exists(folder) == bool(before) and contents(folder) == before

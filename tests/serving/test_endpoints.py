@@ -69,7 +69,7 @@ def test_an_ordered_dict_and_reserved_words_keep_their_features(tmp_path):
         "bag_values": [4],
         "bag_row_splits": [0, 1],
     }
-    answer = predict(server, {name: np.int64(own) for name, own in request.items()})
+    answer = predict(server, {name: np.int64(values) for name, values in request.items()})
     assert answer["output_0"].tolist() == [[4321]]
 
 
@@ -77,7 +77,7 @@ def test_any_name_of_an_input_works_and_a_plain_one_keeps_its_feature(tmp_path):
     names = {"user id": "user_id_", "user_id": "user_id", "Class": "Class_", "größe": "gr__e"}
     inputs = [keras.Input((), dtype="int64", name=name) for name in names]
     table = DistEmbedding(9, 1, weights=np.arange(9.0)[:, None])
-    digits = [10**place * table(own) for place, own in enumerate(inputs)]
+    digits = [10**place * table(ids) for place, ids in enumerate(inputs)]
     server = served(keras.Model(inputs, keras.layers.Add()(digits)), tmp_path)
     request = {name: np.int64([digit]) for digit, name in enumerate(names.values(), 1)}
     assert predict(server, request)["output_0"].tolist() == [[4321]]
@@ -220,7 +220,7 @@ def test_joined_features_answer_as_the_model_does(tmp_path, ragged, options):
             ids = random.integers(-beyond, rows + beyond, lengths.sum())
             bags = tf.RaggedTensor.from_row_lengths(ids, lengths)
             inputs[name] = bags if ragged else tf.reshape(ids, [-1, 2])
-        answers = (tf.nest.flatten(own(inputs), True) for own in (loaded.serve, model))
+        answers = (tf.nest.flatten(call(inputs), True) for call in (loaded.serve, model))
         for ours, theirs in zip(*answers, strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-5, strict=True)
 
@@ -239,7 +239,7 @@ def test_joined_features_name_the_one_at_fault(tmp_path):
         ),
     ]:
         with pytest.raises(tf.errors.InvalidArgumentError, match=message):
-            predict(server, {name: np.int64(own) for name, own in (good | change).items()})
+            predict(server, {name: np.int64(values) for name, values in (good | change).items()})
 
 
 # A server's session checks no shape, and JSON cannot show the axes after one of length 0.

@@ -29,14 +29,14 @@ def test_what_only_the_graph_holds_needs_a_new_export(tmp_path):
     stored = {"words": "587b3f192575f56e", "ages": "d77928a6ab9f7f8d", "bags": "6f16d0c9c45aa150"}
     assert dict(shipment["constants"]) == stored  # which a later version must compute alike
     models = {"words": build("abc"), "bags": build(combiner="mean"), "ages": build(), None: build()}
-    for own in models.values():
-        tf_sparse.load_checkpoint(own, tmp_path / "checkpoint")
+    for rebuilt in models.values():
+        tf_sparse.load_checkpoint(rebuilt, tmp_path / "checkpoint")
     models["ages"].get_layer("ages").adapt(np.float32([[0], [2]]))
     export_changes(models.pop(None), tmp_path / "1.npz")
     assert update(server, tmp_path / "1.npz") == (True, 1)
-    for name, own in models.items():
+    for name, rebuilt in models.items():
         with pytest.raises(ValueError, match=rf"of \['{name}'\] have changed.*export again"):
-            export_changes(own, tmp_path / "refused.npz")
+            export_changes(rebuilt, tmp_path / "refused.npz")
 
 
 class Scaled(keras.Layer):

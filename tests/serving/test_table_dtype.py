@@ -72,7 +72,7 @@ def test_every_kind_of_table_serves_without_the_plugin_within_its_bound(tmp_path
         stored = sum(path.stat().st_size for path in tmp_path.glob(f"{dtype}/variables/*.data*"))
         assert 0 < stored - sum(table.bytes for table in report.tables.values()) < 4000
 
-    answers = without_the_plugin(tmp_path, [(tmp_path / str(own), [], flat) for own in DTYPES])
+    answers = without_the_plugin(tmp_path, [(tmp_path / str(dtype), [], flat) for dtype in DTYPES])
     for dtype, answer in zip(DTYPES, answers, strict=True):
         for name, exact in expected.items():
             pooled = name in ("history", "pooled")  # a mean errs no more than its worst row

@@ -229,7 +229,7 @@ def test_step_updates_without_a_row_for_each_id(options, shards, fused):
     inputs = in_form("ragged", BAGS, tf.int64), in_form("ragged", WEIGHTS, tf.float32)
     for upstream in np.random.default_rng(0).normal(size=(5, len(BAGS), 5)).astype("float32"):
         step(*inputs, upstream)
-        rows = [row * w / sum(own) for row, own in zip(upstream, WEIGHTS, strict=True) for w in own]
+        rows = [row * w / sum(bag) for row, bag in zip(upstream, WEIGHTS, strict=True) for w in bag]
         expected.apply([(inputs[0].values.numpy(), np.array(rows))])
     np.testing.assert_allclose(layer.get_table(), expected.weights[0], atol=2e-6)
     run = ops_of(step.get_concrete_function(*inputs, upstream))

@@ -47,21 +47,21 @@ class Ragged(keras.Layer):
 
 def _lookup(separately, replanned, wire_dtype):
     options = {
-        name: ((rows, width, keras.initializers.RandomNormal(0, 0.3, rows)), own)
-        for name, (rows, width, _, own) in TABLES.items()
+        name: ((rows, width, keras.initializers.RandomNormal(0, 0.3, rows)), keywords)
+        for name, (rows, width, _, keywords) in TABLES.items()
     }
     if separately:
         layers = {
-            n: DistEmbedding(*given, name=f"{n}_table", **own)
-            for n, (given, own) in options.items()
+            n: DistEmbedding(*given, name=f"{n}_table", **keywords)
+            for n, (given, keywords) in options.items()
         }
         return lambda ids, weights: {f: layers[FEATURES[f]](ids[f], weights.get(f)) for f in ids}
     shardings = [table[2] for table in TABLES.values()]
     if replanned:
         shardings = shardings[2:] + shardings[:2]
     tables = {
-        name: Table(*given, sharding=sharding, **own)
-        for (name, (given, own)), sharding in zip(options.items(), shardings, strict=True)
+        name: Table(*given, sharding=sharding, **keywords)
+        for (name, (given, keywords)), sharding in zip(options.items(), shardings, strict=True)
     }
     return DistEmbeddingCollection(
         dict(reversed(tables.items())) if replanned else tables,

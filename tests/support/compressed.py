@@ -64,23 +64,23 @@ class Run:
             self.model.optimizer.build(self.weights)
         self._step = tf.function(self.eager_step)
 
-    def eager_step(self, own):
-        self.strategy.run(lambda own: self.model.optimizer.apply(own, self.weights), (own,))
+    def eager_step(self, grads):
+        self.strategy.run(lambda part: self.model.optimizer.apply(part, self.weights), (grads,))
 
     def step(self, of_replica, eagerly=False):
-        own = self.strategy.experimental_distribute_values_from_function(
+        grads = self.strategy.experimental_distribute_values_from_function(
             lambda context: list(map(tf.constant, of_replica(context.replica_id_in_sync_group)))
         )
-        (self.eager_step if eagerly else self._step)(own)
+        (self.eager_step if eagerly else self._step)(grads)
         return self.arrived()
 
     def _local(self, variables):
         copies = (self.strategy.experimental_local_results(v.value) for v in variables)
-        return [[copy.numpy() for copy in own] for own in zip(*copies, strict=True)]
+        return [[copy.numpy() for copy in of_replica] for of_replica in zip(*copies, strict=True)]
 
     def arrived(self):
         """For each replica of this process."""
-        return [[0 - weight for weight in own] for own in self._local(self.weights)]
+        return [[0 - weight for weight in weights] for weights in self._local(self.weights)]
 
     def remainders(self):
         return self._local(self.optimizer.variables[2:])
@@ -95,32 +95,32 @@ def trajectory(strategy, mode):
 def assert_as_expected(mode, processes, replicas):
     """`processes` has what `trajectory` returned in each."""
     trail, kept = expected(mode, replicas)
-    for own, _ in processes:
-        for copies, sent in zip(own, trail, strict=True):
+    for found_trail, _ in processes:
+        for copies, sent in zip(found_trail, trail, strict=True):
             for arrived in copies:
                 twins.assert_alike(arrived, sent, 0)
-    remainders = [own for _, local in processes for own in local]
+    remainders = [of_replica for _, local in processes for of_replica in local]
     if mode in ("forgetful", "half"):
         assert not remainders
     else:
-        for own, reference in zip(remainders, kept, strict=True):
-            twins.assert_alike(own, reference, 0)
+        for of_replica, reference in zip(remainders, kept, strict=True):
+            twins.assert_alike(of_replica, reference, 0)
 
     total = sum(gradients(replica, step)[0] for replica in range(replicas) for step in range(STEPS))
     arrived = processes[0][0][-1][0][0]
     assert np.array_equal(arrived, total) == (mode in ("everything", "zero", "half"))
     if remainders:
-        np.testing.assert_equal(arrived + sum(own[0] for own in remainders), total)
+        np.testing.assert_equal(arrived + sum(of_replica[0] for of_replica in remainders), total)
 
 
 def poisoned(strategy, mode):
     """The last replica has more NaNs than TopK sends. Without loss scaling, and with it."""
 
     def of_replica(replica):
-        own = gradients(replica, 3)
+        arrays = gradients(replica, 3)
         if replica == strategy.num_replicas_in_sync - 1:
-            own[0][2:] = np.nan
-        return own
+            arrays[0][2:] = np.nan
+        return arrays
 
     plain = Run(strategy, MODES[mode])
     scaled = Run(strategy, MODES[mode], tf_sparse.LossScaleOptimizer)
@@ -131,9 +131,9 @@ def poisoned(strategy, mode):
 
 def assert_poison_is_seen_and_not_kept(outcome):
     plain, scaled, remainders, scale = outcome
-    assert all(np.isnan(own[0]).any() and np.isfinite(own[1]).all() for own in plain)
-    assert not any(np.any(weight) for own in scaled for weight in own) and scale == 2**14
-    assert all(np.isfinite(remainder).all() for own in remainders for remainder in own)
+    assert all(np.isnan(weights[0]).any() and np.isfinite(weights[1]).all() for weights in plain)
+    assert not any(np.any(weight) for weights in scaled for weight in weights) and scale == 2**14
+    assert all(np.isfinite(remainder).all() for kept in remainders for remainder in kept)
 
 
 def rows_on_the_wire(strategy, wire_dtype):

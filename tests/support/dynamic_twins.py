@@ -34,11 +34,11 @@ def call(model, table, method, *arguments):
 def build(optimizer, strategy=None, dynamic=True, capacity=200, loss=None, **options):
     """A reused layer, a pooled one, and a collection with a shared table and a fixed one."""
 
-    def table(kinds, seed, **own):
+    def table(kinds, seed, **keywords):
         start = keras.initializers.RandomNormal(0, 0.3, seed)
         if dynamic:
-            return kinds[0](capacity, 4, start, **own, **options)
-        return kinds[1](len(KEYS), 4, start, **own)
+            return kinds[0](capacity, 4, start, **keywords, **options)
+        return kinds[1](len(KEYS), 4, start, **keywords)
 
     layers = tf_sparse.DynamicEmbedding, tf_sparse.DistEmbedding
     tables = tf_sparse.DynamicTable, tf_sparse.Table
@@ -112,7 +112,7 @@ def trained_twin(name):
 def contents(model):
     """All that a user can see of the dynamic tables."""
     keys = [call(model, table, "keys") for table in TABLES]
-    rows = [call(model, table, "get_rows", own) for table, own in zip(TABLES, keys, strict=True)]
+    rows = [call(model, table, "get_rows", held) for table, held in zip(TABLES, keys, strict=True)]
     return keys, rows, [call(model, table, "stats") for table in TABLES]
 
 
@@ -138,7 +138,7 @@ def train_on(model, day):
 def a_day_later(model):
     """It depends on the keys' rows, state, counts, dates and owners, and on the initial rows."""
     keys, rows, stats = contents(train_on(model, 1))
-    return [own.tolist() for own in keys + rows], stats
+    return [array.tolist() for array in keys + rows], stats
 
 
 def step(layer, optimizer, keys, training=True):

@@ -44,22 +44,22 @@ def changing(strategy=None, shards=None):
     def start(seed):
         return keras.initializers.RandomNormal(0, 0.5, seed)
 
-    own = {} if shards is None else {"num_shards": shards}
+    sharding = {} if shards is None else {"num_shards": shards}
     with strategy.scope() if strategy else contextlib.nullcontext():
         inputs = {name: keras.Input((), dtype="int64", name=name) for name in ("id", "key")}
         ids, keys = inputs.values()
         tables = {
-            "a": Table(ROWS, 12, start(1), track_changes=True, **own),
-            "whole": Table(ROWS, 12, start(2), **own),
-            "b": Table(ROWS + 1, 12, start(3), track_changes=True, **own),
-            "expiring": DynamicTable(200, 12, start(4), ttl=5, min_count=2, **own),
+            "a": Table(ROWS, 12, start(1), track_changes=True, **sharding),
+            "whole": Table(ROWS, 12, start(2), **sharding),
+            "b": Table(ROWS + 1, 12, start(3), track_changes=True, **sharding),
+            "expiring": DynamicTable(200, 12, start(4), ttl=5, min_count=2, **sharding),
         }
         features = {"a": "a", "whole": "whole", "b": Feature("b", "mean"), "expiring": "expiring"}
         many = tf_sparse.DistEmbeddingCollection(tables, features, name="many")
         outputs = many({"a": ids, "whole": ids, "b": ids[:, None], "expiring": keys})
-        half = {"table_dtype": "bfloat16", "track_changes": True, **own}
+        half = {"table_dtype": "bfloat16", "track_changes": True, **sharding}
         outputs["half"] = DistEmbedding(ROWS, 13, start(5), name="half", **half)(ids)
-        outputs["full"] = DynamicEmbedding(48, 11, start(6), name="full", **own)(keys)
+        outputs["full"] = DynamicEmbedding(48, 11, start(6), name="full", **sharding)(keys)
         joined = keras.layers.Concatenate()(list(outputs.values()))
         joined = keras.layers.BatchNormalization(name="norm")(joined)
         outputs["score"] = keras.layers.Dense(1, kernel_initializer=start(7), name="head")(joined)
@@ -98,7 +98,7 @@ def assert_shipped(folder):
     model, server = changing(), Session(folder / "first")
     tf_sparse.load_checkpoint(model, folder / "checkpoint")
     tf_sparse.export_changes(model, folder / "3.npz")
-    assert not any(own.size for name, own in np.load(folder / "3.npz").items() if "_ids" in name)
+    assert not any(ids.size for name, ids in np.load(folder / "3.npz").items() if "_ids" in name)
     assert [update(server, folder / f"{day}.npz")[0] for day in (1, 2, 3)] == [True] * 3
     assert_as_fresh(server, model, folder, "int8")
 

@@ -53,8 +53,8 @@ class Reference:
             for known, most in ((self.held, limit), (self.waiting, 2 * limit)):
                 order = -1 if known is self.held and self.eviction == "lfu" else 1
                 ranks = {k: (k in protected, known[k][::order], k) for k in known}
-                own = sorted(self._in_shard(known, shard), key=ranks.get)
-                for key in own[: max(len(own) - most, 0)]:
+                ranked = sorted(self._in_shard(known, shard), key=ranks.get)
+                for key in ranked[: max(len(ranked) - most, 0)]:
                     del known[key]
                     self.tallies["evicted"] += known is self.held
 

@@ -12,7 +12,7 @@ class Reference:
         start = (
             self.option("initial_accumulator_value", 0.1) if kind in ("adagrad", "ftrl") else 0.0
         )
-        self.state = [[np.full_like(w, own) for own in (start, 0, 0)] for w in self.weights]
+        self.state = [[np.full_like(w, value) for value in (start, 0, 0)] for w in self.weights]
         self.row_steps = [np.zeros(w.shape[:1]) for w in self.weights]
         self.averages = [w.copy() for w in self.weights]
         self.calls = 0
@@ -119,8 +119,8 @@ def pool(table, bags, weights, combiner):
     """`bags` and `weights` are lists of lists. An id of None is left out."""
     table = np.asarray(table).astype(np.float64)
     sums = np.zeros((len(bags), table.shape[1]))
-    for total, ids, own in zip(sums, bags, weights, strict=True):
-        kept = [(i, w) for i, w in zip(ids, own, strict=True) if i is not None]
+    for total, ids, bag_weights in zip(sums, bags, weights, strict=True):
+        kept = [(i, w) for i, w in zip(ids, bag_weights, strict=True) if i is not None]
         divisor = {
             "sum": 1,
             "mean": sum(w for _, w in kept),
@@ -135,8 +135,10 @@ def pool_gradients(table, bags, weights, combiner, upstream):
     """Of sum(pool * upstream): for the table by linearity, and for the weights by differences."""
     of_table = pool(np.eye(len(table)), bags, weights, combiner).T @ upstream
     of_weights, step = [], 1e-6
-    for ids, own, row in zip(bags, weights, upstream, strict=True):
-        for change in np.eye(len(own)) * step:
-            above, below = (pool(table, [ids], [own + c], combiner) for c in (change, -change))
+    for ids, bag_weights, row in zip(bags, weights, upstream, strict=True):
+        for change in np.eye(len(bag_weights)) * step:
+            above, below = (
+                pool(table, [ids], [bag_weights + c], combiner) for c in (change, -change)
+            )
             of_weights.append((above - below)[0] @ row / (2 * step))
     return of_table, np.array(of_weights)

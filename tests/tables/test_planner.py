@@ -13,8 +13,8 @@ SHARDINGS = ["auto", "replicated", "whole", "rows"]
 def plan_of(rows, devices, shardings=None, scheme="mod"):
     shardings = shardings or {}
     requests = {
-        name: Demand(shardings.get(name, "auto"), Partition.create(own, devices, scheme), 64, 4)
-        for name, own in rows.items()
+        name: Demand(shardings.get(name, "auto"), Partition.create(count, devices, scheme), 64, 4)
+        for name, count in rows.items()
     }
     return Plan(requests, devices)
 

@@ -145,8 +145,8 @@ def two_workers(tmp_path_factory):
     scenarios += ["rows:sharded", "rows:replicated", "keeps_checkpoints:", "terminated:"]
     folder = tmp_path_factory.mktemp("two_workers")
     return [
-        {**own, "folder": folder}
-        for own in results(folder, 2, "plain", *scenarios, chief=True, fresh=True)
+        {**worker, "folder": folder}
+        for worker in results(folder, 2, "plain", *scenarios, chief=True, fresh=True)
     ]
 
 

@@ -30,7 +30,7 @@ def test_fit(optimizer, replicas, shards):
 def test_occurrences_are_counted_over_all_replicas():
     lone, shared = (cases.train_on(cases.churning(s), 0) for s in (None, mirrored(3)))
     (keys, rows, stats), (other_keys, other_rows, other_stats) = map(cases.contents, (lone, shared))
-    assert stats == other_stats and all(own["waiting"] and own["expired"] for own in stats)
+    assert stats == other_stats and all(table["waiting"] and table["expired"] for table in stats)
     twins.assert_alike(other_keys + other_rows, keys + rows)
 
 
