@@ -73,7 +73,7 @@ absl::Status PackBagsShape(InferenceContext* context) {
   return absl::OkStatus();
 }
 
-// The caller vouches for the ids, picks and bags. A GPU still writes nothing if one is bad, but
+// The caller has checked the ids, picks and bags. A GPU still writes nothing if one is bad, but
 // does not wait for the kernel to say so.
 #define TF_SPARSE_CHECKED Attr("checked: bool = false")
 

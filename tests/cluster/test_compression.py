@@ -1,4 +1,4 @@
-"""Compression within one process. test_workers.py runs the same steps across processes."""
+"""Compression within one process. transport/test_multi_worker.py runs it across processes."""
 
 import collection_twins
 import compressed
@@ -82,13 +82,13 @@ def test_top_k_counts_in_decimals():
     assert [len(TopK(f).choose(tf.ones(100), 1)) for f in (0.07, 0.071, 1e-9)] == [7, 8, 1]
 
 
-def test_remainders_resume_exactly_and_their_sum_survives_anywhere(tmp_path):
+def test_residuals_resume_exactly_and_their_sum_survives_anywhere(tmp_path):
     def fresh(count, compression=MODES["top"]):
         return Run(mirrored(count) if count else None, compression)
 
     run = fresh(2)
     run.step(lambda replica: gradients(replica, 3))
-    total = [sum(parts) for parts in zip(*run.remainders(), strict=True)]
+    total = [sum(parts) for parts in zip(*run.residuals(), strict=True)]
     assert np.any(total[0])
     tf_sparse.save_checkpoint(run.model, tmp_path / "checkpoint")
     run.model.save_weights(tmp_path / "model.weights.h5")
@@ -97,12 +97,12 @@ def test_remainders_resume_exactly_and_their_sum_survives_anywhere(tmp_path):
         other = fresh(count)
         tf_sparse.load_checkpoint(other.model, tmp_path / "checkpoint")
         if count == 2:
-            np.testing.assert_equal(other.remainders(), run.remainders())
-        twins.assert_alike(map(sum, zip(*other.remainders(), strict=True)), total)
+            np.testing.assert_equal(other.residuals(), run.residuals())
+        twins.assert_alike(map(sum, zip(*other.residuals(), strict=True)), total)
         tf_sparse.save_checkpoint(other.model, tmp_path / "checkpoint")
     other = fresh(3)
     other.model.load_weights(tmp_path / "model.weights.h5")
-    twins.assert_alike(map(sum, zip(*other.remainders(), strict=True)), total)
+    twins.assert_alike(map(sum, zip(*other.residuals(), strict=True)), total)
 
     # A run may take compression up, but dropping it would lose gradients.
     plain = fresh(None, None)
@@ -112,7 +112,7 @@ def test_remainders_resume_exactly_and_their_sum_survives_anywhere(tmp_path):
     tf_sparse.save_checkpoint(plain.model, tmp_path / "plain")
     tf_sparse.load_checkpoint(other.model, tmp_path / "plain")
     np.testing.assert_equal(other.arrived()[0], plain.arrived()[0])
-    assert not any(np.any(remainder) for parts in other.remainders() for remainder in parts)
+    assert not any(np.any(residual) for parts in other.residuals() for residual in parts)
 
 
 @pytest.mark.parametrize("compression", [Float16(), TopK(0.1, False), Threshold(0.5)])

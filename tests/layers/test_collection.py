@@ -1,4 +1,4 @@
-"""What is particular to the collection. tests/distribute holds it to separate layers."""
+"""What is particular to the collection. tests/transport holds it to separate layers."""
 
 from collections import Counter
 

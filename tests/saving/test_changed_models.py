@@ -58,7 +58,7 @@ def test_reordered_tables_keep_their_rows_and_state(tmp_path, optimizer):
         np.testing.assert_equal(arrays(new, name), arrays(old, name))
 
 
-def test_a_named_model_vouches_for_its_unnamed_layers_and_a_layer_may_move_into_one(tmp_path):
+def test_a_named_model_identifies_its_unnamed_layers_and_a_layer_may_move_into_one(tmp_path):
     def tower(table):
         layers = [keras.Input((3,), dtype="int64"), table, keras.layers.Dense(4)]
         return keras.Sequential(layers, name=f"{table.name}_tower")

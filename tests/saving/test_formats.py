@@ -17,7 +17,7 @@ from helpers import (
     compressing_model_for_formats,
     fit,
     hashing_model_for_formats,
-    kernel_remainders,
+    kernel_residuals,
     mirrored,
     model_for_formats,
     whole_weights,
@@ -91,11 +91,11 @@ def test_compression_opens(folder):
     stored = np.load(folder / "compression/remainders.npy")
     model = compressing_model_for_formats(mirrored(2))
     tf_sparse.load_checkpoint(model, folder / "compression/checkpoint")
-    np.testing.assert_array_equal([part.numpy() for part in kernel_remainders(model)], stored)
+    np.testing.assert_array_equal([part.numpy() for part in kernel_residuals(model)], stored)
     assert np.any(stored[0] != stored[1])
 
     model = keras.saving.load_model(folder / "compression/model.keras")
-    np.testing.assert_array_equal(kernel_remainders(model)[0].numpy(), stored.sum(0))
+    np.testing.assert_array_equal(kernel_residuals(model)[0].numpy(), stored.sum(0))
     assert model.optimizer.compression == tf_sparse.distribute.TopK(0.25)
     assert model.get_layer("table").wire_dtype == "bfloat16"
 

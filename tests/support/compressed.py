@@ -38,15 +38,15 @@ def is_sent(mode, total):
 
 
 def expected(mode, replicas):
-    """After each step, the sum of all that was sent; and each replica's remainders at the end."""
+    """After each step, the sum of all that was sent; and each replica's residuals at the end."""
     sent, trail = [np.zeros(shape) for shape in SHAPES], []
     kept = [[np.zeros(shape) for shape in SHAPES] for _ in range(replicas)]
     for step in range(STEPS):
-        for replica, remainders in enumerate(kept):
+        for replica, residuals in enumerate(kept):
             for i, gradient in enumerate(gradients(replica, step)):
-                total = gradient + remainders[i]
+                total = gradient + residuals[i]
                 sent[i] = sent[i] + total * is_sent(mode, total)
-                remainders[i] = total * ~is_sent(mode, total) * (mode != "forgetful")
+                residuals[i] = total * ~is_sent(mode, total) * (mode != "forgetful")
         trail.append(list(sent))
     return trail, kept
 
@@ -82,14 +82,14 @@ class Run:
         """For each replica of this process."""
         return [[0 - weight for weight in weights] for weights in self._local(self.weights)]
 
-    def remainders(self):
+    def residuals(self):
         return self._local(self.optimizer.variables[2:])
 
 
 def trajectory(strategy, mode):
     run = Run(strategy, MODES[mode])
     trail = [run.step(lambda r, s=s: gradients(r, s), eagerly=s == 2) for s in range(STEPS)]
-    return trail, run.remainders()
+    return trail, run.residuals()
 
 
 def assert_as_expected(mode, processes, replicas):
@@ -99,18 +99,18 @@ def assert_as_expected(mode, processes, replicas):
         for copies, sent in zip(found_trail, trail, strict=True):
             for arrived in copies:
                 twins.assert_alike(arrived, sent, 0)
-    remainders = [of_replica for _, local in processes for of_replica in local]
+    residuals = [of_replica for _, local in processes for of_replica in local]
     if mode in ("forgetful", "half"):
-        assert not remainders
+        assert not residuals
     else:
-        for of_replica, reference in zip(remainders, kept, strict=True):
+        for of_replica, reference in zip(residuals, kept, strict=True):
             twins.assert_alike(of_replica, reference, 0)
 
     total = sum(gradients(replica, step)[0] for replica in range(replicas) for step in range(STEPS))
     arrived = processes[0][0][-1][0][0]
     assert np.array_equal(arrived, total) == (mode in ("everything", "zero", "half"))
-    if remainders:
-        np.testing.assert_equal(arrived + sum(of_replica[0] for of_replica in remainders), total)
+    if residuals:
+        np.testing.assert_equal(arrived + sum(of_replica[0] for of_replica in residuals), total)
 
 
 def poisoned(strategy, mode):
@@ -126,14 +126,14 @@ def poisoned(strategy, mode):
     scaled = Run(strategy, MODES[mode], tf_sparse.LossScaleOptimizer)
     arrived = [run.step(of_replica) for run in (plain, scaled)]
     scale = scaled.model.optimizer.dynamic_scale.numpy()
-    return *arrived, plain.remainders() + scaled.remainders(), scale
+    return *arrived, plain.residuals() + scaled.residuals(), scale
 
 
 def assert_poison_is_seen_and_not_kept(outcome):
-    plain, scaled, remainders, scale = outcome
+    plain, scaled, residuals, scale = outcome
     assert all(np.isnan(weights[0]).any() and np.isfinite(weights[1]).all() for weights in plain)
     assert not any(np.any(weight) for weights in scaled for weight in weights) and scale == 2**14
-    assert all(np.isfinite(remainder).all() for kept in remainders for remainder in kept)
+    assert all(np.isfinite(residual).all() for kept in residuals for residual in kept)
 
 
 def rows_on_the_wire(strategy, wire_dtype):

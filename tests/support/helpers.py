@@ -181,9 +181,9 @@ def compressing_model_for_formats(strategy):
         return small_model(optimizer, wire_dtype="bfloat16")
 
 
-def kernel_remainders(model):
-    (remainder,) = (v for v in model.optimizer.variables if v.name.endswith("kernel_remainder"))
-    return list(remainder.parts().values())
+def kernel_residuals(model):
+    (residual,) = (v for v in model.optimizer.variables if v.name.endswith("kernel_remainder"))
+    return list(residual.parts().values())
 
 
 def hashing_model_for_formats(vocabulary="ab"):

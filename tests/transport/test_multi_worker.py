@@ -59,10 +59,10 @@ def test_fit_matches_its_twin(tmp_path, count, setup, chief, cases):
 def test_compression(tmp_path, count, setup, replicas):
     before = compressed.Run(mirrored(2), compressed.MODES["top"])
     before.step(lambda replica: compressed.gradients(replica, 3))
-    tf_sparse.save_checkpoint(before.model, tmp_path / "remainders")
+    tf_sparse.save_checkpoint(before.model, tmp_path / "residuals")
 
     scenarios = [f"compression:{mode}" for mode in compressed.MODES]
-    others = "poisoned:top", "poisoned:threshold", "wire:float16", "wire:bfloat16", "remainders:"
+    others = "poisoned:top", "poisoned:threshold", "wire:float16", "wire:bfloat16", "residuals:"
     workers = results(tmp_path, count, setup, *scenarios, *others)
     for mode, scenario in zip(compressed.MODES, scenarios, strict=True):
         compressed.assert_as_expected(mode, [worker[scenario] for worker in workers], replicas)
@@ -71,15 +71,15 @@ def test_compression(tmp_path, count, setup, replicas):
             compressed.assert_poison_is_seen_and_not_kept(worker[f"poisoned:{mode}"])
         for dtype in ("float16", "bfloat16"):
             compressed.assert_rounded(worker[f"wire:{dtype}"], dtype, replicas)
-        np.testing.assert_equal(*worker["remainders:"])
+        np.testing.assert_equal(*worker["residuals:"])
 
     # From two replicas to these and on to one, nothing is lost.
     after = compressed.Run(None, compressed.MODES["top"])
-    tf_sparse.load_checkpoint(after.model, tmp_path / "remainders")
+    tf_sparse.load_checkpoint(after.model, tmp_path / "residuals")
     steps = [(0, 3), (1, 3), *((replica, 4) for replica in range(replicas))]
     total = sum(compressed.gradients(*step)[0] for step in steps)
-    assert np.any(after.remainders()[0][0])
-    twins.assert_alike([after.arrived()[0][0] + after.remainders()[0][0]], [total])
+    assert np.any(after.residuals()[0][0])
+    twins.assert_alike([after.arrived()[0][0] + after.residuals()[0][0]], [total])
 
 
 def test_tensorflows_own_class(tmp_path):
