@@ -1,4 +1,4 @@
-"""What a strategy means for tables and optimizers, so that nothing has to ask which it is."""
+"""What a strategy means for tables and optimizers, so that no caller checks the strategy's type."""
 
 import contextlib
 import dataclasses
@@ -32,7 +32,7 @@ class Topology:
 
     @property
     def is_local(self) -> bool:
-        """Whether one replica has all the variables at hand, so that nothing travels."""
+        """Whether one replica has all the variables at hand, so that no rows need sending."""
         return self.replica_count == 1 and not self.has_servers
 
     def pinned_device(self, placement: str) -> str | None:
@@ -49,13 +49,13 @@ class Topology:
         return self.strategy.scope()
 
     def colocated(self, variable: tf.Variable | None) -> contextlib.AbstractContextManager[object]:
-        """Keeps new variables on the server of this one, or with None all on one server."""
+        """Puts new variables on the same server as `variable`, or with None on any one server."""
         if self.strategy is None or not self.has_servers:
             return contextlib.nullcontext()
         anchor = tf.Variable(0) if variable is None else variable
         return self.strategy.extended.colocate_vars_with(anchor)
 
     def save_options(self) -> tf.saved_model.SaveOptions:
-        """Has the chief write a SavedModel's variables, and not each server on its machine."""
+        """Has the chief write a SavedModel's variables, which servers would write locally."""
         writer = "/job:chief" if self.has_servers else None
         return tf.saved_model.SaveOptions(experimental_io_device=writer)

@@ -1,4 +1,4 @@
-"""What all our layers do: hold stacks of tables, and look features up in them."""
+"""The base of our layers. It holds stacks, which are tables that share sharded variables."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,7 +31,7 @@ Given = tuple[str, str, TableOptions, AnyTensor, AnyTensor | None]
 
 
 class TableLayer(StockOptions):
-    """The base of our layers."""
+    """Owns tables and looks features up. A subclass defines `_stacking`, `_entries` and `call`."""
 
     def __init__(
         self, tables: Mapping[str, TableOptions], wire_dtype: DTypeLike, **kwargs: Any
@@ -41,7 +41,7 @@ class TableLayer(StockOptions):
         self._tables = TableSet(tables, self.variable_dtype, Wire(self.wire_dtype))
         self._penalties = Penalties()
         self.supports_masking = any(table.makes_mask for table in tables.values())
-        # XLA cannot raise on a bad id, and would replace the kernels with the slower portable form.
+        # XLA cannot raise on a bad id, and would replace our kernels with slower stock ops.
         self.supports_jit = False
 
     def _stacking(self) -> Stacking:
@@ -69,7 +69,7 @@ class TableLayer(StockOptions):
                 self.build(None)
         return self._tables
 
-    def _whole_table(self, table: str) -> TableOptions:
+    def _require_whole_array(self, table: str) -> TableOptions:
         """Returns the table's options, and raises if it cannot be read or written as one array."""
         options = self._tables.options[table]
         if refusal := options.storage_class.refusal(Use.WHOLE_TABLE, table):
@@ -77,12 +77,12 @@ class TableLayer(StockOptions):
         return options
 
     def _get_table(self, table: str) -> np.ndarray:
-        self._whole_table(table)
+        self._require_whole_array(table)
         return rows_of.get_table(self._built_tables(), table)
 
     def _set_table(self, table: str, array: ArrayLike, subject: str) -> None:
-        """Overwrites a table, or builds the layer with it. `subject` begins a message."""
-        options = self._whole_table(table)
+        """Overwrites a table, or builds the layer with it. `subject` names it in errors."""
+        options = self._require_whole_array(table)
         values = real_array(subject, array, (options.size, options.output_dim))
         if self._tables.stacks:
             rows_of.set_table(self._tables, table, values)
@@ -121,9 +121,9 @@ class TableLayer(StockOptions):
             FeatureInput(name, options, *tables.find(table), ids, weights).standardized()
             for name, table, options, ids, weights in given
         ]
-        if server := served.current():
+        if export := served.current():
             pairs = [(table, f) for (_, table, *_), f in zip(given, features, strict=True)]
-            found = server.look_up(self.name, tables, pairs)
+            found = export.look_up(self.name, tables, pairs)
             sums = {feature.name: rows for feature, rows in zip(features, found, strict=True)}
         else:
             sums, unpooled = lookup.look_up(tables.transport, features, training)
@@ -137,15 +137,17 @@ class TableLayer(StockOptions):
             self.add_loss(loss)
 
     def _begin_forward_pass(self) -> None:
+        """Forgets the last pass, when Keras begins a call of the outermost model."""
         self._penalties.begin_forward_pass()
         for stack in self._tables.stacks:
             gradient.forget_earlier_gradient(stack)
 
     def _complete_losses(self) -> None:
+        """Adds the penalties of lookups in loops and branches, when Keras reads `losses`."""
         if self._tables.stacks:
             self._add_losses(self._penalties.settle(self._tables.transport))
 
 
 def tables_of(layer: TableLayer) -> TableSet:
-    """Returns a layer's tables. This is no method, because users are handed the layer."""
+    """Returns a layer's tables. As a function, it stays out of the layer's public API."""
     return layer._tables

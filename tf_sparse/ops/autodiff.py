@@ -52,7 +52,7 @@ def attach_gradient(
         results = passed[:count]
         for unused in passed[count:]:
             if unused.dtype == tf.resource:
-                resources.hide_variable_behind(unused)
+                resources.clear_handle_data(unused)
     _record(outputs, results, *(for_tapes or (sources, backward)))
     return list(results)
 

@@ -163,7 +163,7 @@ def handing_gradients_to(receiver: Receiver) -> Iterator[None]:
 
 
 def plan_of(optimizer: SparseOptimizer) -> UpdatePlan:
-    """Returns the settings for the next update. This is no method, as users get the optimizer."""
+    """Returns the settings for the next update. As a function, it is not public API."""
     return UpdatePlan(
         transport=optimizer._state.transport,
         mode=Mode.of_update(),

@@ -241,7 +241,7 @@ class StatefulOptimizer(OptimizerHooks):
 
 
 def state_of(optimizer: StatefulOptimizer) -> State:
-    """Returns an optimizer's records. This is no method, because users are handed the optimizer."""
+    """Returns an optimizer's records. As a function, it stays out of the public API."""
     return optimizer._state
 
 

@@ -1,4 +1,4 @@
-"""Remembers what a model's loads have left behind, which a later save must not pass over."""
+"""Remembers interrupted loads and unrestored optimizer state, so a save can refuse or warn."""
 
 import contextlib
 import warnings
@@ -21,14 +21,14 @@ _ACTION = "load_checkpoint"
 class Unclaimed(NamedTuple):
     """Saved optimizer state that a load had nowhere to put."""
 
-    generation: str
+    generation: str  # which identifies the checkpoint
     optimizers: list[str]
-    weights: set[str]  # the keys of the model's weights that those had trained
+    weights: set[str]  # the keys of the model's weights that those optimizers had trained
 
 
 # By the `id` of each variable that a load has begun to write and not finished.
 _half_loaded: weakref.WeakValueDictionary[int, keras.Variable] = weakref.WeakValueDictionary()
-# For a stack that such a load has marked, how many first rows of each table it may have written.
+# For a stack that such a load has marked, how many leading rows of each table it may have written.
 _in_doubt: weakref.WeakKeyDictionary[Storage, dict[int, int]] = weakref.WeakKeyDictionary()
 # The state that each model's latest load had no optimizer for.
 unclaimed: weakref.WeakKeyDictionary[keras.Model, Unclaimed | None] = weakref.WeakKeyDictionary()
@@ -50,25 +50,24 @@ def loading(
         if isinstance(span, Span):
             rows = saved.rows_replaced(span.shape[0])
             loaded.setdefault(span.storage, {})[span.table_index] = rows
-    left = {storage: _left_in_doubt(storage, tables) for storage, tables in loaded.items()}
+    doubtful = {storage: _left_in_doubt(storage, tables) for storage, tables in loaded.items()}
     _half_loaded.update({id(variable): variable for variable in variables})
-    _in_doubt.update({storage: loaded[storage] | left[storage] for storage in loaded})
+    _in_doubt.update({storage: loaded[storage] | doubtful[storage] for storage in loaded})
+    others = [storage for storage in loaded if doubtful[storage]]  # which keep an earlier mark
+    mended = loaded.keys() - others
     try:
-        with (
-            turns.overwriting([storage for storage in left if not left[storage]], _ACTION),
-            turns.overwriting([storage for storage in left if left[storage]], _ACTION, whole=False),
-        ):
+        with turns.overwriting(mended, _ACTION), turns.overwriting(others, _ACTION, whole=False):
             yield
     except BaseException as error:
         error.add_note("The model is partly loaded. Load it again before you use it.")
         raise
-    _in_doubt.update(left)
+    _in_doubt.update(doubtful)
     for variable in variables:
         _half_loaded.pop(id(variable), None)
 
 
 def _left_in_doubt(storage: Storage, loaded: Mapping[int, int]) -> dict[int, int]:
-    """Returns the half-written tables that a load of so many rows of each does not make whole."""
+    """Returns, by table, how many half-written rows there are if `loaded` does not cover them."""
     if not storage.half_written_by:
         return {}
     every = {span.table_index: span.shape[0] for span in storage.spans()}
@@ -91,7 +90,7 @@ def require_loaded_whole(variables: Sequence[keras.Variable], action: str) -> No
 def check_state_is_kept(
     model: keras.Model, saved_now: Sequence[OptimizerEntry], directory: str
 ) -> None:
-    """Refuses to delete the only copy of state that was never loaded, unless it was superseded."""
+    """Warns that a save lacks state that was never loaded, or refuses if it would delete that."""
     if (left := unclaimed.get(model)) is None:
         return
     cause = f"The model was loaded without the saved state of {', '.join(left.optimizers)}"

@@ -36,7 +36,7 @@ class Snapshot:
         self._check_same_optimizers()
         self.weights, self.state = (list(map(self._measured, part)) for part in (weights, state))
         self._arrays = {array.key: array for array in self.weights + self.state}
-        # Reading a variable that is summed across workers on reading needs them all.
+        # Reading a sync-on-read variable is a collective op, so every worker must do it.
         self._common = {
             key: tf.convert_to_tensor(self.holders[key])
             for key, array in self._arrays.items()

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import keras
@@ -22,7 +23,7 @@ from tf_sparse.tables import encodings, turns
 from tf_sparse.tables.span import Span
 
 _NOT_WRITTEN = "No change file was written."
-# The lock for models that have no tables by which to take turns.
+# Tables provide the lock between threads. This one is for a model that has none.
 _WITHOUT_TABLES = threading.RLock()
 
 
@@ -30,18 +31,18 @@ def export_changes(model: keras.Model, path: str | os.PathLike[str]) -> int:
     """Writes one `.npz` file that brings a running server of the model up to date.
 
     The server needs only `loaded.signatures["update"](**np.load(path))`. The file holds the changed
-    rows of tracked tables, the ids that they have dropped, and all other weights whole.
+    rows of tables that track changes, the ids that those have dropped, and all other weights whole.
     Every worker must call this, and the chief writes. If it fails, the next file has these changes.
 
     Call `save_checkpoint` afterwards: that is how a later process knows what has been shipped.
 
     Args:
         model: A model that was exported with `updatable=True`, or that has loaded a checkpoint
-            which was saved since.
-        path: The file to write; any path that `tf.io.gfile` takes. Each file needs a new one.
+            which was saved after that export.
+        path: The file to write; any path that `tf.io.gfile` takes. Use a new path each time.
 
     Returns:
-        The file's number. Those of each export count from 1, and must be applied in order.
+        The file's number. Each export's files count from 1, and must be applied in order.
 
     Raises:
         ValueError: The model has changed in more than its weights, a weight holds NaN, or the file
@@ -64,7 +65,7 @@ def export_changes(model: keras.Model, path: str | os.PathLike[str]) -> int:
         with processes.together():
             watch.check("shipped", _NOT_WRITTEN)
         header = old.shipment.export, number, old.shipment.checksum
-        for name, value in zip(change_file.HEADER, header, strict=False):
+        for name, value in zip(change_file.HEADER, header, strict=False):  # less the checksum
             entries[name] = np.array(value, np.int64)
         with processes.together(), tf.device(HOST):
             checksum = int(change_file.checksum(entries))
@@ -96,12 +97,12 @@ def _publish(path: str, entries: Mapping[str, np.ndarray], record: Record) -> No
 
 
 class _Changed(NamedTuple):
-    """What a file holds of one table. Only the chief knows that of a tracked one."""
+    """One table's part of a change file. With `track_changes`, it is valid only on the chief."""
 
     source: Source
     encoding: encodings.Encoding
     ids: range | np.ndarray  # of the rows to ship
-    listed: dict[str, np.ndarray]  # the entries besides the rows, if the table is tracked
+    listed: dict[str, np.ndarray]  # with `track_changes`, the entries of ids and of dropped ids
 
     @property
     def size(self) -> int:
@@ -113,7 +114,7 @@ def _entries(
 ) -> dict[str, np.ndarray]:
     """Returns all entries but the header, and gives the `new` record its tables' fingerprints."""
     arrays = list(_changed_tables(model, old, new))
-    # Reading a variable that is summed across workers on reading needs them all.
+    # Reading a sync-on-read variable is a collective op, so every worker must do it.
     weights = {at: np.asarray(h.numpy()) for at, h in enumerate(holders) if not isinstance(h, Span)}
     with processes.together():
         sizes = [(t.source.name, t.size, bool(t.listed)) for tables in arrays for t in tables]
@@ -133,7 +134,7 @@ def _entries(
 
 
 def _changed_tables(model: keras.Model, old: Record, new: Record) -> Iterator[list[_Changed]]:
-    """Yields what to ship of each served array's tables, and puts their fingerprints in `new`."""
+    """Yields what to ship, by comparing rows' hashes with `old`'s. Puts today's in `new`."""
     by_identity = {identity_of(source.span): source for source in sources_of(model)}
     for shipped in old.shipment.arrays:
         sources = [by_identity[old.weights[position]] for position in shipped.tables]
@@ -155,12 +156,12 @@ def _rows(tables: Sequence[_Changed]) -> np.ndarray:
     """Returns the encoded rows to ship of one served array. Only the chief gets any."""
     (part,), is_chief = tables[0].encoding.parts, tables[0].source.tables.processes.is_chief
     count = sum(len(table.ids) for table in tables) if is_chief else 0
-    rows = rest = np.empty([count, *part.shape], part.dtype.as_numpy_dtype)
+    rows, first = np.empty([count, *part.shape], part.dtype.as_numpy_dtype), 0
 
-    def write(places: range, parts: list[np.ndarray]) -> None:
-        (rest[places.start : places.stop],) = parts
+    def write(first: int, places: range, parts: list[np.ndarray]) -> None:
+        (rows[first + places.start : first + places.stop],) = parts
 
     for source, encoding, ids, _ in tables:
-        source.read(ids, encoding, write, _NOT_WRITTEN)
-        rest = rest[len(ids) :]
+        source.read(ids, encoding, partial(write, first), _NOT_WRITTEN)
+        first += len(ids)
     return rows

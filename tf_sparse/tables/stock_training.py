@@ -34,7 +34,7 @@ def admit_caller(storage: Storage, path: str, scales_rate: bool, is_on_host: boo
             f"{cause} Use tf_sparse.SparseAdam, SparseAdagrad, SparseFtrl or SparseSGD, for the "
             "whole model or through keras.optimizers.MultiOptimizer."
         )
-    table_patterns.check_stock(optimizer, storage, path)
+    table_patterns.check_stock_optimizer(optimizer, storage, path)
     if optimizer not in storage.stock_optimizers and is_on_host:
         warnings.warn(
             f"'{storage.path}' is on the host, but {name} keeps its state on the GPU and "

@@ -1,4 +1,4 @@
-"""Keras's patterns of variable names, where they name a table of a collection.
+"""Handles Keras's name patterns that aim at one table among several that share a variable.
 
 Keras matches them with variables, and a collection's variable is a whole stack, with a name such as
 "tables/embeddings0". A pattern that names one of its tables would match nothing, in silence.
@@ -19,7 +19,7 @@ def _table_names(storage: Storage) -> list[str]:
 
 
 def decaying_tables(optimizer: keras.Optimizer, storage: Storage) -> tuple[bool, ...]:
-    """Says for each table of the stack whether `exclude_from_weight_decay` leaves it in."""
+    """Returns False for each of the stack's tables that `exclude_from_weight_decay` names."""
     pattern = hooks.decay_exclusion(optimizer)
     names = (section.name for section in storage.layout.sections)
     return tuple(not (pattern and name and pattern.search(name)) for name in names)
@@ -41,7 +41,7 @@ def _matches(pattern: str, storage: Storage, table: str) -> bool:
 
 
 def check_optimizer_map(optimizer: keras.Optimizer, storage: Storage, path: str) -> None:
-    """Raises if the map of a calling `MultiOptimizer` names a table for another optimizer."""
+    """Raises if a calling `MultiOptimizer` has a pattern for a table that would have no effect."""
     for pattern, wanted in hooks.mapped_optimizers(call_stack.calling_optimizers()):
         if wanted is optimizer or pattern == path or re.fullmatch(pattern, path):
             continue
@@ -56,8 +56,8 @@ def check_optimizer_map(optimizer: keras.Optimizer, storage: Storage, path: str)
             )
 
 
-def check_stock(optimizer: keras.Optimizer, storage: Storage, path: str) -> None:
-    """Raises if a pattern names a table that a stock optimizer would treat as if it did not."""
+def check_stock_optimizer(optimizer: keras.Optimizer, storage: Storage, path: str) -> None:
+    """Raises if one of Keras's optimizers would ignore a pattern that names a table."""
     if not _table_names(storage):
         return
     check_optimizer_map(optimizer, storage, path)

@@ -34,11 +34,11 @@ def test_a_read_only_op_runs_only_if_it_is_needed(monkeypatch):
 
 
 def hidden(handle):
-    resources.hide_variable_behind(handle := tf.identity(handle))
+    resources.clear_handle_data(handle := tf.identity(handle))
     return handle
 
 
-@probes("hide_variable_behind", "alias_without_gradient")
+@probes("clear_handle_data", "alias_without_gradient")
 @pytest.mark.parametrize(
     ("copy", "has_gradient"),
     [(hidden, False), (resources.alias_without_gradient, False), (tf.identity, True)],

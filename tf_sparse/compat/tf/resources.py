@@ -17,8 +17,8 @@ def declare_read_only(op: str) -> None:
     auto_control_deps_utils.register_read_only_resource_op(op)
 
 
-def hide_variable_behind(handle: tf.Tensor) -> None:
-    """Erases a handle's record of its variable, so that no zeros are made for its gradient."""
+def clear_handle_data(handle: tf.Tensor) -> None:
+    """Erases a handle's shape and dtype, or TensorFlow would make table-sized zero gradients."""
     data = handle_data_util.create_handle_data(tf.TensorShape(None), tf.float32)
     del data.shape_and_type[:]
     with handle.graph._c_graph.get() as graph:
@@ -28,16 +28,16 @@ def hide_variable_behind(handle: tf.Tensor) -> None:
 
 
 def alias_without_gradient(handle: tf.Tensor) -> tf.Tensor:
-    """Returns a second handle of a variable, to which loops and branches give no gradient."""
+    """Returns a second handle, for which `tf.while_loop` and `tf.cond` make no dense gradient."""
     alias = tf.raw_ops.Identity(input=handle)
     alias.tf_sparse_alias_of = handle
-    hide_variable_behind(alias)
+    clear_handle_data(alias)
     return alias
 
 
 @auto_control_deps.register_acd_resource_resolver
-def _tf_sparse_aliases(op: tf.Operation, reads: MutableSet[Any], writes: object) -> bool:
-    """Keeps reads through an alias in program order with the writes in the same loop or branch."""
+def _tf_sparse_resolve_alias(op: tf.Operation, reads: MutableSet[Any], writes: object) -> bool:
+    """Counts a read through an alias as one of the original, so that it keeps program order."""
     if not reads or not graphs.is_control_flow(op.graph):
         return False
     inner = {id(outer): captured for outer, captured in op.graph.captures}
@@ -46,14 +46,14 @@ def _tf_sparse_aliases(op: tf.Operation, reads: MutableSet[Any], writes: object)
         if original is not None and captured in reads:
             reads.discard(captured)
             reads.add(original)
-            return True
+            return True  # so that TensorFlow asks again
     return False
 
 
 def new_variable_at_each_run(dtype: tf.DType) -> tf.Tensor:
-    """Returns the handle of an unset scalar variable, which each run makes anew and frees."""
+    """Returns the handle of a scratch variable, which each run of the graph makes and frees."""
 
-    # In a function, because `tf.custom_gradient` takes any such op that it sees for a weight.
+    # In a function, because `tf.custom_gradient` mistakes any VarHandleOp for a weight.
     @tf.function(autograph=False)
     def create() -> tf.Tensor:
         return tf.raw_ops.VarHandleOp(dtype=dtype, shape=[], shared_name=context.anonymous_name())

@@ -14,7 +14,7 @@ from tf_sparse.optimizers.row_state import Slot
 
 @dataclass(frozen=True)
 class AdagradRule:
-    """The arithmetic of one step, as `ops.apply.Rule` describes it."""
+    """One step in stock ops. `name` and `hyperparameters` select and feed the same step in C++."""
 
     epsilon: float
     epsilon_inside_sqrt: bool = True

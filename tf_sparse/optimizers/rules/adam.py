@@ -18,7 +18,7 @@ from tf_sparse.tables.keras_store import Store
 
 @dataclass(frozen=True)
 class AdamRule:
-    """The arithmetic of one step, as `ops.apply.Rule` describes it."""
+    """One step in stock ops. `name` and `hyperparameters` select and feed the same step in C++."""
 
     beta_1: float
     beta_2: float

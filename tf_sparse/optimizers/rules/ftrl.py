@@ -21,13 +21,14 @@ _OPTIONS = (
     "beta",
 )
 
-# The linear term of a weight that was given: see kGiven in cc/core/rules.h.
+# A sentinel in `z`: the weight was set from outside, so `z` is derived from it. After its first
+# step the sentinel is negated, until the weight is 0. kGiven in cc/core/rules.h says why.
 _GIVEN = 2.0**-100
 
 
 @dataclass(frozen=True)
 class FtrlRule:
-    """The arithmetic of one step, as `ops.apply.Rule` describes it."""
+    """One step in stock ops. `name` and `hyperparameters` select and feed the same step in C++."""
 
     exponent: float  # minus the `learning_rate_power`
     l1: float
@@ -58,11 +59,11 @@ class FtrlRule:
         )
         beyond_l1 = tf.clip_by_value(z, -self.l1, self.l1) - z
         computed = beyond_l1 / tf.maximum(divisor, np.finfo("float32").tiny)
-        rests = tf.math.is_inf(1 / rate)
-        stays = rests | (given & tf.equal(divisor, 0))
-        stored = tf.where(given & tf.not_equal(computed, 0), tf.constant(-_GIVEN, z.dtype), z)
-        new_state = [tf.where(rests, state[0], n), tf.where(stays, state[1], stored)]
-        return tf.where(stays, w, computed), new_state
+        rate_is_zero = tf.math.is_inf(1 / rate)  # or too small to divide by
+        keeps_w = rate_is_zero | (given & tf.equal(divisor, 0))
+        new_z = tf.where(given & tf.not_equal(computed, 0), tf.constant(-_GIVEN, z.dtype), z)
+        new_state = [tf.where(rate_is_zero, state[0], n), tf.where(keeps_w, state[1], new_z)]
+        return tf.where(keeps_w, w, computed), new_state
 
 
 @keras.saving.register_keras_serializable("tf_sparse")
@@ -76,13 +77,13 @@ class SparseFtrl(SparseOptimizer):
         w = (clip(z, -l1, l1) - z) / ((n^p + beta) / learning_rate + 2 l2)
 
     That is the step of `keras.optimizers.Ftrl` on the dense gradient, except that 0 / 0 is 0 here.
-    Other rows stay as they are, whereas Keras sets them to zero at its first step. A step at a
-    learning rate of 0 changes nothing.
+    Rows that are not in the batch stay as they are, whereas Keras sets them to zero at its first
+    step. A step at a learning rate of 0 changes nothing.
 
     A weight follows from `z` and `n` alone, so a row from the initializer loses most of its value
-    at its first update. A row of one of tf_sparse's layers that was set, loaded without this state
-    or trained by an earlier optimizer is kept: it gets the `z` with which a zero gradient would
-    leave it as it is, whatever the rate.
+    at its first update. Pretrained rows of tf_sparse's layers keep their values, whether they were
+    set, loaded without this state, or trained by an earlier optimizer: each gets the `z` with which
+    a zero gradient would leave it as it is, whatever the rate.
 
     >>> table = tf.Variable(tf.zeros([3, 1]))
     >>> optimizer = SparseFtrl(0.1, initial_accumulator_value=0, l1_regularization_strength=1.5)
@@ -98,7 +99,7 @@ class SparseFtrl(SparseOptimizer):
         l2_regularization_strength: `l2` in the formula.
         l2_shrinkage_regularization_strength: `shrinkage`, a penalty that does not enter `n`.
         beta: Lowers the rate of weights that have had few updates.
-        duplicates, l2, compression, **kwargs: As in `SparseAdam`. This `l2` is not the formula's.
+        duplicates, l2, compression, **kwargs: As in `SparseAdam`. That `l2` adds `l2 * w` to `g`.
     """
 
     stock_name = "ftrl"
@@ -128,9 +129,9 @@ class SparseFtrl(SparseOptimizer):
                 f"Received: learning_rate_power={learning_rate_power!r}"
             )
         self.learning_rate_power = float(learning_rate_power)
-        given = locals()
+        options = locals()
         for name in _OPTIONS[1:]:
-            setattr(self, name, arguments.number(name, given[name]))
+            setattr(self, name, arguments.number(name, options[name]))
 
     def _slots(self, is_table: bool) -> list[Slot]:
         linear = Slot("linear", given_value=_GIVEN)

@@ -1,4 +1,4 @@
-"""Fixed tables in Keras's files: one array, in order of id, with one table under another."""
+"""Tables of a fixed size in Keras's files: their rows in order of id, concatenated."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from tf_sparse.tables.keras_store import Entries, Visit
 
 
 class RowEntries(Entries):
-    """One table of a stack, or all of them. The spans are `FixedSpan`s."""
+    """The file's array for one table of a stack, or for all. Each `FixedSpan` is one table."""
 
     spans: Sequence[Any]
 
@@ -24,6 +24,7 @@ class RowEntries(Entries):
         return [result]
 
     def checked(self, arrays: Sequence[Any], visit: Visit) -> Callable[[], None]:
+        """Raises unless the file's array fits the shape and dtype. Returns what then writes it."""
         (source,) = arrays
         self.check_shape(source.shape)
         self.spans[0].check_range(source)
