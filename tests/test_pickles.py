@@ -55,6 +55,25 @@ def test_a_table_of_the_first_release_gets_the_later_options():
     assert collection({"a": [1]})["a"].shape == (1, 2) and len(collection.trainable_weights) == 1
 
 
+@pytest.mark.parametrize(
+    ("module", "optimizer"),
+    [
+        (b"optimizers.adagrad", tf_sparse.SparseAdagrad),
+        (b"optimizers.adam", tf_sparse.SparseAdam),
+        (b"optimizers.sgd", tf_sparse.SparseSGD),
+        (b"optimizers.rules.ftrl", tf_sparse.SparseFtrl),
+        (
+            b"optimizers.options.loss_scale",
+            lambda: tf_sparse.LossScaleOptimizer(tf_sparse.SparseSGD()),
+        ),
+    ],
+)
+def test_optimizers_open_under_the_names_of_their_earlier_modules(module, optimizer):
+    today = pickle.dumps(original := optimizer(), 2)
+    earlier = today.replace(b"ctf_sparse\n", b"ctf_sparse." + module + b"\n")
+    assert earlier != today and type(pickle.loads(earlier)) is type(original)
+
+
 def test_an_earlier_pickle_imports_the_package_itself():
     """The first thing that this one names is in a module that is gone."""
     path = FORMATS / "2/weights.pickle"
@@ -71,9 +90,13 @@ def test_new_pickles_name_only_public_things():
             return super().find_class(module, name)
 
     stored = stored_by("2")
+    stored["others"] = [tf_sparse.LossScaleOptimizer(tf_sparse.SparseAdam()), tf_sparse.SparseSGD()]
+    stored["others"] += [tf_sparse.DistEmbedding(3, 2), tf_sparse.callbacks.ModelCheckpoint]
     again = Recorder(io.BytesIO(pickle.dumps(stored))).load()
     assert again["weights"][0].held == stored["weights"][0].held
     ours = {(module, name) for module, name in named if module.startswith("tf_sparse")}
     assert {("tf_sparse", kind.__name__) for kind in (Feature, tf_sparse.ShardValues)} <= ours
-    assert all(module in ("tf_sparse", "tf_sparse.distribute") for module, _ in ours)
+    assert all(
+        module in ("tf_sparse", "tf_sparse.callbacks", "tf_sparse.distribute") for module, _ in ours
+    )
     assert all(name in sys.modules[module].__all__ for module, name in ours)

@@ -1,5 +1,7 @@
 """Exact, fast training of large embeddings in TensorFlow and Keras 3."""
 
+from sys import modules as _modules
+
 from tf_sparse import callbacks, distribute
 from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.layers.dynamic import DynamicEmbedding
@@ -42,4 +44,4 @@ __all__ = [
     "save_checkpoint",
 ]
 
-_pickles.register(DynamicTable, Feature, ShardValues, Table)
+_pickles.register(_modules[__name__], callbacks, distribute)

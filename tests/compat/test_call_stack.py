@@ -71,6 +71,7 @@ def traced(function):
 def ask_all():
     return types.SimpleNamespace(
         by_loop=call_stack.called_by_keras_loop(),
+        in_loop=call_stack.in_keras_loop(),
         peeking=call_stack.keras_is_peeking_at_a_batch(),
         iterator=call_stack.calling_epoch_iterator(),
         models=list(call_stack.calling_models()),
@@ -124,6 +125,13 @@ def test_only_keras_loops_count_as_callers_of_a_strategy(loops):
             assert all(answer.by_loop for answer in loops.answers[loop, method])
     for place in [("custom", "run"), ("custom", "reduce"), ("fit", "step"), ("fit", "callback")]:
         assert not any(answer.by_loop for answer in loops.answers[place])
+
+
+@probes("in_keras_loop")
+def test_all_that_a_keras_loop_calls_is_inside_it(loops):
+    for loop in ("fit", "evaluate", "predict"):
+        assert {answer.in_loop for answer in loops.answers[loop, "run"]} == {True}
+    assert {answer.in_loop for answer in loops.answers["custom", "run"]} == {False}
 
 
 @probes("keras_is_peeking_at_a_batch")

@@ -138,10 +138,12 @@ def test_means_refuse_logits_from_a_nested_function():
         SparseSGD(duplicates="mean").apply(gradient_of(layer, lambda _: nested()), layer.weights)
 
 
-def test_a_step_of_keras_ignores_a_gradient_that_was_never_applied():
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_a_step_of_keras_ignores_a_gradient_that_was_never_applied(eagerly):
     ids, layer = keras.Input((), dtype="int64"), DistEmbedding(50, 4, weights=TABLE)
     model = keras.Model(ids, layer(ids))
-    model.compile(SparseSGD(1.0, duplicates="mean"), lambda _, rows: tf.reduce_sum(rows))
+    optimizer = SparseSGD(1.0, duplicates="mean")
+    model.compile(optimizer, lambda _, rows: tf.reduce_sum(rows), run_eagerly=eagerly)
     gradient_of(layer, tied)
     model.train_on_batch(IDS, IDS)
     np.testing.assert_allclose(layer.get_rows([1, 7]), TABLE[[1, 7]] - 1, atol=1e-6)

@@ -238,3 +238,44 @@ def test_a_penalty_from_before_the_tape_is_a_constant():
     lookup(np.array([1, 1]))
     with tf.GradientTape():
         assert lookup.losses == [compositions.L2 * np.sum(START[1] ** 2)]
+
+
+def test_means_refuse_a_regularizer_in_a_loop_until_the_next_forward_pass():
+    layer = tf_sparse.DistEmbedding(6, 2, "ones", embeddings_regularizer="l2")
+    optimizer, ids = tf_sparse.SparseSGD(1.0, duplicates="mean"), tf.constant([1, 1])
+    layer.build()
+
+    class Model(keras.Model):
+        def call(self, ids, loops):
+            return (
+                tf.map_fn(self.layer, ids, fn_output_signature="float32") if loops else layer(ids)
+            )
+
+    model = Model()
+    model.layer, model.built = layer, True
+
+    def gradients(loops):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(ids, loops=loops)) + sum(model.losses)
+        return tape.gradient(loss, layer.weights)
+
+    in_a_loop = tf.function(lambda: gradients(True))
+    for _ in range(2):
+        with pytest.raises(ValueError, match='does not work with duplicates="mean"'):
+            optimizer.apply(in_a_loop(), layer.weights)
+    assert np.all(layer.get_table() == 1)
+    optimizer.apply(gradients(False), layer.weights)
+    assert np.all(layer.get_rows([1]) < 1)
+
+
+def test_a_users_function_that_calls_a_strategy_is_not_taken_for_a_step(tmp_path):
+    """Its trace may later be differentiated forwards, or saved for a server without our ops."""
+    strategy, module = tf.distribute.OneDeviceStrategy("CPU:0"), tf.Module()
+    with strategy.scope():
+        module.layer = tf_sparse.DistEmbedding(6, 2, weights=np.ones((6, 2)))
+    run = tf.function(lambda ids: strategy.run(module.layer, (ids,)))
+    traced, table = run.get_concrete_function(tf.constant([1, 4])), module.layer.embeddings.value
+    with tf.autodiff.ForwardAccumulator(table, tf.reshape(tf.range(12.0), [6, 2])) as accumulator:
+        rows = run(tf.constant([1, 4]))
+    assert accumulator.jvp(rows).numpy().tolist() == [[2, 3], [8, 9]]
+    tf.saved_model.save(module, tmp_path, signatures=traced)

@@ -110,9 +110,8 @@ def _sum_in_float16(topology: Topology, shares: Sequence[Share]) -> list[Summed]
     local_peaks = shares[0]._replace(gradients=_on_each_replica(topology, peaks, gradients))
     scales = [_on_each_replica(topology, factors, _all_reduce(topology, [local_peaks]))]
     halves = zip(*_on_each_replica(topology, narrow, gradients, scales), strict=True)
-    sums = _all_reduce(
-        topology, [s._replace(gradients=h) for s, h in zip(shares, halves, strict=True)]
-    )
+    narrowed = [share._replace(gradients=half) for share, half in zip(shares, halves, strict=True)]
+    sums = _all_reduce(topology, narrowed)
     return list(map(Summed, zip(*_on_each_replica(topology, widen, sums, scales), strict=True)))
 
 
@@ -140,9 +139,8 @@ def _sum_chosen(
             values.append(tf.gather(total, chosen))
             if residuals:
                 finite = tf.where(tf.math.is_finite(total), total, 0)
-                rest = tf.tensor_scatter_nd_update(
-                    finite, chosen[:, None], tf.zeros_like(values[i])
-                )
+                zeros = tf.zeros_like(values[i])
+                rest = tf.tensor_scatter_nd_update(finite, chosen[:, None], zeros)
                 left.append(tf.reshape(rest, shapes[i]))
         bits = tf.bitcast(tf.cast(tf.concat(indices, 0), index_dtype), dtype)
         return tf.stack([tf.concat(values, 0), bits], 1), left

@@ -71,9 +71,8 @@ class Route:
 
     def _filled(self, counts: tf.Tensor) -> tf.Tensor:
         starts = tf.range(self._count) * self._block
-        return tf.raw_ops.RaggedRange(
-            starts=starts, limits=starts + counts, deltas=1
-        ).rt_dense_values
+        ranges = tf.raw_ops.RaggedRange(starts=starts, limits=starts + counts, deltas=1)
+        return ranges.rt_dense_values
 
 
 def agree(

@@ -208,6 +208,11 @@ def called_by_keras_loop() -> bool:
     return frame is not None and _module(frame) == _KERAS_LOOPS
 
 
+def in_keras_loop() -> bool:
+    """Whether this thread is anywhere inside `fit`, `evaluate`, `predict` or one of their steps."""
+    return any(_module(frame) == _KERAS_LOOPS for frame in _frames())
+
+
 def keras_is_peeking_at_a_batch() -> bool:
     """Whether Keras called the strategy in order to build a model from the first batch's shapes.
 

@@ -1,5 +1,6 @@
 """The base of our layers. It holds stacks, which are tables that share sharded variables."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -92,8 +93,9 @@ class TableLayer(StockOptions):
 
     @property
     def variables(self) -> list[keras.Variable]:
-        """The shards in the order of the stacks, whichever of them are frozen."""
-        return [shard for stack in self._tables.stacks for shard in stack.shards]
+        """The shards in the order of the stacks, whichever are frozen, and then a subclass's."""
+        shards = [shard for stack in self._tables.stacks for shard in stack.shards]
+        return list({id(v): v for v in [*shards, *self.weights]}.values())
 
     def save_own_variables(self, store: keras_store.Store) -> None:
         if self._tables.stacks:
@@ -102,7 +104,12 @@ class TableLayer(StockOptions):
     def load_own_variables(self, store: keras_store.Store) -> None:
         if not len(store.keys()) and not self.built:
             return
-        if not keras_store.are_in(entries := self._entries(), store):
+        entries = self._entries()
+        tables = [group for group in entries if group.spans]
+        if entries != tables and keras_store.are_in(tables, store):
+            warnings.warn(f"Of layer '{self.name}', the file has only the tables.", stacklevel=2)
+            entries = tables
+        if not keras_store.are_in(entries, store):
             raise ValueError(
                 f"Layer '{self.name}' has {sorted(keras_store.names_of(entries))}, but the file "
                 f"has {sorted(store.keys())} for it." + ("" if len(store.keys()) else _IF_SHARED)

@@ -12,6 +12,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike
+from tf_sparse.compat.keras.models import child_layers
 from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers.base import TableLayer
 from tf_sparse.layers.feature import Feature, as_config, options_for
@@ -22,6 +23,7 @@ from tf_sparse.step.inputs.features import AnyTensor
 from tf_sparse.tables import keras_store
 from tf_sparse.tables.layout import Section
 from tf_sparse.tables.planner import MAX_REPLICATED_ROWS, Demand, Plan, section_of
+from tf_sparse.tables.shard import Shard
 from tf_sparse.tables.table import TableOptions
 
 # Tables share a stack only if they agree in these, and in their kind, width and dtype.
@@ -74,7 +76,7 @@ class DistEmbeddingCollection(TableLayer):
         wire_dtype: DTypeLike = None,
         **kwargs: Any,
     ) -> None:
-        _check_dict("tables", tables, TableOptions, "tf_sparse.Table")
+        _check_dict("tables", tables, TableOptions, "tf_sparse.Table or DynamicTable")
         features = {name: name for name in tables} if features is None else features
         _check_dict("features", features, str | Feature, "the name of a table, or a Feature")
         known = {name: Feature(f) if isinstance(f, str) else f for name, f in features.items()}
@@ -130,7 +132,7 @@ class DistEmbeddingCollection(TableLayer):
         return self._get_table(self._known(name))
 
     def set_table(self, name: str, array: ArrayLike) -> None:
-        """Overwrites one whole table with an `(input_dim, output_dim)` array in id order."""
+        """Overwrites one whole table with an `(input_dim, output_dim)` array, on every worker."""
         self._set_table(self._known(name), array, f"Table '{name}'")
 
     def get_rows(self, name: str, ids: ArrayLike) -> np.ndarray:
@@ -242,13 +244,17 @@ class DistEmbeddingCollection(TableLayer):
 
     def _entries(self) -> list[keras_store.Entries]:
         tables = self._built_tables()
-        return [tables.find(name)[1].entries(_store_key(name)) for name in tables.options]
+        entries = [tables.find(name)[1].entries(_store_key(name)) for name in tables.options]
+        inner = {id(weight) for layer in child_layers(self) for weight in layer.weights}
+        added = [w for w in self.weights if id(w) not in inner and not isinstance(w, Shard)]
+        return entries + keras_store.numbered(added)  # by a subclass
 
     def get_config(self) -> dict[str, Any]:
         # Lists of pairs, because Keras reads a meaning into some keys of a dict.
+        tables = self._tables.options.items()
         return {
             **super().get_config(),
-            "tables": [[name, table.get_config()] for name, table in self._tables.options.items()],
+            "tables": [[name, TableOptions.get_config(table)] for name, table in tables],
             "features": [[name, *as_config(f)] for name, f in self._features.items()],
         }
 

@@ -14,15 +14,11 @@ from tf_sparse.compat.keras import wiring
 from tf_sparse.layers import served, stock
 from tf_sparse.layers.feature import Feature, options_for
 from tf_sparse.layers.single import TABLE, SingleTableLayer
-from tf_sparse.step.gradient import note_uncounted
+from tf_sparse.step.gradient import note_tied
 from tf_sparse.step.inputs.features import AnyTensor, as_ids, as_weights
 from tf_sparse.tables import keras_store
 from tf_sparse.tables.fixed.table import Table
 
-_TIED = (
-    "'{}' is called with `reverse=True`, so its gradient has no number of occurrences for "
-    'duplicates="mean" to divide by. Use duplicates="sum".'
-)
 # Whether the running call has `reverse=True`. Keras asks for the mask without the arguments.
 _reversing = contextvars.ContextVar("reversing", default=False)
 
@@ -132,7 +128,7 @@ class DistEmbedding(SingleTableLayer):
         return self._get_table(TABLE)
 
     def set_table(self, array: ArrayLike) -> None:
-        """Overwrites the whole table with an `(input_dim, output_dim)` array in id order."""
+        """Overwrites the whole table with an `(input_dim, output_dim)` array, on every worker."""
         self._set_table(TABLE, array, f"Layer '{self.name}'")
 
     @tf.autograph.experimental.do_not_convert
@@ -171,7 +167,7 @@ class DistEmbedding(SingleTableLayer):
         every_id = self.name, TABLE, unpooled, tf.range(self.input_dim, dtype=tf.int64), None
         rows = self._look_up([every_id])[self.name]
         rows.set_shape([self.input_dim, self.output_dim])
-        rows = note_uncounted(rows, tables.stacks[0], _TIED.format(tables.stacks[0].storage.path))
+        rows = note_tied(rows, tables.stacks[0])
         # The gradient of a batched product would hold a table for each element of the batch.
         product = tf.matmul(tf.reshape(hidden, [-1, self.output_dim]), rows, transpose_b=True)
         logits = tf.reshape(product, tf.concat([tf.shape(hidden)[:-1], [self.input_dim]], 0))

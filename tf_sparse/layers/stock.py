@@ -79,9 +79,8 @@ def our_or_stock_entry(store: Store, layer: keras.Layer) -> Store:
         return store
     models = list(call_stack.calling_models())
     siblings = [other for model in models for other in all_layers(model)]
-    tables = {
-        type(other) for other in siblings if isinstance(other, keras.layers.Embedding | type(layer))
-    }
+    kinds = keras.layers.Embedding | type(layer)
+    tables = {type(other) for other in siblings if isinstance(other, kinds)}
     if entry.has_saved_siblings() or tables - {type(layer)}:
         raise ValueError(
             f"The file has keras.layers.Embedding in place of '{layer.name}', but only some of the "

@@ -18,16 +18,17 @@ from tf_sparse.ops.mode import Mode
 from tf_sparse.ops.picked import dense_shape
 from tf_sparse.ops.rows import Gradient, compute_dtype, concatenated
 
+Tensors = Sequence[tf.Tensor]
 # From the gradients of the outputs to those of the sources. Of several outputs, one that the loss
 # does not depend on has None.
 Backward = Callable[[list[Any]], Sequence[Gradient | None]]
 
 
 def attach_gradient(
-    outputs: Sequence[tf.Tensor],
-    sources: Sequence[tf.Tensor],
+    outputs: Tensors,
+    sources: Tensors,
     backward: Backward,
-    for_tapes: tuple[Sequence[tf.Tensor], Backward] | None = None,
+    for_tapes: tuple[Tensors, Backward] | None = None,
 ) -> list[tf.Tensor]:
     """Returns the outputs again. Their gradient goes to the sources, and nowhere else.
 
@@ -62,12 +63,7 @@ def _is_filler(gradient: Gradient) -> bool:
     return tf.is_symbolic_tensor(gradient) and gradient.op.type == "ZerosLike"
 
 
-def _record(
-    outputs: Sequence[tf.Tensor],
-    results: Sequence[tf.Tensor],
-    sources: Sequence[tf.Tensor],
-    backward: Backward,
-) -> None:
+def _record(outputs: Tensors, results: Tensors, sources: Tensors, backward: Backward) -> None:
     """Tells the tapes that the results, which are the outputs again, come from the sources.
 
     A tape too makes zeros for an output without a gradient. So each result goes back to its output
@@ -95,9 +91,9 @@ def _record(
 
 
 def attach_slices(
-    outputs: Sequence[tf.Tensor],
+    outputs: Tensors,
     variables: Sequence[tf.Variable],
-    others: Sequence[tf.Tensor],
+    others: Tensors,
     backward: Backward,
     table: str,
     trainable: bool,

@@ -35,7 +35,7 @@ class Mode:
     back_end: BackEnd
     device: str | None = None  # where the ops must run; None leaves that to the caller
     in_control_flow: bool = False  # whether a gradient must find its way out of a loop or a branch
-    in_step: bool = False  # whether the trace is a step's, such as Keras's, and serves nothing else
+    in_step: bool = False  # whether the trace is for a step of Keras's loops, and nothing else
     is_stateless: bool = False  # whether tensors stand in for the variables, as in `stateless_call`
 
     @classmethod
@@ -47,7 +47,7 @@ class Mode:
                 back_end = BackEnd.MAPPED
             elif call_stack.exporting():
                 back_end, device = BackEnd.EXPORT, None
-        in_step = graphs.directly_in_strategy_run()
+        in_step = graphs.directly_in_strategy_run() and call_stack.in_keras_loop()
         return cls(back_end, device, graphs.in_control_flow(), in_step, is_stateless)
 
     @classmethod

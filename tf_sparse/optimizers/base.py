@@ -30,6 +30,15 @@ _DENSE_GRADIENT = (
     "`layer.embeddings` is used as a whole, under `keras.remat`, when a loop calls a tf.function "
     "that looks it up, and in a loop or a branch under XLA or a persistent tape."
 )
+_TIED = (
+    "'{}' is called with `reverse=True`, so its gradient has no number of occurrences for "
+    'duplicates="mean" to divide by. Use duplicates="sum".'
+)
+_READ_AGAIN = (
+    "'{}' has an `embeddings_regularizer` and is looked up in a loop or a branch, which does not "
+    'work with duplicates="mean". Look it up outside, or use the optimizer\'s `l2`.'
+)
+
 Receiver: TypeAlias = Callable[[list[WeightGradient]], None]
 _receiver: contextvars.ContextVar[Receiver | None] = contextvars.ContextVar("pushes", default=None)
 LearningRate: TypeAlias = (
@@ -227,9 +236,9 @@ def by_weight(
         targets = [target for shard in shards for target in state.targets_of(key(shard), shard)]
         result.append(WeightGradient(weight, gradients, targets))
         if stack := stack_of(weight):
-            uncounted, stack.uncounted = stack.uncounted, None
-            if uncounted and optimizer.duplicates == "mean":
-                raise ValueError(uncounted.refusal)
+            is_tied, stack.tied_in = bool(stack.tied_in), []
+            if optimizer.duplicates == "mean" and (is_tied or stack.was_read_again):
+                raise ValueError((_TIED if is_tied else _READ_AGAIN).format(stack.storage.path))
             trainers.note_trainer(stack.storage, optimizer, state.stacks[stack])
             state.stacks[stack].take_over()
     return result

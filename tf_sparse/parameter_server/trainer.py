@@ -50,9 +50,7 @@ class ParameterServerTrainer:
         staleness_modulation: bool = False,
         sparse_reduction: str = "mean",
     ) -> None:
-        self._rules = PushRules(
-            grads_to_wait, max_staleness, staleness_modulation, sparse_reduction
-        )
+        self._rules = PushRules(**arguments.taken_by(PushRules, locals()))
         _check_model(model, strategy)
         self.model, self.strategy = model, strategy
         self._optimizer = model.optimizer

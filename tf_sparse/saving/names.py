@@ -49,9 +49,8 @@ def given_names(model: keras.Model) -> dict[int, list[str]]:
     result, hints = {}, _class_hints(model)
     for key, found in ways.items():
         backwards = [names for made_it, names in found if made_it] or [names for _, names in found]
-        common = itertools.takewhile(
-            lambda level: len(set(level)) == 1, zip(*backwards, strict=False)
-        )
+        levels = zip(*backwards, strict=False)
+        common = itertools.takewhile(lambda level: len(set(level)) == 1, levels)
         result[key] = [level[0] for level in common][::-1] or hints.get(key, [])
     return result
 
@@ -67,7 +66,7 @@ def _class_hints(model: keras.Model) -> dict[int, list[str]]:
         id(variable): [f"<{default_name(type(layer))}>"]
         for layer in reversed(layers)  # so that the outermost wins
         if counts[type(layer)] == 1
-        and not type(layer).__module__.startswith(("keras.", "tf_sparse."))
+        and type(layer).__module__.split(".")[0] not in ("keras", "tf_sparse")
         for variable in layer.variables
     }
 

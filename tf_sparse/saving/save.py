@@ -83,12 +83,10 @@ def save(
 
         data = tf.io.gfile.join(directory, generation)
         finite = snapshot.poisoned_by_inf(has_diverged) if occasion else set()
-        stops_at_nan = bool(occasion) or not folder.chief_finds(
-            folder.is_unfinished, directory, processes
-        )
+        allows_nan = not occasion and folder.chief_finds(folder.is_unfinished, directory, processes)
         with processes.together():
             tf.io.gfile.makedirs(data)
-            nan = _write(snapshot, data, verbose and processes.is_chief, stops_at_nan, finite)
+            nan = _write(snapshot, data, verbose and processes.is_chief, not allows_nan, finite)
             if processes.is_chief:
                 shipments.write(data, records)
             snapshot.watch.check("saved", _NOT_SAVED)

@@ -130,9 +130,8 @@ def _distinct_words(names: Sequence[str]) -> list[str]:
 def _with_usable_name(spec: Any) -> Any:
     """Returns the spec, renamed only if no op or parameter may have its name."""
     name = getattr(spec, "name", None)
-    if name is None or (
-        re.fullmatch(r"[A-Za-z0-9.][\w./\\>-]*", name, re.ASCII) and not _is_reserved(name)
-    ):
+    of_an_op = r"[A-Za-z0-9.][\w./\\>-]*"
+    if name is None or (re.fullmatch(of_an_op, name, re.ASCII) and not _is_reserved(name)):
         return spec
     return tf.TensorSpec.from_spec(spec, _as_word(name))
 

@@ -4,7 +4,7 @@ Where `Stack.gets_gradients_by_row`, each shard gets its part, numbered by its r
 nearest shard gets the whole gradient, numbered by stack id. Users' loops rely on both.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -18,7 +18,7 @@ from tf_sparse.ops.mode import BackEnd
 from tf_sparse.ops.picked import Picked, dense_shape
 from tf_sparse.ops.rows import Gradient
 from tf_sparse.step.records import Lookup
-from tf_sparse.tables.stack import Stack, Uncounted
+from tf_sparse.tables.stack import Stack
 from tf_sparse.tables.storage import Use
 
 
@@ -69,15 +69,14 @@ def attach_to_gather(lookup: Lookup, found: tf.Tensor) -> tf.Tensor:
     return _attach_in_vectorized_map(lookup, found) if is_mapped else attach(lookup, [found])[0]
 
 
-def note_uncounted(rows: tf.Tensor, stack: Stack, refusal: str) -> tf.Tensor:
-    """Returns the rows again. Taking their gradient leaves a record on the stack, for `apply`.
+def note_tied(rows: tf.Tensor, stack: Stack) -> tf.Tensor:
+    """Returns the rows for tied logits. Taking their gradient leaves a record for `apply`.
 
-    It says that the ids do not tell how often they occurred. A tape adds gradients up, so a record
-    on the gradient itself would be lost.
+    The record is on the stack, because a tape adds gradients up and would lose a mark on one.
     """
 
     def note(upstream: list[Gradient]) -> list[Gradient]:
-        stack.uncounted = Uncounted(refusal, graphs.current_graph())
+        stack.tied_in = [graphs.current_graph()]
         return upstream
 
     if tapes.has_tangents([rows]) or (not tf.executing_eagerly() and call_stack.exporting()):
@@ -86,10 +85,11 @@ def note_uncounted(rows: tf.Tensor, stack: Stack, refusal: str) -> tf.Tensor:
 
 
 def forget_earlier_gradient(stack: Stack) -> None:
-    """Drops `note_uncounted`'s record when a step begins, which applies no earlier gradient."""
-    record = stack.uncounted
-    if record and record.graph is not graphs.current_graph() and graphs.directly_in_strategy_run():
-        stack.uncounted = None
+    """Drops `note_tied`'s record when a step begins, which applies no earlier gradient."""
+    graph = graphs.current_graph()
+    is_new_trace = graph not in stack.tied_in and graphs.directly_in_strategy_run()
+    if stack.tied_in and (is_new_trace if graph else call_stack.in_keras_loop()):
+        stack.tied_in = []
 
 
 def _stock_gradient_will_do(lookup: Lookup, is_mapped: bool) -> bool:
@@ -171,10 +171,7 @@ def _of_used_features(lookup: Lookup, gradients: list[tf.Tensor], used: list[boo
 
 
 def _slices(
-    lookup: Lookup,
-    upstream: list[tf.Tensor],
-    has_row: tf.Tensor | None = None,
-    after: Sequence[Any] = (),
+    lookup: Lookup, upstream: list[tf.Tensor], has_row: tf.Tensor | None = None, after: Any = ()
 ) -> list[tf.IndexedSlices]:
     """Turns the gradients of a lookup's outputs into slices for each receiving shard."""
     stack, bags, present = lookup.stack, lookup.bags, lookup.present

@@ -158,7 +158,7 @@ def _kernel_may_pack(stack: Stack, features: Sequence[FeatureInput], mode: Mode)
     """Whether one op can pack all the features, and another pool them.
 
     One feature without bags is otherwise a stock gather, which users may save for a server without
-    our ops, or differentiate in any way. So it is packed so only in a step.
+    our ops, or differentiate in any way. So the kernel packs it only in a step of Keras's.
     """
     needs_each_row = stack.regularizer is not None or mode.is_stateless
     if not mode.has_kernel or needs_each_row or stack.storage.packing([]) is None:

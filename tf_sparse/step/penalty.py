@@ -12,16 +12,10 @@ import tensorflow as tf
 from tf_sparse.compat.tf import graphs, tapes
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.mode import BackEnd
-from tf_sparse.step import gradient
 from tf_sparse.step.lookup import look_up_again
 from tf_sparse.step.records import Lookup
 from tf_sparse.tables.stack import Stack
 from tf_sparse.transport.base import Transport
-
-_LOOKED_UP_AGAIN = (
-    "'{}' has an `embeddings_regularizer` and is looked up in a loop or a branch, which does not "
-    'work with duplicates="mean". Look it up outside, or use the optimizer\'s `l2`.'
-)
 
 
 class Penalties:
@@ -42,6 +36,7 @@ class Penalties:
     def add(self, lookup: Lookup, found: tf.Tensor) -> list[tf.Tensor]:
         """Takes a lookup without bags and its rows. Returns its loss, if that can be had here."""
         stack, graph, back_end = lookup.stack, graphs.current_graph(), lookup.mode.back_end
+        stack.was_read_again &= stack in self._by_stack
         read = self._by_stack.setdefault(stack, _RowsRead())
         if back_end is BackEnd.MAPPED:
             read.obstacle = "tf.vectorized_map"
@@ -78,9 +73,8 @@ class Penalties:
             if read.was_off_the_tape and stack.topology.is_local and tapes.tape_is_recording():
                 raise _refusal(path, "`keras.remat` or `tf.recompute_grad`")
             if (ids := read.take_noted()) is not None:
-                lookup, found = look_up_again(transport, stack, ids)
-                found = gradient.note_uncounted(found, stack, _LOOKED_UP_AGAIN.format(path))
-                losses.append(read.penalty_of_new(lookup, found))
+                stack.was_read_again = stack.topology.is_local  # elsewhere it gets no gradient
+                losses.append(read.penalty_of_new(*look_up_again(transport, stack, ids)))
         return losses
 
 

@@ -81,8 +81,11 @@ class Layout:
         A copied row is found in shard `reader`.
         """
         only = self.sections[0].partition if len(self.sections) == 1 else None
-        if only and only.boundaries is None and not self.copied_rows:
-            return tf.cast(rows % only.shards, tf.int32), rows // only.shards
+        if only and not self.copied_rows:
+            if only.boundaries is None:
+                return tf.cast(rows % only.shards, tf.int32), rows // only.shards
+            shard = last_at_most(only.boundaries[:-1], rows)
+            return shard, rows - tf.gather(tf.constant(only.boundaries, tf.int64), shard)
         # A stretch of rows is dealt out in turn to `ways` shards, from `shard` on.
         stretches = []
         for index, (section, start) in enumerate(zip(self.sections, self.starts, strict=False)):
@@ -101,6 +104,16 @@ class Layout:
         run_starts = np.array([run.start for runs in self._runs for run in runs], np.int64)
         local = tf.gather(run_starts, shard * len(self.sections) + table) + offset // ways
         return tf.cast(shard, tf.int32), local
+
+    def rows_in(self, shard: int, ids: tf.Tensor) -> tf.Tensor:
+        """Returns the rows of stack ids that this shard holds, with fewer ops than `locate`."""
+        runs = [(r.rows.start, r.rows.step, r.start) for r in self.runs(shard) if r.rows]
+        if len(runs) < 2:
+            return (ids - runs[0][0]) // runs[0][1] if runs else ids
+        columns = np.array(runs, np.int64).T
+        run = last_at_most(columns[0], ids)
+        first, step, start = (tf.gather(column, run) for column in columns)
+        return start + (ids - first) // step
 
     def in_joined_shards(self, rows: tf.Tensor) -> tf.Tensor:
         """Returns each stack id's row in all the shards, laid one under another."""

@@ -32,9 +32,8 @@ class Partition:
             return cls(rows, shards, tuple(i * size + min(i, longer) for i in range(shards + 1)))
 
         listed = isinstance(scheme, Sequence) or np.ndim(scheme) == 1
-        cuts = (
-            [int(c) for c in scheme] if listed and all(map(arguments.is_integer, scheme)) else [-1]
-        )
+        are_ids = listed and all(map(arguments.is_integer, scheme))
+        cuts = [int(cut) for cut in scheme] if are_ids else [-1]
         if cuts[:1] != [0] or cuts[-1:] != [rows]:
             cuts = [0, *cuts, rows]
         if any(start > stop for start, stop in itertools.pairwise(cuts)):

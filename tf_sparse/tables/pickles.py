@@ -9,12 +9,9 @@ from types import ModuleType
 from typing import Any
 
 from tf_sparse.arguments import taken_by
-from tf_sparse.cluster.compression import Float16, Threshold, TopK
 from tf_sparse.tables.fixed.table import Table
 from tf_sparse.tables.keyed.table import DynamicTable
 from tf_sparse.tables.shard import ShardValues
-
-_COMPRESSIONS: dict[str, object] = {kind.__name__: kind for kind in (Float16, Threshold, TopK)}
 
 
 class _EarlierTable(Table):
@@ -34,23 +31,22 @@ class _EarlierDynamicTable(DynamicTable):
         self.__class__ = DynamicTable  # type: ignore[assignment]
 
 
-# What the pickles of earlier releases ask of each module.
-_EARLIER_MODULES: dict[str, dict[str, object]] = {
-    "distribute.compression": _COMPRESSIONS,
-    "distribute.sharded_array": {"_shard_values": ShardValues},
-    "layers.dynamic_table": {"DynamicTable": _EarlierDynamicTable},
-    "layers.table": {"Table": _EarlierTable},
-    "storage": {},
-    "storage.shard": {"shard_values": ShardValues},
-}
+# The modules that earlier pickles name, and what they ask for besides today's public classes.
+_EARLIER_MODULES = (
+    *("distribute.compression", "distribute.sharded_array", "layers.dynamic_table", "layers.table"),
+    *("optimizers.adagrad", "optimizers.adam", "optimizers.sgd", "optimizers.options"),
+    *("optimizers.options.loss_scale", "storage", "storage.shard"),
+)
+_EARLIER_NAMES = {"Table": _EarlierTable, "DynamicTable": _EarlierDynamicTable}
 
 
-def register(*exported: type) -> None:
-    """Gives public names to these classes of `tf_sparse`, and makes the old modules importable."""
-    for kind in exported:
-        kind.__module__ = "tf_sparse"
-    for compression in _COMPRESSIONS.values():
-        compression.__module__ = "tf_sparse.distribute"
-    for name, contents in _EARLIER_MODULES.items():
+def register(*public_modules: ModuleType) -> None:
+    """Names each class after the module that exports it, and makes the old modules importable."""
+    classes: dict[str, type] = dict.fromkeys(("shard_values", "_shard_values"), ShardValues)
+    for module in public_modules:
+        for name in module.__all__:
+            if isinstance(kind := getattr(module, name), type):
+                kind.__module__, classes[name] = module.__name__, kind
+    for name in _EARLIER_MODULES:
         module = sys.modules[f"tf_sparse.{name}"] = ModuleType(f"tf_sparse.{name}")
-        vars(module).update(contents)
+        vars(module).update(classes | _EARLIER_NAMES)

@@ -1,7 +1,6 @@
 """A stack of tables as a step sees it: ids and gradients, dealt out to this process's shards."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -14,13 +13,6 @@ from tf_sparse.ops.picked import Picked
 from tf_sparse.ops.rows import Gradient, compute_dtype, is_half
 from tf_sparse.tables.shard import Shard, create_shards
 from tf_sparse.tables.storage import Storage
-
-
-class Uncounted(NamedTuple):
-    """The record of a gradient whose ids do not tell how often they occurred in the batch."""
-
-    refusal: str  # what to say if an optimizer needs to know that
-    graph: tf.Graph | None  # in which the gradient was taken
 
 
 class Stack:
@@ -38,8 +30,9 @@ class Stack:
         self.lookup_device = topology.pinned_device(options.placement)
         self.gradient_wire = Wire() if topology.is_local else wire
         self.row_wire = Wire() if is_half(storage.dtype) else self.gradient_wire
-        # A backward pass sets this, and the optimizer takes it off: see step/gradient.py.
-        self.uncounted: Uncounted | None = None
+        # Two records for duplicates="mean", which must know how often each id occurred.
+        self.tied_in: list[tf.Graph | None] = []  # where tied logits got a gradient, until applied
+        self.was_read_again = False  # by the regularizer of the latest forward pass
         self.shards = create_shards(storage)  # those of this process
         self.spans = storage.spans()
         for shard in self.shards:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse import arguments
-from tf_sparse.arguments import Identifier
+from tf_sparse.arguments import Identifier, taken_by
 from tf_sparse.ops import checks
 from tf_sparse.tables.initial_values import method_of
 from tf_sparse.tables.partition import Partition
@@ -68,9 +68,8 @@ class TableOptions(abc.ABC):
             self.num_shards = arguments.positive_integer("num_shards", num_shards)
             self._split_by_row()
         self.combiner = checked_combiner(combiner)
-        self.table_dtype = arguments.dtype_name(
-            "table_dtype", table_dtype, ("float32", "float16", "bfloat16")
-        )
+        dtypes = ("float32", "float16", "bfloat16")
+        self.table_dtype = arguments.dtype_name("table_dtype", table_dtype, dtypes)
         self.embeddings_regularizer = keras.regularizers.get(embeddings_regularizer)
         self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
         self.learning_rate_scale = arguments.positive_number(
@@ -133,7 +132,9 @@ class TableOptions(abc.ABC):
 
     def get_config(self) -> dict[str, Any]:
         """Returns the options, less `weights`, which are saved as the variables they went into."""
-        config = {name: value for name, value in vars(self).items() if name != "weights"}
+        kind = next(kind for kind in TableOptions.__subclasses__() if isinstance(self, kind))
+        config = taken_by(kind, vars(self)) | taken_by(TableOptions, vars(self))
+        config.pop("weights", None)
         return {
             **config,
             "embeddings_initializer": keras.initializers.serialize(self.embeddings_initializer),

@@ -105,9 +105,8 @@ class SparseAdam(SparseOptimizer):
         self.beta_2 = arguments.number("beta_2", beta_2, below=1)
         self.epsilon = arguments.number("epsilon", epsilon)
         self.amsgrad = bool(amsgrad)
-        self.bias_correction = arguments.one_of(
-            "bias_correction", bias_correction, ("global", "per_row")
-        )
+        corrections = ("global", "per_row")
+        self.bias_correction = arguments.one_of("bias_correction", bias_correction, corrections)
 
     def _per_row(self, is_table: bool) -> bool:
         return is_table and self.bias_correction == "per_row"
@@ -121,9 +120,8 @@ class SparseAdam(SparseOptimizer):
         return slots
 
     def _rule(self, is_table: bool, step: tf.Tensor) -> AdamRule:
-        return AdamRule(
-            self.beta_1, self.beta_2, self.epsilon, step, self.amsgrad, self._per_row(is_table)
-        )
+        per_row = self._per_row(is_table)
+        return AdamRule(self.beta_1, self.beta_2, self.epsilon, step, self.amsgrad, per_row)
 
     def load_own_variables(self, store: Store) -> None:
         """Loads the state, unless it is stock Adam's with `amsgrad`, which is in another order."""

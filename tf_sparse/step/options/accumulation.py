@@ -5,7 +5,7 @@ import tensorflow as tf
 from tf_sparse.ops import rows
 from tf_sparse.ops.merge import Merged
 from tf_sparse.ops.mode import Mode
-from tf_sparse.ops.rows import Gradient
+from tf_sparse.ops.rows import Candidates, Gradient
 
 
 class Accumulator:
@@ -17,15 +17,11 @@ class Accumulator:
     """
 
     def __init__(
-        self,
-        sums: tf.Variable,
-        counts: tf.Variable,
-        listed: bool,
-        candidates: rows.Candidates | None = None,
+        self, sums: tf.Variable, counts: tf.Variable, listed: bool, in_use: Candidates | None = None
     ) -> None:
         self._sums = sums
         self._counts = counts
-        self._candidates = candidates
+        self._in_use = in_use
         empty = tf.zeros([0], tf.int64)
         self._touched = tf.Variable(empty, trainable=False, shape=[None]) if listed else None
         self._incomplete = tf.Variable(True, trainable=False)
@@ -80,7 +76,7 @@ class Accumulator:
         return merged.slices(duplicates)
 
     def _scan(self) -> tf.Tensor:
-        return rows.at_least(self._counts, 1, self._candidates)
+        return rows.at_least(self._counts, 1, self._in_use)
 
     def _take_list(self, touched: tf.Variable) -> tf.Tensor:
         # Sorted like the scan, so that a norm adds up in the same order after resuming.

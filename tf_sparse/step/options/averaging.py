@@ -67,9 +67,8 @@ class MovingAverage:
             changed = rows.at_least(self.dates, self.first_date, self.candidates)
             batches = [changed]
             if tf.executing_eagerly():
-                batches = [
-                    changed[p.start : p.stop] for p in pieces(len(changed), *self.weights.shape[1:])
-                ]
+                parts = pieces(len(changed), *self.weights.shape[1:])
+                batches = [changed[part.start : part.stop] for part in parts]
         for ids in batches:
             write_rounded(self.weights, ids, self.catch_up(ids), rounding)
             rows.write(self.dates, ids, tf.zeros(self.dates.shape if ids is None else [], tf.int64))

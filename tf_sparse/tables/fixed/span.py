@@ -7,7 +7,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
-from tf_sparse.ops.host import HOST
 from tf_sparse.tables import given_rows
 from tf_sparse.tables.encodings import Encoding
 from tf_sparse.tables.fixed.entries import RowEntries
@@ -58,12 +57,11 @@ class FixedSpan(Span):
         return given.astype(np.int64)
 
     def local_rows(self, ids: np.ndarray) -> Iterator[tuple[tf.Variable, np.ndarray, np.ndarray]]:
-        with tf.device(HOST):
-            shards, rows = map(np.asarray, self.storage.layout.locate(self.stack_ids(ids)))
         for shard, variable in self.storage.variables.items():
-            held = shards == (0 if shard < self.section.copies else shard)
-            if held.any():
-                yield variable, rows[held], held
+            run = self.storage.layout.runs(shard)[self.table_index]
+            steps, rest = np.divmod(self.first + ids - run.rows.start, run.rows.step)
+            if (held := (rest == 0) & (steps >= 0) & (steps < len(run.rows))).any():
+                yield variable, run.start + steps[held], held
 
     def reset(self, ids: np.ndarray) -> None:
         self.storage.initializers[self.table_index].reset(ids)

@@ -98,7 +98,7 @@ class FixedStorage(Storage):
         return self.layout.locate(ids, reader)[0]
 
     def local_ids(self, ids: tf.Tensor, shard: int) -> tf.Tensor:
-        return ids if self.layout.shards == 1 else self.layout.locate(ids, shard)[1]
+        return ids if self.layout.shards == 1 else self.layout.rows_in(shard, ids)
 
     def any_local_id(self) -> int | None:
         runs = (run.rows for shard in self.variables for run in self.layout.runs(shard))

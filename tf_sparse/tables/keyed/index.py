@@ -1,14 +1,21 @@
-"""Gives the shards of a stack of dynamic tables their indexes, which live in cc/cpu/key_index.h."""
+"""Spreads dynamic tables' capacity over shards, and gives each an index: see cc/cpu/key_index.h.
 
-from collections.abc import Mapping
+A hash does not deal keys out quite evenly. So each shard has a few more rows, its room, than its
+even part of the capacity. Its limit, the keys that it may hold, is at most its room, and the limits
+add up to the capacity. With that, a full table loads whole under any other number of shards.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_sparse.compat.tf.resources import declare_read_only
 from tf_sparse.ops import library
-from tf_sparse.tables.keyed import spread
 from tf_sparse.tables.layout import Layout
+from tf_sparse.tables.partition import Partition
 
 # The columns of a key's record.
 KEY, COUNT, DATE, PLACE = range(RECORD_FIELDS := 4)
@@ -30,7 +37,7 @@ class KeyIndex:
     def __init__(self, variables: Mapping[int, tf.Variable], layout: Layout, tables: Any) -> None:
         """`tables` are the stack's `DynamicTable`s."""
         self.variables, self.tables, self._layout = variables, tables, layout
-        self.owners = [spread.owners(section.partition) for section in layout.sections]
+        self.owners = [owners(section.partition) for section in layout.sections]
         self._have_evicted: set[int] = set()
         rules = [
             [table.min_count, table.ttl or 0, int(table.eviction == "lfu"), table.distribution[0]]
@@ -61,3 +68,30 @@ class KeyIndex:
         is_first = table_index not in self._have_evicted
         self._have_evicted.add(table_index)
         return is_first
+
+
+def partition_for(capacity: int, shards: int) -> Partition:
+    """Gives each shard room for eight standard deviations above its mean. Unused room is free."""
+    mean = capacity / shards
+    room = min(capacity, math.ceil(mean + 8 * math.sqrt(mean)) + 32)
+    return Partition(room * shards, shards, tuple(range(0, room * shards + 1, room)))
+
+
+def owners(partition: Partition) -> range:
+    """Returns the shards that hold any of the table. They are consecutive."""
+    shards = [shard for shard in range(partition.shards) if partition.rows_of(shard)]
+    return range(shards[0], shards[-1] + 1)
+
+
+def limits_for(capacity: int, needed: Sequence[int]) -> list[int]:
+    """Returns the most even limits that leave each shard what it needs, which must be possible.
+
+    >>> limits_for(10, [0, 5, 1])
+    [3, 5, 2]
+    """
+    limits, spare = list(needed), capacity
+    fullest_first = sorted(range(len(limits)), key=lambda shard: -limits[shard])
+    for left, shard in zip(itertools.count(len(limits), -1), fullest_first):
+        limits[shard] = max(limits[shard], spare // left)
+        spare -= limits[shard]
+    return limits

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.tables.initial_values import fixed_seed
-from tf_sparse.tables.keyed import spread
+from tf_sparse.tables.keyed import index
 from tf_sparse.tables.keyed.index import KEY, PLACE, RECORD_FIELDS
 from tf_sparse.tables.loader import Loader, Read
 from tf_sparse.tables.saved import RECORDS, Piece, SavedArray, Statistics
@@ -44,7 +44,7 @@ class Restoration:
         if not (same_shards and sum(limits) == capacity and np.all(np.less_equal(limits, rooms))):
             needed_here = np.minimum(needed, rooms).tolist()
             fits = sum(needed_here) <= capacity
-            limits = spread.limits_for(capacity, needed_here if fits else [0] * len(rooms))
+            limits = index.limits_for(capacity, needed_here if fits else [0] * len(rooms))
         self.lost = sum(max(count - limit, 0) for count, limit in zip(needed, limits, strict=True))
         row_bytes = math.prod(span.shape[1:]) * span.storage.dtype.size + _RECORD_BYTES
         # Stochastic rounding goes by a key's place, so a run resumes bit for bit only if that is

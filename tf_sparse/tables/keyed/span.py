@@ -13,7 +13,7 @@ from tf_sparse.ops.mode import BackEnd, Mode
 from tf_sparse.tables import given_rows
 from tf_sparse.tables.encodings import Encoding
 from tf_sparse.tables.initial_values import agreed_seed
-from tf_sparse.tables.keyed import spread
+from tf_sparse.tables.keyed import index
 from tf_sparse.tables.keyed.entries import KeyEntries
 from tf_sparse.tables.keyed.index import KEY, PLACE, RECORD_FIELDS
 from tf_sparse.tables.keyed.restoration import KeyLoader
@@ -180,7 +180,7 @@ class KeyedSpan(Span):
     def start(self, processes: Processes) -> None:
         seed = agreed_seed(self.options.embeddings_initializer, processes)
         none = [0] * len(self.owners)
-        self.clear(Statistics(seed, 0, 0, 0, 0, spread.limits_for(self.shape[0], none), none, none))
+        self.clear(Statistics(seed, 0, 0, 0, 0, index.limits_for(self.shape[0], none), none, none))
         # Any key that an optimizer finds here when it is built has been given its row.
         given_rows.of(self.storage).note_table(self.table_index)
 

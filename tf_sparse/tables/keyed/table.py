@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_sparse import arguments
 from tf_sparse.arguments import Identifier
 from tf_sparse.tables.initial_values import fixed_seed, key_distribution
-from tf_sparse.tables.keyed import spread
+from tf_sparse.tables.keyed import index
 from tf_sparse.tables.keyed.index import MAX_COUNT
 from tf_sparse.tables.keyed.storage import KeyedStorage
 from tf_sparse.tables.partition import Partition
@@ -73,7 +73,7 @@ class DynamicTable(TableOptions):
         return key_distribution(self.embeddings_initializer, self.capacity, self.output_dim)
 
     def partition_over(self, holders: int) -> Partition:
-        return spread.partition_for(self.capacity, self.num_shards or min(holders, self.capacity))
+        return index.partition_for(self.capacity, self.num_shards or min(holders, self.capacity))
 
     @property
     def drops_zero(self) -> bool:
