@@ -1,10 +1,19 @@
 """Subclasses of the layers and of the tables keep what they add."""
 
+import json
+
 import keras
 import numpy as np
 import pytest
 
-from tf_sparse import DistEmbedding, DistEmbeddingCollection, DynamicEmbedding, DynamicTable, Table
+from tf_sparse import (
+    DistEmbedding,
+    DistEmbeddingCollection,
+    DynamicEmbedding,
+    DynamicTable,
+    Table,
+    save_checkpoint,
+)
 
 ARGUMENTS = {
     DistEmbedding: (5, 2),
@@ -37,6 +46,13 @@ def test_the_weights_of_a_subclass_are_listed_and_saved(kind, tmp_path):
     loaded.load_weights(tmp_path / "a.weights.h5")
     assert loaded.layer.bias.numpy().tolist() == [3, 4]
     np.testing.assert_array_equal(loaded.layer.head.kernel, model.layer.head.kernel)
+
+
+def test_a_checkpoint_gives_those_weights_no_names(tmp_path):
+    """Released versions stored none, and weights whose names differ are never paired."""
+    save_checkpoint(model_of(DistEmbedding), tmp_path)
+    arrays = json.loads((tmp_path / "manifest.json").read_text())["model"]
+    assert [array["layers"] for array in arrays] == [[], ["<subclass>"], [], []]
 
 
 def test_a_file_that_has_only_the_tables_loads_with_a_warning(tmp_path):

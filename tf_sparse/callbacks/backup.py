@@ -40,7 +40,7 @@ class BackupAndRestore(SavingCallback):
         if not self.backup_dir:
             raise ValueError("`backup_dir` must not be empty.")
         self.delete_checkpoint = delete_checkpoint
-        self._sigterm, self._saved_to_exit = TerminationWatch(), False
+        self._termination, self._saved_to_exit = TerminationWatch(), False
 
     @property
     def _directory(self) -> str:
@@ -61,38 +61,39 @@ class BackupAndRestore(SavingCallback):
             restored.add(self.model)
         resume_fit_at(self.model, epoch)
         self._epoch, self._saved_to_exit = (epoch or 0) - 1, False
-        self._sigterm.begin(processes)
+        self._termination.begin(processes)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if self._saved_to_exit:
-            self._sigterm.exit()
+            self._termination.exit()
         super().on_epoch_begin(epoch, logs)
         resume_fit_at(self.model, None)  # or a later `fit` would start there too
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        self._back_up(self._epoch, self._is_due_after(batch), self._sigterm.is_asked_for(), logs)
+        self._back_up(self._epoch, self._is_due_after(batch), asks_now=False, logs=logs)
         if self._saved_to_exit:
-            self._sigterm.exit()
+            self._termination.exit()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         """Saves if that is due. An exit waits until the other callbacks have seen this epoch."""
         super().on_epoch_end(epoch, logs)
-        self._back_up(epoch + 1, self.save_freq == "epoch", self._sigterm.is_asked_for(now=True))
+        self._back_up(epoch + 1, self.save_freq == "epoch", asks_now=True)
 
-    def _back_up(self, epoch: int, is_due: bool, exits: bool, logs: Logs = None) -> None:
-        if is_due or exits:
+    def _back_up(self, epoch: int, is_due: bool, asks_now: bool, logs: Logs = None) -> None:
+        """Saves a backup that resumes at `epoch`, if one is due or a worker has had SIGTERM."""
+        if (exits := self._termination.is_asked_for(asks_now)) or is_due:
             self._note_loss(logs)
             with self._stopping_at_nan():
                 self._save(self._directory, epoch)
-            self._saved_to_exit = exits or self._sigterm.is_asked_for(now=True)
+            self._saved_to_exit = exits or self._termination.is_asked_for(now=True)
 
     def on_train_end(self, logs: Logs = None) -> None:
         resume_fit_at(self.model, None)
         if not self._saved_to_exit:  # asking also waits for all workers
-            self._back_up(self._epoch + 1, False, self._sigterm.is_asked_for(now=True))
+            self._back_up(self._epoch + 1, is_due=False, asks_now=True)
         if self._saved_to_exit:
-            self._sigterm.exit()
-        self._sigterm.end()
+            self._termination.exit()
+        self._termination.end()
         restored.discard(self.model)
         if self.delete_checkpoint:
             with self._stopping_at_nan():

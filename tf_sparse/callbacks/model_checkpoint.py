@@ -163,6 +163,9 @@ class ModelCheckpoint(SavingCallback):
 
         The chief decides, because the workers' logs might differ in their last bits.
         """
+        is_wanted = always or self._best_of({**self._scores, "": score}) == ""
+        if not self._processes.from_chief("yes" if is_wanted else ""):
+            return
         name = ""
         with (
             self._stopping_at_nan(),
@@ -170,16 +173,13 @@ class ModelCheckpoint(SavingCallback):
             contextlib.ExitStack() as held,
         ):
             with processes.together():
-                is_wanted = always or self._best_of({**self._scores, "": score}) == ""
-                if processes.is_chief and is_wanted:
+                if processes.is_chief:
                     held.enter_context(locks.writing(self.directory))  # the number is ours alone
                     for path in self._folders().values():  # what a killed save has left
                         if folder.is_unfinished(path):
                             folder.remove_checkpoint(path, folder.is_unfinished)
                     name = f"checkpoint-{max(self._folders(), default=0) + 1:06}"
-            if not (name := processes.from_chief(name)):
-                return
-            path = tf.io.gfile.join(self.directory, name)
+            path = tf.io.gfile.join(self.directory, processes.from_chief(name))
             self._save(path, score=score)
             with processes.together():
                 if processes.is_chief:

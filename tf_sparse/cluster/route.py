@@ -13,7 +13,7 @@ _OUT_OF_STEP = (
     "same order, from one thread at a time. A loop or a branch around a lookup must therefore go "
     "the same way on all of them."
 )
-# Headers of one width meet in one collective, even if the workers are out of step.
+# What `agree` sends has a fixed width, so that shapes match even if workers are out of step.
 _HEADER_WIDTH = 32
 
 
@@ -44,7 +44,7 @@ class Route:
         overflow_slots = self._count * block + tf.range(tf.size(self.overflow))
         slots = tf.concat([self._filled(counts), overflow_slots], 0)
         self._slot_of_item = tf.gather(slots, tf.math.invert_permutation(order))
-        # Padding is the item after the last.
+        # The index `size` stands for the row of zeros that pads a block.
         ranks, column = tf.range(block), counts[:, None]
         in_order = tf.where(ranks < column, tf.cumsum(column, exclusive=True) + ranks, size)
         self._item_of_slot = tf.gather(tf.concat([order, [size]], 0), tf.reshape(in_order, [-1]))
@@ -82,9 +82,10 @@ def agree(
     conditions: Sequence[checks.Check],
     subject: int,
 ) -> list[Route]:
-    """Returns a route for each vector of its items' workers, after one collective.
+    """Returns a route for each vector in `destinations`, which has each item's worker.
 
-    Every worker raises if any one's `conditions` fail, or if they differ in their `subject`.
+    It takes one collective. All raise if any worker's `conditions` fail, or if they differ in
+    `subject`, a number that stands for the lookup or the update at hand.
     """
     count, size = collectives.count, len(destinations)
     positions = [tf.dynamic_partition(tf.range(tf.size(to)), to, count) for to in destinations]
@@ -100,7 +101,7 @@ def agree(
 
     def message() -> list[checks.Part]:
         culprit = tf.argmax(failures)
-        # A graph words every message once any check fails, but an eager worker only that one's.
+        # A graph builds this text when any check fails, but eager workers only when this one does.
         text = tf.cond(
             failures[culprit] > 0,
             lambda: collectives.all_texts(checks.first_message(conditions))[culprit],
@@ -127,7 +128,7 @@ def swap(collectives: Collectives, grids: Sequence[tf.Tensor]) -> list[tf.Tensor
         width = grids[0].shape[1]
         swapped = collectives.all_to_all(tf.reshape(grids[0], [count, -1, width]))
         return [tf.reshape(swapped, [-1, width])]
-    # Every dtype is a whole number of these, which are only ever copied.
+    # This dtype only carries two bytes at a time. They are copied, and never rounded.
     word = tf.float16
     parts = [tf.reshape(tf.bitcast(grid, word), [count, -1]) for grid in grids]
     lengths = [tf.shape(part)[1] for part in parts]

@@ -49,13 +49,13 @@ class Topology:
         return self.strategy.scope()
 
     def colocated(self, variable: tf.Variable | None) -> contextlib.AbstractContextManager[object]:
-        """Puts new variables on the same server as `variable`, or with None on any one server."""
+        """Puts new variables on the same server as `variable`, or, if None, all on one server."""
         if self.strategy is None or not self.has_servers:
             return contextlib.nullcontext()
         anchor = tf.Variable(0) if variable is None else variable
         return self.strategy.extended.colocate_vars_with(anchor)
 
     def save_options(self) -> tf.saved_model.SaveOptions:
-        """Has the chief write a SavedModel's variables, which servers would write locally."""
+        """Makes the chief write a SavedModel's variables, or each server would use its disk."""
         writer = "/job:chief" if self.has_servers else None
         return tf.saved_model.SaveOptions(experimental_io_device=writer)

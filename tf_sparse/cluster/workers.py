@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Workers(Processes):
-    """A job of several processes, which talk by collectives. `of` returns a strategy's one."""
+    """Implements `Processes` by collectives, for several workers. Get one with `of(strategy)`."""
 
     _known: ClassVar[weakref.WeakKeyDictionary[object, "Workers"]] = weakref.WeakKeyDictionary()
 
@@ -39,13 +39,13 @@ class Workers(Processes):
         self._collectives = Collectives(self.count, self.host, self.watchdog.ordering_token)
         self._stack_numbers = itertools.count()
         with tf.init_scope():
-            keep_freed_memory()  # also for a job that only predicts
+            keep_freed_memory()  # here, because a job that only predicts builds no optimizer
             order = [numbers[0] for numbers in self.integers([self.index])]
         if order != list(range(self.count)):
             raise RuntimeError(f"TensorFlow ranks the workers in the unexpected order {order}.")
 
     def exchange(self, conversation: Callable[[Collectives], T], limited: bool = True) -> T:
-        """Runs some collectives that belong together, with no other exchange between them."""
+        """Runs some collectives with no others between them, under the timeout if `limited`."""
         return self.watchdog.run_exchange(lambda: conversation(self._collectives), limited)
 
     def integers(self, numbers: Sequence[int]) -> list[list[int]]:

@@ -25,7 +25,7 @@ _REFUSED = {
 
 @keras.saving.register_keras_serializable("tf_sparse")
 class DynamicEmbedding(SingleTableLayer):
-    """An embedding for any int64 or string, with no vocabulary and no shared rows.
+    """An embedding for any int64 or string, with no vocabulary, and a row for each key.
 
     >>> import tf_sparse
     >>> layer = DynamicEmbedding(1_000_000, 4, min_count=2)
@@ -44,12 +44,12 @@ class DynamicEmbedding(SingleTableLayer):
     is `tf.strings.to_hash_bucket_fast(string, 2**63 - 1)`.
 
     Args:
-        capacity: The most keys that are held. Memory follows the keys, and not this number.
+        capacity: The most keys that are held. Memory grows only as keys are added.
         output_dim: The width of a row.
         embeddings_initializer: A constant, or one of Keras's element-wise random initializers. A
             key's initial row depends on the key and the initializer's seed alone.
-        min_count: How often a key must occur in updates before it gets a row.
-        ttl: Forgets a key that none of this many updates in a row has touched. Only an update
+        min_count: How often a key must occur in updates to get a row. Until then it waits.
+        ttl: Forgets a key that is left untouched for this many consecutive updates. Only an update
             that has some key for this table counts.
         eviction: Which key gives way to a new one in a full shard: `"lru"`, the one that was
             updated longest ago, or `"lfu"`, the one that has occurred least often.

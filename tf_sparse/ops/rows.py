@@ -22,7 +22,7 @@ _ROUND_TRIP = (
 )
 
 
-# The bits after the point, and the spacing of subnormals. Those of bfloat16 are flushed.
+# The bits of the mantissa, and the smallest step. bfloat16's subnormals are flushed to zero.
 _FORMATS = {tf.float16: (10, 2.0**-24), tf.bfloat16: (7, 2.0**-126)}
 _EXPONENT_MASK = 0x7F800000
 
@@ -65,13 +65,14 @@ def write(variable: tf.Variable, ids: tf.Tensor | None, values: tf.Tensor) -> tf
         if library.cuda_works():
             return library.kernels.tf_sparse_write_rows(variable.handle, ids, values)
         _warn_of_round_trip(variable)
-        if values.shape.rank == 0:  # TensorFlow's kernel for that overflows with any ids
+        if values.shape.rank == 0:  # TensorFlow's scatter of a scalar overflows even with int64 ids
             values = tf.fill(tf.concat([tf.shape(ids), variable.shape[1:]], 0), values)
     # `Variable.scatter_update` would add a read of the whole variable to the graph.
     return tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=ids, updates=values)
 
 
 def add(variable: tf.Variable, ids: tf.Tensor, values: tf.Tensor) -> tf.Operation | None:
+    """Adds to rows, which must be distinct."""
     if library.is_on_gpu(variable) and not compiling_with_xla():
         return write(variable, ids, read(variable, ids) + values)
     return tf.raw_ops.ResourceScatterAdd(resource=variable.handle, indices=ids, updates=values)
@@ -87,7 +88,7 @@ def _warn_of_round_trip(variable: tf.Variable) -> None:
 
 
 def at_least(variable: tf.Variable, least: int, candidates: Candidates | None) -> tf.Tensor:
-    """Returns the rows of a vector that reach this value, in ascending order."""
+    """Returns the ascending indices at which a vector is `least` or more."""
     if candidates is None:
         return tf.where(read(variable, None) >= least)[:, 0]
     ids = candidates()
@@ -101,7 +102,7 @@ def along_rows(per_row: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
 
 
 def concatenated(listed: tf.Tensor, dtype: tf.DType, shape: Sequence[int | None]) -> tf.Tensor:
-    """Returns the elements of a TensorList one under another. `shape` is theirs, led by -1."""
+    """Returns the elements of a TensorList one under another. `shape` is [-1, *row_shape]."""
     return tf.raw_ops.TensorListConcatV2(
         input_handle=listed, element_shape=shape, leading_dims=[], element_dtype=dtype
     ).tensor

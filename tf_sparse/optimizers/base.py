@@ -172,7 +172,7 @@ def handing_gradients_to(receiver: Receiver) -> Iterator[None]:
 
 
 def plan_of(optimizer: SparseOptimizer) -> UpdatePlan:
-    """Returns the settings for the next update. As a function, it is not public API."""
+    """Returns the settings for the next update. It is not a method, to keep it private."""
     return UpdatePlan(
         transport=optimizer._state.transport,
         mode=Mode.of_update(),
@@ -214,12 +214,12 @@ def by_weight(
     if len(given) < len(variables):
         raise ValueError("A variable was passed twice. Add its gradients.")
     weights = {}
-    for variable in variables:  # of which any may be the `tf.Variable` behind a shard
+    for variable in variables:  # each may be a shard's underlying `tf.Variable`
         known = (t.shard for t in state.targets.get(key(variable), []) if t.shard is not None)
         weight = shards_of(next(known, variable))[0]
         weights[key(weight)] = weight
     by_shard = {name: [given.get(key(s)) for s in shards_of(w)] for name, w in weights.items()}
-    # Keras may assign an ordinary variable its gradient. Of a stack it asks only if there is one.
+    # Keras may copy an ordinary variable's gradient into it. For a stack, True stands for any.
     firsts = {
         name: next((True if stack_of(w) else g for g in by_shard[name] if g is not None), None)
         for name, w in weights.items()
@@ -250,7 +250,7 @@ def costs_of_whole_tables(plan: UpdatePlan, weights: Sequence[WeightGradient]) -
     for weight, gradients, (target, *_) in weights:
         stack = stack_of(weight)
         is_dense = any(isinstance(gradient, tf.Tensor) for gradient in gradients)
-        if is_dense and stack and stack.storage.has_stable_rows:  # any other will refuse it
+        if is_dense and stack and stack.storage.has_stable_rows:  # other storages raise
             messages.append(_DENSE_GRADIENT.format(name_of(weight)))
         if not any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
             continue

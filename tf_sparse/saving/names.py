@@ -9,9 +9,11 @@ from collections.abc import Collection, Iterator, Sequence
 import keras
 
 from tf_sparse.compat.keras.models import all_layers, child_layers, default_name
+from tf_sparse.layers.base import TableLayer
 from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.layers.embedding import DistEmbedding
 from tf_sparse.saving.manifest import Array
+from tf_sparse.tables.shard import Shard
 
 
 def _is_made_up(name: str, defaults: Collection[str]) -> bool:
@@ -41,8 +43,8 @@ def given_names(model: keras.Model) -> dict[int, list[str]]:
     """Returns the given names by each variable's `id`. A shared one has those of all its ways."""
     ways = defaultdict(list)
     for layer, names in named_layers(model):
-        inner = {id(variable) for child in child_layers(layer) for variable in child.variables}
-        for variable in (v for v in layer.variables if id(v) not in inner):
+        inner = {id(variable) for child in child_layers(layer) for variable in _named(child)}
+        for variable in (v for v in _named(layer) if id(v) not in inner):
             # A layer may also hold another's weight.
             made_it = variable.path.split("/")[-2:-1] == [layer.name]
             ways[id(variable)].append((made_it, names[::-1]))
@@ -53,6 +55,13 @@ def given_names(model: keras.Model) -> dict[int, list[str]]:
         common = itertools.takewhile(lambda level: len(set(level)) == 1, levels)
         result[key] = [level[0] for level in common][::-1] or hints.get(key, [])
     return result
+
+
+def _named(layer: keras.Layer) -> list[keras.Variable]:
+    """Returns its variables, less those that a subclass adds to ours: checkpoints name none."""
+    ours = (inner for inner in all_layers(layer) if isinstance(inner, TableLayer))
+    added = {id(w) for inner in ours for w in inner.weights if not isinstance(w, Shard)}
+    return [variable for variable in layer.variables if id(variable) not in added]
 
 
 def _class_hints(model: keras.Model) -> dict[int, list[str]]:
@@ -67,7 +76,7 @@ def _class_hints(model: keras.Model) -> dict[int, list[str]]:
         for layer in reversed(layers)  # so that the outermost wins
         if counts[type(layer)] == 1
         and type(layer).__module__.split(".")[0] not in ("keras", "tf_sparse")
-        for variable in layer.variables
+        for variable in _named(layer)
     }
 
 

@@ -125,7 +125,7 @@ class Plan(Mapping[str, Placement]):
 
 
 def section_of(plan: Plan, name: str) -> Section:
-    """Returns how a table is spread over shards. As a function, it is not public API."""
+    """Returns how a table is spread over shards. It is not a method, to keep it private."""
     return plan._sections[name]
 
 

@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 
 
 class ServedArray:
-    """Tables of one stack and one encoding, one under another, with their rows in order of id.
+    """Exported tables that share a stack and an encoding, concatenated, each in order of id.
 
     A change file has all the rows, or if the array is `tracked` only those that have changed.
     """
 
-    # Whether a stack's tables may share it. If not, `read` takes its one table's ids, and not rows.
+    # Whether it can hold several tables. If not, `read` takes ids instead of row indices.
     may_be_shared: ClassVar[bool] = True
     index_bytes: ClassVar[int] = 0  # what it stores for each row besides the row
 
@@ -76,7 +76,7 @@ class ServedArray:
             nothing = create_plainly(partial(tf.zeros, [0], variable.dtype), HOST)
             tf.raw_ops.AssignVariableOp(resource=variable.handle, value=nothing)
 
-    # Finding what a change file must hold of a tracked array.
+    # Finding a tracked array's changed rows.
 
     def fingerprints(self, span: "Span", processes: Processes) -> np.ndarray:
         """Returns the hashes of a table's rows, on the chief. Every process must call this."""
@@ -85,7 +85,7 @@ class ServedArray:
     def changes(
         self, span: "Span", shipped: np.ndarray, current: np.ndarray
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """Compares fingerprints. Returns the ids whose rows to ship, and the other entries."""
+        """Compares the rows' hashes. Returns the changed ids, and the file's lists of ids."""
         ids = np.flatnonzero(shipped[0] != current[0])
         return ids, {"ids": self.starts[span] + ids}
 
@@ -104,7 +104,7 @@ class ServedArray:
         return {"rows": rows, **({"ids": tf.TensorSpec([None], tf.int64)} if self.tracked else {})}
 
     def conditions(self, changes: Mapping[str, tf.Tensor]) -> list[checks.Check]:
-        """Returns what must hold of this array's entries, which have the right shapes."""
+        """Returns the checks on this array's entries, once their shapes are known to be right."""
         if not self.tracked:
             return []
         message = [f"The change file is damaged: it has rows beyond the {self.size} of its table."]

@@ -210,9 +210,9 @@ class Span(abc.ABC):
             for follower in followers:
                 follower.start_from_rows(table, ids)
 
-    def check_range(self, values: np.ndarray) -> None:
+    def check_range(self, values: np.ndarray, of_stack: bool = False) -> None:
         """Raises if the table's dtype would turn a finite value of these rows into infinity."""
-        dtype = self.storage.dtype
+        dtype, path = self.storage.dtype, self.storage.path if of_stack else self.path
         if np.can_cast(values.dtype, dtype.as_numpy_dtype):
             return
         for piece in pieces(*values.shape):
@@ -221,6 +221,6 @@ class Span(abc.ABC):
                 lost = np.isinf(part.astype(dtype.as_numpy_dtype)) & np.isfinite(part)
             if lost.any():
                 raise ValueError(
-                    f"The rows for '{self.path}' have values too large for {dtype.name}, such as "
+                    f"The rows for '{path}' have values too large for {dtype.name}, such as "
                     f"{part[lost][0]}. Scale them down, or give the table a wider `table_dtype`."
                 )

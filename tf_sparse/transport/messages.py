@@ -17,13 +17,13 @@ from tf_sparse.tables.storage import Storage
 
 
 class Request(NamedTuple):
-    """Distinct stack ids whose rows are wanted."""
+    """Asks for the rows of some distinct ids, as their stack of tables numbers them."""
 
     stack: Stack
     ids: tf.Tensor
     conditions: Sequence[Check]  # which the transport enforces before it reads
     training: bool | tf.Tensor
-    wire: Wire  # in which the rows come back
+    wire: Wire  # the dtype that the rows travel in
     mode: Mode
 
 
@@ -35,8 +35,8 @@ class Destination:
     name: str  # the weight's, for messages
     shard: Shard | None
     copy: int  # among this process's copies of a mirrored variable
-    device: str | None  # of its update; None leaves that to TensorFlow
-    residual: tf.Variable | None  # of this replica's gradients, what compression has not sent
+    device: str | None  # where its update runs; None leaves that to TensorFlow
+    residual: tf.Variable | None  # the gradient that compression has not yet sent
 
     @property
     def storage(self) -> Storage | None:
@@ -63,10 +63,10 @@ D = TypeVar("D", bound=Destination)
 
 @dataclass(frozen=True, eq=False)
 class Outgoing(Generic[D]):
-    """One replica's gradient, ready to be sent. It is no tuple, which a strategy would take apart.
+    """One replica's gradient, ready to be sent. It is not a tuple: a strategy would unpack that.
 
-    A lone replica has one for each variable. Several have one for each weight, and for a stack that
-    is merged, by stack id.
+    A lone replica sends one for each variable. Each of several replicas sends one for each weight,
+    and a stack's gradient is then summed by stack id.
     """
 
     weight: Weight
@@ -89,13 +89,13 @@ class SendOptions(NamedTuple):
 
 
 class Update(NamedTuple, Generic[D]):
-    """A gradient that has arrived at its variable. Its ids are local ids, and later rows."""
+    """A gradient that has arrived at its variable. Its ids are local, until they become rows."""
 
     target: D
     gradient: Gradient
     occurrences: tf.Tensor | None = None  # for rows that were merged before they were sent
-    checked: bool = False  # whether its ids exist only once all its checks have passed
-    demand: tf.Tensor | None = None  # of the whole step on its storage: see `Storage.demand`
+    checked: bool = False  # whether its ids have a control dependency on all its checks
+    demand: tf.Tensor | None = None  # the room that the step needs: see `Storage.demand`
 
 
 class Delivery(NamedTuple, Generic[D]):

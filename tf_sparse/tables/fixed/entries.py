@@ -27,7 +27,7 @@ class RowEntries(Entries):
         """Raises unless the file's array fits the shape and dtype. Returns what then writes it."""
         (source,) = arrays
         self.check_shape(source.shape)
-        self.spans[0].check_range(source)
+        self.spans[0].check_range(source, of_stack=len(self.spans) > 1)
         return lambda: self.write(source)
 
     def check_shape(self, shape: Sequence[int]) -> None:

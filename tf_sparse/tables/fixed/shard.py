@@ -145,7 +145,7 @@ class FixedShard(Shard):
         if not self.shape.is_compatible_with(shape):
             raise ValueError(f"'{self.path}' has shape {self.shape}, but was given shape {shape}.")
         if isinstance(value, np.ndarray):
-            self.storage.span(0).check_range(value)
+            self.storage.span(0).check_range(value, of_stack=True)
 
     def assign_add(self, value: Any) -> Any:
         self._require_full_precision("assign_add")
