@@ -166,7 +166,7 @@ def test_all_replicas_skip_a_step_when_one_sees_inf():
 def test_bad_id_raises_and_writes_nothing():
     model = twins.build("adam", STRATEGIES["mirrored2"]())
     before = model.get_weights()
-    with pytest.raises(tf.errors.InvalidArgumentError, match="main: id 99 "):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="'main': id 99 "):
         model.fit(np.array([[1, 2, 3], [1, 2, 99]]), np.zeros((2, 1)), verbose=0)
     twins.assert_alike(model.get_weights(), before, 0)
 
