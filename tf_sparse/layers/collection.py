@@ -132,7 +132,7 @@ class DistEmbeddingCollection(TableLayer):
         return self._get_table(self._known(name))
 
     def set_table(self, name: str, array: ArrayLike) -> None:
-        """Overwrites one whole table with an `(input_dim, output_dim)` array, on every worker."""
+        """Overwrites one whole table with an array in id order. Every worker must call this."""
         self._set_table(self._known(name), array, f"Table '{name}'")
 
     def get_rows(self, name: str, ids: ArrayLike) -> np.ndarray:

@@ -128,7 +128,7 @@ class DistEmbedding(SingleTableLayer):
         return self._get_table(TABLE)
 
     def set_table(self, array: ArrayLike) -> None:
-        """Overwrites the whole table with an `(input_dim, output_dim)` array, on every worker."""
+        """Overwrites the whole table with an array in id order. Every worker must call this."""
         self._set_table(TABLE, array, f"Layer '{self.name}'")
 
     @tf.autograph.experimental.do_not_convert

@@ -92,11 +92,9 @@ class TableSet:
     def _create_stack(self, name: str, tables: list[TableOptions], layout: Layout) -> Stack:
         """Makes and fills one stack. Its tables agree in the options read from the first."""
         first, topology = tables[0], self._transport.topology
-        row_shape, dtype = [first.output_dim], self.dtype_of(first)
+        shape, dtype = [first.output_dim], self.dtype_of(first)
         devices = topology.devices_for(first.placement)
-        storage = first.storage_class(
-            name, tables, layout, row_shape, dtype, devices, first.trainable
-        )
+        storage = first.storage_class(name, tables, layout, shape, dtype, devices, first.trainable)
         stack = Stack(storage, topology, self._wire)
         with tf.init_scope():
             for span in stack.spans:

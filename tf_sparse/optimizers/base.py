@@ -15,6 +15,7 @@ from tf_sparse.ops.apply import Rule
 from tf_sparse.ops.mode import Mode
 from tf_sparse.ops.rows import Gradient, no_slices
 from tf_sparse.optimizers.loss_scale import LossScaleOptimizer
+from tf_sparse.optimizers.records import State
 from tf_sparse.optimizers.state import StatefulOptimizer, build_once, is_table, state_of
 from tf_sparse.step import update
 from tf_sparse.step.options.averaging import check_swappable
@@ -107,8 +108,7 @@ class SparseOptimizer(StatefulOptimizer):
         variables = self.built_variables() if trainable_variables is None else trainable_variables
         weights = by_weight(self, list(grads), list(variables))
         plan = plan_of(self)
-        for message in costs_of_whole_tables(plan, weights):
-            self._state.warn_once(message)
+        warn_of_whole_tables(self._state, plan, weights)
         if not topology.has_servers:
             update.run(plan, weights)
         elif push := _receiver.get():
@@ -131,12 +131,10 @@ class SparseOptimizer(StatefulOptimizer):
         tables = [variable for variable in var_list if is_table(variable)]
         if any(map(_is_stock_loss_scaler, call_stack.calling_optimizers())):
             self._check_stock_loss_scaling(tables)
-        swaps = (
-            isinstance(c, keras.callbacks.SwapEMAWeights) for c in call_stack.callbacks_of_fit()
-        )
-        if self.use_ema and any(swaps):  # which would fail only after an epoch
+        callbacks = call_stack.callbacks_of_fit() if self.use_ema else []
+        if any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in callbacks):
             for variable in var_list:
-                check_swappable(variable)
+                check_swappable(variable)  # or it would fail only after an epoch
         super().build(var_list)
         for table in tables:
             if getattr(table, "regularizer", None):
@@ -244,29 +242,27 @@ def by_weight(
     return result
 
 
-def costs_of_whole_tables(plan: UpdatePlan, weights: Sequence[WeightGradient]) -> list[str]:
-    """Returns a warning for each thing that makes this update cost more than the touched rows."""
-    messages = []
+def warn_of_whole_tables(state: State, plan: UpdatePlan, weights: Sequence[WeightGradient]) -> None:
+    """Warns, once, of each thing that makes this update cost more than the touched rows."""
     for weight, gradients, (target, *_) in weights:
         stack = stack_of(weight)
         is_dense = any(isinstance(gradient, tf.Tensor) for gradient in gradients)
         if is_dense and stack and stack.storage.has_stable_rows:  # other storages raise
-            messages.append(_DENSE_GRADIENT.format(name_of(weight)))
+            state.warn_once(_DENSE_GRADIENT.format(name_of(weight)))
         if not any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
             continue
         if not acts_on_each_row(target.constraint, target.variable.shape.rank):
-            messages.append(
+            state.warn_once(
                 f"The constraint of '{target.name}' may look across rows, so every step costs "
                 "the whole table. NonNeg() and the norm constraints with axis=1 do not."
             )
         if plan.ema_overwrite_frequency:
-            messages.append(
+            state.warn_once(
                 "`ema_overwrite_frequency` searches each whole table for changed rows whenever "
                 "it is due. Without it, `use_ema` costs only the rows that a step touches."
             )
         if plan.accumulation_steps and plan.mode.is_xla:
-            messages.append(
+            state.warn_once(
                 "XLA needs fixed sizes, so with `gradient_accumulation_steps` each update "
                 "costs the whole table. With jit_compile=False it costs only the touched rows."
             )
-    return messages

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_sparse import arguments
 from tf_sparse.ops import checks
 from tf_sparse.ops.rows import Gradient
-from tf_sparse.optimizers.base import SparseOptimizer, by_weight, costs_of_whole_tables, plan_of
+from tf_sparse.optimizers.base import SparseOptimizer, by_weight, plan_of, warn_of_whole_tables
 from tf_sparse.optimizers.state import build_once, state_of
 from tf_sparse.parameter_server.coordination import naming_lost_servers, take_turns_at
 from tf_sparse.parameter_server.datasets import make_share
@@ -112,8 +112,7 @@ class ParameterServerTrainer:
         """Traces a push, which raises if its version is yet to come."""
         pushes = self._pushes
         weights = by_weight(self._optimizer, gradients, self.model.trainable_weights)
-        for warning in costs_of_whole_tables(plan_of(self._optimizer), weights):
-            state_of(self._optimizer).warn_once(warning)
+        warn_of_whole_tables(state_of(self._optimizer), plan_of(self._optimizer), weights)
         accepted, now, staleness = pushes.push(weights, version)
         message = ["A push has version ", version, ", but the servers are at ", now, "."]
         is_past = checks.Check(staleness >= 0, lambda: message)

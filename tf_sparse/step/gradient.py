@@ -86,9 +86,11 @@ def note_tied(rows: tf.Tensor, stack: Stack) -> tf.Tensor:
 
 def forget_earlier_gradient(stack: Stack) -> None:
     """Drops `note_tied`'s record when a step begins, which applies no earlier gradient."""
+    if not stack.tied_in:
+        return
     graph = graphs.current_graph()
     is_new_trace = graph not in stack.tied_in and graphs.directly_in_strategy_run()
-    if stack.tied_in and (is_new_trace if graph else call_stack.in_keras_loop()):
+    if is_new_trace if graph else call_stack.in_keras_loop():
         stack.tied_in = []
 
 

@@ -13,7 +13,7 @@ from tf_sparse.cluster.processes import Processes
 from tf_sparse.tables import given_rows
 from tf_sparse.tables.encodings import Encoding
 from tf_sparse.tables.loader import Loader, RowLoader
-from tf_sparse.tables.pieces import pieces, read_variable_rows, write_variable_rows
+from tf_sparse.tables.pieces import as_ids, pieces, read_variable_rows, write_variable_rows
 from tf_sparse.tables.saved import Piece, SavedArray, Tensors
 from tf_sparse.tables.served import ServedArray
 from tf_sparse.tables.storage import Storage
@@ -86,9 +86,12 @@ class Span(abc.ABC):
     def read(self, ids: range) -> np.ndarray:
         """Returns the rows of a range of ids, all of which this process must hold."""
         result = np.empty((len(ids), *self.shape[1:]), self.storage.dtype.as_numpy_dtype)
+        self.read_into(result, ids)
+        return result
+
+    def read_into(self, result: np.ndarray, ids: range) -> None:
         for variable, rows, held in self.local_rows(np.arange(ids.start, ids.stop, ids.step)):
             result[held] = read_variable_rows(variable, rows)
-        return result
 
     def set_all_rows(self, values: np.ndarray) -> None:
         """Overwrites the rows of the ids from 0 on with a user's."""
@@ -144,8 +147,8 @@ class Span(abc.ABC):
 
     # What all kinds share.
 
-    def stack_ids(self, ids: np.ndarray) -> tf.Tensor:
-        return self.storage.stack_ids(tf.constant(ids, tf.int64), self.table_index)
+    def stack_ids(self, ids: range | np.ndarray) -> tf.Tensor:
+        return self.storage.stack_ids(as_ids(ids), self.table_index)
 
     def set_rows(self, ids: np.ndarray, values: np.ndarray, places: np.ndarray) -> str | None:
         """Gives each distinct id the user's row at its place in `values`. May return a warning."""

@@ -14,7 +14,6 @@ from tf_sparse.ops.host import on_host, placed
 from tf_sparse.ops.mode import BackEnd, Mode
 from tf_sparse.ops.picked import Picked
 from tf_sparse.tables import turns
-from tf_sparse.tables.pieces import as_ids
 from tf_sparse.tables.span import Span
 from tf_sparse.tables.stack import Stack
 from tf_sparse.tables.storage import Storage
@@ -65,6 +64,5 @@ class Transport(abc.ABC):
         """Returns the rows of one table's valid ids, between steps. Each process has its ids."""
         if isinstance(ids, range) and not stack.storage.devices.spans_processes:
             return span.read(ids)
-        stack_ids = stack.storage.stack_ids(as_ids(ids), span.table_index)
-        request = Request(stack, stack_ids, [], False, Wire(), Mode(BackEnd.PORTABLE))
+        request = Request(stack, span.stack_ids(ids), [], False, Wire(), Mode(BackEnd.PORTABLE))
         return self.fetch([request])[0].values().numpy()

@@ -87,11 +87,6 @@ class FixedSpan(Span):
             for piece in pieces(len(rows), *self.shape[1:]):
                 yield variable, rows[piece.start : piece.stop]
 
-    def read(self, ids: range) -> np.ndarray:
-        result = np.empty((len(ids), *self.shape[1:]), self.storage.dtype.as_numpy_dtype)
-        self.read_into(result, ids)
-        return result
-
     def read_into(self, result: np.ndarray, ids: range) -> None:
         """Fills an array with the rows of the ids, and needs no second one of its size."""
         for variable, rows, positions in self._local_parts(ids):
