@@ -58,9 +58,10 @@ def test_the_format_needs_only_the_abstract_methods_of_a_span(tmp_path, monkeypa
     """One side goes without FixedSpan's shortcuts, as a new kind of table would."""
     model, resumed = small_model(adam(), num_shards=3), small_model(adam(), partition=[1, 1, 9])
     fit(model, 1)
+    shortcuts = {"dump", "holds_any", "read_into", "write_rows"}
     for action, run, each in (("save", save_checkpoint, model), ("load", load_checkpoint, resumed)):
         with monkeypatch.context() as patch:
-            for name in ("dump", "read", "holds_any", "write_rows") if action == by_default else ():
+            for name in shortcuts if action == by_default else ():
                 patch.delattr(FixedSpan, name)
             run(each, tmp_path)
     fit(model), fit(resumed)
