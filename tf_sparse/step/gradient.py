@@ -4,7 +4,7 @@ Where `Stack.gets_gradients_by_row`, each shard gets its part, numbered by its r
 nearest shard gets the whole gradient, numbered by stack id. Users' loops rely on both.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -173,7 +173,10 @@ def _of_used_features(lookup: Lookup, gradients: list[tf.Tensor], used: list[boo
 
 
 def _slices(
-    lookup: Lookup, upstream: list[tf.Tensor], has_row: tf.Tensor | None = None, after: Any = ()
+    lookup: Lookup,
+    upstream: list[tf.Tensor],
+    has_row: tf.Tensor | None = None,
+    after: Sequence[tf.Operation] = (),
 ) -> list[tf.IndexedSlices]:
     """Turns the gradients of a lookup's outputs into slices for each receiving shard."""
     stack, bags, present = lookup.stack, lookup.bags, lookup.present

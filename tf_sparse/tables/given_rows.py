@@ -6,7 +6,7 @@ A row is given if it came from a user or a file, and not from the initializer or
 import weakref
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -83,7 +83,12 @@ def of(storage: "Storage") -> GivenRows:
     return _records[storage]
 
 
-def write(storage: "Storage", variable: tf.Variable, rows: range | np.ndarray, values: Any) -> None:
+def write(
+    storage: "Storage",
+    variable: tf.Variable,
+    rows: range | np.ndarray,
+    values: tf.Tensor | np.ndarray,
+) -> None:
     """Writes a user's rows into a shard, and lets the optimizers' state see what they change."""
     with beside(variable):
         values = tf.convert_to_tensor(values)
