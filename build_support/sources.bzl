@@ -18,6 +18,7 @@ CORE_SOURCES = [
     "cc/cpu/pack_bags.cc",
     "cc/cpu/pages.cc",
     "cc/cpu/pool.cc",
+    "cc/cpu/score.cc",
     "cc/cpu/sort_ids.cc",
     "cc/cpu/team.cc",
 ]
@@ -38,6 +39,7 @@ GPU_SOURCES = [
     "cc/gpu/apply.cu",
     "cc/gpu/merge.cu",
     "cc/gpu/pool.cu",
+    "cc/gpu/score.cu",
     "cc/gpu/write.cu",
 ]
 

@@ -1,4 +1,4 @@
-"""Times a whole `fit` step of three models beside PyTorch, in turns. Needs 14 GiB."""
+"""Times a whole `fit` step of several models beside PyTorch, in turns. Needs 14 GiB."""
 
 import argparse
 import sys

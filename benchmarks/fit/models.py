@@ -1,4 +1,4 @@
-"""The three models whose whole step is timed. NumPy only, so that any environment has it."""
+"""The models whose whole step is timed. NumPy only, so that any environment has it."""
 
 from dataclasses import dataclass, replace
 
@@ -14,6 +14,7 @@ class Model:
     ids: tuple[int, ...]  # an example, for each table
     width: int
     batch: int
+    form: str = "separate"  # our layers; or "scored" with `queries=`, or "joined" in a collection
 
     def resized(self, rows: float, width: int, batch: int) -> "Model":
         return replace(self, rows=tuple(int(rows * n) for n in self.rows), width=width, batch=batch)
@@ -35,13 +36,18 @@ class Model:
 _FACTORISATION = Model("products", (1_000_000, 200_000), (1, 1), 64, 1024)
 _SKIP_GRAM = Model("products", (1_000_000, 1_000_000), (1, 6), 128, 4096)
 _FIELDS = Model("linear", (200_000,) * 26, (1,) * 26, 16, 2048)
+_SCORED, _JOINED = replace(_SKIP_GRAM, form="scored"), replace(_FIELDS, form="joined")
 MODELS = {
     "factorisation": _FACTORISATION,
     "skip-gram": _SKIP_GRAM,
+    "scored": _SCORED,
     "fields": _FIELDS,
+    "joined": _JOINED,
     "factorisation, resized": _FACTORISATION.resized(3, 40, 3000),
     "skip-gram, resized": _SKIP_GRAM.resized(0.3, 100, 1500),
+    "scored, resized": _SCORED.resized(0.3, 100, 1500),
     "fields, resized": _FIELDS.resized(0.5, 24, 700),
+    "joined, resized": _JOINED.resized(0.5, 24, 700),
 }
 RUN = 20  # steps_per_execution, where it is used
 STEPS = 100  # that are timed together: one epoch of `fit`

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 import tf_sparse
@@ -19,24 +20,42 @@ class _WithoutStep(keras.Model):
         return {"loss": self.metrics[0].result()}
 
 
-def build(model: Model, kind: type[keras.Model] = keras.Model) -> keras.Model:
+def _separate(model: Model) -> tuple[Any, keras.KerasTensor]:
     inputs = [keras.Input((ids,), dtype="int64") for ids in model.ids]
     found = [
         tf_sparse.DistEmbedding(rows, model.width)(ids)
         for rows, ids in zip(model.rows, inputs, strict=True)
     ]
     if model.head == "linear":
-        joined = keras.layers.Flatten()(keras.layers.Concatenate()(found))
-        return kind(inputs, keras.layers.Dense(1)(joined))
-    products = keras.ops.sum(found[0] * found[1], 2)
-    return kind(inputs, keras.ops.mean(products, 1, keepdims=True))
+        return inputs, keras.layers.Flatten()(keras.layers.Concatenate()(found))
+    return inputs, keras.ops.sum(found[0] * found[1], 2)
+
+
+def _scored(model: Model) -> tuple[Any, keras.KerasTensor]:
+    inputs = [keras.Input((ids,), dtype="int64") for ids in model.ids]
+    first, second = (tf_sparse.DistEmbedding(rows, model.width) for rows in model.rows)
+    return inputs, second(inputs[1], queries=keras.layers.Flatten()(first(inputs[0])))
+
+
+def _joined(model: Model) -> tuple[Any, keras.KerasTensor]:
+    ids = keras.Input((len(model.rows),), dtype="int64")
+    tables = {f"field{i}": tf_sparse.Table(rows, model.width) for i, rows in enumerate(model.rows)}
+    return ids, tf_sparse.DistEmbeddingCollection(tables, output="concat")(ids)
+
+
+def build(model: Model, kind: type[keras.Model] = keras.Model) -> keras.Model:
+    inputs, found = {"separate": _separate, "scored": _scored, "joined": _joined}[model.form](model)
+    if model.head == "linear":
+        return kind(inputs, keras.layers.Dense(1)(found))
+    return kind(inputs, keras.ops.mean(found, 1, keepdims=True))
 
 
 def dataset(model: Model) -> tf.data.Dataset:
     """With autotuning, closing an iterator can block for seconds."""
     options = tf.data.Options()
     options.autotune.enabled = False
-    arrays = tuple(model.id_batches()), model.labels()
+    ids = model.id_batches()
+    arrays = np.concatenate(ids, 2) if model.form == "joined" else tuple(ids), model.labels()
     return tf.data.Dataset.from_tensor_slices(arrays).cache().repeat().with_options(options)
 
 

@@ -1,10 +1,10 @@
 #include "cc/cpu/apply.h"
 
 #include <algorithm>
-#include <utility>
 #include <variant>
 
 #include "cc/cpu/half_rows.h"
+#include "cc/cpu/lane_sum.h"
 #include "cc/cpu/lanes.h"
 #include "cc/cpu/merge_rows.h"
 
@@ -55,28 +55,18 @@ struct RowUpdater {
     }
   }
 
-  // Returns the mean square of the gradient that the rule will see. Every instruction set keeps
-  // eight partial sums, so that all give the same bits.
+  // Returns the mean square of the gradient that the rule will see.
   template <int N>
   float MeanSquare(const Prologue prologue, int64_t row, const float* gradient) const {
-    constexpr int kSums = 8, kLanes = std::min(N, kSums);
-    Lanes<kLanes> sums[kSums / kLanes] = {};
-    float total = 0;
+    LaneSum<N> sum;
     InTiles(row, false, [&](const float* weights, int64_t column, int64_t count) {
-      const auto square = [&](auto lanes, int64_t i) {
+      sum.Add(count, [&](auto lanes, int64_t i) {
         auto g = decltype(lanes)::Load(gradient + column + i), w = lanes.Load(weights + i);
         prologue.Apply(g, w);
         return g * g;
-      };
-      int64_t i = 0;
-      while (i + kSums <= count) {
-        for (auto& sum : sums) sum = sum + square(sum, std::exchange(i, i + kLanes));
-      }
-      for (; i < count; ++i) total += square(Lanes<1>{}, i).raw[0];
+      });
     });
-    const auto at = [&](int i) { return sums[i / kLanes].raw[i % kLanes]; };
-    total += ((at(0) + at(4)) + (at(2) + at(6))) + ((at(1) + at(5)) + (at(3) + at(7)));
-    return total / table.width;
+    return sum.Total() / table.width;
   }
 
   // Returns the rule as it applies to this row, after advancing the row's state if it has one.

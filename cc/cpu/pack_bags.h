@@ -16,6 +16,7 @@ enum class Combiner { kSum, kMean, kSqrtn };
 struct Feature {
   int64_t BagStart(int64_t bag) const { return splits ? splits[bag] : bag * length; }
   int64_t BagNumber(int64_t bag) const { return numbers ? numbers[bag] : bag; }
+  int64_t AllBags() const { return bags + unlisted_bags; }
 
   std::variant<const int32_t*, const int64_t*> ids;
   const float* weights = nullptr;  // one for each id; null: ones
@@ -34,10 +35,23 @@ struct Feature {
   // have ascending `numbers`.
   const int32_t* numbers = nullptr;
   int64_t unlisted_bags = 0;
+
+  int64_t stride = 1;  // from one id to the next, as down a column of a matrix
+  // Whether its bags alternate with those of the feature before it, which must have as many. Bag b
+  // of the second of three such features has the number 3 * b + 1, counted from the first's first.
+  bool joins = false;
 };
 
 struct BadId {
   int64_t feature, position, id;
+};
+
+// Some bags of one feature, or of several that are joined.
+struct PackTask {
+  int64_t feature, features;  // the first, and how many
+  int64_t begin, end;         // a lone feature's listed bags, or else examples
+  int64_t first_bag;          // of the first feature
+  int64_t first_output;
 };
 
 // Counts the ids that are kept and then writes them, so that the caller can allocate the outputs in
@@ -50,22 +64,16 @@ class BagPacker {
   int64_t kept() const { return kept_; }
   bool scaled() const { return scaled_; }  // whether any multiplier can differ from 1
 
-  // Given the `rows` that Write wrote, with room for as many again, follows each by its feature's
-  // entry of `tables`.
-  void AddTables(const std::vector<int64_t>& tables, int64_t* rows) const;
+  // Given what Write wrote, with room in `rows` for as many again, follows each row by its
+  // feature's entry of `tables`.
+  void AddTables(const std::vector<int64_t>& tables, const int32_t* bags, int64_t* rows) const;
 
   // Writes kept() of each, but `scales` only if scaled(). Returns the first id that is refused.
   std::optional<BadId> Write(int64_t* rows, int32_t* bags, float* scales, Team& team) const;
 
  private:
-  struct Task {
-    int64_t feature, begin, end;  // bags, counted within the feature
-    int64_t first_bag;            // of the feature
-    int64_t first_output;
-  };
-
   const std::vector<Feature>& features_;
-  std::vector<Task> tasks_;
+  std::vector<PackTask> tasks_;
   int64_t kept_ = 0;
   bool scaled_ = false;
 };

@@ -8,17 +8,14 @@
 #include <type_traits>
 #include <vector>
 
+#include "cc/cpu/row_addresses.h"
 #include "cc/cpu/runs.h"
 #include "cc/cpu/sum_rows.h"
 
 namespace tf_sparse {
 namespace {
 
-constexpr int64_t kTaskFloats = 1 << 17;
-constexpr int64_t kLineFloats = 16;
-// Under skew most rows are in a cache, so it takes more rows ahead to keep as many misses in
-// flight.
-constexpr int64_t kAheadFactor = 3;
+constexpr int64_t kValuesInCheck = 1 << 17;  // of one task
 
 template <int kValue>
 using Constant = std::integral_constant<int, kValue>;
@@ -33,8 +30,7 @@ struct TableRows {
 
 // Whole bags, with everything checked. Positions count from the task's first.
 struct Task {
-  const void* const* rows;  // `ahead` more than there are
-  int64_t ahead;
+  const void *const *rows, *const *later;
   const float* scales;
   const int32_t *starts, *bags;  // of each bag that is not empty; `starts` has the end too
   int64_t filled;
@@ -56,8 +52,7 @@ template <class Sum>
 template <class T, bool kScaled>
 void SumBags(const Task task, const StackedRows& sums, Isa isa) {
   RunOn(isa, [&](auto lanes) {
-    const RowSum<TableRows<T>, kScaled> sum{
-        {task.rows, task.rows + task.ahead}, task.scales, sums.width()};
+    const RowSum<TableRows<T>, kScaled> sum{{task.rows, task.later}, task.scales, sums.width()};
     const StackedRows::View out = sums.view();
     for (int64_t i = 0; i < task.filled; ++i) {
       const int64_t begin = task.starts[i], end = task.starts[i + 1];
@@ -84,7 +79,7 @@ void CopyRows(const StackedRows::View table, const Index* rows, int64_t count, i
     const Index* rows;
     int64_t width, ahead, last;
   };
-  const Rows source{table.Row<T>(0), rows, width, kAheadFactor * RowsAhead(width), count - 1};
+  const Rows source{table.Row<T>(0), rows, width, TableRowsAhead(width), count - 1};
   for (int64_t i = 0; i < std::min(source.ahead, count); ++i) {
     PrefetchBytes(source.Row(i), table.row_bytes);
   }
@@ -129,7 +124,6 @@ template <class Index>
 bool PoolBetween(const StackedRows& table, const Index* rows, const int32_t* bags,
                  const float* scales, Mark from, Mark to, const StackedRows& sums, Isa isa) {
   const int64_t count = to.position - from.position;
-  const int64_t ahead = kAheadFactor * RowsAhead(table.width());
   rows += from.position;
   if (!InRange(rows, count, table.rows(), isa)) return false;
 
@@ -162,13 +156,9 @@ bool PoolBetween(const StackedRows& table, const Index* rows, const int32_t* bag
   }
   if (count == 0) return true;
 
-  const Buffer<const void*> addresses = MakeBuffer<const void*>(count + ahead);
-  RunOn(isa, [&](auto) { table.Find(rows, count, addresses.get()); });
-  std::fill_n(&addresses[count], ahead, addresses[count - 1]);
-  for (int64_t i = 0; i < ahead; ++i) PrefetchBytes(addresses[i], table.view().row_bytes);
-
-  const Task task{addresses.get(), ahead,       scales ? scales + from.position : nullptr,
-                  starts,          filled_bags, filled};
+  const RowAddresses addresses(table, rows, count, isa);
+  const Task task{addresses.now(), addresses.later(), scales ? scales + from.position : nullptr,
+                  starts,          filled_bags,       filled};
   WithElement(table.storage(), [&](auto element) {
     (scales ? SumBags<decltype(element), true> : SumBags<decltype(element), false>)(task, sums,
                                                                                     isa);
@@ -195,7 +185,7 @@ bool Pool(const StackedRows& table, const Index* rows, const int32_t* bags, cons
           int64_t count, const StackedRows& sums, Team& team) {
   if (bags == nullptr && count > sums.rows()) return false;
   if (sums.width() == 0) return true;
-  const int64_t length = std::max<int64_t>(kTaskFloats / std::max(table.width(), kLineFloats), 1);
+  const int64_t length = RowsInTask(table.width());
   std::vector<Mark> marks{{0, 0}};
   for (int64_t at = length; at < count; at += length) {
     while (bags && at < count && bags[at] == bags[at - 1]) ++at;
@@ -217,8 +207,8 @@ bool Pool(const StackedRows& table, const Index* rows, const int32_t* bags, cons
 template <class Index>
 bool AllBelow(const Index* values, int64_t count, int64_t limit, Team& team) {
   std::atomic<bool> valid{true};
-  team.ForEach((count + kTaskFloats - 1) / kTaskFloats, [&](int64_t task) {
-    const int64_t begin = task * kTaskFloats, size = std::min(kTaskFloats, count - begin);
+  team.ForEach((count + kValuesInCheck - 1) / kValuesInCheck, [&](int64_t task) {
+    const int64_t begin = task * kValuesInCheck, size = std::min(kValuesInCheck, count - begin);
     if (!InRange(values + begin, size, limit, team.isa())) valid = false;
   });
   return valid;
@@ -229,5 +219,6 @@ template bool Pool(const StackedRows&, const int32_t*, const int32_t*, const flo
 template bool Pool(const StackedRows&, const int64_t*, const int32_t*, const float*, int64_t,
                    const StackedRows&, Team&);
 template bool AllBelow(const int32_t*, int64_t, int64_t, Team&);
+template bool AllBelow(const int64_t*, int64_t, int64_t, Team&);
 
 }  // namespace tf_sparse

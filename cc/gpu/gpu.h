@@ -73,6 +73,10 @@ void WritePlaces(Queue& queue, const SortedIds& ids, int64_t* distinct, int32_t*
 Report* Pool(Queue& queue, const Matrices& table, Indices rows, const int32_t* bags,
              const float* scales, int64_t count, const Matrices& sums);
 
+// As Score in cpu/score.h. What that refuses is in the report.
+Report* Score(Queue& queue, const Matrices& table, Indices rows, Matrix queries,
+              const int32_t* picks, int64_t count, float* scores);
+
 }  // namespace tf_sparse::gpu
 
 #endif  // TF_SPARSE_CC_GPU_GPU_H_

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <list>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -25,7 +26,8 @@ struct FeatureSpec {
   std::string label;  // begins each message
   Form form;
   bool pooled, weighted;
-  Feature feature;  // without the data
+  std::optional<int64_t> column;  // of the one matrix that holds all the features' ids
+  Feature feature;                // without the data
 };
 
 class FeaturesInput {
@@ -34,15 +36,17 @@ class FeaturesInput {
   absl::Status Read(tensorflow::OpKernelContext* context, const std::vector<FeatureSpec>& specs,
                     int layout_inputs) {
     context_ = context;
-    next_layout_ = specs.size();
-    next_weights_ = specs.size() + layout_inputs;
+    next_layout_ = specs[0].column ? 1 : specs.size();
+    next_weights_ = next_layout_ + layout_inputs;
     int64_t ids = 0, bags = 0;
     for (const FeatureSpec& spec : specs) {
-      const tensorflow::Tensor& values = context->input(features.size());
-      absl::Status status = Add(spec, values);
+      const tensorflow::Tensor& values = context->input(spec.column ? 0 : features.size());
+      if (!spec.feature.joins) first_dimension_ = shapes.size();
+      absl::Status status = spec.column ? AddColumn(spec, values) : Add(spec, values);
+      if (status.ok()) status = Join();
       if (status.ok()) {
-        ids += values.NumElements();
-        bags += features.back().bags + features.back().unlisted_bags;
+        ids += spec.column ? values.dim_size(0) : values.NumElements();
+        bags += features.back().AllBags();
         if (std::max(ids, bags) > kMaxIds) status = TooMany();
       }
       if (!status.ok()) return Refuse("", spec.label, status.message());
@@ -59,15 +63,56 @@ class FeaturesInput {
                   " ids, and as many bags. Use a smaller batch.");
   }
 
+  // Gives a feature `count` of the tensor's ids: those from `first` on, `stride` apart.
+  absl::Status SetIds(const tensorflow::Tensor& ids, int64_t first, int64_t count, int64_t stride,
+                      Feature* feature) {
+    if (ids.dtype() != tensorflow::DT_STRING) {
+      WithIndices(ids, [&](const auto* data) { feature->ids = data + first; });
+      feature->stride = stride;
+      return absl::OkStatus();
+    }
+    if (!feature->keyed) return Refuse("", "only a dynamic table takes strings.");
+    std::vector<int64_t>& keys = fingerprints_.emplace_back(count);
+    for (int64_t i = 0; i < count; ++i) {
+      const tensorflow::tstring& text = Data<tensorflow::tstring>(ids)[first + i * stride];
+      if (text.empty() && feature->drops_zero) continue;
+      keys[i] = util::Fingerprint64(text.data(), text.size()) % INT64_MAX;
+    }
+    feature->ids = keys.data();
+    return absl::OkStatus();
+  }
+
+  absl::Status AddColumn(const FeatureSpec& spec, const tensorflow::Tensor& matrix) {
+    if (spec.form != Form::kDense || spec.weighted) {
+      return Refuse("", "a column of a matrix is dense, and has no weights.");
+    }
+    if (matrix.dims() != 2 || *spec.column < 0 || *spec.column >= matrix.dim_size(1)) {
+      return Refuse("", "ids of shape ", matrix.shape().DebugString(), " have no column ",
+                    *spec.column, ".");
+    }
+    Feature& feature = features.emplace_back(spec.feature);
+    const int64_t count = matrix.dim_size(0);
+    TF_RETURN_IF_ERROR(AddShape(&count, 1, &feature));
+    return SetIds(matrix, count > 0 ? *spec.column : 0, count, matrix.dim_size(1), &feature);
+  }
+
+  // If the latest feature joins those before it, gives them one shape together.
+  absl::Status Join() {
+    const Feature& feature = features.back();
+    joined_ = feature.joins ? joined_ + 1 : 1;
+    if (!feature.joins) return absl::OkStatus();
+    if (const int64_t before = (&feature - 1)->AllBags(); feature.AllBags() != before) {
+      return Refuse("", "it has ", feature.AllBags(), " examples, but the features before it have ",
+                    before, ".");
+    }
+    shapes.resize(first_dimension_);
+    shapes.insert(shapes.end(), {feature.AllBags(), joined_});
+    return absl::OkStatus();
+  }
+
   absl::Status Add(const FeatureSpec& spec, const tensorflow::Tensor& ids) {
     Feature& feature = features.emplace_back(spec.feature);
-    if (ids.dtype() != tensorflow::DT_STRING) {
-      WithIndices(ids, [&](const auto* data) { feature.ids = data; });
-    } else if (feature.keyed) {
-      feature.ids = KeysOfStrings(ids, feature.drops_zero);
-    } else {
-      return Refuse("", "only a dynamic table takes strings.");
-    }
+    TF_RETURN_IF_ERROR(SetIds(ids, 0, ids.NumElements(), 1, &feature));
     const int layout = next_layout_, tensors = LayoutTensors(spec.form);
     next_layout_ += tensors * (1 + spec.weighted);
     if (spec.weighted) {
@@ -110,16 +155,6 @@ class FeaturesInput {
     }
     if (spec.pooled) feature.splits = first;
     return AddShape(&bags, 1, &feature);
-  }
-
-  const int64_t* KeysOfStrings(const tensorflow::Tensor& strings, bool empty_is_zero) {
-    std::vector<int64_t>& keys = fingerprints_.emplace_back(strings.NumElements());
-    for (size_t i = 0; i < keys.size(); ++i) {
-      const tensorflow::tstring& text = Data<tensorflow::tstring>(strings)[i];
-      if (text.empty() && empty_is_zero) continue;
-      keys[i] = util::Fingerprint64(text.data(), text.size()) % INT64_MAX;
-    }
-    return keys.data();
   }
 
   absl::Status AddShape(const int64_t* dims, int rank, Feature* feature) {
@@ -170,6 +205,7 @@ class FeaturesInput {
 
   tensorflow::OpKernelContext* context_;
   int next_layout_, next_weights_;
+  int64_t first_dimension_, joined_;  // of the latest output: its place in `shapes`, its features
   std::list<std::vector<int64_t>> fingerprints_;
   std::list<std::pair<std::vector<int64_t>, std::vector<int32_t>>> listed_bags_;  // of sparse ids
 };

@@ -7,6 +7,7 @@
 #include "cc/kernels/apply_call.h"
 #include "cc/kernels/gpu_kernel.h"
 #include "cc/kernels/pool_call.h"
+#include "cc/kernels/score_call.h"
 #include "cc/kernels/write_call.h"
 
 namespace tf_sparse {
@@ -179,6 +180,25 @@ class PoolKernel : public GpuKernel {
   std::vector<int> ranks_;
 };
 
+class ScoreKernel : public GpuKernel {
+ public:
+  using GpuKernel::GpuKernel;
+
+ private:
+  absl::Status Enqueue(GpuCall& call) const override {
+    ScoreCall score;
+    TF_RETURN_IF_ERROR(score.Read(call.context, AllocateOutput));
+    const int64_t count = score.rows->NumElements();
+    if (count == 0) return absl::OkStatus();
+    call.report = gpu::Score(call.queue, score.table, IndicesOf(*score.rows), score.queries,
+                             score.picks, count, score.scores);
+    call.then = [](const gpu::Report& report) {
+      return report.bad_index == gpu::Report::kNone ? absl::OkStatus() : ScoreCall::OutOfRange();
+    };
+    return absl::OkStatus();
+  }
+};
+
 class WriteRowsKernel : public GpuKernel {
  public:
   using GpuKernel::GpuKernel;
@@ -231,10 +251,14 @@ REGISTER_KERNEL_BUILDER(Name("TfSparsePoolVariable")
                             .TF_SPARSE_ON_GPU.HostMemory("variable")
                             .HostMemory("others")
                             .HostMemory("shapes"),
-                        PoolKernel<PoolForm::kVariable>);
+                        PoolKernel<PoolForm::kBags>);
 REGISTER_KERNEL_BUILDER(Name("TfSparsePool").TF_SPARSE_ON_GPU.HostMemory("shapes"),
-                        PoolKernel<PoolForm::kMatrices>);
+                        PoolKernel<PoolForm::kBags>);
 REGISTER_KERNEL_BUILDER(Name("TfSparseSpread").TF_SPARSE_ON_GPU, PoolKernel<PoolForm::kSpread>);
+REGISTER_KERNEL_BUILDER(
+    Name("TfSparseScoreVariable").TF_SPARSE_ON_GPU.HostMemory("variable").HostMemory("others"),
+    ScoreKernel);
+REGISTER_KERNEL_BUILDER(Name("TfSparseScore").TF_SPARSE_ON_GPU, ScoreKernel);
 REGISTER_KERNEL_BUILDER(Name("TfSparseWriteRows").TF_SPARSE_ON_GPU.HostMemory("variable"),
                         WriteRowsKernel);
 REGISTER_KERNEL_BUILDER(Name("TfSparseCudaProblem").TF_SPARSE_ON_GPU.HostMemory("problem"),

@@ -5,10 +5,12 @@
 
 #include "cc/cpu/pack_bags.h"
 #include "cc/cpu/pool.h"
+#include "cc/cpu/score.h"
 #include "cc/kernels/features_input.h"
 #include "cc/kernels/guarded.h"
 #include "cc/kernels/launch.h"
 #include "cc/kernels/pool_call.h"
+#include "cc/kernels/score_call.h"
 #include "tensorflow/core/framework/op_kernel.h"
 
 namespace tf_sparse {
@@ -45,14 +47,18 @@ class PackBagsKernel : public GuardedKernel {
 
   absl::Status ReadSpecs(OpKernelConstruction* context) {
     std::vector<std::string> labels, forms, combiners;
-    std::vector<int64_t> rows, first_rows;
-    std::vector<bool> weighted, drops_zero, drops_outside;
+    std::vector<int64_t> rows, first_rows, columns;
+    std::vector<bool> weighted, drops_zero, drops_outside, joins;
     tensorflow::DataTypeVector ids;
     TF_RETURN_IF_ERROR(context->GetAttr("Tids", &ids));
+    TF_RETURN_IF_ERROR(context->GetAttr("columns", &columns));
+    TF_RETURN_IF_ERROR(context->GetAttr("joins", &joins));
+    if (!columns.empty() && ids.size() != 1) return Refuse("", "columns need one matrix of ids.");
+    const size_t count = std::max(ids.size(), columns.size());
     absl::Status status;
     const auto read = [&](const char* name, auto* values) {
       status.Update(context->GetAttr(name, values));
-      if (values->size() != ids.size()) status.Update(Refuse("", name, " needs one for each ids."));
+      if (values->size() != count) status.Update(Refuse("", name, " needs one for each feature."));
     };
     read("labels", &labels);
     read("forms", &forms);
@@ -62,11 +68,13 @@ class PackBagsKernel : public GuardedKernel {
     read("weighted", &weighted);
     read("drops_zero", &drops_zero);
     read("drops_outside", &drops_outside);
+    if (joins.empty()) joins.resize(count);
+    if (joins.size() != count) return Refuse("", "joins needs one for each feature.");
     TF_RETURN_IF_ERROR(status);
 
     tables_ = first_rows;
     int layouts = 0, weights = 0;
-    for (size_t i = 0; i < ids.size(); ++i) {
+    for (size_t i = 0; i < count; ++i) {
       if (std::min(rows[i], first_rows[i]) < 0 || rows[i] > INT64_MAX - first_rows[i]) {
         return Refuse("", labels[i], "the table's rows are out of range.");
       }
@@ -75,6 +83,8 @@ class PackBagsKernel : public GuardedKernel {
       spec.form = forms[i] == "dense"    ? Form::kDense
                   : forms[i] == "ragged" ? Form::kRagged
                                          : Form::kSparse;
+      if (!columns.empty()) spec.column = columns[i];
+      spec.feature.joins = i > 0 && joins[i];
       spec.pooled = combiners[i] != "none";
       spec.weighted = weighted[i];
       spec.feature.rows = rows[i];
@@ -113,7 +123,9 @@ class PackBagsKernel : public GuardedKernel {
       return Refuse("", spec.label, BadIdText(bad->id, bad->position, spec.feature.rows),
                     " To read zeros, set out_of_range=\"zeros\".");
     }
-    if (key_words_ == 2) packer.AddTables(tables_, Data<int64_t>(outputs[0]));
+    if (key_words_ == 2) {
+      packer.AddTables(tables_, Data<int32_t>(outputs[1]), Data<int64_t>(outputs[0]));
+    }
     std::copy(input.shapes.begin(), input.shapes.end(), Data<int64_t>(outputs[3]));
     for (int i = 0; i < kComplaint; ++i) context->set_output(i, outputs[i]);
     return absl::OkStatus();
@@ -137,8 +149,8 @@ class PoolKernel : public GuardedKernel {
     TF_RETURN_IF_ERROR(call.Read(context, kForm, ranks_, AllocateKeptOutput));
     IntraOpTeam team(context);
     const bool valid = WithIndices(*call.rows, [&](const auto* rows) {
-      return Pool(StackedRows(call.table, kForm != PoolForm::kVariable), rows, call.bags,
-                  call.scales, call.rows->NumElements(), call.sums, team);
+      return Pool(StackedRows(call.table, !call.table.is_stored()), rows, call.bags, call.scales,
+                  call.rows->NumElements(), call.sums, team);
     });
     return valid ? absl::OkStatus() : PoolCall::OutOfRange();
   }
@@ -171,6 +183,22 @@ class SpreadKernel : public PoolKernel<PoolForm::kSpread> {
   }
 };
 
+class ScoreKernel : public GuardedKernel {
+ public:
+  using GuardedKernel::GuardedKernel;
+
+  absl::Status Run(OpKernelContext* context) const override {
+    ScoreCall call;
+    TF_RETURN_IF_ERROR(call.Read(context, AllocateKeptOutput));
+    IntraOpTeam team(context);
+    const bool valid = WithIndices(*call.rows, [&](const auto* rows) {
+      return Score(StackedRows(call.table, !call.table.is_stored()), rows, call.queries, call.picks,
+                   call.rows->NumElements(), call.scores, team);
+    });
+    return valid ? absl::OkStatus() : ScoreCall::OutOfRange();
+  }
+};
+
 REGISTER_KERNEL_BUILDER(Name("TfSparsePackBags").Device("CPU"), PackBagsKernel);
 // Its outputs' sizes depend on the ids, so on a GPU too it is the host that packs.
 REGISTER_KERNEL_BUILDER(Name("TfSparsePackBags")
@@ -184,10 +212,11 @@ REGISTER_KERNEL_BUILDER(Name("TfSparsePackBags")
                             .HostMemory("shapes")
                             .HostMemory("complaint"),
                         PackBagsKernel);
-REGISTER_KERNEL_BUILDER(Name("TfSparsePoolVariable").Device("CPU"),
-                        PoolKernel<PoolForm::kVariable>);
-REGISTER_KERNEL_BUILDER(Name("TfSparsePool").Device("CPU"), PoolKernel<PoolForm::kMatrices>);
+REGISTER_KERNEL_BUILDER(Name("TfSparsePoolVariable").Device("CPU"), PoolKernel<PoolForm::kBags>);
+REGISTER_KERNEL_BUILDER(Name("TfSparsePool").Device("CPU"), PoolKernel<PoolForm::kBags>);
 REGISTER_KERNEL_BUILDER(Name("TfSparseSpread").Device("CPU"), SpreadKernel);
+REGISTER_KERNEL_BUILDER(Name("TfSparseScoreVariable").Device("CPU"), ScoreKernel);
+REGISTER_KERNEL_BUILDER(Name("TfSparseScore").Device("CPU"), ScoreKernel);
 
 }  // namespace
 }  // namespace tf_sparse

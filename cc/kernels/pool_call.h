@@ -3,22 +3,17 @@
 #define TF_SPARSE_CC_KERNELS_POOL_CALL_H_
 
 #include <algorithm>
-#include <list>
 #include <numeric>
-#include <optional>
-#include <set>
 #include <vector>
 
+#include "cc/kernels/table_input.h"
 #include "cc/kernels/tensors.h"
-#include "tensorflow/core/framework/resource_mgr.h"
-#include "tensorflow/core/framework/resource_var.h"
 
 namespace tf_sparse {
 
-enum class PoolForm { kVariable, kMatrices, kSpread };
+enum class PoolForm { kBags, kSpread };
 
-// The op's checked inputs and its outputs. It holds a reader's lock on the variables for as long as
-// it lives. The shapes must be in host memory.
+// The op's checked inputs and its outputs. The shapes must be in host memory.
 class PoolCall {
  public:
   static absl::Status OutOfRange() {
@@ -30,13 +25,7 @@ class PoolCall {
                     const std::vector<int>& ranks, OutputAllocator allocate) {
     if (form == PoolForm::kSpread) return ReadSpread(context, allocate);
     const int first = context->num_inputs() - 4;
-    if (form == PoolForm::kVariable) {
-      TF_RETURN_IF_ERROR(ReadVariables(context, first));
-    } else {
-      Shape row;
-      TF_RETURN_IF_ERROR(CheckMatrices("", 0, first, InputShapes(context), &row));
-      table = InputMatrices(context, 0, first);
-    }
+    TF_RETURN_IF_ERROR(table.Read(context, first));
     rows = &context->input(first);
     const tensorflow::Tensor &bag_tensor = context->input(first + 1),
                              &scale_tensor = context->input(first + 2),
@@ -59,7 +48,8 @@ class PoolCall {
     return absl::OkStatus();
   }
 
-  Matrices table, sums;
+  TableInput table;
+  Matrices sums;
   const tensorflow::Tensor* rows;
   const int32_t* bags = nullptr;
   const float* scales;
@@ -69,39 +59,10 @@ class PoolCall {
     const SliceInputs inputs = SliceInputs::Picked(0, context->num_inputs() - 3);
     Shape row;
     TF_RETURN_IF_ERROR(CheckSlices("", inputs, InputShapes(context), &row));
-    table = InputMatrices(context, 0, inputs.matrices);
+    TF_RETURN_IF_ERROR(table.Read(context, inputs.matrices));
     rows = &context->input(inputs.picks());
     scales = OptionalScales(context->input(inputs.scales()));
     return AddOutput(context, rows->shape(), allocate);
-  }
-
-  absl::Status ReadVariables(tensorflow::OpKernelContext* context, int count) {
-    std::set<decltype(variables_[0]->mu())> mutexes;  // in TensorFlow's order, and each once
-    for (int i = 0; i < count; ++i) {
-      if (context->input(i).NumElements() != 1) {
-        return Refuse("", "input ", i, " is not one variable.");
-      }
-      const auto& handle = context->input(i).flat<tensorflow::ResourceHandle>()(0);
-      TF_RETURN_IF_ERROR(tensorflow::LookupResource(context, handle, &variables_.emplace_back()));
-      mutexes.insert(variables_.back()->mu());
-    }
-    for (auto* mutex : mutexes) locks_.emplace_back(*mutex);
-    const tensorflow::Tensor& first = *variables_[0]->tensor();
-    for (const auto& variable : variables_) {
-      const tensorflow::Tensor& tensor = *variable->tensor();
-      const std::optional<Storage> storage = StorageOf(tensor.dtype());
-      if (!variable->is_initialized || !tensor.IsInitialized() || !storage || tensor.dims() != 2) {
-        return Refuse("", "the variable must be an initialised matrix of float32, float16 or ",
-                      "bfloat16.");
-      }
-      if (tensor.dtype() != first.dtype() || tensor.dim_size(1) != first.dim_size(1)) {
-        return Refuse("", "the variables must have one width and one dtype.");
-      }
-      table.parts.push_back({tensor.data(), tensor.dim_size(0)});
-      table.width = tensor.dim_size(1);
-      table.storage = *storage;
-    }
-    return absl::OkStatus();
   }
 
   absl::Status AddOutput(tensorflow::OpKernelContext* context, tensorflow::TensorShape shape,
@@ -112,9 +73,6 @@ class PoolCall {
     sums.parts.push_back({context->mutable_output(index)->data(), count});
     return absl::OkStatus();
   }
-
-  std::vector<tensorflow::core::RefCountPtr<tensorflow::Var>> variables_;
-  std::list<tensorflow::tf_shared_lock> locks_;  // after variables_, so released before them
 };
 
 }  // namespace tf_sparse

@@ -73,6 +73,13 @@ absl::Status PackBagsShape(InferenceContext* context) {
   return absl::OkStatus();
 }
 
+absl::Status ScoreShape(InferenceContext* context) {
+  ShapeHandle rows;
+  TF_RETURN_IF_ERROR(context->WithRank(context->input(context->num_inputs() - 3), 1, &rows));
+  context->set_output(0, rows);
+  return absl::OkStatus();
+}
+
 // The caller has checked the ids, picks and bags. A GPU still writes nothing if one is bad, but
 // does not wait for the kernel to say so.
 #define TF_SPARSE_CHECKED Attr("checked: bool = false")
@@ -191,6 +198,12 @@ REGISTER_OP("TfSparseSpread")
 // StringToHashBucketFast with 2^63 - 1 buckets. `rows` then holds the keys, and if `key_words` is 2
 // each is followed by its feature's entry of `first_rows`, which is its table's number.
 //
+// With `columns`, `ids` is one matrix, and each feature is that column of it.
+//
+// A feature whose entry of `joins` is true shares one output with the feature before it. Such
+// features need as many bags each. Their entry of `shapes` is [bags, features], and their ids are
+// listed in that order.
+//
 // Without `raises`, bad input gives empty outputs and the message as `complaint`.
 REGISTER_OP("TfSparsePackBags")
     .Input("ids: Tids")
@@ -214,6 +227,8 @@ REGISTER_OP("TfSparsePackBags")
     .Attr("drops_outside: list(bool)")
     .Attr("raises: bool = true")
     .Attr("key_words: int = 0")
+    .Attr("columns: list(int) = []")
+    .Attr("joins: list(bool) = []")
     .SetShapeFn(PackBagsShape);
 
 // The inputs after the rows' source, and all else, that both pooling ops have.
@@ -242,6 +257,30 @@ REGISTER_OP("TfSparsePool")
     .Input("matrices: N * float")
     .Attr("N: int >= 1")
     .TF_SPARSE_POOL_SIGNATURE;
+
+// The inputs after the rows' source, and all else, that both scoring ops have.
+#define TF_SPARSE_SCORE_SIGNATURE       \
+  Input("rows: Tindices")               \
+      .Input("picks: int32")            \
+      .Input("queries: float")          \
+      .Output("scores: float")          \
+      .Attr("Tindices: {int32, int64}") \
+      .TF_SPARSE_CHECKED.SetShapeFn(ScoreShape)
+
+// Score i is the dot product of row rows[i] of the variables, which are as for
+// TfSparsePoolVariable, with query picks[i]. The queries may have any rank: each runs along the
+// last axis.
+REGISTER_OP("TfSparseScoreVariable")
+    .Input("variable: resource")
+    .Input("others: num_others * resource")
+    .Attr("num_others: int >= 0")
+    .TF_SPARSE_SCORE_SIGNATURE;
+
+// As TfSparseScoreVariable, for rows of matrices, one under another.
+REGISTER_OP("TfSparseScore")
+    .Input("matrices: N * float")
+    .Attr("N: int >= 1")
+    .TF_SPARSE_SCORE_SIGNATURE;
 
 // Why the CUDA kernels cannot run on the GPU that this is placed on, or empty if they can.
 REGISTER_OP("TfSparseCudaProblem")

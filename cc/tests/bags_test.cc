@@ -1,9 +1,10 @@
-// Packing and pooling, against plain loops.
+// Packing, pooling and scoring, against plain loops.
 
 #include <algorithm>
 
 #include "cc/cpu/pack_bags.h"
 #include "cc/cpu/pool.h"
+#include "cc/cpu/score.h"
 #include "cc/tests/check.h"
 #include "cc/tests/inputs.h"
 
@@ -78,6 +79,73 @@ TEST(PacksEveryKindOfFeature) {
   const BadId bad = Packed(features).bad.value();
   const auto first = std::find_if(ids.begin(), ids.end(), [](int64_t id) { return id >= 50; });
   CHECK(bad.feature == 3 && bad.position == first - ids.begin() && bad.id == *first);
+}
+
+TEST(JoinedFeaturesAlternateByExample) {
+  constexpr int64_t kExamples = 9000;
+  const std::vector<int64_t> matrix = SkewedIds(2 * kExamples, 99);
+  std::vector<Feature> features{
+      {matrix.data() + 1, nullptr, kExamples, nullptr, 1, 100, 0},
+      {matrix.data(), nullptr, kExamples, nullptr, 2, 100, 100, Combiner::kSum, true},
+      {matrix.data(), nullptr, kExamples, nullptr, 1, 100, 200},
+  };
+  features[0].stride = features[2].stride = 2;
+  features[1].joins = features[2].joins = true;
+  std::vector<int64_t> rows;
+  std::vector<int32_t> bags;
+  for (int32_t example = 0; example < kExamples; ++example) {
+    const int64_t left = matrix[2 * example], right = matrix[2 * example + 1];
+    for (int64_t row : {right, 100 + left, 100 + right, 200 + left}) {
+      if (row == 100) continue;
+      rows.push_back(row);
+      bags.push_back(3 * example + row / 100);
+    }
+  }
+  const Packed packed(features);
+  CHECK(!packed.bad && packed.rows == rows && packed.bags == bags);
+}
+
+TEST(ScoresHaveTheSameBitsOnEveryInstructionSet) {
+  for (int64_t width : kWidths) {
+    const int64_t count = width < 100 ? 12000 : 1200;
+    const std::vector<int64_t> rows = SkewedIds(count, 299);
+    const std::vector<float> table = Floats(300 * width), queries = Floats(50 * width);
+    std::vector<int32_t> picks(count);
+    std::vector<double> expected(count);
+    for (int64_t i = 0; i < count; ++i) {
+      picks[i] = generator() % 50;
+      for (int64_t k = 0; k < width; ++k) {
+        expected[i] += double{table[rows[i] * width + k]} * queries[picks[i] * width + k];
+      }
+    }
+    std::vector<float> first;
+    int threads = 0;
+    for (Isa isa : Isas()) {
+      std::vector<float> scores(count, NAN);
+      Team team(++threads, ScheduleOnNewThread, isa);
+      const StackedRows shards({{table.data(), 7}, {table.data() + 7 * width, 293}}, width);
+      CHECK(Score(shards, rows.data(), {queries.data(), 50}, picks.data(), count, scores.data(),
+                  team));
+      CHECK(std::equal(scores.begin(), scores.end(), expected.begin(), Near));
+      if (first.empty()) first = scores;
+      CHECK(scores == first);
+    }
+  }
+}
+
+TEST(ScoreRefusesWhatIsOutOfRangeBeforeItWrites) {
+  constexpr int64_t kCount = 20000;
+  const std::vector<float> table = Floats(4);
+  for (const auto& [row, pick] : {std::pair{-1, 0}, {4, 0}, {0, -1}, {0, 2}}) {
+    std::vector<int32_t> rows(kCount), picks(kCount);
+    std::vector<float> scores(kCount, 7);
+    rows.back() = row;
+    picks.back() = pick;
+    Team team(3, ScheduleOnNewThread);
+    CHECK(!Score({{{table.data(), 4}}, 1}, rows.data(), {table.data(), 2}, picks.data(), kCount,
+                 scores.data(), team));
+    CHECK(scores == std::vector<float>(kCount, 7));
+  }
 }
 
 TEST(PoolsBagsOfEveryLength) {

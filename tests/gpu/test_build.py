@@ -33,7 +33,7 @@ def test_every_op_of_a_step_has_a_gpu_kernel():
     assert devices.pop("TfSparseCudaProblem") == {"GPU"}
     for op in re.findall(r'REGISTER_OP\("(\w+)', (ROOT / "cc/ops/key_ops.cc").read_text()):
         assert devices.pop(op) == {"CPU"}  # a dynamic table lives on the host
-    assert len(devices) == 11 and all(kinds == {"CPU", "GPU"} for kinds in devices.values())
+    assert len(devices) == 13 and all(kinds == {"CPU", "GPU"} for kinds in devices.values())
 
 
 @built_with_cuda

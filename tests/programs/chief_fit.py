@@ -7,6 +7,7 @@ from pathlib import Path
 import collection_twins
 import dynamic_twins
 import exported
+import fused_twins
 import helpers
 import keras
 import numpy as np
@@ -41,6 +42,19 @@ def test_two_towers_with_tied_outputs_and_ftrl(cluster):
     ParameterServerTrainer(model, cluster.strategy).fit(batch, 1, 1, verbose=0)
     twin.fit(batch(), verbose=0, shuffle=False)
     twins.assert_alike(two_towers.tables(model), two_towers.tables(twin))
+
+
+def test_joined_features_and_scores_match_separate_rows(cluster):
+    """With no staleness allowed, the pushes follow one another as the twin's steps do."""
+    model, twin = fused_twins.build(cluster.strategy), fused_twins.build(fused=False)
+    batches = tf.data.Dataset.from_tensors(fused_twins.data()).repeat
+    trainer = ParameterServerTrainer(model, cluster.strategy, max_staleness=0)
+    trainer.fit(
+        lambda _: tf.data.Dataset.from_tensors(fused_twins.data()).repeat(), 1, 4, verbose=0
+    )
+    twin.run_eagerly = True
+    twin.fit(batches(4), verbose=0, shuffle=False)
+    twins.assert_alike([model(fused_twins.data()[0])], [twin(fused_twins.data()[0])])
 
 
 @pytest.mark.parametrize(

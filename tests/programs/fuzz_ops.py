@@ -71,6 +71,17 @@ def bags():
     return {"rows": some_ids(), "bags": numbers, "scales": ones(4), **shapes}
 
 
+def scores():
+    return {"rows": some_ids(), "picks": np.array([0, 0, 2, 1], "int32"), "queries": ones(3, WIDTH)}
+
+
+def columns():
+    """Three features that are columns of one matrix."""
+    ids = np.resize(some_ids(), (4, 3))
+    dense = {"ids": [ids], "layouts": [], "weights": [], "weighted": [False] * 3}
+    return {**features(), **dense, "forms": ["dense"] * 3, "columns": [2, 0, 1]}
+
+
 def features():
     splits, indices = np.array([0, 1, 1, 4]), np.array([[0, 0], [0, 1], [2, 0], [2, 1]])
     key_words = random.choice([0, 0, 1, 2])
@@ -89,6 +100,7 @@ def features():
         "drops_zero": random.choices([False, True], k=3),
         "drops_outside": random.choices([False, True], k=3),
         "raises": random.choice([False, True]),
+        "joins": [False, False, flag()],
     }
 
 
@@ -158,7 +170,13 @@ VALID_CALLS = {
     "deduplicate_spread": lambda: {**picked("gradients"), "rows": np.array(ROWS)},
     "unique": lambda: {"ids": some_ids().astype("int64")},
     "spread": lambda: {**picked("matrices"), "table_rows": ROWS},
-    "pack_bags": features,
+    "pack_bags": lambda: random.choice([features, columns])(),
+    "score_variable": lambda: {
+        "variable": table("float32"),
+        "others": [table()] * flag(),
+        **scores(),
+    },
+    "score": lambda: {"matrices": [ones(3, WIDTH), ones(ROWS - 3, WIDTH)], **scores()},
     "pool_variable": lambda: {"variable": table("float32"), "others": [table()] * flag(), **bags()},
     "pool": lambda: {"matrices": [ones(3, WIDTH), ones(ROWS - 3, WIDTH)], **bags()},
     "write_rows": lambda: {

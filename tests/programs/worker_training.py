@@ -3,6 +3,7 @@
 import collection_twins
 import compositions
 import dynamic_twins
+import fused_twins
 import helpers
 import keras
 import numpy as np
@@ -40,6 +41,10 @@ def many_tables(case):
     model = collection_twins.build(case, STRATEGY)
     collection_twins.fit(model, 2)
     return collection_twins.outcome(model)
+
+
+def fused(_):
+    return fused_twins.trained(fused_twins.build(STRATEGY))
 
 
 def collectives(case):

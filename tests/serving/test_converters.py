@@ -92,6 +92,17 @@ def assert_answers_alike(server, run, ragged, options):
                 run(**request(ids, ragged))
 
 
+def test_joined_features_and_scores_convert(tmp_path, monkeypatch):
+    ids = keras.Input((3,), dtype="int64", name="ids")
+    tables = {name: tf_sparse.Table(9, 2) for name in "cab"}
+    queries = tf_sparse.DistEmbeddingCollection(tables, output="concat")(ids)
+    model = keras.Model(ids, tf_sparse.DistEmbedding(9, 6, mask_zero=True)(ids, queries=queries))
+    tf_sparse.export(model, tmp_path)
+    for runtime in BOTH:
+        answer = runtime(tmp_path, monkeypatch)(ids=IDS)["output_0"]
+        np.testing.assert_allclose(answer, model(IDS), atol=1e-7)
+
+
 def test_tied_logits_convert(tmp_path, monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 24)  # which makes two blocks
     ids, table = keras.Input((3,), dtype="int64", name="ids"), tf_sparse.DistEmbedding(9, 4)

@@ -30,6 +30,9 @@ KINDS = {
     "constrained": (DistEmbedding, {"embeddings_constraint": "non_neg"}),
     "host": (DistEmbedding, {"placement": "host"}),
     "host_bags": (DistEmbedding, {"placement": "host", "combiner": "sqrtn"}),
+    "scored": (DistEmbedding, {"mask_zero": True}),
+    "sharded_scored": (DistEmbedding, {"num_shards": 2}),
+    "joined": (Table, {"combiner": "mean"}),
     "collection": (Table, {"combiner": "sum"}),
     "replicated": (Table, {"sharding": "replicated"}),
     "dynamic": (DynamicEmbedding, {}),
@@ -63,10 +66,13 @@ def _looked_up(kind, ids, layer_options):
     make, options = KINDS[kind]
     shape = ROWS, WIDTH, keras.initializers.RandomUniform(-0.5, 0.5, seed=len(kind))
     if make not in (Table, DynamicTable):
-        return [make(*shape, name=kind, **options, **layer_options)(ids)]
-    layer = DistEmbeddingCollection(
-        {name: make(*shape, **options) for name in "ab"}, name=kind, **layer_options
-    )
+        layer = make(*shape, name=kind, **options, **layer_options)
+        return [layer(ids, queries=layer(ids[:, 1])) if kind.endswith("scored") else layer(ids)]
+    tables = {name: make(*shape, **options) for name in "ab"}
+    if kind == "joined":
+        layer = DistEmbeddingCollection(tables, output="concat", name=kind, **layer_options)
+        return [layer(ids[:, 1:])]
+    layer = DistEmbeddingCollection(tables, name=kind, **layer_options)
     return list(layer(dict.fromkeys("ab", ids)).values())
 
 

@@ -11,6 +11,7 @@ import compositions
 import compressed
 import dynamic_twins
 import exported
+import fused_twins
 import numpy as np
 import pytest
 import row_cases
@@ -105,6 +106,7 @@ def routes(tmp_path_factory):
         "unevenly:",
         "for_another_table:",
         "towers:ftrl",
+        "fused:",
     ]
     return results(tmp_path_factory.mktemp("routes"), 2, "plain", *scenarios)
 
@@ -122,6 +124,11 @@ def test_gradients_in_float64_accumulated_and_for_another_table(routes):
         twins.assert_alike(worker["in_float64:"], whole_weights(wide))
         twins.assert_alike(worker["unevenly:"], whole_weights(accumulated))
         assert worker["for_another_table:"] == [0, -2, 0, 0, -4, 0]
+
+
+def test_joined_features_and_scores_match_separate_rows(routes):
+    for worker in routes:
+        twins.assert_alike(worker["fused:"], fused_twins.twin())
 
 
 def test_two_towers_with_tied_outputs_and_ftrl(routes):

@@ -1,6 +1,7 @@
 """Strategies within one process, on three logical CPUs."""
 
 import collection_twins
+import fused_twins
 import keras
 import numpy as np
 import pytest
@@ -50,6 +51,12 @@ def test_collection_matches_separate_layers(strategy, case):
     model = collection_twins.build(case, strategy and STRATEGIES[strategy]())
     collection_twins.fit(model, 2)
     twins.assert_alike(collection_twins.outcome(model), collection_twins.separate(case, 2))
+
+
+@pytest.mark.parametrize("strategy", [None, "mirrored3", "one_device", "central"])
+def test_joined_features_and_scores_match_separate_rows(strategy):
+    model = fused_twins.build(strategy and STRATEGIES[strategy]())
+    twins.assert_alike(fused_twins.trained(model), fused_twins.twin())
 
 
 def test_collections_files_load_under_any_plan(tmp_path):

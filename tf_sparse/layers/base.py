@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -11,12 +11,13 @@ from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike, real_array
 from tf_sparse.cluster.wire import Wire
+from tf_sparse.layers import masks, served
 from tf_sparse.layers import rows as rows_of
-from tf_sparse.layers import served
 from tf_sparse.layers.stock import StockOptions
 from tf_sparse.layers.table_set import Stacking, TableSet
 from tf_sparse.step import gradient, lookup
 from tf_sparse.step.inputs.features import AnyTensor, FeatureInput
+from tf_sparse.step.inputs.queries import ScoredInput
 from tf_sparse.step.penalty import Penalties
 from tf_sparse.tables import keras_store
 from tf_sparse.tables.storage import Use
@@ -26,9 +27,18 @@ _IF_SHARED = (
     " If nested models share this layer, the file is whole, but Keras cannot rebuild the model "
     "from it. Build the model yourself, and call `load_weights`."
 )
-# What a call gives for one feature: its name, its table's name, that table's options with the
-# feature's combiner, the ids and the weights.
-Given = tuple[str, str, TableOptions, AnyTensor, AnyTensor | None]
+
+
+class Given(NamedTuple):
+    """What a call gives for one feature. `FeatureInput` describes the inputs."""
+
+    name: str
+    table: str
+    options: TableOptions  # the table's, with the feature's combiner
+    ids: AnyTensor
+    weights: AnyTensor | None = None
+    queries: AnyTensor | None = None
+    column: tuple[tf.Tensor, int] | None = None
 
 
 class TableLayer(StockOptions):
@@ -119,25 +129,44 @@ class TableLayer(StockOptions):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "wire_dtype": self.wire_dtype}
 
+    @property
+    def supports_masking(self) -> bool:
+        """Whether an output can have a mask. Logits and scores keep that of their vectors."""
+        return bool(masks.kept() or super().supports_masking)
+
+    @supports_masking.setter
+    def supports_masking(self, value: bool) -> None:
+        keras.Layer.supports_masking.fset(self, value)
+
     def _look_up(
         self, given: Sequence[Given], training: bool | tf.Tensor | None = None
     ) -> dict[str, AnyTensor]:
-        """Returns each feature's output by its name, and adds the regularizers' losses."""
-        tables = self._built_tables()
-        features = [
-            FeatureInput(name, options, *tables.find(table), ids, weights).standardized()
-            for name, table, options, ids, weights in given
-        ]
-        if export := served.current():
-            pairs = [(table, f) for (_, table, *_), f in zip(given, features, strict=True)]
-            found = export.look_up(self.name, tables, pairs)
-            sums = {feature.name: rows for feature, rows in zip(features, found, strict=True)}
-        else:
-            sums, unpooled = lookup.look_up(tables.transport, features, training)
-            for read, rows in unpooled if self.trainable else []:
-                if read.stack.regularizer is not None and read.stack.storage.tables[0].trainable:
-                    self._add_losses(self._penalties.add(read, rows))
+        """Returns each feature's output by its name."""
+        features = list(map(self._standardized, given))
+        sums = self._read([one.table for one in given], features, training)
         return {f.name: f.output(sums[f.name], self.compute_dtype) for f in features}
+
+    def _standardized(self, given: Given) -> FeatureInput:
+        name, table, options, *inputs = given
+        kind = FeatureInput if given.queries is None else ScoredInput
+        return kind(name, options, *self._built_tables().find(table), *inputs).standardized()
+
+    def _read(
+        self,
+        table_names: Sequence[str],
+        features: Sequence[FeatureInput],
+        training: bool | tf.Tensor | None,
+    ) -> dict[str, tf.Tensor]:
+        """Returns the first result of `lookup.look_up`, and adds the regularizers' losses."""
+        if export := served.current():
+            pairs = list(zip(table_names, features, strict=True))
+            found = export.look_up(self.name, self._tables, pairs)
+            return {feature.name: rows for feature, rows in zip(features, found, strict=True)}
+        sums, unpooled = lookup.look_up(self._tables.transport, features, training)
+        for read, rows in unpooled if self.trainable else []:
+            if read.stack.regularizer is not None and read.stack.storage.tables[0].trainable:
+                self._add_losses(self._penalties.add(read, rows))
+        return sums
 
     def _add_losses(self, losses: Sequence[tf.Tensor]) -> None:
         for loss in losses:

@@ -11,15 +11,17 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from tf_sparse.arguments import DTypeLike
+from tf_sparse.arguments import DTypeLike, one_of
 from tf_sparse.compat.keras.models import child_layers
+from tf_sparse.layers import joined, masks
 from tf_sparse.layers import rows as rows_of
-from tf_sparse.layers.base import TableLayer
+from tf_sparse.layers.base import Given, TableLayer
 from tf_sparse.layers.feature import Feature, as_config, options_for
 from tf_sparse.layers.table_set import Stacking
 from tf_sparse.ops.checks import FeatureName
 from tf_sparse.step.inputs import features as forms
 from tf_sparse.step.inputs.features import AnyTensor
+from tf_sparse.step.inputs.queries import output_spec
 from tf_sparse.tables import keras_store
 from tf_sparse.tables.layout import Section
 from tf_sparse.tables.planner import MAX_REPLICATED_ROWS, Demand, Plan, section_of
@@ -39,7 +41,7 @@ _NOTICEABLE_BYTES = 1 << 20
 
 @keras.saving.register_keras_serializable("tf_sparse")
 class DistEmbeddingCollection(TableLayer):
-    """Looks up a dict of features in many tables, with the same few ops however many there are.
+    """Looks up many features in many tables, with the same few ops however many there are.
 
     >>> from tf_sparse import Table
     >>> collection = DistEmbeddingCollection(
@@ -52,8 +54,17 @@ class DistEmbeddingCollection(TableLayer):
     {'user': (2, 8), 'item': (2, 8), 'history': (2, 8)}
 
     Each feature gets what a `DistEmbedding` with its table's options would give it. The call's
-    `weights` are a dict too, for any of the features that have a `combiner`. A call may leave
-    features out, and a step may make several calls, as two towers do.
+    `weights` are a dict too, for any of the features that have a `combiner`, and so are its
+    `queries`, for any that have none. A call may leave features out, and a step may make several
+    calls, as two towers do.
+
+    With `output="concat"` or `"stack"` the rows come as one tensor, in the order of `features`, and
+    each feature must give one row for each example. The ids may be one matrix, with a column for
+    each feature. Together those are the fastest form:
+
+    >>> tables = {"user": Table(1000, 8), "item": Table(5000, 8), "hour": Table(24, 8)}
+    >>> DistEmbeddingCollection(tables, output="stack")([[3, 7, 23], [5, 9, 0]]).shape
+    TensorShape([2, 3, 8])
 
     Tables of one width and dtype are stacked into one variable on each device. Under a strategy a
     planner decides which rows go where: print `plan` to see it.
@@ -62,6 +73,8 @@ class DistEmbeddingCollection(TableLayer):
         tables: A dict from names to `Table`s and `DynamicTable`s.
         features: A dict from the name of each feature to that of its table, or to a `Feature`. By
             default each table has one feature of the same name.
+        output: `"dict"` gives a tensor for each feature, `"concat"` one of [batch, sum of widths],
+            and `"stack"` one of [batch, features, width].
         wire_dtype: As in `DistEmbedding`, for all the tables.
         **kwargs: The arguments of `keras.Layer`.
     """
@@ -73,6 +86,7 @@ class DistEmbeddingCollection(TableLayer):
         tables: Mapping[str, TableOptions],
         features: Mapping[str, str | Feature] | None = None,
         *,
+        output: str = "dict",
         wire_dtype: DTypeLike = None,
         **kwargs: Any,
     ) -> None:
@@ -88,7 +102,11 @@ class DistEmbeddingCollection(TableLayer):
                 )
         super().__init__(tables, wire_dtype, **kwargs)
         object.__setattr__(self, "_features", known)  # untracked, as it holds no weight
-        self.supports_masking = any(self._table_of(name).makes_mask for name in known)
+        self._output = one_of("output", output, joined.OUTPUTS)  # Keras has a property `output`
+        self._is_ordered = output != "dict"  # or once a call has had a matrix
+        joined.check_widths(output, self._tables_by_feature())
+        has_masks = any(self._table_of(name).makes_mask for name in known)
+        self.supports_masking = has_masks and output != "concat"
 
     @property
     def plan(self) -> Plan:
@@ -160,14 +178,21 @@ class DistEmbeddingCollection(TableLayer):
         known = self._features[feature]
         return options_for(known, self._tables.options[known.table])
 
+    def _tables_by_feature(self) -> dict[str, TableOptions]:
+        return {name: self._table_of(name) for name in self._features}
+
     def _given(self, features: Mapping[str, Any]) -> list[str]:
         return [name for name in self._features if features.get(name) is not None]
 
-    def _check_names(self, features: Any, weights: Any) -> None:
-        """Raises unless a call's arguments are dicts of known features."""
+    def _by_name(self, features: Any) -> Mapping[str, AnyTensor]:
+        """Returns a call's features as a dict, even if they came as a matrix."""
+        is_dict = isinstance(features, Mapping)
+        return features if is_dict else joined.columns_of(features, list(self._features))
+
+    def _check_names(self, ids: Mapping[str, Any], others: Mapping[str, Any]) -> None:
+        """Raises unless a call's ids, and its other arguments, are dicts of known features."""
         known = self._features
-        arguments = {"features": features, "weights": {} if weights is None else weights}
-        for argument, given in arguments.items():
+        for argument, given in {"features": ids, **others}.items():
             if not isinstance(given, Mapping):
                 raise TypeError(
                     f"Layer '{self.name}' needs `{argument}` as a dict by the features' names. "
@@ -178,69 +203,116 @@ class DistEmbeddingCollection(TableLayer):
                     f"Layer '{self.name}' was given `{argument}` for the unknown features "
                     f"{unknown}. Its features are {list(known)}."
                 )
-        if not self._given(features):
+            if missing := [name for name in self._given(given) if ids.get(name) is None]:
+                raise ValueError(f"Layer '{self.name}' has {argument}, but no ids, for {missing}.")
+        if not self._given(ids):
             raise ValueError(f"Layer '{self.name}' needs some of the features {list(known)}.")
-        if missing := [name for name in self._given(weights or {}) if features.get(name) is None]:
-            raise ValueError(f"Layer '{self.name}' has weights, but no ids, for {missing}.")
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, features: Any, weights: Any = None, **kwargs: Any) -> Any:
-        self._check_names(features, weights)
-        ids = {
-            name: forms.as_ids(given, FeatureName(name), self._table_of(name))
-            for name, given in features.items()
-            if given is not None
-        }
-        if weights:
-            kwargs["weights"] = {
-                name: forms.as_weights(given, FeatureName(name)) for name, given in weights.items()
+        others = {"weights": weights, "queries": kwargs.pop("queries", None)}
+        others = {argument: given for argument, given in others.items() if given is not None}
+        is_dict = isinstance(features, Mapping)
+        self._check_names(features if is_dict else self._features, others)
+        if is_dict:
+            ids = {
+                name: forms.as_ids(given, FeatureName(name), self._table_of(name))
+                for name, given in features.items()
+                if given is not None
             }
-        return super().__call__(ids, **kwargs)
+        else:
+            ids = joined.as_matrix(features, self.name, self._tables_by_feature())
+            self._is_ordered = True
+        for argument, given in others.items():
+            if names := self._given(given):
+                kwargs[argument] = {
+                    name: forms.as_floats(given[name], FeatureName(name), argument)
+                    for name in names
+                }
+        if "queries" in kwargs and (not is_dict or self._output != "dict"):
+            raise ValueError(
+                f"Layer '{self.name}' takes `queries` only with a dict of features and "
+                'output="dict", because scores are not rows that could be joined.'
+            )
+        with masks.keeping(masks.of_vectors(kwargs.get("queries", {}), "queries_mask", kwargs)):
+            return super().__call__(ids, **kwargs)
 
     @tf.autograph.experimental.do_not_convert
     def call(
         self,
-        features: Mapping[str, AnyTensor],
+        features: Mapping[str, AnyTensor] | tf.Tensor,
         weights: Mapping[str, AnyTensor] | None = None,
         training: bool | None = None,
-    ) -> dict[str, AnyTensor]:
-        # In the order of the stacked rows, so that the update can sort each table's ids apart.
-        in_order = sorted((self._features[name].table, name) for name in self._given(features))
-        weights = weights or {}
-        given = [
-            (FeatureName(name), table, self._table_of(name), features[name], weights.get(name))
-            for table, name in in_order
+        queries: Mapping[str, AnyTensor] | None = None,
+        queries_mask: Mapping[str, AnyTensor] | None = None,
+    ) -> dict[str, AnyTensor] | tf.Tensor:
+        given = self._inputs_of(features, weights or {}, queries or {})
+        if self._output == "dict":
+            # In the order of the stacked rows, so that the update can sort each table's ids apart.
+            outputs = self._look_up(sorted(given, key=lambda one: (one.table, one.name)), training)
+            return {str(one.name): outputs[one.name] for one in given}
+        inputs = joined.with_neighbours_joined(list(map(self._standardized, given)))
+        shape = self.compute_output_shape({one.name: one.ids.shape for one in given})
+        sums = self._read([one.table for one in given], inputs, training)
+        return tf.cast(joined.join(inputs, sums, shape), self.compute_dtype)
+
+    def _inputs_of(
+        self, features: Any, weights: Mapping[str, AnyTensor], queries: Mapping[str, AnyTensor]
+    ) -> list[Given]:
+        """Lists what a call gives for each feature, in the order of the layer's `features`."""
+        is_matrix = not isinstance(features, Mapping)
+        if is_matrix and not features.shape[1:].is_fully_defined():
+            features = tf.ensure_shape(features, [None, len(self._features)])
+        ids = self._by_name(features)
+        return [
+            Given(
+                FeatureName(name),
+                self._features[name].table,
+                self._table_of(name),
+                ids[name],
+                weights.get(name),
+                queries.get(name),
+                (features, place) if is_matrix and not weights else None,
+            )
+            for place, name in enumerate(self._given(ids))
         ]
-        outputs = self._look_up(given, training)
-        return {name: outputs[name] for name in self._given(features)}
 
-    def compute_mask(
-        self, features: Mapping[str, AnyTensor], previous_mask: object = None
-    ) -> dict[str, AnyTensor | None]:
-        return {
-            name: self._table_of(name).mask_of(features[name]) for name in self._given(features)
+    def compute_mask(self, features: Any, previous_mask: object = None) -> Any:
+        if self._output == "concat":
+            return None
+        ids, kept = self._by_name(features), masks.kept()
+        by_name = {
+            name: kept[name] if name in kept else self._table_of(name).mask_of(ids[name])
+            for name in self._given(ids)
         }
+        return by_name if self._output == "dict" else joined.stacked_mask(list(by_name.values()))
 
-    def compute_output_shape(self, input_shape: Mapping[str, Any]) -> dict[str, Any]:
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        if not isinstance(input_shape, Mapping):
+            input_shape = dict.fromkeys(self._features, input_shape[:1])
         names = self._given(input_shape)
-        return {name: forms.output_shape(self._table_of(name), input_shape[name]) for name in names}
+        shapes = {
+            name: forms.output_shape(self._table_of(name), input_shape[name]) for name in names
+        }
+        return shapes if self._output == "dict" else joined.output_shape(self._output, shapes)
 
     def compute_output_spec(
         self,
-        features: Mapping[str, AnyTensor],
+        features: Any,
         weights: Mapping[str, AnyTensor] | None = None,
         training: bool | None = None,
-    ) -> dict[str, keras.KerasTensor]:
-        return {
-            name: forms.output_spec(
-                FeatureName(name),
-                self._table_of(name),
-                features[name],
-                (weights or {}).get(name),
-                self.compute_dtype,
-            )
-            for name in self._given(features)
-        }
+        queries: Mapping[str, AnyTensor] | None = None,
+        queries_mask: Mapping[str, AnyTensor] | None = None,
+    ) -> Any:
+        ids, dtype = self._by_name(features), self.compute_dtype
+        specs = {}
+        for name in self._given(ids):
+            inputs = ids[name], (weights or {}).get(name), (queries or {}).get(name)
+            specs[name] = output_spec(FeatureName(name), self._table_of(name), *inputs, dtype)
+        if self._output == "dict":
+            return specs
+        shapes = {name: spec.shape for name, spec in specs.items()}
+        return keras.KerasTensor(joined.output_shape(self._output, shapes), dtype)
 
     def _entries(self) -> list[keras_store.Entries]:
         tables = self._built_tables()
@@ -256,6 +328,7 @@ class DistEmbeddingCollection(TableLayer):
             **super().get_config(),
             "tables": [[name, TableOptions.get_config(table)] for name, table in tables],
             "features": [[name, *as_config(f)] for name, f in self._features.items()],
+            "output": self._output,
         }
 
     @classmethod
@@ -263,6 +336,11 @@ class DistEmbeddingCollection(TableLayer):
         tables = {name: TableOptions.from_config(options) for name, options in config["tables"]}
         features = {name: Feature(*arguments) for name, *arguments in config["features"]}
         return cls(**{**config, "tables": tables, "features": features})
+
+
+def order_of_features(layer: DistEmbeddingCollection) -> list[str] | None:
+    """Returns the features' names, if their order decides what the layer computes."""
+    return list(layer._features) if layer._is_ordered else None
 
 
 def _warn_if_large_and_replicated(name: str, table: TableOptions, plan: Plan) -> None:

@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from tf_sparse.arguments import DTypeLike, Identifier, taken_by
 from tf_sparse.layers import rows as rows_of
+from tf_sparse.layers.base import Given
 from tf_sparse.layers.single import TABLE, SingleTableLayer
-from tf_sparse.step.inputs.features import AnyTensor, as_ids, as_weights
+from tf_sparse.step.inputs.features import AnyTensor
 from tf_sparse.tables.keyed.table import DynamicTable
 
 # Options of `DistEmbedding`, and why they have no place here.
@@ -40,8 +41,8 @@ class DynamicEmbedding(SingleTableLayer):
     that was taken at those zeros is dropped. While a table with `min_count=1` is being trained,
     under a tape or with `training=True`, such a key instead reads the row that it will start with.
 
-    Ids may be dense, ragged or, with a `combiner`, sparse, as for `DistEmbedding`. A string's key
-    is `tf.strings.to_hash_bucket_fast(string, 2**63 - 1)`.
+    Ids may be dense, ragged or, with a `combiner`, sparse, and a call may have `queries`, as
+    for `DistEmbedding`. A string's key is `tf.strings.to_hash_bucket_fast(string, 2**63 - 1)`.
 
     Args:
         capacity: The most keys that are held. Memory grows only as keys are added.
@@ -90,11 +91,9 @@ class DynamicEmbedding(SingleTableLayer):
         if kwargs.pop("reverse", False):
             raise ValueError(
                 f"'{self.name}' is a dynamic table, whose rows have no order, so it cannot give "
-                "logits with `reverse=True`. Look up the candidates' keys, and multiply."
+                "logits with `reverse=True`. Score the candidates' keys with `queries=`."
             )
-        if weights is not None:
-            kwargs["weights"] = as_weights(weights, self.name)
-        return super().__call__(as_ids(inputs, self.name, self._table), **kwargs)
+        return super().__call__(inputs, weights, **kwargs)
 
     def keys(self) -> np.ndarray:
         """Returns the held keys as int64, in ascending order. Every worker must call this."""
@@ -109,7 +108,12 @@ class DynamicEmbedding(SingleTableLayer):
 
     @tf.autograph.experimental.do_not_convert
     def call(
-        self, inputs: AnyTensor, weights: AnyTensor | None = None, training: bool | None = None
+        self,
+        inputs: AnyTensor,
+        weights: AnyTensor | None = None,
+        training: bool | None = None,
+        queries: AnyTensor | None = None,
+        queries_mask: AnyTensor | None = None,
     ) -> AnyTensor:
-        given = self.name, TABLE, self._table, inputs, weights
+        given = Given(self.name, TABLE, self._table, inputs, weights, queries)
         return self._look_up([given], training)[self.name]

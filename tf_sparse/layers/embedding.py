@@ -1,6 +1,5 @@
 """The embedding layer."""
 
-import contextvars
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,17 +9,13 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike, Identifier, taken_by
-from tf_sparse.compat.keras import wiring
 from tf_sparse.layers import served, stock
-from tf_sparse.layers.feature import Feature, options_for
+from tf_sparse.layers.base import Given
 from tf_sparse.layers.single import TABLE, SingleTableLayer
 from tf_sparse.step.gradient import note_tied
-from tf_sparse.step.inputs.features import AnyTensor, as_ids, as_weights
+from tf_sparse.step.inputs.features import AnyTensor
 from tf_sparse.tables import keras_store
 from tf_sparse.tables.fixed.table import Table
-
-# Whether the running call has `reverse=True`. Keras asks for the mask without the arguments.
-_reversing = contextvars.ContextVar("reversing", default=False)
 
 
 @keras.saving.register_keras_serializable("tf_sparse")
@@ -42,6 +37,12 @@ class DistEmbedding(SingleTableLayer):
     >>> bags = DistEmbedding(10, 2, "ones", combiner="sum", mask_zero=True)
     >>> bags([[4, 7, 0], [0, 0, 0]], weights=[[1, 0.5, 9], [9, 9, 9]]).numpy().tolist()
     [[1.5, 1.5], [0.0, 0.0]]
+
+    `layer(ids, queries=q)` gives the dot product of each query with the rows of its ids, and copies
+    no row out to do so. Ids of shape [..., K] take queries of shape [..., output_dim]:
+
+    >>> layer([[1, 2, 3], [999, 1, 0]], queries=tf.ones([2, 4])).shape
+    TensorShape([2, 3])
 
     For tied weights, `layer(hidden, reverse=True)` multiplies by the transposed table, and so gives
     a logit for every id. The logits keep the mask of `hidden`, or take the call's `mask`:
@@ -132,29 +133,19 @@ class DistEmbedding(SingleTableLayer):
         self._set_table(TABLE, array, f"Layer '{self.name}'")
 
     @tf.autograph.experimental.do_not_convert
-    def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:
-        if kwargs.get("reverse") and "mask" not in kwargs:
-            mask = wiring.dropped_mask(inputs)
-            kwargs |= {} if mask is None else {"mask": mask}
-        if weights is not None:
-            kwargs["weights"] = as_weights(weights, self.name)
-        token = _reversing.set(bool(kwargs.get("reverse")))
-        try:
-            return super().__call__(as_ids(inputs, self.name, self._table), **kwargs)
-        finally:
-            _reversing.reset(token)
-
-    @tf.autograph.experimental.do_not_convert
     def call(
         self,
         inputs: AnyTensor,
         weights: AnyTensor | None = None,
         reverse: bool = False,
         mask: AnyTensor | None = None,
+        queries: AnyTensor | None = None,
+        queries_mask: AnyTensor | None = None,
     ) -> AnyTensor:
         if not reverse:
-            return self._look_up([(self.name, TABLE, self._table, inputs, weights)])[self.name]
-        self._check_hidden(inputs, weights)
+            given = Given(self.name, TABLE, self._table, inputs, weights, queries)
+            return self._look_up([given])[self.name]
+        self._check_hidden(inputs, weights is not None or queries is not None)
         return tf.ragged.map_flat_values(self._logits, inputs)
 
     def _logits(self, hidden: tf.Tensor) -> tf.Tensor:
@@ -163,9 +154,8 @@ class DistEmbedding(SingleTableLayer):
         if server := served.current():
             return server.logits(self.name, tables, TABLE, hidden)
         # As a lookup of every id, this works for any sharding, dtype and strategy.
-        unpooled = options_for(Feature(TABLE, None), self._table)
-        every_id = self.name, TABLE, unpooled, tf.range(self.input_dim, dtype=tf.int64), None
-        rows = self._look_up([every_id])[self.name]
+        unpooled, ids = self._table.with_combiner(None), tf.range(self.input_dim, dtype=tf.int64)
+        rows = self._look_up([Given(self.name, TABLE, unpooled, ids)])[self.name]
         rows.set_shape([self.input_dim, self.output_dim])
         rows = note_tied(rows, tables.stacks[0])
         # The gradient of a batched product would hold a table for each element of the batch.
@@ -174,27 +164,15 @@ class DistEmbedding(SingleTableLayer):
         logits.set_shape(hidden.shape[:-1].concatenate([self.input_dim]))
         return logits
 
-    def _check_hidden(self, hidden: AnyTensor, weights: AnyTensor | None) -> None:
+    def _check_hidden(self, hidden: AnyTensor, has_other_inputs: bool) -> None:
         """Raises unless these can be the inputs of a call with `reverse=True`."""
         fits = tf.TensorShape(hidden.shape)[-1:].is_compatible_with([self.output_dim])
-        if weights is not None or not fits or not tf.as_dtype(hidden.dtype).is_floating:
+        if has_other_inputs or not fits or not tf.as_dtype(hidden.dtype).is_floating:
             raise ValueError(
                 f"With `reverse=True`, layer '{self.name}' takes floats whose last dimension is "
-                f"{self.output_dim}, and no weights. Received: {tf.as_dtype(hidden.dtype).name} of "
-                f"shape {hidden.shape}"
+                f"{self.output_dim}, and no weights or queries. Received: "
+                f"{tf.as_dtype(hidden.dtype).name} of shape {hidden.shape}"
             )
-
-    @property
-    def supports_masking(self) -> bool:
-        """Whether the output has a mask. Logits keep that of their input, wherever it came from."""
-        return _reversing.get() or bool(super().supports_masking)
-
-    @supports_masking.setter
-    def supports_masking(self, value: bool) -> None:
-        keras.Layer.supports_masking.fset(self, value)
-
-    def compute_mask(self, inputs: AnyTensor, previous_mask: Any = None) -> AnyTensor | None:
-        return previous_mask if _reversing.get() else super().compute_mask(inputs, previous_mask)
 
     def compute_output_spec(
         self,
@@ -203,10 +181,12 @@ class DistEmbedding(SingleTableLayer):
         training: bool | None = None,
         reverse: bool = False,
         mask: AnyTensor | None = None,
+        queries: AnyTensor | None = None,
+        queries_mask: AnyTensor | None = None,
     ) -> keras.KerasTensor:
         if not reverse:
-            return super().compute_output_spec(inputs, weights)
-        self._check_hidden(inputs, weights)
+            return super().compute_output_spec(inputs, weights, queries=queries)
+        self._check_hidden(inputs, weights is not None or queries is not None)
         shape = (*inputs.shape[:-1], self.input_dim)
         return keras.KerasTensor(shape, self.compute_dtype, ragged=inputs.ragged)
 

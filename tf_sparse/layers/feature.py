@@ -1,6 +1,5 @@
 """How one feature of a collection reads its table."""
 
-import copy
 from dataclasses import dataclass
 
 from tf_sparse.tables.table import TableOptions, checked_combiner
@@ -40,12 +39,7 @@ class Feature:
 
 def options_for(feature: Feature, table: TableOptions) -> TableOptions:
     """Returns the table's options as the feature sees them."""
-    if feature.combiner in (_THE_TABLES, table.combiner):
-        return table
-    options = copy.copy(table)
-    options.combiner = feature.combiner
-    vars(options).pop("weights", None)
-    return options
+    return table if feature.combiner == _THE_TABLES else table.with_combiner(feature.combiner)
 
 
 def as_config(feature: Feature) -> list[str | None]:

@@ -5,14 +5,17 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike
+from tf_sparse.layers import masks
 from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers.base import TableLayer
 from tf_sparse.layers.table_set import Stacking
 from tf_sparse.step.inputs import features as forms
 from tf_sparse.step.inputs.features import AnyTensor
+from tf_sparse.step.inputs.queries import output_spec
 from tf_sparse.tables import keras_store
 from tf_sparse.tables.layout import Section
 from tf_sparse.tables.table import TableOptions
@@ -65,16 +68,34 @@ class SingleTableLayer(TableLayer):
         """
         rows_of.reset_rows(self._built_tables(), TABLE, ids)
 
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:
+        kept = {}
+        if weights is not None:
+            kwargs["weights"] = forms.as_floats(weights, self.name, "weights")
+        if kwargs.get("queries") is not None:
+            queries = kwargs["queries"] = forms.as_floats(kwargs["queries"], self.name, "queries")
+            kept[TABLE] = masks.of_vectors(queries, "queries_mask", kwargs)
+        if kwargs.get("reverse"):
+            kept[TABLE] = masks.of_vectors(inputs, "mask", kwargs)
+        with masks.keeping(kept):
+            return super().__call__(forms.as_ids(inputs, self.name, self._table), **kwargs)
+
     def compute_mask(self, inputs: AnyTensor, previous_mask: object = None) -> AnyTensor | None:
-        return self._table.mask_of(inputs)
+        return masks.kept()[TABLE] if masks.kept() else self._table.mask_of(inputs)
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, ...]:
         return forms.output_shape(self._table, input_shape)
 
     def compute_output_spec(
-        self, inputs: AnyTensor, weights: AnyTensor | None = None, training: bool | None = None
+        self,
+        inputs: AnyTensor,
+        weights: AnyTensor | None = None,
+        training: bool | None = None,
+        queries: AnyTensor | None = None,
+        queries_mask: AnyTensor | None = None,
     ) -> keras.KerasTensor:
-        return forms.output_spec(self.name, self._table, inputs, weights, self.compute_dtype)
+        return output_spec(self.name, self._table, inputs, weights, queries, self.compute_dtype)
 
     def _entries(self) -> list[keras_store.Entries]:
         self._built_tables()

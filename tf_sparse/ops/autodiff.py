@@ -136,6 +136,14 @@ def handle_for_reading(variable: tf.Variable, mode: Mode) -> tf.Tensor:
     return variable.handle
 
 
+def is_first_order_only(variables: Sequence[tf.Variable], others: Tensors) -> bool:
+    """Whether a gradient function for these sources is enough, with no derivative of its own."""
+    for variable in variables if tapes.tape_is_recording() else []:
+        _watch(variable)
+    sources = [*(variable.handle for variable in variables), *others]
+    return not tapes.has_tangents(sources) and not tapes.may_differentiate_again(sources)
+
+
 def _can_bypass(variable: tf.Variable, mode: Mode) -> bool:
     """Whether a `_Mailbox` can carry the variable's gradient out of the loops and branches.
 

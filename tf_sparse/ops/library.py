@@ -70,9 +70,11 @@ def load(folder: Path) -> tuple[dict[str, Any], Any]:
 BUILD, kernels = load(_FOLDER)
 
 # step/gradient.py gives lookups their gradients.
-for _op in ("Deduplicate", "DeduplicateSpread", "PackBags", "Pool", "PoolVariable", "Unique"):
+for _op in ("Deduplicate", "DeduplicateSpread", "PackBags", "Pool", "Score", "Unique"):
     tf.no_gradient(f"TfSparse{_op}")
-declare_read_only("TfSparsePoolVariable")
+for _op in ("TfSparsePoolVariable", "TfSparseScoreVariable"):
+    tf.no_gradient(_op)
+    declare_read_only(_op)
 
 
 def sees_gpu() -> bool:

@@ -37,7 +37,9 @@ class Picked(NamedTuple):
         first = self.matrices[0]
         zeros = tf.zeros([1, tf.shape(first)[-1] if first.shape[-1] is None else first.shape[-1]])
         with on_host():
-            return Picked([zeros, *self.matrices], tf.where(kept, self.picks + 1, 0), self.scales)
+            picks = tf.where(kept, self.picks + 1, 0)
+        scales = None if self.scales is None else tf.where(kept, self.scales, 0.0)
+        return Picked([zeros, *self.matrices], picks, scales)
 
     def trimmed(self) -> "Picked":
         """Cuts each matrix, which must have rank 2, down to the picked rows on its own device."""
@@ -92,11 +94,42 @@ class Picked(NamedTuple):
         if not isinstance(slices, tf.IndexedSlices) or not tf.is_symbolic_tensor(slices.values):
             return None
         op = slices.values.op
+        if op.type == "ConcatV2":
+            return cls._behind_sum(slices, table_rows)
         if op.type != "TfSparseSpread" or not isinstance(table_rows, int):
             return None
         *matrices, ids, picks, scales = op.inputs
         fits = ids is slices.indices and op.get_attr("table_rows") == table_rows >= 0
         return cls(matrices, picks, None if scales.shape == [0] else scales) if fits else None
+
+    @classmethod
+    def _behind_sum(cls, slices: tf.IndexedSlices, table_rows: int | tf.Tensor) -> "Picked | None":
+        """Does as `behind` for several lookups' gradients, which a tape lays end to end."""
+        ops = [part.op for part in (slices.values, slices.indices) if tf.is_symbolic_tensor(part)]
+        if [(op.type, tf.get_static_value(op.inputs[-1])) for op in ops] != [("ConcatV2", 0)] * 2:
+            return None
+        values, ids = (op.inputs[:-1] for op in ops)
+        found = [cls.behind(part, table_rows) for part in map(tf.IndexedSlices, values, ids)]
+        parts = [part for part in found if part is not None]
+        return cls.one_after_another(parts) if len(parts) == len(values) == len(ids) else None
+
+    @classmethod
+    def one_after_another(cls, parts: Sequence["Picked"]) -> "Picked":
+        """Returns the rows of all the parts, and copies none of them."""
+        picks, first = [], 0
+        for part in parts:
+            shapes = tf.shape_n(part.matrices)
+            with on_host():
+                picks.append(part.picks + first)
+                first += tf.add_n([tf.reduce_prod(shape[:-1]) for shape in shapes])
+        scales = None
+        if any(part.scales is not None for part in parts):
+            ones = [
+                tf.ones_like(p.picks, tf.float32) if p.scales is None else p.scales for p in parts
+            ]
+            scales = tf.concat(ones, 0)
+        with on_host():
+            return cls([m for part in parts for m in part.matrices], tf.concat(picks, 0), scales)
 
 
 @tf.RegisterGradient("TfSparseSpread")

@@ -24,7 +24,7 @@ import tensorflow as tf
 
 from tf_sparse.compat.keras import models, wiring
 from tf_sparse.layers.base import TableLayer, tables_of
-from tf_sparse.layers.collection import DistEmbeddingCollection
+from tf_sparse.layers.collection import DistEmbeddingCollection, order_of_features
 from tf_sparse.layers.feature import Feature, options_for
 from tf_sparse.saving import encoders
 from tf_sparse.saving.manifest import Shipment
@@ -166,8 +166,12 @@ class _Walk:
         tables = tables_of(layer)
         features = [[name, name] for name in tables.options]
         is_collection = isinstance(layer, DistEmbeddingCollection)
-        if is_collection:
-            features = DistEmbeddingCollection.get_config(layer)["features"]
+        if isinstance(layer, DistEmbeddingCollection):
+            config = DistEmbeddingCollection.get_config(layer)
+            features = config["features"]
+            yield "output", config["output"]
+            if order := order_of_features(layer):
+                yield "order of the features", order
         for name, *arguments in features if tables.stacks else []:
             feature = Feature(*arguments)
             table = options_for(feature, tables.options[feature.table])

@@ -63,7 +63,8 @@ def logits(array: ServedArray, span: Span, hidden: tf.Tensor) -> tf.Tensor:
 def _likeness(feature: FeatureInput) -> Hashable:
     """Returns what features must share to be joined, or None for one that stays alone."""
     ids, form, table = feature.ids, form_of(feature.ids), feature.table
-    if feature.weights is not None or ids.dtype.is_floating or form == "sparse":
+    has_more = feature.weights is not None or feature.queries is not None
+    if has_more or ids.dtype.is_floating or form == "sparse":
         return None
     if form == "dense" and not (ids.shape.rank and ids.shape[1:].is_fully_defined()):
         return None
@@ -82,7 +83,8 @@ def _with_spare_bag(feature: FeatureInput, flat: FlatIds) -> tuple[FeatureInput,
     splits = tf.concat([splits, splits[-1:] + 1], 0)
     weights = None if feature.weights is None else longer(values_of(feature.weights))
     ids = tf.RaggedTensor.from_row_splits(flat.ids, splits, validate=False)
-    return feature._replace(ids=ids, weights=weights), flat
+    queries = None if feature.queries is None else tf.pad(feature.queries, [[0, 1], [0, 0]])
+    return feature._replace(ids=ids, weights=weights, queries=queries), flat
 
 
 class _Runs:

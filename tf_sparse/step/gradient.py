@@ -17,9 +17,13 @@ from tf_sparse.ops.host import on_host
 from tf_sparse.ops.mode import BackEnd
 from tf_sparse.ops.picked import Picked, dense_shape
 from tf_sparse.ops.rows import Gradient
-from tf_sparse.step.records import Lookup
+from tf_sparse.step.records import Bags, Lookup
 from tf_sparse.tables.stack import Stack
 from tf_sparse.tables.storage import Use
+
+_ONLY_FIRST_ORDER = (
+    "For second derivatives of a lookup with `queries`, open both tapes inside the tf.function."
+)
 
 
 def attach(
@@ -32,22 +36,11 @@ def attach(
 
     Weighted bags need `rows_found`, which gives a row for each id, for the gradient of the weights.
     """
-    stack, bags = lookup.stack, lookup.bags
+    bags, passed = lookup.bags, _passed(lookup, outputs)
     scales = [bags.scales] if bags is not None and bags.weighted else []
-    # Picked rows are not checked again. So their ids exist only once the lookup has passed, and
-    # once the gradients have turned out to be of the outputs' sizes.
-    with on_host(), tf.control_dependencies(outputs):
-        passed = lookup._replace(ids=tf.identity(lookup.ids))
-    checks_shapes = not (lookup.mode.in_control_flow or lookup.mode.is_xla)
 
     def backward(upstream: list[Gradient | None]) -> list[Gradient]:
-        if stack.shards[0].trainable and lookup.training is False:
-            stack.storage.require(Use.GRADIENT_WITHOUT_TRAINING)
-        tensors = [
-            tf.zeros_like(output) if gradient is None else tf.convert_to_tensor(gradient)
-            for gradient, output in zip(upstream, outputs, strict=True)
-        ]
-        checked = _check_shapes(stack.storage.path, tensors, outputs) if checks_shapes else []
+        tensors, checked = _received(lookup, upstream, outputs)
         used = [gradient is not None for gradient in upstream]
         kept = passed if all(used) else _of_used_features(passed, tensors, used)
         gradients = _slices(kept, tensors, has_row, checked)
@@ -57,6 +50,34 @@ def attach(
         return gradients
 
     return _attach_slices(lookup, outputs, scales, backward)
+
+
+def attach_to_scores(
+    lookup: Lookup,
+    scores: tf.Tensor,
+    has_row: tf.Tensor | None,
+    weighted_sums: Callable[[Bags], tf.Tensor],
+) -> tf.Tensor:
+    """Does as `attach` for the product of each id's row with its bag's query.
+
+    The scores' gradients become the bags' scales. An id's gradient is then its query times its
+    scale, and a query's is the weighted sum of its bag's rows, which `weighted_sums` gives.
+    """
+    passed, bags, queries = _passed(lookup, [scores]), lookup.bags, lookup.queries
+    assert bags is not None and queries is not None
+
+    def backward(upstream: list[Gradient | None]) -> list[Gradient]:
+        (scales,), checked = _received(lookup, upstream, [scores])
+        weighted = bags._replace(scales=scales)
+        with tf.control_dependencies(checked):
+            sums = tf.reshape(weighted_sums(weighted), tf.shape(queries))
+        # The update must wait until the rows have been read, which a loop would not see to.
+        slices = _slices(passed._replace(bags=weighted), [queries], has_row, [sums])
+        of_queries = tf.raw_ops.PreventGradient(input=sums, message=_ONLY_FIRST_ORDER)
+        of_queries.set_shape(queries.shape)
+        return [*slices, of_queries]
+
+    return _attach_slices(lookup, [scores], [queries], backward)[0]
 
 
 def attach_to_gather(lookup: Lookup, found: tf.Tensor) -> tf.Tensor:
@@ -92,6 +113,30 @@ def forget_earlier_gradient(stack: Stack) -> None:
     is_new_trace = graph not in stack.tied_in and graphs.directly_in_strategy_run()
     if is_new_trace if graph else call_stack.in_keras_loop():
         stack.tied_in = []
+
+
+def _passed(lookup: Lookup, outputs: list[tf.Tensor]) -> Lookup:
+    """Returns the lookup with ids that exist only once it has given its outputs.
+
+    Picked rows are not checked again, so their ids must wait for the lookup's checks.
+    """
+    with on_host(), tf.control_dependencies(outputs):
+        return lookup._replace(ids=tf.identity(lookup.ids))
+
+
+def _received(
+    lookup: Lookup, upstream: list[Gradient | None], outputs: list[tf.Tensor]
+) -> tuple[list[tf.Tensor], list[Any]]:
+    """Returns a dense gradient for each output, and the checks that the slices must wait for."""
+    stack, mode = lookup.stack, lookup.mode
+    if stack.shards[0].trainable and lookup.training is False:
+        stack.storage.require(Use.GRADIENT_WITHOUT_TRAINING)
+    tensors = [
+        tf.zeros_like(output) if gradient is None else tf.convert_to_tensor(gradient)
+        for gradient, output in zip(upstream, outputs, strict=True)
+    ]
+    is_checked = not (mode.in_control_flow or mode.is_xla)
+    return tensors, _check_shapes(stack.storage.path, tensors, outputs) if is_checked else []
 
 
 def _stock_gradient_will_do(lookup: Lookup, is_mapped: bool) -> bool:
@@ -176,7 +221,7 @@ def _slices(
     lookup: Lookup,
     upstream: list[tf.Tensor],
     has_row: tf.Tensor | None = None,
-    after: Sequence[tf.Operation] = (),
+    after: Sequence[tf.Operation | tf.Tensor] = (),
 ) -> list[tf.IndexedSlices]:
     """Turns the gradients of a lookup's outputs into slices for each receiving shard."""
     stack, bags, present = lookup.stack, lookup.bags, lookup.present

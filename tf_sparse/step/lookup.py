@@ -3,7 +3,7 @@
     pack      turns each stack's features into a vector of stack ids, with the checks on them
     unique    leaves each id once, if the rows have to travel
     fetch     brings those rows from their owners
-    pool      reads the rows, and sums them by bag
+    pool      reads the rows, and sums them by bag or multiplies them by their queries
     attach    gives the result its gradient: see gradient.py
 
 Features that our kernel has packed are pooled by one op. For the others there is a row for each
@@ -12,6 +12,7 @@ id, and stock ops pool those once the gradient is attached.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ import tensorflow as tf
 from tf_sparse.compat import call_stack
 from tf_sparse.compat.tf import saved_models, tapes
 from tf_sparse.ops import checks, library
-from tf_sparse.ops.autodiff import handle_for_reading
+from tf_sparse.ops.autodiff import handle_for_reading, is_first_order_only
 from tf_sparse.ops.host import on_host, placed
 from tf_sparse.ops.mode import BackEnd, Mode
 from tf_sparse.ops.picked import Picked, scales_input
@@ -28,6 +29,7 @@ from tf_sparse.step import gradient
 from tf_sparse.step.inputs import kernel_bags, portable_bags
 from tf_sparse.step.inputs.features import FeatureInput
 from tf_sparse.step.records import Bags, Lookup
+from tf_sparse.step.row_watch import RowWatch
 from tf_sparse.tables.stack import Stack
 from tf_sparse.tables.storage import FlatIds, Use
 from tf_sparse.transport.base import Transport
@@ -62,6 +64,9 @@ def look_up(
 ) -> tuple[dict[str, tf.Tensor], list[tuple[Lookup, tf.Tensor]]]:
     """Returns a row for each bag of each feature, by its name. Without a combiner, an id is a bag.
 
+    A feature with queries gets a vector of scores. One that `joins` may be missing, and its rows
+    are then among those of the feature before it.
+
     For regularizers, it also returns each lookup that read a row for each id, with those rows.
     """
     packed = _pack(features, training)
@@ -69,8 +74,12 @@ def look_up(
     pooled: dict[str, tf.Tensor] = {}
     unpooled = []
     for (lookup, of_lookup, flat), rows in zip(packed, fetched, strict=True):
-        if lookup.bags is not None:
+        if lookup.bags is not None and lookup.queries is not None:
+            scores = _score_in_kernel(lookup, lookup.bags, rows)
+            sums = [kernel_bags.with_zeros_for_dropped(of_lookup[0], scores)]
+        elif lookup.bags is not None:
             sums = _pool_in_kernel(lookup, lookup.bags, rows)
+            of_lookup = [first for first, *_ in kernel_bags.by_output(of_lookup)]
         else:
             found = _row_for_each_id(lookup, rows)
             sums = _pool_in_stock_ops(of_lookup, flat, found)
@@ -92,19 +101,21 @@ def _pack(features: Sequence[FeatureInput], training: bool | tf.Tensor | None) -
     """Returns one lookup for each stack whose features our kernel can pack.
 
     In stock ops each feature has one, so that a feature which the loss does not use brings no rows
-    into the gradient. A regularizer uses every feature's rows, so there they are joined.
+    into the gradient. A regularizer uses every feature's rows, so there they are joined. A feature
+    with queries always has a lookup to itself.
     """
-    by_stack: dict[Stack, list[FeatureInput]] = defaultdict(list)
+    by_stack: dict[tuple[Stack, str | None], list[FeatureInput]] = defaultdict(list)
     for feature in features:
-        by_stack[feature.stack].append(feature)
+        by_stack[feature.stack, None if feature.queries is None else feature.name].append(feature)
     packed = []
-    for stack, of_stack in by_stack.items():
+    for (stack, _), of_stack in by_stack.items():
         mode = _mode_of(stack)
         start = stack, mode, stack.storage.training_flag(_is_being_trained(stack, training))
         with on_host(mode.is_ordinary):
             if _kernel_may_pack(stack, of_stack, mode):
                 ids, conditions, bags = kernel_bags.pack(of_stack)
-                packed.append(_Packed(Lookup(*start, ids, conditions, bags=bags), of_stack))
+                lookup = Lookup(*start, ids, conditions, bags=bags, queries=of_stack[0].queries)
+                packed.append(_Packed(lookup, of_stack))
                 continue
             for group in [of_stack] if stack.regularizer else [[one] for one in of_stack]:
                 flat = [portable_bags.stack_ids_of(feature, mode) for feature in group]
@@ -165,9 +176,12 @@ def _kernel_may_pack(stack: Stack, features: Sequence[FeatureInput], mode: Mode)
         return False
     if any(feature.ids.shape.rank is None for feature in features):
         return False
+    variables = [shard.variable for shard in stack.shards]
+    if features[0].queries is not None:
+        return is_first_order_only(variables, [features[0].queries])
     if len(features) > 1 or features[0].table.combiner is not None:
         return True
-    return mode.in_step and not tapes.has_tangents([s.variable.handle for s in stack.shards])
+    return mode.in_step and not tapes.has_tangents([variable.handle for variable in variables])
 
 
 # Unique and fetch.
@@ -203,6 +217,9 @@ def _reads_in_place(lookup: Lookup) -> bool:
     # The gradient of the bags' weights gathers the rows again, which it can from one shard only.
     if not storage.has_stable_rows or (lookup.bags.weighted and len(stack.shards) > 1):
         return False
+    # So does that of queries, and between eager ops anything may write them.
+    if lookup.queries is not None and tf.executing_eagerly() and tapes.tape_is_recording():
+        return False
     return stack.topology.is_local or (storage.is_one_variable and not stack.topology.has_servers)
 
 
@@ -235,25 +252,61 @@ def _decoded(
 # Pool, and attach the gradient.
 
 
-def _pool_in_kernel(lookup: Lookup, bags: Bags, fetched: _Fetched | None) -> list[tf.Tensor]:
-    """Sums each feature's bags with one op, from the fetched rows or else from the variables."""
-    stack, storage = lookup.stack, lookup.stack.storage
-    with placed(lookup.mode.device):
-        inputs = bags.numbers, scales_input(bags.scales), bags.shapes
-        attributes = {"ranks": bags.ranks, "num_outputs": len(bags.ranks), "checked": True}
+class _Source:
+    """Where our ops find the row of each id: among the fetched rows, or else in the variables."""
+
+    def __init__(self, lookup: Lookup, fetched: _Fetched | None) -> None:
+        self._stack, self._fetched = lookup.stack, fetched
+        self.has_row = None if fetched is None else fetched.has_row
         if fetched is not None:
-            matrices, picks, _ = fetched.rows
-            sums = library.kernels.tf_sparse_pool(matrices, picks, *inputs, **attributes)
-            return gradient.attach(lookup, sums, fetched.has_row, fetched.rows.values)
-        first, *others = (handle_for_reading(shard.variable, lookup.mode) for shard in stack.shards)
-        rows = storage.layout.in_joined_shards(lookup.ids) if others else lookup.ids
-        sums = library.kernels.tf_sparse_pool_variable(first, others, rows, *inputs, **attributes)
+            self._inputs = [fetched.rows.matrices, fetched.rows.picks]
+            return
+        first, *others = (handle_for_reading(s.variable, lookup.mode) for s in lookup.stack.shards)
+        rows = lookup.stack.storage.layout.in_joined_shards(lookup.ids) if others else lookup.ids
+        self._inputs = [first, others, rows]
 
-        def rows_found() -> tf.Tensor:
-            found = tf.raw_ops.ResourceGather(resource=first, indices=rows, dtype=storage.dtype)
-            return tf.cast(found, tf.float32)
+    def pool(self, bags: Bags) -> list[tf.Tensor]:
+        kernels = library.kernels
+        op = kernels.tf_sparse_pool if self._fetched else kernels.tf_sparse_pool_variable
+        inputs = *self._inputs, bags.numbers, scales_input(bags.scales), bags.shapes
+        return op(*inputs, ranks=bags.ranks, num_outputs=len(bags.ranks), checked=True)
 
-        return gradient.attach(lookup, sums, None, rows_found)
+    def score(self, bags: Bags, queries: tf.Tensor) -> tf.Tensor:
+        kernels = library.kernels
+        op = kernels.tf_sparse_score if self._fetched else kernels.tf_sparse_score_variable
+        return op(*self._inputs, bags.numbers, queries, checked=True)
+
+    def values(self) -> tf.Tensor:
+        """Copies out a row for each id. Of variables, there must be only one."""
+        if self._fetched:
+            return self._fetched.rows.values()
+        (handle, _, rows), dtype = self._inputs, self._stack.storage.dtype
+        found = tf.raw_ops.ResourceGather(resource=handle, indices=rows, dtype=dtype)
+        return tf.cast(found, tf.float32)
+
+
+def _pool_in_kernel(lookup: Lookup, bags: Bags, fetched: _Fetched | None) -> list[tf.Tensor]:
+    """Sums all the features' bags with one op."""
+    with placed(lookup.mode.device):
+        source = _Source(lookup, fetched)
+        return gradient.attach(lookup, source.pool(bags), source.has_row, source.values)
+
+
+def _score_in_kernel(lookup: Lookup, bags: Bags, fetched: _Fetched | None) -> tf.Tensor:
+    """Multiplies each id's row by its bag's query with one op."""
+    with placed(lookup.mode.device):
+        source = _Source(lookup, fetched)
+        scores = source.score(bags, lookup.queries)
+    watch = None if fetched or tf.executing_eagerly() else RowWatch(scores)
+
+    def weighted_sums(weighted: Bags) -> tf.Tensor:
+        with placed(lookup.mode.device):
+            again = partial(source.score, bags, lookup.queries)
+            unchanged = watch.checks(lookup.stack.storage.path, again) if watch else []
+            with tf.control_dependencies(unchanged):
+                return source.pool(weighted)[0]
+
+    return gradient.attach_to_scores(lookup, scores, source.has_row, weighted_sums)
 
 
 def _row_for_each_id(lookup: Lookup, fetched: _Fetched | None) -> tf.Tensor:

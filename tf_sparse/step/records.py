@@ -29,3 +29,4 @@ class Lookup(NamedTuple):
     conditions: list[Check]  # which are enforced before any row is read
     present: tf.Tensor | None = None  # an absent id reads zeros and has no gradient; None: all are
     bags: Bags | None = None  # None asks for a row for each id
+    queries: tf.Tensor | None = None  # one for each bag; these ask for a score for each id

@@ -1,6 +1,7 @@
 """The options that every kind of table has."""
 
 import abc
+import copy
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
@@ -104,6 +105,15 @@ class TableOptions(abc.ABC):
     def makes_mask(self) -> bool:
         """Whether later layers get a mask of the padding."""
         return self.mask_zero and self.combiner is None
+
+    def with_combiner(self, combiner: str | None) -> "TableOptions":
+        """Returns these options as a feature sees them that pools by another combiner."""
+        if combiner == self.combiner:
+            return self
+        options = copy.copy(self)
+        options.combiner = combiner
+        vars(options).pop("weights", None)
+        return options
 
     def check_id_dtype(self, dtype: tf.DType | str, name: str) -> None:
         """Raises unless ids may have this dtype. `name` is the table's or the feature's."""

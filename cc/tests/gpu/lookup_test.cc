@@ -1,4 +1,4 @@
-// The GPU core's de-duplication, pooling and writing of rows, against plain loops.
+// The GPU core's de-duplication, pooling, scoring and writing of rows, against plain loops.
 
 #include <map>
 
@@ -51,16 +51,23 @@ TEST(Deduplicates) {
   }
 }
 
-// The table holds whole numbers, which every format keeps exactly.
+// A table of whole numbers, which every format keeps exactly.
+struct WholeNumbers {
+  WholeNumbers(int64_t size, Storage storage) : exact(size) {
+    for (float& value : exact) {
+      value = static_cast<int>(generator() % 200) - 100;
+      halves.push_back(storage == Storage::kFloat16 ? Float16::Narrow(value, 0)
+                                                    : Bfloat16::Narrow(value, 0));
+    }
+  }
+
+  std::vector<float> exact;
+  std::vector<uint16_t> halves;
+};
+
 void CheckPool(Storage storage, int64_t width, int offset, bool scaled) {
   constexpr int64_t kRows = 30, kCount = 900, kLongBag = 2 * kBagBlock + 58;
-  std::vector<float> exact(kRows * width);
-  std::vector<uint16_t> halves;
-  for (float& value : exact) {
-    value = static_cast<int>(generator() % 200) - 100;
-    halves.push_back(storage == Storage::kFloat16 ? Float16::Narrow(value, 0)
-                                                  : Bfloat16::Narrow(value, 0));
-  }
+  const auto [exact, halves] = WholeNumbers(kRows * width, storage);
   const Array<float> floats(exact, offset), scales(ExactFloats(kCount));
   const Array<uint16_t> narrow(halves, offset);
   const Array<int64_t> rows(SkewedIds(kCount, kRows - 1));
@@ -87,11 +94,36 @@ void CheckPool(Storage storage, int64_t width, int offset, bool scaled) {
   CHECK(std::equal(expected.begin() + upper.size(), expected.end(), lower.data()));
 }
 
-TEST(PoolsInEveryFormat) {
+void CheckScore(Storage storage, int64_t width, int offset) {
+  constexpr int64_t kRows = 30, kCount = 200, kQueries = 9;
+  const auto [exact, halves] = WholeNumbers(kRows * width, storage);
+  const Array<float> floats(exact, offset), scores(kCount);
+  const Array<float> queries(WholeNumbers(kQueries * width, storage).exact);
+  const Array<uint16_t> narrow(halves, offset);
+  const Array<int64_t> rows(SkewedIds(kCount, kRows - 1));
+  const Array<int32_t> picks(kCount);
+  std::vector<float> expected(kCount);
+  for (int64_t i = 0; i < kCount; ++i) {
+    picks[i] = generator() % kQueries;
+    for (int64_t k = 0; k < width; ++k) {
+      expected[i] += exact[rows[i] * width + k] * queries[picks[i] * width + k];
+    }
+  }
+  const void* const data =
+      storage == Storage::kFloat32 ? static_cast<void*>(floats.data()) : narrow.data();
+  TestQueue queue;
+  const Report* report = Score(queue, {{{data, kRows}}, width, storage}, rows.data(),
+                               {queries.data(), kQueries}, picks.data(), kCount, scores.data());
+  queue.Finish();
+  CHECK(report->bad_index == Report::kNone && scores.values() == expected);
+}
+
+TEST(PoolsAndScoresInEveryFormat) {
   for (Storage storage : {Storage::kFloat32, Storage::kFloat16, Storage::kBfloat16}) {
     for (int64_t width : {1, 7, 16, 132, 385}) {
       for (int variant = 0; variant < 4; ++variant)
         CheckPool(storage, width, variant / 2, variant % 2);
+      for (int offset : {0, 1}) CheckScore(storage, width, offset);
     }
   }
 }
@@ -117,6 +149,18 @@ TEST(PoolReportsWhatIsOutOfRangeOrOrder) {
                                 2, {{{sums.data(), 3}}, 1});
     queue.Finish();
     CHECK(report->bad_index == 1);
+  }
+}
+
+TEST(ScoreReportsWhatIsOutOfRangeAndWritesNothing) {
+  const Array<float> table(Floats(4)), scores(std::vector<float>{7, 7});
+  for (const auto& [row, pick] : {std::pair{-1, 0}, {4, 0}, {0, -1}, {0, 2}}) {
+    const Array<int32_t> rows(std::vector<int32_t>{3, row}), picks(std::vector<int32_t>{1, pick});
+    TestQueue queue;
+    const Report* report = Score(queue, {{{table.data(), 4}}, 1}, rows.data(), {table.data(), 2},
+                                 picks.data(), 2, scores.data());
+    queue.Finish();
+    CHECK(report->bad_index == 1 && scores.values() == std::vector<float>(2, 7));
   }
 }
 

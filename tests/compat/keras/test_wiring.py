@@ -41,7 +41,7 @@ def recurrent(**options):
     return layers.SimpleRNN(2, **{"return_sequences": True, **options})
 
 
-@probes("dropped_mask")
+@probes("mask_of")
 @pytest.mark.parametrize(
     "after",
     [
@@ -53,16 +53,22 @@ def recurrent(**options):
 )
 def test_the_mask_of_the_ids_is_found(after):
     rows = embedded()
-    assert wiring.dropped_mask(after(rows)) is rows._keras_mask
+    assert wiring.mask_of(after(rows)) is rows._keras_mask
 
 
-@probes("dropped_mask")
+@probes("mask_of")
 def test_no_mask_is_found_where_none_applies():
-    assert wiring.dropped_mask(recurrent()(embedded(mask_zero=False))) is None
-    assert wiring.dropped_mask(recurrent(return_sequences=False)(embedded())) is None
-    assert wiring.dropped_mask(recurrent(go_backwards=True)(embedded())) is None
-    assert wiring.dropped_mask(recurrent(return_state=True)(embedded())[1]) is None
-    assert wiring.dropped_mask(tf.ones([1, 3, 2])) is None
+    assert wiring.mask_of(recurrent()(embedded(mask_zero=False))) is None
+    assert wiring.mask_of(recurrent(return_sequences=False)(embedded())) is None
+    assert wiring.mask_of(recurrent(go_backwards=True)(embedded())) is None
+    assert wiring.mask_of(recurrent(return_state=True)(embedded())[1]) is None
+    assert wiring.mask_of(tf.ones([1, 3, 2])) is None
+
+
+@probes("mask_of")
+def test_a_real_tensor_has_the_mask_that_its_layer_gave_it():
+    rows = layers.Embedding(3, 2, mask_zero=True)(tf.constant([[1, 0]]))
+    assert wiring.mask_of(rows).numpy().tolist() == [[True, False]]
 
 
 def test_a_stock_recurrent_layer_drops_its_mask():

@@ -51,6 +51,21 @@ def test_nested_and_persistent_tapes_are_of_higher_order():
         assert not tapes.is_at_most_first_order(x)
 
 
+@probes("may_differentiate_again")
+def test_only_nested_and_persistent_tapes_may_differentiate_again():
+    x, other = tf.constant(1.0), tf.constant(2.0)
+    with tf.GradientTape() as outer:
+        outer.watch([x, other])
+        assert not tapes.may_differentiate_again([x, other])
+        with tf.GradientTape() as inner:
+            inner.watch(x)
+            assert tapes.may_differentiate_again([other, x])
+            assert not tapes.may_differentiate_again([other])
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        assert tapes.may_differentiate_again([x])
+
+
 @probes("record_on_tapes")
 def test_a_record_replaces_the_gradient_that_the_tape_had():
     x, other = tf.constant(1.0), tf.constant(1.0)

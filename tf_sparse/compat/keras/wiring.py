@@ -26,14 +26,14 @@ def parts_of(call: Any) -> tuple[keras.Operation, list[Any], dict[str, Any]]:
     return call.operation, list(call.arguments.args), dict(call.arguments.kwargs)
 
 
-def dropped_mask(tensor: Any) -> keras.KerasTensor | None:
-    """Returns the mask that a symbolic tensor has, or would have if no layer had dropped it.
+def mask_of(tensor: Any) -> Any:
+    """Returns the mask that a tensor has, or would have if no layer had dropped it.
 
     Keras's recurrent layers compute a mask but do not attach it, so each layer since the nearest
-    masked tensors is asked again. The result is None for a real tensor, which has no history.
+    masked tensors is asked again. A real tensor has no history, and so only its mask counts.
     """
     if not isinstance(tensor, keras.KerasTensor):
-        return None
+        return masking.get_keras_mask(tensor)
     found: dict[int, keras.KerasTensor | None] = {}
     pending = [tensor]
     while pending:

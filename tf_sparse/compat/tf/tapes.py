@@ -36,6 +36,12 @@ def is_at_most_first_order(source: tf.Tensor) -> bool:
     )
 
 
+def may_differentiate_again(sources: Sequence[tf.Tensor]) -> bool:
+    """Whether several tapes watch some of the sources, or one that is persistent does."""
+    kinds = gradients_util.PossibleTapeGradientTypes(list(sources))
+    return bool(kinds == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER)
+
+
 def record_on_tapes(
     outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], backward: Callable[..., Any]
 ) -> None:

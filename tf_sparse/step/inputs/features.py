@@ -43,15 +43,15 @@ def as_ids(ids: Any, name: str, table: TableOptions) -> Any:
     return ids if is_tensor else conversion.to_tensor(ids, name, table)
 
 
-def as_weights(weights: Any, name: str) -> Any:
-    """Returns weights that are Python's numbers or lists as a float64 tensor."""
-    if not isinstance(weights, list | tuple | int | float):
-        return weights
+def as_floats(values: Any, name: str, argument: str) -> Any:
+    """Returns weights or queries that are Python's numbers or lists as a float64 tensor."""
+    if not isinstance(values, list | tuple | int | float):
+        return values
     try:
-        return tf.convert_to_tensor(np.asarray(weights, np.float64))
+        return tf.convert_to_tensor(np.asarray(values, np.float64))
     except ValueError:
         raise ValueError(
-            f"{checks.prefix(name)}the weights must be numbers, in lists of one length."
+            f"{checks.prefix(name)}the {argument} must be numbers, in lists of one length."
         ) from None
 
 
@@ -124,7 +124,7 @@ def check_same_layout(
 
 
 class FeatureInput(NamedTuple):
-    """The ids and weights that one call gives for one table."""
+    """What one call gives for one table."""
 
     name: str  # for messages
     table: TableOptions
@@ -132,6 +132,9 @@ class FeatureInput(NamedTuple):
     span: Span
     ids: AnyTensor
     weights: AnyTensor | None  # of the same form
+    queries: AnyTensor = None  # see queries.py
+    column: tuple[tf.Tensor, int] | None = None  # a matrix, and the column of it that the ids are
+    joins: bool = False  # whether its rows may share an output with those of the feature before it
     outer: Sequence[tf.RaggedTensor] = ()  # ragged levels around the bags, the outermost first
     conditions: Sequence[checks.Check] = ()  # on those
 

@@ -38,8 +38,11 @@ def joined(parts: Sequence[FlatIds]) -> tuple[tf.Tensor, list[checks.Check], tf.
 def pool(feature: FeatureInput, flat: FlatIds, rows: tf.Tensor, serving: bool = False) -> tf.Tensor:
     """Sums a row for each id, which is zeros for an absent one, into a row for each bag.
 
-    For `serving` it avoids float64, which LiteRT lacks, and sums dense bags in one op.
+    A feature with queries gets its scores instead. For `serving` it avoids float64, which LiteRT
+    lacks, and sums dense bags in one op.
     """
+    if feature.queries is not None:
+        return _score(feature, flat, rows)
     ids, width = values_of(feature.ids), feature.table.output_dim
     if feature.combiner is None:
         return _shaped_like(ids, rows, width)
@@ -54,6 +57,21 @@ def pool(feature: FeatureInput, flat: FlatIds, rows: tf.Tensor, serving: bool = 
         rows, bags = _sums_of_blocks(rows, bags, tf.reduce_prod(shape))
     sums = tf.math.unsorted_segment_sum(rows, bags, tf.reduce_prod(shape))
     return tf.reshape(sums, tf.concat([shape, [width]], 0))
+
+
+def _score(feature: FeatureInput, flat: FlatIds, rows: tf.Tensor) -> tf.Tensor:
+    """Returns the product of each id's row with its query. An absent id scores 0."""
+    queries = tf.reshape(feature.queries, [-1, width := feature.table.output_dim])
+    if form_of(feature.ids) == "dense":
+        shape = tf.shape(feature.ids)
+        by_query = tf.reshape(rows, [tf.reduce_prod(shape[:-1]), shape[-1], width])
+        scores = tf.reshape(tf.matmul(by_query, tf.expand_dims(queries, 2)), [-1])
+    else:
+        scores = tf.reduce_sum(rows * tf.gather(queries, bags_of(feature)[0]), 1)
+    if flat.present is None:
+        return scores
+    is_kept = flat.present if flat.refused is None else flat.present | flat.refused
+    return tf.where(is_kept, scores, tf.zeros([], scores.dtype))
 
 
 def _shaped_like(ids: tf.Tensor, rows: tf.Tensor, width: int) -> tf.Tensor:

@@ -1,0 +1,39 @@
+"""Refuses a gradient of queries that would be taken at other rows than their scores were.
+
+The scoring op keeps no copy of the rows, so the backward pass reads the variables again.
+"""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tf_sparse.compat.tf import tapes
+from tf_sparse.ops import checks
+
+_CHANGED = (
+    "its rows were written between a lookup with `queries` and that lookup's gradient. Take all "
+    "the gradients before you apply any."
+)
+
+
+class RowWatch:
+    """Is made right after a graph's scoring op, and asked when the gradient is traced."""
+
+    def __init__(self, scores: tf.Tensor) -> None:
+        self._scores = scores
+        # Without a tape in this graph, whatever comes between the two passes cannot be seen here.
+        self._writers = self._count_writers() if tapes.tape_is_recording() else None
+
+    def _count_writers(self) -> int:
+        """Counts the graph's ops that write the variables, or that hold a branch which may."""
+        handles = [given for given in self._scores.op.inputs if given.dtype == tf.resource]
+        users = [op for handle in handles for op in handle.consumers()]
+        return sum(not op.outputs or op.type in ("If", "Case") for op in users)
+
+    def checks(self, table: str, score_again: Callable[[], tf.Tensor]) -> list[tf.Tensor]:
+        """Returns what raises if the scores have changed. An ordinary step needs nothing."""
+        if self._writers == self._count_writers():
+            return []
+        before, now = (tf.bitcast(scores, tf.int32) for scores in (self._scores, score_again()))
+        same = tf.reduce_all(tf.equal(before, now))
+        return checks.enforce([checks.Check(same, lambda: [checks.prefix(table) + _CHANGED])])
