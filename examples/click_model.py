@@ -4,7 +4,7 @@ import argparse
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +26,15 @@ CAPACITY = 10_000_000  # of each table; only the categories that it holds take m
 # Until training has met a category this often, it has no row and reads zeros.
 MIN_OCCURRENCES = 3
 
-Lookup = Callable[[Mapping[str, Any]], Mapping[str, Any]]
-
 
 def tables_of(width: int) -> tf_sparse.DistEmbeddingCollection:
-    """Returns tables that take the categories as the file has them. An empty one reads zeros."""
+    """Returns tables that take a matrix of the file's categories. An empty one reads zeros."""
     table = tf_sparse.DynamicTable(
         CAPACITY, width, min_count=MIN_OCCURRENCES, combiner="sum", mask_zero=True
     )
-    return tf_sparse.DistEmbeddingCollection(dict.fromkeys(NAMES, table), name="tables")
+    return tf_sparse.DistEmbeddingCollection(
+        dict.fromkeys(NAMES, table), output="stack", name="tables"
+    )
 
 
 class PairProducts(keras.Layer):
@@ -61,18 +61,16 @@ class PairProducts(keras.Layer):
         return products(vectors)
 
 
-def build_model(look_up: Lookup, ids: Mapping[str, keras.KerasTensor]) -> keras.Model:
+def build_model(ids: Mapping[str, keras.KerasTensor], vectors: keras.KerasTensor) -> keras.Model:
     """The counts become one more vector, and the dot products of all pairs give the logit.
 
-    This is the DLRM of Naumov et al. (2019).
+    This is the DLRM of Naumov et al. (2019). `vectors` are the ids' rows: [batch, features, width].
     """
-    vectors = list(look_up(ids).values())
-    width = vectors[0].shape[-1]
+    width = vectors.shape[-1]
     bottom = counts = keras.Input((COUNTS,), name="counts")
     for units in (*BOTTOM, width):
         bottom = keras.layers.Dense(units, "relu")(bottom)
-    stacked = keras.ops.concatenate([bottom, *vectors], 1)
-    stacked = keras.ops.reshape(stacked, (-1, len(vectors) + 1, width))
+    stacked = keras.ops.concatenate([keras.ops.expand_dims(bottom, 1), vectors], 1)
     top = keras.ops.concatenate([bottom, PairProducts()(stacked)], 1)
     for units in TOP:
         top = keras.layers.Dense(units, "relu")(top)
@@ -80,8 +78,8 @@ def build_model(look_up: Lookup, ids: Mapping[str, keras.KerasTensor]) -> keras.
 
 
 def features(data: Clicks, examples: slice) -> dict[str, np.ndarray]:
-    categories = dict(zip(NAMES, data.categories[examples].T, strict=True))
-    return {"counts": np.arcsinh(np.nan_to_num(data.counts[examples])), **categories}
+    counts = np.arcsinh(np.nan_to_num(data.counts[examples]))
+    return {"counts": counts, "categories": data.categories[examples]}
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float:
@@ -128,9 +126,8 @@ def main() -> None:
 
     keras.utils.set_random_seed(0)
     tables = tables_of(arguments.width)
-    model = build_model(
-        tables, {name: keras.Input((), dtype="string", name=name) for name in NAMES}
-    )
+    categories = keras.Input((CATEGORIES,), dtype="string", name="categories")
+    model = build_model({"categories": categories}, tables(categories))
     model.compile(
         tf_sparse.SparseAdagrad(LEARNING_RATE, initial_accumulator_value=1e-4, row_wise=True),
         keras.losses.BinaryCrossentropy(from_logits=True),

@@ -38,7 +38,7 @@ def optimizer_with(compression: str) -> keras.Optimizer:
 def model_with(compression: str, wire_dtype: str | None) -> keras.Model:
     with STRATEGY.scope():
         ids = {name: keras.Input((), dtype="int64", name=name) for name in ROWS}
-        model = click_model.build_model(tables_of(ROWS, WIDTH, wire_dtype), ids)
+        model = click_model.build_model(ids, tables_of(ROWS, WIDTH, "stack", wire_dtype)(ids))
         model.compile(
             optimizer_with(compression), keras.losses.BinaryCrossentropy(from_logits=True)
         )

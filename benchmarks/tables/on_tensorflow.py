@@ -34,10 +34,11 @@ def _batches(workload: Tables, padded: bool = False) -> list[dict[str, Any]]:
 
 
 def ours(task: str, workload: Tables) -> Callable[[int], None]:
-    layer = tables_of(_rows(workload), workload.width)
+    is_model = task.startswith("dlrm")
+    layer = tables_of(_rows(workload), workload.width, "stack" if is_model else "dict")
     optimizer = tf_sparse.SparseAdagrad(LEARNING_RATE, row_wise=task == "row_wise")
-    if task.startswith("dlrm"):
-        return _fit(layer, optimizer, workload, padded=False)
+    if is_model:
+        return _fit(layer, optimizer, workload, stock=False)
     layer.build()
     if task != "lookup":
         optimizer.build(layer.weights)
@@ -65,29 +66,33 @@ def ours(task: str, workload: Tables) -> Callable[[int], None]:
 def stock_keras(task: str, workload: Tables) -> Callable[[int], None]:
     """Returns a step with Keras's Embedding, which cannot pool ragged ids and gets padded bags."""
 
-    def look_up(ids: Mapping[str, Any]) -> dict[str, Any]:
-        pooled = {}
+    def look_up(ids: Mapping[str, Any]) -> Any:
+        pooled = []
         for name, rows in _rows(workload).items():
             found = keras.layers.Embedding(rows + 1, workload.width)(ids[name])
             if workload.bag > 1:
                 real = keras.ops.cast(keras.ops.not_equal(ids[name], 0), "float32")
                 found = keras.ops.einsum("bik,bi->bk", found, real)
-            pooled[name] = found
-        return pooled
+            pooled.append(found)
+        return keras.ops.stack(pooled, 1)
 
-    return _fit(look_up, keras.optimizers.Adagrad(LEARNING_RATE), workload, padded=True)
+    return _fit(look_up, keras.optimizers.Adagrad(LEARNING_RATE), workload, stock=True)
 
 
-def _fit(look_up: Any, optimizer: Any, workload: Tables, padded: bool) -> Callable[[int], None]:
+def _fit(look_up: Any, optimizer: Any, workload: Tables, stock: bool) -> Callable[[int], None]:
     """Each call lets one `fit`, which runs in a thread of its own, do one more step."""
-    shape, ragged = (() if workload.bag == 1 else (None,)), workload.bag > 1 and not padded
+    shape, ragged = (() if workload.bag == 1 else (None,)), workload.bag > 1 and not stock
     ids = {n: keras.Input(shape, dtype="int64", ragged=ragged, name=n) for n in _rows(workload)}
-    model = click_model.build_model(look_up, ids)
+    features = _batches(workload, padded=stock)
+    if workload.bag == 1 and not stock:
+        ids = {"ids": keras.Input((workload.count,), dtype="int64", name="ids")}
+        features = [{"ids": tf.stack(list(batch.values()), 1)} for batch in features]
+    model = click_model.build_model(ids, look_up(ids.get("ids", ids)))
     model.compile(optimizer, keras.losses.BinaryCrossentropy(from_logits=True))
     counts, labels = workload.counts_and_labels(COUNTS)
     batches = [
-        tf.data.Dataset.from_tensors(({"counts": counts[i], **features}, labels[i]))
-        for i, features in enumerate(_batches(workload, padded))
+        tf.data.Dataset.from_tensors(({"counts": counts[i], **batch}, labels[i]))
+        for i, batch in enumerate(features)
     ]
     data = (
         tf.data.Dataset.choose_from_datasets(batches, tf.data.Dataset.range(BATCHES))

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import ops_of
+from helpers import ops_of_fit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -119,12 +119,9 @@ def three_tables(output="dict", kind=Table, **options):
 @pytest.mark.parametrize("kind", [Table, DynamicTable])
 def test_a_step_of_fit_neither_splits_the_ids_nor_copies_the_rows(output, kind):
     ids = keras.Input((3,), dtype="int64")
-    model = keras.Model(ids, three_tables(output, kind)(ids))
+    model = keras.Model(ids, keras.layers.Dense(1)(three_tables(output, kind)(ids)))
     model.compile(SparseSGD(), "mse")
-    model.optimizer.build(model.trainable_weights)
-    batch = np.ones((8, 3), "int64"), np.ones((8, *model.output.shape[1:]), "float32")
-    step = tf.function(model.train_step, autograph=False).get_concrete_function(batch)
-    ops = ops_of(step)
+    ops = ops_of_fit(model, np.ones((8, 3), "int64"), np.ones((8, *model.output.shape[1:])))
     assert ops.count("TfSparsePackBags") == 1
     assert not {"Unpack", "Slice", "SplitV", "Transpose", "TfSparseSpread"} & set(ops)
 

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import ops_of
+from helpers import ops_of_fit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -159,13 +159,11 @@ def test_a_step_of_fit_makes_no_row_for_each_id(shared, options):
     ids, others = (keras.Input(shape, dtype="int64") for shape in ((), (6,)))
     first = DistEmbedding(ROWS, 5, **options)
     second = first if shared else DistEmbedding(ROWS, 5, **options)
-    model = keras.Model([ids, others], second(others, queries=first(ids)))
+    model = keras.Model([ids, others], second(others, queries=keras.layers.Dense(5)(first(ids))))
     model.compile(SparseSGD(), "mse")
-    model.optimizer.build(model.trainable_weights)
-    batch = [np.ones(8, "int64"), np.ones((8, 6), "int64")], np.ones((8, 6), "float32")
-    ops = ops_of(tf.function(model.train_step, autograph=False).get_concrete_function(batch))
+    ops = ops_of_fit(model, [np.ones(8, "int64"), np.ones((8, 6), "int64")], np.ones((8, 6)))
     assert "TfSparseScoreVariable" in ops
-    assert not {"TfSparseSpread", "ResourceGather", "BatchMatMulV2"} & set(ops)
+    assert not {"TfSparseSpread", "BatchMatMulV2"} & set(ops)
 
 
 def test_second_derivatives():

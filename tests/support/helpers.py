@@ -1,6 +1,7 @@
 """Models, data and processes that several test files use."""
 
 import tempfile
+import types
 
 import forks
 import keras
@@ -47,6 +48,19 @@ def stepper(optimizer, variables, mode):
         optimizer.apply(gradients, variables)
 
     return step if mode == "eager" else tf.function(step, jit_compile=mode == "xla")
+
+
+def ops_of_fit(model, inputs, labels):
+    """The types of the ops that a step of `fit` needs."""
+    graphs, train_step = [], model.train_step
+
+    def noting_its_graph(data):
+        graphs.append(tf.compat.v1.get_default_graph())
+        return train_step(data)
+
+    model.train_step = noting_its_graph
+    model.fit(inputs, labels, verbose=0)
+    return ops_of(types.SimpleNamespace(graph=graphs[-1]))
 
 
 def ops_of(function):

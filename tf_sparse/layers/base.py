@@ -147,9 +147,10 @@ class TableLayer(StockOptions):
         return {f.name: f.output(sums[f.name], self.compute_dtype) for f in features}
 
     def _standardized(self, given: Given) -> FeatureInput:
-        name, table, options, *inputs = given
-        kind = FeatureInput if given.queries is None else ScoredInput
-        return kind(name, options, *self._built_tables().find(table), *inputs).standardized()
+        name, table, options, ids, weights, queries, column = given
+        stack, span = self._built_tables().find(table)
+        kind = FeatureInput if queries is None else ScoredInput
+        return kind(name, options, stack, span, ids, weights, queries, column).standardized()
 
     def _read(
         self,

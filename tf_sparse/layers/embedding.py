@@ -179,10 +179,10 @@ class DistEmbedding(SingleTableLayer):
         inputs: AnyTensor,
         weights: AnyTensor | None = None,
         training: bool | None = None,
-        reverse: bool = False,
-        mask: AnyTensor | None = None,
         queries: AnyTensor | None = None,
         queries_mask: AnyTensor | None = None,
+        reverse: bool = False,
+        mask: AnyTensor | None = None,
     ) -> keras.KerasTensor:
         if not reverse:
             return super().compute_output_spec(inputs, weights, queries=queries)

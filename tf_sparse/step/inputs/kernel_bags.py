@@ -103,7 +103,8 @@ def _with_gradient(
 
 def _scales_as_packed(group: Sequence[FeatureInput]) -> tf.Tensor:
     """Computes the scales of one output's features in stock ops, in the order of the op's."""
-    scales, examples = [], []
+    scales: list[tf.Tensor] = []
+    examples: list[tf.Tensor] = []
     for feature in group:
         flat = portable_bags.stack_ids_of(feature._replace(weights=None), Mode(BackEnd.PORTABLE))
         part = portable_bags.scales_of(feature, flat, tf.float32)
