@@ -77,9 +77,10 @@ def build_model(ids: Mapping[str, keras.KerasTensor], vectors: keras.KerasTensor
     return keras.Model({"counts": counts, **ids}, keras.layers.Dense(1)(top))
 
 
-def features(data: Clicks, examples: slice) -> dict[str, np.ndarray]:
+def features(data: Clicks, examples: slice) -> dict[str, Any]:
+    """Keras takes a matrix of strings only as a tensor."""
     counts = np.arcsinh(np.nan_to_num(data.counts[examples]))
-    return {"counts": counts, "categories": data.categories[examples]}
+    return {"counts": counts, "categories": tf.constant(data.categories[examples])}
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float:

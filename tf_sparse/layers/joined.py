@@ -81,11 +81,7 @@ def join(
     widths: dict[str, int] = {}
     for feature in features:
         holder = feature.name if feature.name in sums else next(reversed(widths))
-        widths[holder] = widths.get(holder, 0) + (width := feature.table.output_dim)
-        if (
-            rank := sums[holder].shape.rank
-        ) is not None:  # or checking its gradient would copy that
-            sums[holder].set_shape([*[None] * (rank - 1), width])
+        widths[holder] = widths.get(holder, 0) + feature.table.output_dim
     dtype = tf.float64 if any(rows.dtype == tf.float64 for rows in sums.values()) else tf.float32
     blocks = [tf.reshape(tf.cast(sums[name], dtype), [-1, w]) for name, w in widths.items()]
     result = tf.concat(blocks, 1) if len(blocks) > 1 else blocks[0]

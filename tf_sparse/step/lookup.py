@@ -269,7 +269,11 @@ class _Source:
         kernels = library.kernels
         op = kernels.tf_sparse_pool if self._fetched else kernels.tf_sparse_pool_variable
         inputs = *self._inputs, bags.numbers, scales_input(bags.scales), bags.shapes
-        return op(*inputs, ranks=bags.ranks, num_outputs=len(bags.ranks), checked=True)
+        outputs = op(*inputs, ranks=bags.ranks, num_outputs=len(bags.ranks), checked=True)
+        for output, rank in zip(outputs, bags.ranks, strict=True):
+            # Checking a gradient of unknown width would make a row for each id.
+            output.set_shape([*[None] * rank, *self._stack.storage.row_shape])
+        return outputs
 
     def score(self, bags: Bags, queries: tf.Tensor) -> tf.Tensor:
         kernels = library.kernels
