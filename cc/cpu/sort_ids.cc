@@ -1,6 +1,8 @@
 #include "cc/cpu/sort_ids.h"
 
 #include <algorithm>
+#include <numeric>
+#include <random>
 #include <type_traits>
 #include <utility>
 
@@ -13,15 +15,6 @@ constexpr int64_t kMinChunk = 8192;
 constexpr int kMaxDigitBits = 12;
 
 int BitWidth(uint64_t value) { return value == 0 ? 0 : 64 - __builtin_clzll(value); }
-
-// Equal shares of [0, size), one for each thread that is worth its while.
-struct Chunks {
-  Chunks(int64_t size, const Team& team)
-      : size(size), count(std::clamp<int64_t>(size / kMinChunk, 1, team.threads())) {}
-  int64_t Begin(int64_t chunk) const { return size * chunk / count; }
-
-  int64_t size, count;
-};
 
 void PrefetchNextLine(const Entry* entry) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(entry) + 64), 1);
@@ -53,40 +46,21 @@ void InBatches(Read read, int64_t begin, int64_t end, Visit visit) {
   }
 }
 
+// One stable counting-sort pass. `read(i)` gives the ith entry.
 template <class Read>
-void Count(Read read, int64_t begin, int64_t end, Digit digit, uint32_t* counts) {
-  InBatches(read, begin, end, [=](const Entry* batch, auto size) {
-    for (int i = 0; i < size; ++i) ++counts[digit.Of(batch[i])];
+void RadixPass(Read read, int64_t count, Digit digit, Entry* out) {
+  uint32_t offsets[1 << kMaxDigitBits];
+  std::fill_n(offsets, digit.Values(), 0);
+  InBatches(read, 0, count, [&offsets, digit](const Entry* batch, auto size) {
+    for (int i = 0; i < size; ++i) ++offsets[digit.Of(batch[i])];
   });
-}
-
-template <class Read>
-void Scatter(Read read, int64_t begin, int64_t end, Digit digit, uint32_t* offsets, Entry* out) {
-  InBatches(read, begin, end, [=](const Entry* batch, auto size) {
+  std::exclusive_scan(offsets, offsets + digit.Values(), offsets, uint32_t{0});
+  InBatches(read, 0, count, [&offsets, digit, out](const Entry* batch, auto size) {
     uint32_t places[size()];
     for (int i = 0; i < size; ++i) places[i] = offsets[digit.Of(batch[i])]++;
     for (int i = 0; i < size; ++i) out[places[i]] = batch[i];
     // There are too many streams of writes for the processor to follow.
     for (int i = 0; i < size; ++i) PrefetchNextLine(out + places[i]);
-  });
-}
-
-// One stable counting-sort pass. `read(i)` gives the ith entry.
-template <class Read>
-void RadixPass(Read read, Chunks chunks, Digit digit, Entry* out, Team& team) {
-  const uint32_t values = digit.Values();
-  std::vector<uint32_t> offsets(chunks.count * values);
-  team.ForEach(chunks.count, [&](int64_t chunk) {
-    Count(read, chunks.Begin(chunk), chunks.Begin(chunk + 1), digit, &offsets[chunk * values]);
-  });
-  for (uint32_t value = 0, total = 0; value < values; ++value) {
-    for (int64_t chunk = 0; chunk < chunks.count; ++chunk) {
-      total += std::exchange(offsets[chunk * values + value], total);
-    }
-  }
-  team.ForEach(chunks.count, [&](int64_t chunk) {
-    Scatter(read, chunks.Begin(chunk), chunks.Begin(chunk + 1), digit, &offsets[chunk * values],
-            out);
   });
 }
 
@@ -129,27 +103,73 @@ std::vector<Run> AscendingRuns(const Index* ids, int64_t count, std::vector<int6
   return runs;
 }
 
-// Sorts by the least significant digit first, so each thread has an equal share for any ids.
-template <class Index>
-void RadixSort(const Index* ids, const int32_t* labels, Run run, Entry* entries, Team& team) {
-  const Chunks chunks(run.end - run.begin, team);
-  const int bits = std::max(BitWidth(run.largest - run.least), 1);
-  // Counters must be fewer than entries, or clearing and summing them is most of the work.
-  const int widest = std::clamp(BitWidth(chunks.size / chunks.count) - 2, 4, kMaxDigitBits);
-  const int passes = (bits + widest - 1) / widest;
-  Digit digit{static_cast<uint32_t>(run.least), 0, (bits + passes - 1) / passes};
+// What one thread sorts: those ids of a run that lie in a range.
+struct Share {
+  Run run;
+  uint32_t least, largest;
+};
 
-  const Buffer<Entry> buffer = MakeBuffer<Entry>(passes > 1 ? chunks.size : 0);
-  Entry *written = entries + run.begin, *spare = buffer.get();
+// Cuts the run's range into at most `count` that hold about as many ids, going by a sample.
+//
+// Each thread then reads all the ids, but writes only its own part of the result. Threads that
+// share every pass instead send each entry from cache to cache, which can take twice as long.
+template <class Index>
+void AddShares(const Index* ids, const Run& run, int64_t count, std::vector<Share>* shares) {
+  constexpr int64_t kSamplesEach = 128;
+  std::vector<uint32_t> sample(count > 1 ? count * kSamplesEach : 0);
+  std::minstd_rand random;  // a fixed stride could meet only some columns of a matrix
+  for (uint32_t& id : sample) id = ids[run.begin + random() % (run.end - run.begin)];
+  std::sort(sample.begin(), sample.end());
+  uint32_t least = run.least;
+  for (int64_t i = 1; i < count; ++i) {
+    const uint32_t next = sample[i * kSamplesEach];
+    if (next > least) shares->push_back({run, std::exchange(least, next), next - 1});
+  }
+  shares->push_back({run, least, static_cast<uint32_t>(run.largest)});
+}
+
+// Sorts a share into its place among all the entries, by the least significant digit first.
+template <class Index>
+void SortShare(const Index* ids, const int32_t* labels, Share share, Entry* entries, Isa isa) {
+  const Run run = share.run;
+  const uint32_t least = share.least, spread = share.largest - share.least;
+  const bool is_whole = spread == run.largest - run.least;
+  int64_t below = 0, size = run.end - run.begin;
+  if (!is_whole) {
+    RunOn(isa, [&](auto) {
+      uint32_t lower = 0, within = 0;
+      for (int64_t i = run.begin; i < run.end; ++i) {
+        lower += static_cast<uint32_t>(ids[i]) < least;
+        within += static_cast<uint32_t>(ids[i]) - least <= spread;
+      }
+      below = lower, size = within;
+    });
+  }
+  const int bits = std::max(BitWidth(spread), 1);
+  // Counters must be fewer than entries, or clearing and summing them is most of the work.
+  const int widest = std::clamp(BitWidth(size) - 2, 4, kMaxDigitBits);
+  const int passes = (bits + widest - 1) / widest;
+  Digit digit{least, 0, (bits + passes - 1) / passes};
+
+  const Buffer<Entry> buffer = MakeBuffer<Entry>(size);
+  Entry *written = entries + run.begin + below, *spare = buffer.get();
   if (passes % 2 == 0) std::swap(written, spare);
   const auto read_ids = [ids, labels, begin = run.begin](int64_t i) {
     return Entry{static_cast<uint32_t>(ids[begin + i]),
                  static_cast<uint32_t>(labels ? labels[begin + i] : begin + i)};
   };
-  RadixPass(read_ids, chunks, digit, written, team);
+  if (is_whole) {
+    RadixPass(read_ids, size, digit, written);
+  } else {
+    for (int64_t i = 0, kept = 0; kept < size; ++i) {
+      const Entry entry = spare[kept] = read_ids(i);
+      kept += entry.key - least <= spread;
+    }
+    RadixPass([spare](int64_t i) { return spare[i]; }, size, digit, written);
+  }
   for (int pass = 1; pass < passes; ++pass) {
     digit.shift += digit.bits;
-    RadixPass([from = written](int64_t i) { return from[i]; }, chunks, digit, spare, team);
+    RadixPass([written](int64_t i) { return written[i]; }, size, digit, spare);
     std::swap(written, spare);
   }
 }
@@ -173,18 +193,14 @@ int64_t SortedIds::Sort(const Index* ids, int64_t count, int64_t max_id, Team& t
     return -1;
   }
   // A run that would keep one thread busy long after the others is shared among them all.
-  std::vector<Run> short_runs;
+  std::vector<Share> shares;
   for (const Run& run : runs) {
-    if ((run.end - run.begin) * 2 * team.threads() > count) {
-      RadixSort(ids, labels, run, entries_.get(), team);
-    } else {
-      short_runs.push_back(run);
-    }
+    const int64_t size = run.end - run.begin, threads = team.threads();
+    const bool is_long = size * 2 * threads > count;
+    AddShares(ids, run, is_long ? std::min(size / kMinChunk, threads) : 1, &shares);
   }
-  team.ForEachIf(count > kMinChunk, short_runs.size(), [&](int64_t i) {
-    Team alone(1, nullptr, team.isa());
-    RadixSort(ids, labels, short_runs[i], entries_.get(), alone);
-  });
+  team.ForEachIf(count > kMinChunk, shares.size(),
+                 [&](int64_t i) { SortShare(ids, labels, shares[i], entries_.get(), team.isa()); });
   return -1;
 }
 
