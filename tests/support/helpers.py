@@ -59,7 +59,7 @@ def ops_of_fit(model, inputs, labels):
         return train_step(data)
 
     model.train_step = noting_its_graph
-    model.fit(inputs, labels, verbose=0)
+    model.fit(inputs, labels, verbose=0, shuffle=False)
     return ops_of(types.SimpleNamespace(graph=graphs[-1]))
 
 

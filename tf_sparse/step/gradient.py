@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse.compat import call_stack
-from tf_sparse.compat.tf import graphs, tapes
+from tf_sparse.compat.tf import concatenation, graphs, tapes
 from tf_sparse.ops import library
 from tf_sparse.ops.autodiff import Backward, attach_gradient, attach_slices
 from tf_sparse.ops.host import on_host
@@ -40,6 +40,9 @@ def attach(
     scales = [bags.scales] if bags is not None and bags.weighted else []
 
     def backward(upstream: list[Gradient | None]) -> list[Gradient]:
+        if in_place := _within_concatenation(passed, upstream, outputs):
+            renumbered, whole, checked = in_place
+            return list(_slices(renumbered, [whole], has_row, checked))
         tensors, checked = _received(lookup, upstream, outputs)
         used = [gradient is not None for gradient in upstream]
         kept = passed if all(used) else _of_used_features(passed, tensors, used)
@@ -129,14 +132,36 @@ def _received(
 ) -> tuple[list[tf.Tensor], list[Any]]:
     """Returns a dense gradient for each output, and the checks that the slices must wait for."""
     stack, mode = lookup.stack, lookup.mode
-    if stack.shards[0].trainable and lookup.training is False:
-        stack.storage.require(Use.GRADIENT_WITHOUT_TRAINING)
     tensors = [
         tf.zeros_like(output) if gradient is None else tf.convert_to_tensor(gradient)
         for gradient, output in zip(upstream, outputs, strict=True)
     ]
     is_checked = not (mode.in_control_flow or mode.is_xla)
     return tensors, _check_shapes(stack.storage.path, tensors, outputs) if is_checked else []
+
+
+def _within_concatenation(
+    lookup: Lookup, upstream: list[Gradient | None], outputs: list[tf.Tensor]
+) -> tuple[Lookup, tf.Tensor, list[Any]] | None:
+    """Finds a lone output's gradient within that of a concatenation, so that nothing cuts it out.
+
+    Returns the lookup with its bags numbered by that gradient's rows, those rows, and the checks.
+    """
+    bags, (width,) = lookup.bags, lookup.stack.storage.row_shape
+    if bags is None or bags.weighted or len(outputs) > 1 or lookup.mode.in_control_flow:
+        return None
+    columns = concatenation.columns_behind(upstream[0])
+    if columns is None or not columns.length or any(size % width for size in columns[1:]):
+        return None
+    total, first, length = (size // width for size in columns[1:])
+    rows = tf.reshape(columns.whole, [-1, width])
+    shapes = tf.shape(rows), tf.shape(outputs[0])
+    with on_host():
+        numbers = bags.numbers * total if length == 1 else bags.numbers // length * total
+        numbers += first if length == 1 else first + bags.numbers % length
+        fits = tf.equal(shapes[0][0] // total * length, tf.reduce_prod(shapes[1][:-1]))
+    checked = _assert_fits(lookup.stack.storage.path, fits)
+    return lookup._replace(bags=bags._replace(numbers=numbers)), rows, checked
 
 
 def _stock_gradient_will_do(lookup: Lookup, is_mapped: bool) -> bool:
@@ -200,6 +225,11 @@ def _check_shapes(table: str, gradients: list[tf.Tensor], outputs: list[tf.Tenso
     shapes = [tf.raw_ops.ShapeN(input=tensors) for tensors in (gradients, outputs)]
     with on_host():
         fits = tf.reduce_all(tf.equal(*(tf.concat(side, 0) for side in shapes)))
+    return _assert_fits(table, fits)
+
+
+def _assert_fits(table: str, fits: tf.Tensor) -> list[Any]:
+    with on_host():
         message = f"The gradient of a lookup in {table} has another shape than its output."
         return [tf.raw_ops.Assert(condition=fits, data=[message])]
 
@@ -225,6 +255,8 @@ def _slices(
 ) -> list[tf.IndexedSlices]:
     """Turns the gradients of a lookup's outputs into slices for each receiving shard."""
     stack, bags, present = lookup.stack, lookup.bags, lookup.present
+    if stack.shards[0].trainable and lookup.training is False:
+        stack.storage.require(Use.GRADIENT_WITHOUT_TRAINING)
     shape = stack.storage.gradient_shape()
     with on_host(), tf.control_dependencies(after):
         ids = tf.identity(lookup.ids)  # this may be another graph than the lookup's
