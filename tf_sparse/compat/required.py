@@ -80,10 +80,11 @@ ATTRIBUTES = {
         "outer_graph",
     ],
     f"{_PYTHON}.framework:ops.gradient_registry": ["_registry"],
-    f"{_PYTHON}.framework:ops.SymbolicTensor": ["_as_tf_output"],
+    f"{_PYTHON}.framework:ops.SymbolicTensor": ["_as_tf_output", "value_index"],
     f"{_PYTHON}.framework:tensor_util.IsTensorLike": ["is_tensor_like"],
     f"{_PYTHON}.ops:gradients_util": [
         "POSSIBLE_GRADIENT_TYPES_FIRST_ORDER",
+        "POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER",
         "PossibleTapeGradientTypes",
     ],
 }

@@ -10,7 +10,7 @@ from tf_sparse.arguments import DTypeLike, Identifier, taken_by
 from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers.base import Given
 from tf_sparse.layers.single import TABLE, SingleTableLayer
-from tf_sparse.step.inputs.features import AnyTensor
+from tf_sparse.step.inputs.features import AnyTensor, as_ids
 from tf_sparse.tables.keyed.table import DynamicTable
 
 # Options of `DistEmbedding`, and why they have no place here.
@@ -93,7 +93,8 @@ class DynamicEmbedding(SingleTableLayer):
                 f"'{self.name}' is a dynamic table, whose rows have no order, so it cannot give "
                 "logits with `reverse=True`. Score the candidates' keys with `queries=`."
             )
-        return super().__call__(inputs, weights, **kwargs)
+        with self._converting(weights, kwargs):
+            return super().__call__(as_ids(inputs, self.name, self._table), **kwargs)
 
     def keys(self) -> np.ndarray:
         """Returns the held keys as int64, in ascending order. Every worker must call this."""

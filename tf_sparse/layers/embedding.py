@@ -13,7 +13,7 @@ from tf_sparse.layers import served, stock
 from tf_sparse.layers.base import Given
 from tf_sparse.layers.single import TABLE, SingleTableLayer
 from tf_sparse.step.gradient import note_tied
-from tf_sparse.step.inputs.features import AnyTensor
+from tf_sparse.step.inputs.features import AnyTensor, as_ids
 from tf_sparse.tables import keras_store
 from tf_sparse.tables.fixed.table import Table
 
@@ -131,6 +131,11 @@ class DistEmbedding(SingleTableLayer):
     def set_table(self, array: ArrayLike) -> None:
         """Overwrites the whole table with an array in id order. Every worker must call this."""
         self._set_table(TABLE, array, f"Layer '{self.name}'")
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:
+        with self._converting(weights, kwargs, inputs if kwargs.get("reverse") else None):
+            return super().__call__(as_ids(inputs, self.name, self._table), **kwargs)
 
     @tf.autograph.experimental.do_not_convert
     def call(

@@ -1,11 +1,11 @@
 """What the layers with one table and one input share."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike
@@ -68,18 +68,22 @@ class SingleTableLayer(TableLayer):
         """
         rows_of.reset_rows(self._built_tables(), TABLE, ids)
 
-    @tf.autograph.experimental.do_not_convert
-    def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:
+    def _converting(
+        self, weights: Any, kwargs: dict[str, Any], hidden: Any = None
+    ) -> AbstractContextManager[None]:
+        """Puts a call's weights and queries into `kwargs` as tensors. Make the call in the block.
+
+        Scores keep the mask of the queries there, and logits that of `hidden`.
+        """
         kept = {}
         if weights is not None:
             kwargs["weights"] = forms.as_floats(weights, self.name, "weights")
         if kwargs.get("queries") is not None:
             queries = kwargs["queries"] = forms.as_floats(kwargs["queries"], self.name, "queries")
             kept[TABLE] = masks.of_vectors(queries, "queries_mask", kwargs)
-        if kwargs.get("reverse"):
-            kept[TABLE] = masks.of_vectors(inputs, "mask", kwargs)
-        with masks.keeping(kept):
-            return super().__call__(forms.as_ids(inputs, self.name, self._table), **kwargs)
+        if hidden is not None:
+            kept[TABLE] = masks.of_vectors(hidden, "mask", kwargs)
+        return masks.keeping(kept)
 
     def compute_mask(self, inputs: AnyTensor, previous_mask: object = None) -> AnyTensor | None:
         return masks.kept()[TABLE] if masks.kept() else self._table.mask_of(inputs)

@@ -4,6 +4,8 @@ import tensorflow as tf
 
 from tf_sparse.compat.tf.concatenation import columns_behind
 
+probes = pytest.mark.probes
+
 
 def traced(shapes, axis, look):
     """Calls `look` on the gradient of each input of a concatenation, and returns its results."""
@@ -18,7 +20,7 @@ def traced(shapes, axis, look):
     return inputs, tf.function(function, list(map(tf.TensorSpec, shapes)), False)(*inputs)
 
 
-@pytest.mark.probes("columns_behind")
+@probes("columns_behind", "Columns")
 @pytest.mark.parametrize("count", [2, 17])
 @pytest.mark.parametrize("batch", [4, None])
 @pytest.mark.parametrize("axis", [1, -1])
@@ -33,7 +35,7 @@ def test_each_inputs_gradient_is_found_within_the_whole(count, batch, axis):
         np.testing.assert_array_equal(np.ravel(found), np.ravel(given))
 
 
-@pytest.mark.probes("columns_behind")
+@probes("columns_behind")
 def test_nothing_is_found_for_unknown_sizes_or_other_ops():
     assert traced([[4, None], [4, 2]], 1, columns_behind)[1] == [None, None]
     assert traced([[4, 2], [4, 2]], 1, lambda g: columns_behind(2 * g))[1] == [None, None]
