@@ -36,10 +36,7 @@ def as_matrix(ids: Any, layer: str, tables: Mapping[str, TableOptions]) -> AnyTe
 
 def columns_of(matrix: AnyTensor, names: Sequence[str]) -> dict[str, AnyTensor]:
     """Returns each feature's column. A graph drops those that our kernel reads in place."""
-    if isinstance(matrix, keras.KerasTensor):
-        return {name: matrix[:, column] for column, name in enumerate(names)}
-    end_to_end = tf.reshape(tf.transpose(matrix), [-1])  # LiteRT cannot unstack int64
-    return dict(zip(names, tf.split(end_to_end, len(names)), strict=True))
+    return {name: matrix[:, i] for i, name in enumerate(names)}  # LiteRT cannot unstack int64
 
 
 def check_widths(output: str, tables: Mapping[str, TableOptions]) -> None:

@@ -20,7 +20,8 @@ def pack(features: Sequence[FeatureInput]) -> tuple[tf.Tensor, list[checks.Check
     In one process the op raises on bad input. Workers must raise together, and so get checks.
     """
     storage, raises = features[0].stack.storage, features[0].stack.topology.processes.count == 1
-    ids, columns, layouts, weights, conditions = [], [], [], [], []
+    ids, layouts, weights, conditions = [], [], [], []
+    columns: list[int] = []
     for feature in features:
         values = values_of(feature.ids)
         conditions += [*feature.conditions, *checks.check_exact(values, feature.name)[1]]
