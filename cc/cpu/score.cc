@@ -16,8 +16,8 @@ void ScoreRows(const RowAddresses& rows, const float* queries, const int32_t* pi
                int64_t width, float* scores, Isa isa) {
   RunOn(isa, [=, now = rows.now(), later = rows.later()](auto lanes) {
     for (int64_t i = 0; i < count; ++i) {
-      const T *const row = static_cast<const T*>(now[i]), *const next =
-                                                              static_cast<const T*>(later[i]);
+      const T* const row = static_cast<const T*>(now[i]);
+      const T* const next = static_cast<const T*>(later[i]);
       const float* const query = queries + picks[i] * width;
       LaneSum<lanes()> sum;
       sum.Add(width, [=](auto some, int64_t column) {

@@ -10,7 +10,14 @@ from helpers import ops_of_fit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tf_sparse import DistEmbeddingCollection, DynamicTable, Feature, SparseSGD, Table
+from tf_sparse import (
+    DistEmbedding,
+    DistEmbeddingCollection,
+    DynamicTable,
+    Feature,
+    SparseSGD,
+    Table,
+)
 
 ROWS = 9
 # Each feature's width, whether its table is dynamic, whether it has padding, and its form.
@@ -189,3 +196,19 @@ def test_options_that_cannot_be_joined_are_refused():
         three_tables("joined")
     with pytest.raises(ValueError, match="takes `queries` only with"):
         three_tables("concat")({"a": [[1]]}, queries={"a": [[1, 2]]})
+
+
+@pytest.mark.parametrize("is_collection", [False, True])
+def test_the_summary_of_a_model_whose_layer_was_built_without_ids(is_collection, capsys):
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.rows = three_tables("concat") if is_collection else DistEmbedding(ROWS, 6)
+            self.rows.build(None)
+
+        def call(self, ids):
+            return self.rows(ids)
+
+    (model := Model())(np.ones((2, 3), int))
+    model.summary()
+    assert "Total params: 54 " in capsys.readouterr().out

@@ -59,3 +59,14 @@ def test_a_gradient_of_another_shape_is_refused():
 
     with pytest.raises(tf.errors.InvalidArgumentError, match="another shape than its output"):
         tf.function(gradient, [tf.TensorSpec([None, 1], tf.int64)], False)([[1], [2]])
+
+
+def test_slices_that_a_user_has_concatenated():
+    table, optimizer = tf.Variable(tf.zeros([3, 1])), SparseSGD(1.0)
+    optimizer.build([table])
+
+    def step(ids, rows):
+        optimizer.apply([tf.IndexedSlices(tf.concat([rows, 2 * rows], 0), ids)], [table])
+
+    tf.function(step, autograph=False)(tf.constant([2, 0]), tf.ones([1, 1]))
+    assert table.numpy().tolist() == [[-2], [0], [-1]]

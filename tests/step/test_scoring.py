@@ -183,21 +183,70 @@ def test_second_derivatives():
         np.testing.assert_allclose(function(tf.ones([1, 3])), (found.T @ found)[:1], 1e-6)
 
 
-def test_a_gradient_is_never_taken_at_rows_that_were_written_since():
+def _in_a_loop(function):
+    return tf.while_loop(
+        lambda i, _: i < 1, lambda i, _: (i + 1, function()), (0, tf.ones([1, 3]))
+    )[1]
+
+
+def _in_a_function(function):
+    return tf.function(function, autograph=False)()
+
+
+WAYS = {
+    "directly": lambda function: function(),
+    "in a function": _in_a_function,
+    "in a loop": _in_a_loop,
+    "in a branch": lambda function: tf.cond(tf.random.uniform([]) < 2, function, function),
+}
+
+
+@pytest.mark.parametrize(
+    ("stepping", "scoring", "writing"),
+    [
+        *(("directly", "directly", way) for way in WAYS),
+        *(("directly", way, "directly") for way in ("in a function", "in a branch")),
+        ("in a loop", "directly", "directly"),
+    ],
+)
+def test_a_gradient_is_never_taken_at_rows_that_were_written_since(stepping, scoring, writing):
     layer, rows = table_of("plain", 3)
     optimizer = SparseSGD(1.0)
     optimizer.build(layer.weights)
 
-    def step(queries):
-        with tf.GradientTape() as tape:
-            tape.watch(queries)
-            scores = layer([[4]], queries=queries)
+    def write():
         optimizer.apply([tf.IndexedSlices(tf.ones([1, 3]), tf.constant([4]))], layer.weights)
+        return tf.ones([1, 3])
+
+    def step():
+        with tf.GradientTape() as tape:
+            tape.watch(queries := tf.ones([1, 3]))
+            scores = WAYS[scoring](lambda: layer([[4]], queries=queries))
+        WAYS[writing](write)
         return tape.gradient(scores, queries)
 
-    np.testing.assert_array_equal(step(tf.ones([1, 3])), rows[[4]])
+    if scoring != "in a function":
+        np.testing.assert_array_equal(step(), rows[[4]])
     with pytest.raises(tf.errors.InvalidArgumentError, match="rows were written between"):
-        tf.function(step, autograph=False)(tf.ones([1, 3]))
+        _in_a_function(lambda: WAYS[stepping](step))
+
+
+def test_queries_may_be_a_variable():
+    (layer, rows), queries = table_of("plain", 3), tf.Variable(tf.ones([1, 3]))
+    with tf.GradientTape() as tape:
+        scores = layer([[4]], queries=queries)
+    np.testing.assert_array_equal(tape.gradient(scores, queries), rows[[4]])
+
+
+def test_a_subclass_may_give_queries_another_meaning():
+    class Shifted(DistEmbedding):
+        def call(self, ids, queries=None, reverse=False):
+            return super().call(ids, reverse=reverse) + (0 if queries is None else queries)
+
+    layer = Shifted(ROWS, 4, mask_zero=True)
+    hidden = layer([[1, 1, 0]])
+    assert layer([[1, 0, 0]], queries=hidden)._keras_mask.numpy().tolist() == [[True, False, False]]
+    assert layer(hidden, reverse=True)._keras_mask.numpy().tolist() == [[True, True, False]]
 
 
 def test_a_key_that_waits_scores_zero_and_takes_no_step():
@@ -251,7 +300,15 @@ def test_mixed_precision_multiplies_in_float32():
     [
         ([[1, 2]], np.ones((1, 3)), {}, ValueError, r"queries of shape \[\.\.\., 4\]"),
         ([[1, 2]], np.ones((2, 4)), {}, ValueError, "one for every K ids"),
-        ([1, 2], np.ones((2, 4)), {}, ValueError, r"pass ids\[:, None\]"),
+        ([1, 2], np.ones((2, 4)), {}, ValueError, r"pass ids\[\.\.\., None\]"),
+        ([[1, 2]], np.ones((1, 1, 4)), {}, ValueError, "Drop the queries' axis"),
+        (
+            [[1]],
+            np.ones((1, 4)),
+            {"queries_mask": np.ones(7, bool)},
+            ValueError,
+            "must have the shape",
+        ),
         (1, np.ones(4), {}, ValueError, "one for every K ids"),
         ([[1]], np.ones((1, 4), int), {}, TypeError, "must be a tensor of floats"),
         ([[1]], np.ones((1, 4)), {"reverse": True}, ValueError, "no weights or queries"),

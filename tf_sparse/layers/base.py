@@ -138,6 +138,12 @@ class TableLayer(StockOptions):
     def supports_masking(self, value: bool) -> None:
         keras.Layer.supports_masking.fset(self, value)
 
+    def _shape_if_known(self, input_shape: Sequence[int | None] | None) -> Sequence[int | None]:
+        """Returns the shape. For a layer that was built without one, `summary` then shows "?"."""
+        if input_shape is None:
+            raise NotImplementedError(f"Layer '{self.name}' was built without the ids' shape.")
+        return input_shape
+
     def _look_up(
         self, given: Sequence[Given], training: bool | tf.Tensor | None = None
     ) -> dict[str, AnyTensor]:

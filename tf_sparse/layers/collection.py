@@ -210,8 +210,9 @@ class DistEmbeddingCollection(TableLayer):
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, features: Any, weights: Any = None, **kwargs: Any) -> Any:
-        others = {"weights": weights, "queries": kwargs.pop("queries", None)}
-        others = {argument: given for argument, given in others.items() if given is not None}
+        queries = kwargs.pop("queries") if "queries" in kwargs and masks.may_score(self) else None
+        given_too = ("weights", weights), ("queries", queries)
+        others = {argument: given for argument, given in given_too if given is not None}
         is_dict = isinstance(features, Mapping)
         self._check_names(features if is_dict else self._features, others)
         if is_dict:
@@ -223,18 +224,16 @@ class DistEmbeddingCollection(TableLayer):
         else:
             ids = joined.as_matrix(features, self.name, self._tables_by_feature())
             self._is_ordered = True
-        for argument, given in others.items():
-            if names := self._given(given):
-                kwargs[argument] = {
-                    name: forms.as_floats(given[name], FeatureName(name), argument)
-                    for name in names
-                }
-        if "queries" in kwargs and (not is_dict or self._output != "dict"):
+        if weights:
+            kwargs["weights"] = _as_floats(weights, "weights")
+        if queries := {name: q for name, q in (queries or {}).items() if q is not None}:
+            queries = kwargs["queries"] = _as_floats(queries, "queries")
+        if queries and (not is_dict or self._output != "dict"):
             raise ValueError(
                 f"Layer '{self.name}' takes `queries` only with a dict of features and "
                 'output="dict", because scores are not rows that could be joined.'
             )
-        with masks.keeping(masks.of_vectors(kwargs.get("queries", {}), "queries_mask", kwargs)):
+        with masks.keeping(masks.of_queries(queries, kwargs) if queries else {}):
             return super().__call__(ids, **kwargs)
 
     @tf.autograph.experimental.do_not_convert
@@ -289,7 +288,7 @@ class DistEmbeddingCollection(TableLayer):
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         if not isinstance(input_shape, Mapping):
-            input_shape = dict.fromkeys(self._features, input_shape[:1])
+            input_shape = dict.fromkeys(self._features, self._shape_if_known(input_shape)[:1])
         names = self._given(input_shape)
         shapes = {
             name: forms.output_shape(self._table_of(name), input_shape[name]) for name in names
@@ -336,6 +335,10 @@ class DistEmbeddingCollection(TableLayer):
         tables = {name: TableOptions.from_config(options) for name, options in config["tables"]}
         features = {name: Feature(*arguments) for name, *arguments in config["features"]}
         return cls(**{**config, "tables": tables, "features": features})
+
+
+def _as_floats(given: Mapping[str, Any], argument: str) -> dict[str, Any]:
+    return {name: forms.as_floats(given[name], FeatureName(name), argument) for name in given}
 
 
 def order_of_features(layer: DistEmbeddingCollection) -> list[str] | None:

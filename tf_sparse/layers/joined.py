@@ -28,7 +28,8 @@ def as_matrix(ids: Any, layer: str, tables: Mapping[str, TableOptions]) -> AnyTe
     is_by_feature = isinstance(ids, list | tuple) and any(hasattr(i, "shape") for i in ids)
     matrix = ids if is_by_feature else forms.as_ids(ids, layer, tables[names[0]])
     if not hasattr(matrix, "dtype") or forms.form_of(matrix) != "dense":
-        raise TypeError(f"{needs}{type(ids).__name__}")
+        advice = ". For a list of columns, pass dict(zip(names, columns))." * is_by_feature
+        raise TypeError(f"{needs}{type(ids).__name__}{advice}")
     if not tf.TensorShape(matrix.shape).is_compatible_with([None, len(names)]):
         raise ValueError(f"{needs}shape {matrix.shape}")
     return matrix

@@ -78,9 +78,9 @@ class SingleTableLayer(TableLayer):
         kept = {}
         if weights is not None:
             kwargs["weights"] = forms.as_floats(weights, self.name, "weights")
-        if kwargs.get("queries") is not None:
+        if kwargs.get("queries") is not None and masks.may_score(self):
             queries = kwargs["queries"] = forms.as_floats(kwargs["queries"], self.name, "queries")
-            kept[TABLE] = masks.of_vectors(queries, "queries_mask", kwargs)
+            kept[TABLE] = masks.of_queries(queries, kwargs)
         if hidden is not None:
             kept[TABLE] = masks.of_vectors(hidden, "mask", kwargs)
         return masks.keeping(kept)
@@ -89,7 +89,7 @@ class SingleTableLayer(TableLayer):
         return masks.kept()[TABLE] if masks.kept() else self._table.mask_of(inputs)
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, ...]:
-        return forms.output_shape(self._table, input_shape)
+        return forms.output_shape(self._table, self._shape_if_known(input_shape))
 
     def compute_output_spec(
         self,

@@ -106,7 +106,8 @@ class Picked(NamedTuple):
     def _behind_sum(cls, slices: tf.IndexedSlices, table_rows: int | tf.Tensor) -> "Picked | None":
         """Does as `behind` for several lookups' gradients, which a tape lays end to end."""
         ops = [part.op for part in (slices.values, slices.indices) if tf.is_symbolic_tensor(part)]
-        if [(op.type, tf.get_static_value(op.inputs[-1])) for op in ops] != [("ConcatV2", 0)] * 2:
+        axes = [tf.get_static_value(op.inputs[-1]) for op in ops if op.type == "ConcatV2"]
+        if axes != [0, 0]:
             return None
         values, ids = (op.inputs[:-1] for op in ops)
         found = [cls.behind(part, table_rows) for part in map(tf.IndexedSlices, values, ids)]

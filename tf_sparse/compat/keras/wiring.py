@@ -26,13 +26,13 @@ def parts_of(call: Any) -> tuple[keras.Operation, list[Any], dict[str, Any]]:
     return call.operation, list(call.arguments.args), dict(call.arguments.kwargs)
 
 
-def mask_of(tensor: Any) -> Any:
-    """Returns the mask that a tensor has, or would have if no layer had dropped it.
+def mask_of(tensor: Any, if_dropped: bool = True) -> Any:
+    """Returns the mask that a tensor has, or with `if_dropped` one that a layer has dropped.
 
     Keras's recurrent layers compute a mask but do not attach it, so each layer since the nearest
     masked tensors is asked again. A real tensor has no history, and so only its mask counts.
     """
-    if not isinstance(tensor, keras.KerasTensor):
+    if not isinstance(tensor, keras.KerasTensor) or not if_dropped:
         return masking.get_keras_mask(tensor)
     found: dict[int, keras.KerasTensor | None] = {}
     pending = [tensor]

@@ -69,7 +69,10 @@ def check_inputs(name: str, table: TableOptions, ids: AnyTensor, weights: AnyTen
     if weights is None:
         return
     if table.combiner is None:
-        raise ValueError(f"{start}weights need a table with a `combiner`, or a feature with one.")
+        raise ValueError(
+            f"{start}weights need a table with a `combiner`, or a feature with one. For scores, "
+            "pass the vectors as `queries=`."
+        )
     dtype = tf.as_dtype(weights.dtype)
     if not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
         raise TypeError(f"{start}the weights must be real numbers, but have dtype {dtype.name}.")

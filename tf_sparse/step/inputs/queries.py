@@ -31,9 +31,17 @@ def check_queries(name: str, table: TableOptions, ids: AnyTensor, queries: AnyTe
     if of_ids.rank == 0 or not fits or form_of(queries) != form:
         raise ValueError(
             f"{start}{_ONE_EACH.format(table.output_dim)}. Received: {form_of(ids)} ids of shape "
-            f"{of_ids}, and {form_of(queries)} queries of shape {of_queries}. For one id an "
-            "example, pass ids[:, None]. For ids that all queries share, multiply by layer(ids)."
+            f"{of_ids}, and {form_of(queries)} queries of shape {of_queries}."
+            + _advice(of_ids, of_queries)
         )
+
+
+def _advice(of_ids: tf.TensorShape, of_queries: tf.TensorShape) -> str:
+    if of_queries.rank != of_ids.rank + 1:
+        return ""
+    if of_ids.rank > 1 and of_queries[-2] == 1:
+        return " Drop the queries' axis of length 1."
+    return " For one id each, pass ids[..., None]. For ids that all share, multiply by layer(ids)."
 
 
 def output_spec(
@@ -76,7 +84,7 @@ class ScoredInput(FeatureInput):
         return feature._replace(
             table=self.table.with_combiner("sum"),
             ids=ids[None] if ids.shape.rank == 1 else ids,
-            queries=tf.cast(queries, self.stack.compute_dtype),
+            queries=tf.cast(tf.convert_to_tensor(queries), self.stack.compute_dtype),
             conditions=conditions,
         )
 
