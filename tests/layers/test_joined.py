@@ -125,10 +125,20 @@ def three_tables(output="dict", kind=Table, **options):
 @pytest.mark.parametrize("output", ["concat", "stack"])
 @pytest.mark.parametrize("kind", [Table, DynamicTable])
 def test_a_step_of_fit_neither_splits_the_ids_nor_copies_the_rows(output, kind):
-    ids = keras.Input((3,), dtype="int64")
-    model = keras.Model(ids, keras.layers.Dense(1)(three_tables(output, kind)(ids)))
-    model.compile(SparseSGD(), "mse")
-    ops = ops_of_fit(model, np.ones((8, 3), "int64"), np.ones((8, *model.output.shape[1:])))
+    def ops_for(count):
+        tables = {f"t{number}": kind(ROWS, 2) for number in range(count)}
+        ids, layer = (
+            keras.Input((count,), dtype="int64"),
+            DistEmbeddingCollection(tables, output=output),
+        )
+        model = keras.Model(ids, keras.layers.Dense(1)(layer(ids)))
+        model.compile(SparseSGD(), "mse")
+        return ops_of_fit(
+            model, np.ones((8, count), "int64"), np.ones((8, *model.output.shape[1:]))
+        )
+
+    ops = ops_for(3)
+    assert ops_for(5).count("StridedSlice") == ops.count("StridedSlice")  # as a column's would be
     assert ops.count("TfSparsePackBags") == 1
     assert not {"Unpack", "Slice", "SplitV", "Transpose", "TfSparseSpread"} & set(ops)
 
