@@ -157,8 +157,10 @@ def _within_concatenation(
     rows = tf.reshape(columns.whole, [-1, width])
     shapes = tf.shape(rows), tf.shape(outputs[0])
     with on_host():
-        numbers = bags.numbers * total if length == 1 else bags.numbers // length * total
-        numbers += first if length == 1 else first + bags.numbers % length
+        if length == 1:  # the same numbers, without two divisions for each id
+            numbers = bags.numbers * total + first
+        else:
+            numbers = bags.numbers // length * total + (first + bags.numbers % length)
         fits = tf.equal(shapes[0][0] // total * length, tf.reduce_prod(shapes[1][:-1]))
     checked = _assert_fits(lookup.stack.storage.path, fits)
     return lookup._replace(bags=bags._replace(numbers=numbers)), rows, checked
