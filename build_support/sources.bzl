@@ -17,8 +17,10 @@ CORE_SOURCES = [
     "cc/cpu/merge_plan.cc",
     "cc/cpu/pack_bags.cc",
     "cc/cpu/pages.cc",
+    "cc/cpu/place_sampler.cc",
     "cc/cpu/pool.cc",
     "cc/cpu/score.cc",
+    "cc/cpu/search.cc",
     "cc/cpu/sort_ids.cc",
     "cc/cpu/team.cc",
 ]
@@ -29,9 +31,11 @@ OP_SOURCES = [
     "cc/kernels/key_step_kernels.cc",
     "cc/kernels/key_table_kernels.cc",
     "cc/kernels/lookup_kernels.cc",
+    "cc/kernels/retrieval_kernels.cc",
     "cc/kernels/variable_kernels.cc",
     "cc/ops/key_ops.cc",
     "cc/ops/ops.cc",
+    "cc/ops/retrieval_ops.cc",
 ]
 
 # Kernels, which any C++ compiler can also build to run on the host.

@@ -7,6 +7,7 @@ from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.layers.dynamic import DynamicEmbedding
 from tf_sparse.layers.embedding import DistEmbedding
 from tf_sparse.layers.feature import Feature
+from tf_sparse.layers.sampled_softmax import sampled_softmax_loss
 from tf_sparse.ops.merge import deduplicate
 from tf_sparse.optimizers.loss_scale import LossScaleOptimizer
 from tf_sparse.optimizers.rules.adagrad import SparseAdagrad
@@ -41,6 +42,7 @@ __all__ = [
     "export",
     "export_changes",
     "load_checkpoint",
+    "sampled_softmax_loss",
     "save_checkpoint",
 ]
 

@@ -11,7 +11,8 @@ const std::vector<Isa>& SupportedIsas() {
     auto* isas = new std::vector<Isa>{Isa::kBaseline};
 #ifdef __x86_64__
     __builtin_cpu_init();
-    if (__builtin_cpu_supports("avx2")) isas->push_back(Isa::kAvx2);
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+      isas->push_back(Isa::kAvx2);
     if (__builtin_cpu_supports("avx512f")) isas->push_back(Isa::kAvx512);
 #endif
     return isas;

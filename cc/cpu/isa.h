@@ -1,6 +1,7 @@
 // Compiles one loop body for each instruction set and picks among them at run time.
 //
-// The build turns off fused multiply-add contraction, so every set gives the same bits.
+// The build turns off fused multiply-add contraction, so every set gives the same bits. Only a
+// search asks for that instruction, and its scores round differently on the baseline.
 #ifndef TF_SPARSE_CC_CPU_ISA_H_
 #define TF_SPARSE_CC_CPU_ISA_H_
 
@@ -29,7 +30,7 @@ __attribute__((flatten)) void RunBaseline(const Body& body) {
 
 #ifdef __x86_64__
 template <class Body>
-__attribute__((target("avx2"), flatten)) void RunAvx2(const Body& body) {
+__attribute__((target("avx2,fma"), flatten)) void RunAvx2(const Body& body) {
   body(LaneCount<8>{});
 }
 

@@ -95,7 +95,7 @@ void KeyIndex::Read(Keys keys, const ShardArrays& arrays, bool training, bool ma
       const KeyTable& table = tables[keys.Table(i)];
       if (places[i - begin] >= 0) {
         std::memcpy(to.Row(i), source(i), from.row_bytes);
-      } else if (training && table.rules.min_count == 1) {
+      } else if (training && table.rules.trains_newcomers()) {
         WriteInitialRow(table, keys.Key(i), arrays, team.isa(), to.Row(i));
       } else {
         std::memset(to.Row(i), 0, to.row_bytes);
@@ -114,7 +114,7 @@ std::vector<int64_t> KeyIndex::Counts(Keys keys) const {
   return counts;
 }
 
-std::vector<int64_t> KeyIndex::Excess(Keys keys) const {
+std::vector<int64_t> KeyIndex::Excess(Keys keys, const int64_t* occurrences) const {
   const auto keep_excess = [&](std::vector<int64_t>& counts) {
     for (size_t t = 0; t < tables.size(); ++t) counts[t] *= counts[t] > tables[t].ledger.limit;
   };
@@ -125,7 +125,7 @@ std::vector<int64_t> KeyIndex::Excess(Keys keys) const {
 
   KeyList doubtful;
   for (int64_t i = 0; i < keys.count; ++i) {
-    if (at_most[keys.Table(i)] > 0) doubtful.Add(keys, i);
+    if (at_most[keys.Table(i)] > 0 && (!occurrences || occurrences[i] > 0)) doubtful.Add(keys, i);
   }
   keys = doubtful.Like(keys);
   std::vector<int64_t> counts = Counts({});
@@ -150,12 +150,15 @@ void KeyIndex::Update(Keys keys, const int64_t* occurrences, const std::vector<b
   FindPlaces(&KeyTable::held, keys, rows, team);
   KeyList missing;
   std::vector<int32_t> positions;  // of the missing keys, in `keys`
+  std::vector<int32_t> drawn;      // likewise
   for (int64_t i = 0; i < keys.count; ++i) {
     if (const int64_t later = i + 2 * kRowsAhead; later < keys.count && rows[later] >= 0) {
       __builtin_prefetch(&tables[keys.Table(later)].held[rows[later]], 1);
     }
     KeyTable& table = tables[keys.Table(i)];
-    if (rows[i] >= 0) {
+    if (count_of(i) == 0) {
+      drawn.push_back(i);
+    } else if (rows[i] >= 0) {
       table.held.Touch(rows[i], count_of(i));
       rows[i] += table.rules.first_row;
     } else {
@@ -192,7 +195,14 @@ void KeyIndex::Update(Keys keys, const int64_t* occurrences, const std::vector<b
   }
   for (int64_t i = 0; i < absent.count; ++i) {
     const KeyRules& rules = tables[absent.Table(i)].rules;
-    rows[positions[i]] = rules.min_count > 1 ? -1 : rules.first_row + newcomer(i).place;
+    rows[positions[i]] = rules.trains_newcomers() ? rules.first_row + newcomer(i).place : -1;
+  }
+  for (int32_t i : drawn) {
+    const KeyTable& table = tables[keys.Table(i)];
+    const int64_t place = rows[i];
+    const bool is_held =
+        place >= 0 && !table.held[place].is_free() && table.held[place].key == keys.Key(i);
+    rows[i] = is_held ? table.rules.first_row + place : -1;
   }
 }
 

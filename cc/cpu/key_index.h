@@ -39,9 +39,9 @@ class KeyIndex {
   // Writes each key's row, or -1.
   void Find(Keys keys, int64_t* rows, Team& team) const;
 
-  // Copies out each key's row. A key that is not held reads zeros, or if `training` and its table's
-  // min_count is 1, its initial row. With `marks`, each row is followed by one more element, which
-  // is zero only after such zeros.
+  // Copies out each key's row. A key that is not held reads zeros, or if `training` and its table
+  // trains newcomers, its initial row. With `marks`, each row is followed by one more element,
+  // which is zero only after such zeros.
   void Read(Keys keys, const ShardArrays& arrays, bool training, bool marks, void* found,
             Team& team) const;
 
@@ -49,13 +49,16 @@ class KeyIndex {
   std::vector<int64_t> Counts(Keys keys) const;
 
   // For each table, the number of distinct keys that the update would have with these, if that is
-  // above its limit, and otherwise 0.
-  std::vector<int64_t> Excess(Keys keys) const;
+  // above its limit, and otherwise 0. `occurrences` are as for Update.
+  std::vector<int64_t> Excess(Keys keys, const int64_t* occurrences = nullptr) const;
 
   // Takes the keys of an update that has no excess, each standing for some occurrences or with null
   // for one. Admitted keys get their rows started. Writes the row that each key's gradient is for,
   // or -1 if that was taken at zeros, as it was for a key that waits or has waited until now.
   // Only the tables for which this `ends` the update grow older.
+  //
+  // A key with no occurrence was only drawn as a negative. It is not admitted, counted, refreshed
+  // or spared, and its gradient has a row only if it is still held afterwards.
   void Update(Keys keys, const int64_t* occurrences, const std::vector<bool>& ends,
               const ShardArrays& arrays, int64_t* rows, Team& team);
 

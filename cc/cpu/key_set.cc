@@ -18,6 +18,7 @@ KeySet::KeySet(int64_t room, bool evicts_by_count, int64_t clock)
       open_date_(clock + 1),
       records_(MakePages<Record>(room)),
       by_age_(room),
+      sampler_(std::make_unique<PlaceSampler>(room)),
       map_(std::min(kFirstBuckets, BucketsFor(room))) {
   if (evicts_by_count) by_count_.emplace(room);
 }
@@ -26,6 +27,12 @@ void KeySet::Restamp(int64_t place, Stamp stamp) {
   open_ += (stamp.date() == open_date_) - IsOpen(place);
   records_[place].stamp = stamp;
   Rerank(place);
+  sampler_->NoteCount(place);
+}
+
+void KeySet::EndUpdate() {
+  ++open_date_, open_ = 0;
+  if (strings) strings->EndUpdate();
 }
 
 void KeySet::Rerank(int64_t place) {
@@ -52,6 +59,8 @@ int64_t KeySet::Insert(Record record, int64_t wanted) {
   map_.Insert(HashOf(record.key), place);
   if (place < copied_) larger_->Insert(HashOf(record.key), place);
   Rerank(place);
+  sampler_->NoteKey(place);
+  if (strings) strings->Claim(place, record.key);
   return place;
 }
 
@@ -76,6 +85,8 @@ void KeySet::Grow() {
 }
 
 void KeySet::Free(int64_t place) {
+  sampler_->NoteKey(place);
+  if (strings) strings->Release(place, records_[place].key);
   free_.push(place);
   --size_;
   open_ -= IsOpen(place);

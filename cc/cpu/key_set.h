@@ -8,11 +8,14 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <queue>
 #include <vector>
 
 #include "cc/cpu/key_map.h"
+#include "cc/cpu/key_strings.h"
+#include "cc/cpu/place_sampler.h"
 #include "cc/cpu/ranking.h"
 
 namespace tf_sparse {
@@ -62,6 +65,7 @@ class KeySet {
   bool IsOpen(int64_t place) const { return records_[place].stamp.date() == open_date_; }
   const Record& operator[](int64_t place) const { return records_[place]; }
   const KeyMap& map() const { return map_; }
+  PlaceSampler& sampler() const { return *sampler_; }
 
   // The key's place, or -1. `hash` is HashOf(key).
   int64_t Find(int64_t key, uint64_t hash) const {
@@ -73,10 +77,11 @@ class KeySet {
     Stamp& stamp = records_[place].stamp;
     open_ += stamp.date() != open_date_;
     stamp = Stamp::Of(open_date_, stamp.count() + occurrences);
+    sampler_->NoteCount(place);
   }
 
   void Restamp(int64_t place, Stamp stamp);
-  void EndUpdate() { ++open_date_, open_ = 0; }
+  void EndUpdate();
 
   // Adds a key that is not here, and returns its place: `wanted` if that has never been used, and
   // otherwise the first free one. size() must be below the room.
@@ -89,6 +94,8 @@ class KeySet {
   int64_t EraseUpTo(int64_t date);
   // Erases the `count` oldest or rarest keys that are not open. There must be so many.
   void Evict(int64_t count);
+
+  std::optional<KeyStrings> strings;
 
  private:
   void Rerank(int64_t place);
@@ -104,6 +111,7 @@ class KeySet {
   std::priority_queue<uint32_t, std::vector<uint32_t>, std::greater<>> free_;  // places below end_
   Ranking by_age_;
   std::optional<Ranking> by_count_;
+  std::unique_ptr<PlaceSampler> sampler_;
 
   // Each insertion copies a few keys to the larger map, which takes over once it has them all.
   KeyMap map_;

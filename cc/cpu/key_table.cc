@@ -14,7 +14,9 @@ KeyTable::KeyTable(const KeyRules& rules, const Ledger& ledger)
     : rules(rules),
       ledger(ledger),
       held(rules.room, rules.evicts_by_count, ledger.clock),
-      waiting(rules.min_count > 1 ? kWaitingPerRow * rules.room : 0, false, ledger.clock) {}
+      waiting(rules.min_count > 1 ? kWaitingPerRow * rules.room : 0, false, ledger.clock) {
+  if (rules.keeps_strings) held.strings.emplace(rules.room);
+}
 
 void KeyTable::MakeRoom(int64_t count) {
   const int64_t excess = std::max<int64_t>(held.size() + count - ledger.limit, 0);
@@ -94,6 +96,7 @@ void KeyTable::Drop(int64_t key) {
   for (KeySet* set : {&held, &waiting}) {
     if (const int64_t place = PlaceOf(*set, key); place >= 0) set->Erase(place);
   }
+  if (held.strings) held.strings->Forget(key);
 }
 
 int64_t KeyTable::Restore(Record record, int64_t wanted_place, bool waits) {

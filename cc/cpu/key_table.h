@@ -11,12 +11,18 @@
 namespace tf_sparse {
 
 struct KeyRules {
+  // Whether a key is trained from its initial row even in the update that admits it.
+  bool trains_newcomers() const { return min_count == 1 && !learns_unknown; }
+
   int64_t first_row = 0;  // in the shard; a key's row is this plus its place
   int64_t room = 0;       // its rows there, below 2^31
   int64_t min_count = 1;
   int64_t ttl = 0;  // 0: for ever
   bool evicts_by_count = false;
   Initializer initializer;
+  bool learns_unknown =
+      false;  // whether the caller has a row of its own for keys that are not held
+  bool keeps_strings = false;
 };
 
 // What must be saved beside the keys.

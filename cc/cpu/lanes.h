@@ -34,6 +34,7 @@ struct Lanes {
     for (int i = 0; i < N; ++i) bits[i] = from[i].bits;
     return {Half::template Widen<typename RawLanes<N>::Type>(bits)};
   }
+  static Lanes Filled(float value) { return {value - typename RawLanes<N>::Type{}}; }
   void Store(float* to) const {
     const typename RawLanes<N>::Type stored = raw;
     std::memcpy(to, &stored, sizeof(stored));
@@ -56,6 +57,14 @@ struct Lanes {
   friend Lanes Pow(const Lanes& a, float exponent) {
     Lanes result;
     for (int i = 0; i < N; ++i) result.raw[i] = tf_sparse::Pow(a.raw[i], exponent);
+    return result;
+  }
+
+  // a * b + c, with one rounding on the instruction sets that have that, which are the wider ones.
+  friend Lanes MultiplyAdd(const Lanes& a, const Lanes& b, const Lanes& c) {
+    if constexpr (N <= 4) return a * b + c;
+    Lanes result;
+    for (int i = 0; i < N; ++i) result.raw[i] = __builtin_fmaf(a.raw[i], b.raw[i], c.raw[i]);
     return result;
   }
 

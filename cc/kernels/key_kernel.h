@@ -67,7 +67,7 @@ class PlainKernel : public GuardedKernel {
 
 // Reads whichever of the boolean attributes the op has.
 inline absl::Status ReadFlag(tensorflow::OpKernelConstruction* context, bool* flag) {
-  for (const char* name : {"counts", "marks", "only_check", "waiting"}) {
+  for (const char* name : {"counts", "marks", "only_check", "only_held", "waiting"}) {
     if (context->HasAttr(name)) return context->GetAttr(name, flag);
   }
   return absl::OkStatus();

@@ -92,7 +92,10 @@ absl::Status ExcessKeys(OpKernelContext* context, bool with_counts) {
   IndexedVariable shard;
   Keys keys;
   TF_RETURN_IF_ERROR(LockToReadKeys(context, &shard, &keys));
-  std::vector<int64_t> result = shard.index().Excess(keys);
+  const bool counted = context->num_inputs() > 2;
+  if (counted) TF_RETURN_IF_ERROR(Expect(context, 2, Shape({keys.count})));
+  std::vector<int64_t> result =
+      shard.index().Excess(keys, counted ? Data<int64_t>(context->input(2)) : nullptr);
   if (with_counts) {
     for (int64_t count : shard.index().Counts(keys)) result.push_back(count);
   }
@@ -113,7 +116,8 @@ absl::Status AdmitKeys(OpKernelContext* context) {
   const bool counted = context->input(2).NumElements() > 0;
   TF_RETURN_IF_ERROR(Expect(context, 2, Shape({counted ? keys.count : 0})));
   std::vector<int64_t> evicted;
-  const std::vector<int64_t> excess = index.Excess(keys);
+  const int64_t* const occurrences = counted ? Data<int64_t>(context->input(2)) : nullptr;
+  const std::vector<int64_t> excess = index.Excess(keys, occurrences);
   for (size_t t = 0; t < excess.size(); ++t) {
     const Ledger& ledger = index.tables[t].ledger;
     if (excess[t] > 0) {
@@ -129,8 +133,7 @@ absl::Status AdmitKeys(OpKernelContext* context) {
   int64_t* const rows = Data<int64_t>(all_rows);
   int32_t* const positions = Data<int32_t>(all_positions);
   IntraOpTeam team(context);
-  index.Update(keys, counted ? Data<int64_t>(context->input(2)) : nullptr, ends, shard.arrays, rows,
-               team);
+  index.Update(keys, occurrences, ends, shard.arrays, rows, team);
   int64_t held = 0;
   for (int64_t i = 0; i < keys.count; ++i) {
     positions[held] = i;

@@ -8,18 +8,16 @@
 #include <vector>
 
 #include "cc/cpu/pages.h"
-#include "cc/kernels/indexed_variable.h"
-#include "cc/kernels/key_kernel.h"
+#include "cc/kernels/table_call.h"
 #include "tensorflow/core/framework/op_kernel.h"
 
 namespace tf_sparse {
 namespace {
 
-using tensorflow::OpKernelConstruction;
 using tensorflow::OpKernelContext;
 using tensorflow::Tensor;
 
-constexpr int kRuleFields = 6, kLedgerFields = 6, kRecordFields = 4;
+constexpr int kRuleFields = 8, kLedgerFields = 6, kRecordFields = 4;
 
 absl::Status Reserve(OpKernelContext* context) {
   struct PageAllocator : tensorflow::Allocator {
@@ -56,8 +54,9 @@ absl::Status CreateIndex(OpKernelContext* context) {
       return Refuse("", "the rules of table ", t, " are out of range.");
     }
     const Initializer initializer{static_cast<Distribution>(rule[5]), parameters[0], parameters[1]};
-    entry->index.tables.emplace_back(
-        KeyRules{rule[0], rule[1], rule[2], rule[3], rule[4] != 0, initializer}, Ledger());
+    const KeyRules rules{rule[0],      rule[1],     rule[2],      rule[3],
+                         rule[4] != 0, initializer, rule[6] != 0, rule[7] != 0};
+    entry->index.tables.emplace_back(rules, Ledger());
     entry->rows = rule[0] + rule[1];
   }
   entry->has_evicted.resize(count);
@@ -86,22 +85,6 @@ absl::Status AttachState(OpKernelContext* context) {
   for (const KeyTable& table : shard.index().tables) Refresh(table, shard.arrays.states.back());
   return absl::OkStatus();
 }
-
-// What an op on one table is given.
-struct TableCall {
-  KeyTable& table() { return shard.index().tables[number]; }
-
-  // Gives the keys at these places their initial rows and fresh state.
-  void Start(const std::vector<int64_t>& places) {
-    IntraOpTeam team(context);
-    shard.index().Start(number, places, shard.arrays, team);
-  }
-
-  OpKernelContext* context;
-  int64_t number;
-  bool flag;  // the op's attribute `waiting` or `only_check`
-  IndexedVariable shard;
-};
 
 absl::Status ClearKeys(TableCall& call) {
   TF_RETURN_IF_ERROR(Expect(call.context, 1, Shape({kLedgerFields})));
@@ -184,29 +167,6 @@ absl::Status DropKeys(TableCall& call) {
   for (int64_t i = 0; i < keys.count; ++i) call.table().Drop(keys.Key(i));
   return absl::OkStatus();
 }
-
-// The kernel of an op on one table. It locks the shard and checks the table's number for kRun.
-template <absl::Status (*kRun)(TableCall&), bool kWrites>
-class TableKernel : public GuardedKernel {
- public:
-  explicit TableKernel(OpKernelConstruction* context) : GuardedKernel(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("table", &table_));
-    OP_REQUIRES_OK(context, ReadFlag(context, &flag_));
-  }
-
-  absl::Status Run(OpKernelContext* context) const override {
-    TableCall call{context, table_, flag_};
-    TF_RETURN_IF_ERROR(kWrites ? call.shard.LockToWrite(context) : call.shard.LockToRead(context));
-    if (!Within(table_, 0, call.shard.index().tables.size() - 1)) {
-      return Refuse("", "the variable has no table ", table_, ".");
-    }
-    return kRun(call);
-  }
-
- private:
-  int64_t table_;
-  bool flag_ = false;
-};
 
 TF_SPARSE_KERNEL("TfSparseReserve", PlainKernel<Reserve>);
 TF_SPARSE_KERNEL("TfSparseCreateIndex", PlainKernel<CreateIndex>);

@@ -47,8 +47,9 @@ REGISTER_OP("TfSparseKeyOwners")
     .SetShapeFn(tensorflow::shape_inference::UnchangedShape);
 
 // Gives a variable its index. Each table has a row of `rules`: its first row, room, min_count, ttl,
-// whether it evicts by count and its distribution, as in cpu/key_table.h. It has two `parameters`
-// for that distribution. A table can hold no key until TfSparseClearKeys has given it a limit.
+// whether it evicts by count, its distribution, and whether it learns a row for unknown keys and
+// keeps strings, as in cpu/key_table.h. It has two `parameters` for that distribution. A table can
+// hold no key until TfSparseClearKeys has given it a limit.
 REGISTER_OP("TfSparseCreateIndex")
     .Input("variable: resource")
     .Input("rules: int64")
@@ -78,10 +79,13 @@ REGISTER_OP("TfSparseFindKeys")
     .TF_SPARSE_IDS.Output("rows: int64")
     .SetShapeFn(OutputsOfRank<1>);
 
-// KeyIndex::Excess for each table. With `counts`, that is followed by KeyIndex::Counts.
+// KeyIndex::Excess for each table. With `counts`, that is followed by KeyIndex::Counts. It may
+// be given one vector of `occurrences`.
 REGISTER_OP("TfSparseExcessKeys")
     .Input("variable: resource")
-    .TF_SPARSE_IDS.Output("excess: int64")
+    .TF_SPARSE_IDS.Input("occurrences: N * int64")
+    .Output("excess: int64")
+    .Attr("N: int >= 0 = 0")
     .Attr("counts: bool = false")
     .SetShapeFn(OutputsOfRank<1>);
 

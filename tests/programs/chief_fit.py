@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import pytest
 import row_cases
+import searched
 import tensorflow as tf
 import twins
 import two_towers
@@ -55,6 +56,29 @@ def test_joined_features_and_scores_match_separate_rows(cluster):
     twin.run_eagerly = True
     twin.fit(batches(4), verbose=0, shuffle=False)
     twins.assert_alike([model(fused_twins.data()[0])], [twin(fused_twins.data()[0])])
+
+
+def test_retrieval_on_the_chief_and_on_a_worker(cluster):
+    layer = searched.tables(cluster.strategy)
+    searched.assert_right({0: searched.answers(layer, 0)})
+    coordinator = tf.distribute.coordinator.ClusterCoordinator(cluster.strategy)
+    searched.assert_right(
+        {2: coordinator.schedule(tf.function(lambda: searched.answers(layer, 2))).fetch()}
+    )
+    counts = np.arange(searched.ROWS) == 7
+    draw = tf.function(lambda: layer.sample("rows", 2, 1, counts=counts)[0])
+    assert coordinator.schedule(draw).fetch().tolist() == [7, 7]
+
+
+@pytest.mark.parametrize("grads_to_wait", [1, 2])
+def test_a_negative_expires_and_strings_are_kept(cluster, grads_to_wait):
+    model = searched.recommender(cluster.strategy)
+    model.items.set_rows(["dead"], np.ones((1, searched.WIDTH)))
+    trainer = ParameterServerTrainer(model, cluster.strategy, grads_to_wait=grads_to_wait)
+    trainer.fit(lambda _: searched.visits().take(1).repeat(), 1, 8, verbose=0)
+    (users, items), stats, moved = searched.held_after_training(model)
+    assert users == sorted(searched.WORDS[:6]) and items == sorted(searched.WORDS[10:13])
+    assert stats["expired"] == 1 and moved > 1e-3
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def keys():
 
 
 def index_arguments():
-    rules = np.array([[0, 4, 1, 0, 0, 1], [4, 3, 2, 3, 1, 3]])
+    rules = np.array([[0, 4, 1, 0, 0, 1, 0, 1], [4, 3, 2, 3, 1, 3, 1, 1]])
     return {"variable": table(), "rules": rules, "parameters": ones(2, 2)}
 
 
@@ -144,6 +144,24 @@ def ends():
     return np.array(random.choice([flag(), [flag(), flag()]]))
 
 
+def search(**arguments):
+    """Among a table's keys, or a run of rows."""
+    where = random.choice([one_table, lambda: {"variable": table(), "run": [1, 5, 2, 3]}])()
+    excluded, metric = np.array([[1, 8], [0, 5]]), random.choice(["dot", "cosine", "l2"])
+    return {**where, "queries": ones(2, WIDTH), "excluded": excluded, "metric": metric, **arguments}
+
+
+RETRIEVAL_CALLS = {
+    "nearest": lambda: search(k=np.array(3)),
+    "compare": lambda: search(labels=np.array([8, 5]), label_rows=ones(2, WIDTH)),
+    "draw_keys": lambda: one_table(uniforms=np.array([0, 0.5]), power=np.array(0.5)),
+    "note_drawn": lambda: {"ids": keys(), "stack": 0},
+    "occurrences": lambda: {"ids": keys(), "stack": 0},
+    "offer_strings": lambda: one_table(
+        keys=np.array([8, 9]), strings=np.array([b"a", b"bc"], object), only_held=flag()
+    ),
+    "read_strings": lambda: one_table(keys=np.array([8, 9])),
+}
 KEY_CALLS = {
     "reserve": lambda: {"shape": np.array([ROWS, WIDTH]), "dtype": tf.float32},
     "unique_keys": lambda: {"ids": keys()},
@@ -152,7 +170,7 @@ KEY_CALLS = {
     "attach_state": lambda: indexed(state=table("float32"), value=np.array(0.5)),
     "read_keys": read_keys,
     "find_keys": lambda: indexed(ids=keys()),
-    "excess_keys": lambda: indexed(ids=keys(), counts=flag()),
+    "excess_keys": lambda: indexed(ids=keys(), occurrences=[np.arange(4)] * flag(), counts=flag()),
     "admit_keys": lambda: indexed(ids=keys(), occurrences=np.arange(4), ends=ends()),
     "clear_keys": lambda: one_table(ledger=np.array([2, 1, 9, 3, 2, 1])),
     "key_ledger": one_table,
@@ -163,6 +181,7 @@ KEY_CALLS = {
 }
 VALID_CALLS = {
     **KEY_CALLS,
+    **RETRIEVAL_CALLS,
     "apply_rows": lambda: {**step(), "gradient": ones(4, WIDTH), "ids": some_ids()},
     "apply_dense": lambda: {**step(), "gradient": ones(ROWS, WIDTH)},
     "apply_spread": lambda: {**step(), **picked("gradients")},
@@ -173,11 +192,11 @@ VALID_CALLS = {
     "pack_bags": lambda: random.choice([features, columns])(),
     "score_variable": lambda: {
         "variable": table("float32"),
-        "others": [table()] * flag(),
+        "others": [table("float32")] * flag(),
         **scores(),
     },
     "score": lambda: {"matrices": [ones(3, WIDTH), ones(ROWS - 3, WIDTH)], **scores()},
-    "pool_variable": lambda: {"variable": table("float32"), "others": [table()] * flag(), **bags()},
+    "pool_variable": lambda: {"variable": table("float32"), "others": [table("float32")] * flag(), **bags()},
     "pool": lambda: {"matrices": [ones(3, WIDTH), ones(ROWS - 3, WIDTH)], **bags()},
     "write_rows": lambda: {
         "variable": table("float32"),

@@ -97,7 +97,7 @@ class FoldedStorage(Storage):
     def as_slices(self, gradient, shard):
         return checks.standardize(gradient, tf.TensorShape(self.shape), self.path)
 
-    def demand(self, ids_by_shard):
+    def demand(self, by_shard):
         return None
 
     def resolve(self, shard, rows, demand, ends):

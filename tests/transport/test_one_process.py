@@ -59,6 +59,20 @@ def test_joined_features_and_scores_match_separate_rows(strategy):
     twins.assert_alike(fused_twins.trained(model), fused_twins.twin())
 
 
+def test_slices_for_an_ordinary_variable_may_be_empty_on_every_replica():
+    with (strategy := mirrored(3)).scope():
+        variable, optimizer = tf.Variable(tf.ones([2, 1])), tf_sparse.SparseSGD(1.0, momentum=0.5)
+
+    @tf.function
+    def step(count):
+        gradient = tf.IndexedSlices(tf.ones([count, 1]), tf.range(count), tf.constant([2, 1]))
+        strategy.run(lambda: optimizer.apply([gradient], [variable]))
+
+    for count in (1, 0):
+        step(tf.constant(count))
+        assert variable.numpy().tolist() == [[-2], [1]]
+
+
 def test_collections_files_load_under_any_plan(tmp_path):
     model = collection_twins.build("adagrad", mirrored(3))
     plan = model.get_layer("tables").plan

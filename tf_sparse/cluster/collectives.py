@@ -1,10 +1,12 @@
 """TensorFlow's collective ops among the workers, made safe for sizes that change at every step."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
+
+from tf_sparse.ops.texts import from_bytes
 
 # Far from the group keys that TensorFlow counts up from 1.
 _GROUP_KEY = 0x7F5A0000
@@ -64,6 +66,21 @@ class Collectives:
         packed = tf.io.decode_raw(text, tf.int64, fixed_length=_MAX_TEXT)
         codes = tf.cast(tf.bitcast(self.all_gather(packed), tf.uint8), tf.int32)
         return tf.strings.reduce_join(tf.gather(_BYTES, tf.reshape(codes, [self.count, -1])), 1)
+
+    def swap_texts(self, texts: Sequence[tf.Tensor | str]) -> list[tf.Tensor]:
+        """Sends string i, of any length, to worker i, and returns what each sent."""
+        with tf.device(self._host):
+            stacked = tf.stack(texts)
+            lengths = tf.strings.length(stacked)
+            header = tf.stack([lengths, tf.zeros_like(lengths) + tf.reduce_max(lengths)], 1)
+            header = tf.cast(self.all_to_all(tf.cast(header, tf.int64)[:, None])[:, 0], tf.int32)
+            size = padded_size(tf.reduce_max(header[:, 1]) // tf.int64.size + 1) * tf.int64.size
+            words = tf.raw_ops.DecodePaddedRaw(
+                input_bytes=stacked, fixed_length=size, out_type=tf.int64
+            )
+            received = self.all_to_all(tf.reshape(words, [self.count, -1, 1]))
+            codes = tf.reshape(tf.bitcast(received, tf.uint8), [self.count, -1])
+            return [from_bytes(codes[i, : header[i, 0]]) for i in range(self.count)]
 
     def _run(self, op: Callable[..., tf.Tensor], tensor: tf.Tensor, width: int) -> tf.Tensor:
         """Runs a collective op on the host, under a key that stands for its shape and dtype."""

@@ -10,6 +10,8 @@ import tensorflow as tf
 from tf_sparse.cluster.compression import Compression, Float16, Sparsifier, TopK
 from tf_sparse.cluster.topology import Topology
 from tf_sparse.cluster.wire import float16_exponent, power_of_two
+from tf_sparse.ops.host import placed
+from tf_sparse.ops.rows import Gradient
 
 Copies = Sequence[tf.Tensor | tf.IndexedSlices | tf.Variable]  # one for each local replica
 
@@ -62,7 +64,7 @@ def _all_reduce(topology: Topology, shares: Sequence[Share]) -> list[Copies]:
             lambda context: copies[context.replica_id_in_sync_group % len(copies)]
         )
 
-    values = [distributed(share.gradients) for share in shares]
+    values = [distributed(list(map(_padded, share.gradients))) for share in shares]
     pairs = [
         (value, value if share.variable is None else share.variable)
         for value, share in zip(values, shares, strict=True)
@@ -74,7 +76,27 @@ def _all_reduce(topology: Topology, shares: Sequence[Share]) -> list[Copies]:
         parts = map(strategy.experimental_local_results, summed)
         return [copies * (local // len(copies)) for copies in parts]
 
-    return topology.processes.run_stock_collective(reduce)
+    return [list(map(_unpadded, sums)) for sums in topology.processes.run_stock_collective(reduce)]
+
+
+def _padded(gradient: Gradient) -> Gradient:
+    """Adds a row to slices. TensorFlow's collective crashes if those of all replicas are empty."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    ids, values = gradient.indices, gradient.values
+    with placed(values.device):
+        row = tf.zeros(tf.concat([[1], tf.shape(values)[1:]], 0), values.dtype)
+        ids, values = tf.concat([ids, [ids.dtype.min]], 0), tf.concat([values, row], 0)
+    return tf.IndexedSlices(values, ids, gradient.dense_shape)
+
+
+def _unpadded(gradient: Gradient) -> Gradient:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    with placed(gradient.values.device):
+        kept = tf.where(gradient.indices > gradient.indices.dtype.min)[:, 0]
+        values, ids = (tf.gather(part, kept) for part in (gradient.values, gradient.indices))
+    return tf.IndexedSlices(values, ids, gradient.dense_shape)
 
 
 def _on_each_replica(

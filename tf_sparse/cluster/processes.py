@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import tensorflow as tf
 
+from tf_sparse.ops import checks
+
 T = TypeVar("T")
 
 
@@ -47,6 +49,23 @@ class Processes:
     def gather_matrices(self, matrices: Sequence[tf.Tensor], same_size: bool) -> list[tf.Tensor]:
         """Returns every process's matrices, perhaps with rows of zeros at their ends."""
         return list(matrices)
+
+    def ask(
+        self,
+        subject: object,
+        question: Sequence[tf.Tensor],
+        answer: Callable[..., Sequence[tf.Tensor]],
+        conditions: Sequence[checks.Check] = (),
+    ) -> list[list[tf.Tensor]]:
+        """Returns what each process's `answer` gives for this one's question, eagerly or in a graph.
+
+        The tensors may have any sizes, but need known ranks. All raise if any process's
+        `conditions` fail, or if they differ in `subject`.
+        """
+        if conditions:
+            with tf.control_dependencies(checks.enforce(conditions)):
+                question = [tf.identity(part) for part in question]
+        return [list(answer(*question))]
 
     def run_stock_collective(self, collective: Callable[[], T]) -> T:
         """Runs one of the strategy's reductions, in order with ours and within the timeout."""

@@ -3,14 +3,16 @@
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import tensorflow as tf
 
 from tf_sparse.cluster.allocator import keep_freed_memory
 from tf_sparse.cluster.collectives import Collectives, padded_size
-from tf_sparse.cluster.processes import Processes
+from tf_sparse.cluster.processes import Processes, digest
+from tf_sparse.cluster.route import agree
 from tf_sparse.cluster.watchdog import Watchdog
+from tf_sparse.ops import checks, texts
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -55,8 +57,8 @@ class Workers(Processes):
     def texts(self, text: str, limited: bool = True) -> list[str]:
         with tf.init_scope():
             encoded = tf.constant(text.encode(errors="replace"))
-            texts = self.exchange(lambda collectives: collectives.all_texts(encoded), limited)
-            return [one.decode(errors="replace") for one in texts.numpy()]
+            found = self.exchange(lambda collectives: collectives.all_texts(encoded), limited)
+            return [one.decode(errors="replace") for one in found.numpy()]
 
     def add_up(self, values: tf.Tensor) -> tf.Tensor:
         return self.exchange(lambda collectives: collectives.all_sum(values))
@@ -74,6 +76,33 @@ class Workers(Processes):
             return gathered
 
         return self.exchange(gather)
+
+    def ask(
+        self,
+        subject: object,
+        question: Sequence[tf.Tensor],
+        answer: Callable[..., Sequence[tf.Tensor]],
+        conditions: Sequence[checks.Check] = (),
+    ) -> list[list[tf.Tensor]]:
+        others = [worker for worker in range(self.count) if worker != self.index]
+
+        def swap(collectives: Collectives, sent: dict[int, tf.Tensor], like: Any) -> dict[int, Any]:
+            received = collectives.swap_texts([sent.get(w, "") for w in range(self.count)])
+            with tf.device(self.host):
+                return {worker: texts.parsed(received[worker], like) for worker in others}
+
+        def conversation(collectives: Collectives) -> list[list[tf.Tensor]]:
+            nothing = [tf.zeros([0], tf.int32)]
+            (route,) = agree(collectives, self.index, nothing, conditions, digest(subject))
+            with tf.control_dependencies([route.overflow]):  # which exists once all have agreed
+                mine = [tf.identity(part) for part in question]
+            asked = swap(collectives, dict.fromkeys(others, texts.serialized(mine)), mine)
+            own = list(answer(*mine))
+            replies = {worker: texts.serialized(answer(*asked[worker])) for worker in others}
+            answers = {**swap(collectives, replies, own), self.index: own}
+            return [answers[worker] for worker in range(self.count)]
+
+        return self.exchange(conversation)
 
     def run_stock_collective(self, collective: Callable[[], T]) -> T:
         return self.watchdog.run_stock_collective(collective)

@@ -13,13 +13,15 @@ from tf_sparse.arguments import DTypeLike, real_array
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.layers import masks, served
 from tf_sparse.layers import rows as rows_of
+from tf_sparse.layers.retrieval import Retrieval
 from tf_sparse.layers.stock import StockOptions
 from tf_sparse.layers.table_set import Stacking, TableSet
 from tf_sparse.step import gradient, lookup
-from tf_sparse.step.inputs.features import AnyTensor, FeatureInput
+from tf_sparse.step.inputs.features import AnyTensor, FeatureInput, is_drawn
 from tf_sparse.step.inputs.queries import ScoredInput
 from tf_sparse.step.penalty import Penalties
 from tf_sparse.tables import keras_store
+from tf_sparse.tables.initial_values import one_row
 from tf_sparse.tables.storage import Use
 from tf_sparse.tables.table import TableOptions
 
@@ -73,12 +75,36 @@ class TableLayer(StockOptions):
                 # `tf.train.Checkpoint` finds the shards by these names.
                 setattr(self, f"_shard{index or ''}_{position}", shard)
                 shard.trainable = self.trainable and shard.trainable
+        for name, table in sorted(self._tables.options.items()):
+            if table.learns_unknown:
+                self._tables.unknown_rows[name] = self._add_unknown_row(name, table)
+
+    def _add_unknown_row(self, name: str, table: TableOptions) -> keras.Variable:
+        """Adds the row that ids without one share. As an ordinary weight, it goes into every file."""
+        tables, width = self._tables, table.output_dim
+        with tf.init_scope():
+            start = one_row(table.embeddings_initializer, table.size, width, tables.processes)
+        with tables.transport.topology.scope():
+            row = self.add_weight(
+                shape=(1, width),
+                initializer=lambda shape, dtype: tf.constant(start, dtype),
+                dtype="float32",
+                trainable=table.trainable,
+                autocast=False,
+                constraint=table.embeddings_constraint,
+                name=f"{name.replace('/', '_')}_unknown",
+            )
+        row.learning_rate_scale = table.learning_rate_scale
+        return row
 
     def _built_tables(self) -> TableSet:
         if not self._tables.stacks:
             with keras.name_scope(self.name, caller=self):
                 self.build(None)
         return self._tables
+
+    def _retrieval(self, table: str) -> Retrieval:
+        return Retrieval(self.name, self._built_tables(), table)
 
     def _require_whole_array(self, table: str) -> TableOptions:
         """Returns the table's options, and raises if it cannot be read or written as one array."""
@@ -145,18 +171,22 @@ class TableLayer(StockOptions):
         return input_shape
 
     def _look_up(
-        self, given: Sequence[Given], training: bool | tf.Tensor | None = None
+        self,
+        given: Sequence[Given],
+        training: bool | tf.Tensor | None = None,
+        dtype: str | None = None,
     ) -> dict[str, AnyTensor]:
-        """Returns each feature's output by its name."""
+        """Returns each feature's output by its name, in the layer's dtype unless one is given."""
         features = list(map(self._standardized, given))
         sums = self._read([one.table for one in given], features, training)
-        return {f.name: f.output(sums[f.name], self.compute_dtype) for f in features}
+        return {f.name: f.output(sums[f.name], dtype or self.compute_dtype) for f in features}
 
     def _standardized(self, given: Given) -> FeatureInput:
         name, table, options, ids, weights, queries, column = given
         stack, span = self._built_tables().find(table)
         kind = FeatureInput if queries is None else ScoredInput
-        return kind(name, options, stack, span, ids, weights, queries, column).standardized()
+        inputs = ids, weights, queries, column, self._tables.unknown_rows.get(table), is_drawn(ids)
+        return kind(name, options, stack, span, *inputs).standardized()
 
     def _read(
         self,

@@ -138,7 +138,7 @@ class DistEmbeddingCollection(TableLayer):
         return {f"embeddings{index}": stack for index, stack in enumerate(stacks.values())}
 
     def _known(self, table: str) -> str:
-        if table not in self._tables.options:
+        if not isinstance(table, str) or table not in self._tables.options:
             raise ValueError(
                 f"Layer '{self.name}' has no table {table!r}, but only "
                 f"{list(self._tables.options)}."
@@ -165,9 +165,41 @@ class DistEmbeddingCollection(TableLayer):
         """`DistEmbedding.reset_rows`, for the table of this name."""
         rows_of.reset_rows(self._built_tables(), self._known(name), ids)
 
+    @tf.autograph.experimental.do_not_convert
     def keys(self, name: str) -> np.ndarray:
         """`DynamicEmbedding.keys`, for the table of this name."""
-        return rows_of.list_ids(self._built_tables(), self._known(name))
+        return self._retrieval(self._known(name)).keys()
+
+    @tf.autograph.experimental.do_not_convert
+    def strings(self, name: str, keys: Any) -> np.ndarray:
+        """`DynamicEmbedding.strings`, for the table of this name."""
+        return self._retrieval(self._known(name)).strings(keys)
+
+    @tf.autograph.experimental.do_not_convert
+    def contains(self, name: str, keys: Any) -> Any:
+        """`DistEmbedding.contains`, for the table of this name."""
+        return self._retrieval(self._known(name)).contains(keys)
+
+    @tf.autograph.experimental.do_not_convert
+    def sample(
+        self, name: str, count: Any, power: float = 0.0, seed: Any = None, counts: Any = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """`DistEmbedding.sample`, for the table of this name."""
+        return self._retrieval(self._known(name)).sample(count, power, seed, counts)
+
+    @tf.autograph.experimental.do_not_convert
+    def top_k(
+        self, name: str, queries: Any, k: int | tf.Tensor, exclude: Any = None, metric: str = "dot"
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """`DistEmbedding.top_k`, for the table of this name."""
+        return self._retrieval(self._known(name)).top_k(queries, k, exclude, metric)
+
+    @tf.autograph.experimental.do_not_convert
+    def rank(
+        self, name: str, queries: Any, labels: Any, exclude: Any = None, metric: str = "dot"
+    ) -> tf.Tensor:
+        """`DistEmbedding.rank`, for the table of this name."""
+        return self._retrieval(self._known(name)).rank(queries, labels, exclude, metric)
 
     def stats(self, name: str) -> dict[str, int]:
         """`DynamicEmbedding.stats`, for the table of this name."""
@@ -318,7 +350,7 @@ class DistEmbeddingCollection(TableLayer):
         entries = [tables.find(name)[1].entries(_store_key(name)) for name in tables.options]
         inner = {id(weight) for layer in child_layers(self) for weight in layer.weights}
         added = [w for w in self.weights if id(w) not in inner and not isinstance(w, Shard)]
-        return entries + keras_store.numbered(added)  # by a subclass
+        return entries + keras_store.numbered(added)  # unknown rows, and a subclass's
 
     def get_config(self) -> dict[str, Any]:
         # Lists of pairs, because Keras reads a meaning into some keys of a dict.

@@ -37,8 +37,8 @@ class DynamicEmbedding(SingleTableLayer):
     ([-7], {'held': 1, 'waiting': 1, 'admitted': 1, 'expired': 0, 'evicted': 0})
 
     A lookup never changes the table: only an update that one of tf_sparse's optimizers applies
-    counts, admits, refreshes or evicts keys. A key that is not held reads zeros, and a gradient
-    that was taken at those zeros is dropped. While a table with `min_count=1` is being trained,
+    counts, admits, refreshes or evicts keys. By default a key that is not held reads zeros, and a
+    gradient that was taken at those is dropped. While a table with `min_count=1` is being trained,
     under a tape or with `training=True`, such a key instead reads the row that it will start with.
 
     Ids may be dense, ragged or, with a `combiner`, sparse, and a call may have `queries`, as
@@ -54,6 +54,10 @@ class DynamicEmbedding(SingleTableLayer):
             that has some key for this table counts.
         eviction: Which key gives way to a new one in a full shard: `"lru"`, the one that was
             updated longest ago, or `"lfu"`, the one that has occurred least often.
+        unknown: What a key reads that is not held: `"zeros"`, or with `"learned"` one row that all
+            such keys share, and that their gradients train.
+        keep_strings: Whether each held key keeps the string that it came from, in every file too.
+            `top_k` then returns strings.
         mask_zero: Whether 0 and `""` are padding, which reads zeros and is never held.
         num_shards: The default is one for each worker of a multi-worker strategy, or for each
             parameter server, and otherwise one.
@@ -72,6 +76,8 @@ class DynamicEmbedding(SingleTableLayer):
         min_count: int = 1,
         ttl: int | None = None,
         eviction: str = "lru",
+        unknown: str = "zeros",
+        keep_strings: bool = False,
         mask_zero: bool = False,
         num_shards: int | None = None,
         combiner: str | None = None,
@@ -96,9 +102,21 @@ class DynamicEmbedding(SingleTableLayer):
         with self._converting(weights, kwargs):
             return super().__call__(as_ids(inputs, self.name, self._table), **kwargs)
 
+    @tf.autograph.experimental.do_not_convert
     def keys(self) -> np.ndarray:
-        """Returns the held keys as int64, in ascending order. Every worker must call this."""
-        return rows_of.list_ids(self._built_tables(), TABLE)
+        """Returns the held keys as int64, in ascending order. Every worker must call this.
+
+        In a `tf.function` they are a tensor, and in an export's endpoint those that it serves.
+        """
+        return self._retrieval(TABLE).keys()
+
+    @tf.autograph.experimental.do_not_convert
+    def strings(self, keys: Any) -> np.ndarray:
+        """With `keep_strings`, returns each key's string as bytes, or b"" if it is not held.
+
+        In a `tf.function` they are a tensor. Every worker must call this.
+        """
+        return self._retrieval(TABLE).strings(keys)
 
     def stats(self) -> dict[str, int]:
         """Returns how many keys are `held` and `waiting`. Every worker must call this.

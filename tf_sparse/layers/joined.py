@@ -70,7 +70,8 @@ def output_shape(output: str, shapes: Mapping[str, Sequence[int | None]]) -> tup
 def with_neighbours_joined(features: Sequence[FeatureInput]) -> list[FeatureInput]:
     """Marks each feature that follows one of the same stack, so that one op writes both."""
     pairs = itertools.pairwise(features)
-    return [features[0], *(now._replace(joins=now.stack is before.stack) for before, now in pairs)]
+    joins = (a.stack is b.stack and not (a.is_drawn or b.is_drawn) for a, b in pairs)
+    return [f._replace(joins=j) for f, j in zip(features, [False, *joins], strict=True)]
 
 
 def join(

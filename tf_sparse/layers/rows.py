@@ -6,6 +6,7 @@ Every worker calls each function, and an error on one is raised on all.
 import hashlib
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +15,7 @@ from numpy.typing import ArrayLike
 from tf_sparse.arguments import real_array
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.layers.table_set import TableSet
+from tf_sparse.ops.mode import BackEnd, Mode
 from tf_sparse.optimizers import stock_state
 from tf_sparse.step.inputs.features import as_ids
 from tf_sparse.tables import turns
@@ -52,14 +54,25 @@ def get_rows(tables: TableSet, table: str, ids: ArrayLike) -> np.ndarray:
         for piece in pieces(most, *span.shape[1:]):
             part = slice(piece.start, piece.stop)
             result[part] = tables.transport.read_rows(stack, span, flat[part])
+            if table in tables.unknown_rows:
+                _fill_in_unknown(tables, table, flat[part], result[part])
     return result.reshape(*given.shape, *span.shape[1:])
 
 
-def set_rows(tables: TableSet, table: str, ids: ArrayLike, rows: ArrayLike) -> None:
+def _fill_in_unknown(tables: TableSet, table: str, ids: np.ndarray, rows: np.ndarray) -> None:
+    """Gives the table's learned row to the ids that have none, other than padding."""
+    searcher = tables.find(table)[1].searcher(tables.processes, Mode(BackEnd.KERNEL))
+    lacking = ~searcher.contains(tf.constant(ids), []).numpy()
+    is_padding = (ids == 0) & tables.options[table].mask_zero
+    rows[lacking & ~is_padding] = tables.unknown_rows[table].numpy()
+
+
+def set_rows(tables: TableSet, table: str, ids: Any, rows: ArrayLike) -> None:
     """Overwrites the row of each id. A repeated id gets its last row."""
     span, processes = tables.find(table)[1], tables.processes
     with tables.transport.between_steps([span.storage]):
         with processes.together():
+            ids = as_ids(ids, span.path, tables.options[table])
             given = _checked_ids(tables, table, ids)
             shape = (*given.shape, *span.shape[1:])
             values = real_array(f"'{span.path}'", rows, shape, ", a row for each id")
@@ -73,6 +86,8 @@ def set_rows(tables: TableSet, table: str, ids: ArrayLike, rows: ArrayLike) -> N
             span.check_can_set(distinct)
         with turns.rewriting([span.storage], "set_rows", whole=False):
             warning = span.set_rows(distinct, values[::-1], from_end)
+            if ids.dtype == tf.string:
+                span.give_strings(given.ravel(), tf.reshape(ids, [-1]))
     if warning:  # only now, since a filter may turn it into an error
         warnings.warn(warning, stacklevel=3)
 

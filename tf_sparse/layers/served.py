@@ -8,7 +8,18 @@ from typing import Protocol
 import tensorflow as tf
 
 from tf_sparse.layers.table_set import TableSet
+from tf_sparse.ops.checks import Check
+from tf_sparse.ops.search import Best, Search
 from tf_sparse.step.inputs.features import FeatureInput
+
+
+class Searcher(Protocol):
+    """The methods of tables/searcher.py that an export has."""
+
+    def nearest(self, queries: Search, k: tf.Tensor, conditions: Sequence[Check]) -> Best: ...
+    def contains(self, ids: tf.Tensor, conditions: Sequence[Check]) -> tf.Tensor: ...
+    def list_ids(self) -> tf.Tensor: ...
+    def strings(self, ids: tf.Tensor, conditions: Sequence[Check] = ()) -> tf.Tensor: ...
 
 
 class Server(Protocol):
@@ -21,6 +32,9 @@ class Server(Protocol):
 
     def logits(self, layer: str, tables: TableSet, table: str, hidden: tf.Tensor) -> tf.Tensor:
         """Multiplies dense `hidden` by a table's transpose, in the dtype of `hidden`."""
+
+    def searcher(self, layer: str, tables: TableSet, table: str) -> Searcher:
+        """Returns what searches a table as the export holds it."""
 
 
 _server: contextvars.ContextVar[Server | None] = contextvars.ContextVar("server", default=None)

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike
@@ -48,7 +49,8 @@ class SingleTableLayer(TableLayer):
     def get_rows(self, ids: ArrayLike) -> np.ndarray:
         """Returns a copy of the row of each id. Every worker must call this, with any ids.
 
-        A key that a dynamic table does not hold reads zeros. A bfloat16 table gives float32.
+        A key that a dynamic table does not hold reads zeros, or its learned `unknown` row. A
+        bfloat16 table gives float32.
         """
         return rows_of.get_rows(self._built_tables(), TABLE, ids)
 
@@ -67,6 +69,66 @@ class SingleTableLayer(TableLayer):
         A dynamic table forgets the keys. Every worker must call this, with the same ids.
         """
         rows_of.reset_rows(self._built_tables(), TABLE, ids)
+
+    @tf.autograph.experimental.do_not_convert
+    def sample(
+        self, count: Any, power: float = 0.0, seed: Any = None, counts: Any = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Draws ids with replacement, and returns them with the probability of each in one draw.
+
+        It never draws padding, and changes nothing. If there is nothing to draw, the probabilities
+        are 0. A lookup of the returned tensor itself trains the rows, but does not admit, count or
+        refresh their keys. Every worker must call this, and each replica gets draws of its own.
+
+        Args:
+            count: How many ids to draw, or the shape to draw them in.
+            power: An id is drawn in proportion to its count to this power, so uniformly by default.
+            seed: An integer gives the same draws at every call, and a `keras.random.SeedGenerator`
+                new ones. By default they follow TensorFlow's global seed.
+            counts: A number for each id of a fixed table, which without them is sampled uniformly.
+                A dynamic table draws among its held keys, by the counts that it keeps.
+        """
+        return self._retrieval(TABLE).sample(count, power, seed, counts)
+
+    @tf.autograph.experimental.do_not_convert
+    def top_k(
+        self, queries: Any, k: int | tf.Tensor, exclude: Any = None, metric: str = "dot"
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the ids and scores of each query's best `k` rows, best first, by an exact search.
+
+        Of equal scores, the lower id comes first. Padding is never returned. If fewer than `k` rows
+        remain, the rest score -inf and have the id -1. With `keep_strings` the ids are strings. The
+        scores have no gradient. In an export's endpoint this searches the served table. Every
+        worker must call this.
+
+        Args:
+            queries: Floats of shape [..., output_dim].
+            k: How many to return for each.
+            exclude: For each query the ids not to return, as lists, a ragged tensor, or an array
+                that is padded with any id that has no row, such as -1.
+            metric: `"dot"`, `"cosine"`, or `"l2"` for the negated Euclidean distance.
+        """
+        return self._retrieval(TABLE).top_k(queries, k, exclude, metric)
+
+    @tf.autograph.experimental.do_not_convert
+    def rank(
+        self, queries: Any, labels: Any, exclude: Any = None, metric: str = "dot"
+    ) -> tf.Tensor:
+        """Returns each label's place among all the rows for its query, from 1, as float32.
+
+        Each tie counts half a place. Excluded ids do not count, though a label always does. One
+        that has no row, or scores NaN, comes after all the others. The arguments are those of
+        `top_k`, with one label for each query. Every worker must call this.
+        """
+        return self._retrieval(TABLE).rank(queries, labels, exclude, metric)
+
+    @tf.autograph.experimental.do_not_convert
+    def contains(self, keys: Any) -> Any:
+        """Returns which ids have a row and are not padding: an array, or for a tensor a tensor.
+
+        It works in an export's endpoint too. Every worker must call this.
+        """
+        return self._retrieval(TABLE).contains(keys)
 
     def _converting(
         self, weights: Any, kwargs: dict[str, Any], hidden: Any = None

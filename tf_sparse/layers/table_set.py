@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
+import keras
 import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
@@ -25,6 +26,7 @@ class TableSet:
     def __init__(self, tables: Mapping[str, TableOptions], default_dtype: str, wire: Wire) -> None:
         self.options = {name: copy.copy(table) for name, table in tables.items()}
         self.stacks: list[Stack] = []
+        self.unknown_rows: dict[str, keras.Variable] = {}  # of the tables that learn one
         self.default_dtype = default_dtype
         self._wire = wire
         self._transport = current_transport()

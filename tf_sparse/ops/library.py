@@ -72,9 +72,9 @@ BUILD, kernels = load(_FOLDER)
 # step/gradient.py gives lookups their gradients.
 for _op in ("Deduplicate", "DeduplicateSpread", "PackBags", "Pool", "Score", "Unique"):
     tf.no_gradient(f"TfSparse{_op}")
-for _op in ("TfSparsePoolVariable", "TfSparseScoreVariable"):
-    tf.no_gradient(_op)
-    declare_read_only(_op)
+for _op in ("Compare", "Nearest", "PoolVariable", "ScoreVariable"):
+    tf.no_gradient(f"TfSparse{_op}")
+    declare_read_only(f"TfSparse{_op}")
 
 
 def sees_gpu() -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_sparse.compat.tf.graphs import compiling_with_xla
-from tf_sparse.ops import checks, library
+from tf_sparse.ops import checks, library, search
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.mode import BackEnd
 from tf_sparse.ops.picked import Picked
@@ -70,8 +70,7 @@ def merge_portably(slices: tf.IndexedSlices, rows: int | tf.Tensor, table: str) 
     ids = tf.where(good, ids, padding)
     size = tf.size(ids)
 
-    # Descending order of the complement: ascending, with no overflow.
-    _, order = tf.math.top_k(tf.bitwise.invert(ids), size)
+    order = search.ascending(ids)
     ascending = tf.gather(ids, order)
     starts = tf.not_equal(ascending, tf.concat([[-1], ascending], 0)[:-1])
     segment_in_order = tf.cumsum(tf.cast(starts, tf.int32)) - 1

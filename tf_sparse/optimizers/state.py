@@ -120,6 +120,7 @@ class StatefulOptimizer(OptimizerHooks):
                 is_table=table,
                 states=[state[i] for state in states],
                 decays=self._decays_by_table(weight),
+                learning_rate_scale=getattr(weight, "learning_rate_scale", 1.0),
                 constraint=weight.constraint,
                 accumulator=accumulators[i] if accumulators else None,
                 average=averages[i] if averages else None,

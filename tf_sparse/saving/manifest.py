@@ -244,9 +244,11 @@ def _absent_fields(version: int, kind: type) -> tuple[set[str], set[str]]:
         since = {"encoders": 2, "score": 2, "shipments": 2, "optimizers": 3, "run": 3}
         return {name for name in since if version < since[name]}, {"shipments"}
     if kind is Array and version == 1:
-        return {"layers", "weight", "slot", *FORMAT_FIELDS}, {"table", "parts"}
+        return {"layers", "weight", "slot", "strings", *FORMAT_FIELDS}, {"table", "parts"}
     if kind is Array and version == 2:
-        return set(), FORMAT_FIELDS
+        return {"strings"}, FORMAT_FIELDS
+    if kind is Array:
+        return set(), {"strings"}
     return set(), {"constants", "names", "layers", "ended"} if kind is Shipment else set()
 
 

@@ -34,7 +34,7 @@ class Archive:
         traces = [e.function(tables).get_concrete_function() for e in (main, *others.values())]
         self._used = {id(variable): variable for trace in traces for variable in trace.variables}
         owners = {id(owner): owner for trace in traces for owner in owners_of_captures(trace)}
-        self._root._resources = [o for o in owners.values() if not isinstance(o, tf.Variable)]
+        self._resources = [o for o in owners.values() if not isinstance(o, tf.Variable)]
 
         serve = self._root.serve = main.function(tables)
         self._signatures = {"serve": serve, "serving_default": serve}
@@ -93,6 +93,8 @@ class Archive:
     def write(self, directory: str, options: tf.saved_model.SaveOptions) -> None:
         """Saves the model, which traces each endpoint again. Refuses ops that a server lacks."""
         variables = self._variables()
+        resources = [*self._resources, *(r for a in self._tables.arrays for r in a.resources)]
+        self._root._resources = list({id(resource): resource for resource in resources}.values())
         listed = {id(part) for variable, _ in variables for part in _parts_of(variable)}
         self._root._others = [v for key, v in self._used.items() if key not in listed]
         self._root.variables = [variable for variable, _ in variables]

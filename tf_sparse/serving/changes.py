@@ -102,7 +102,7 @@ class _Changed(NamedTuple):
     source: Source
     encoding: encodings.Encoding
     ids: range | np.ndarray  # of the rows to ship
-    listed: dict[str, np.ndarray]  # with `track_changes`, the entries of ids and of dropped ids
+    listed: dict[str, np.ndarray]  # with `track_changes`, all its entries but the rows
 
     @property
     def size(self) -> int:
@@ -146,7 +146,9 @@ def _changed_tables(model: keras.Model, old: Record, new: Record) -> Iterator[li
             if shipped.tracked:
                 now = new.fingerprints[position] = array.fingerprints(span, processes)
                 then = old.fingerprints[position] if processes.is_chief else now
-                tables.append(_Changed(source, encoding, *array.changes(span, then, now)))
+                ids, listed = array.changes(span, then, now)
+                listed |= array.details(span, ids, processes)
+                tables.append(_Changed(source, encoding, ids, listed))
             else:
                 tables.append(_Changed(source, encoding, range(span.shape[0]), {}))
         yield tables

@@ -189,6 +189,8 @@ class _Joined:
         with tf.control_dependencies(checks.enforce([*self._conditions, *flat.conditions])):
             found = array.read(flat.ids)
         found = tf.cast(found, compute_dtype(feature.span.storage.dtype))
+        if feature.unknown is not None:
+            found = tf.where(array.contains(flat.ids)[:, None], found, feature.unknown.value)
         if flat.present is not None:
             found = tf.where(flat.present[:, None], found, tf.zeros([], found.dtype))
         with tf.control_dependencies([found]):  # and so for the conditions

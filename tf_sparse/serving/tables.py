@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_sparse import arguments
 from tf_sparse.layers.table_set import TableSet
 from tf_sparse.serving import lookup
+from tf_sparse.serving.search import ServedSearcher
 from tf_sparse.serving.sources import Source
 from tf_sparse.step.inputs.features import FeatureInput
 from tf_sparse.tables import encodings
@@ -81,6 +82,10 @@ class ServedTables:
         source = Source(layer, tables, table)
         return lookup.logits(self._array_of(source), source.span, hidden)
 
+    def searcher(self, layer: str, tables: TableSet, table: str) -> ServedSearcher:
+        source = Source(layer, tables, table)
+        return ServedSearcher(self._array_of(source), source)
+
     def dtype_of(self, source: Source) -> str:
         """Returns the dtype to serve a table in. One that would be no smaller is left as it is."""
         given = (self._by_name[name] for name in _names_of(source) if name in self._by_name)
@@ -122,7 +127,7 @@ class ServedTables:
             for span, ids in tables.items():
                 source, write = self.sources[span], partial(array.write, array.starts[span])
                 error = source.read(ids, encoding, write) if array.is_copy else 0.0
-                size = len(ids) * (encoding.row_bytes + array.index_bytes)
+                size = len(ids) * (encoding.row_bytes + array.index_bytes) + array.other_bytes
                 reports.append(TableReport(source.name, encoding.name, len(ids), size, error))
         return reports
 

@@ -33,10 +33,10 @@ class Clock(NamedTuple):
             return cls(rate, done + 1, (done // steps if steps else done) + 1)
 
     def learning_rate_of(self, target: Target) -> tf.Tensor:
-        if target.shard is None or target.shard.learning_rate_scale == 1:
+        if target.learning_rate_scale == 1:
             return self.learning_rate
         with host.on_host():
-            return self.learning_rate * target.shard.learning_rate_scale
+            return self.learning_rate * target.learning_rate_scale
 
 
 def divides(period: int, count: tf.Tensor) -> tf.Tensor:

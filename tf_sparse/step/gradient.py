@@ -262,9 +262,10 @@ def _slices(
     shape = stack.storage.gradient_shape()
     with on_host(), tf.control_dependencies(after):
         ids = tf.identity(lookup.ids)  # this may be another graph than the lookup's
+    noted = stack.storage.note_drawn if lookup.is_drawn else lambda ids: ids
     is_dealt_out = stack.gets_gradients_by_row and (len(stack.shards) > 1 or present is not None)
     if bags is None and present is None and has_row is None and not is_dealt_out:
-        return [tf.IndexedSlices(tf.identity(upstream[0]), ids, dense_shape(shape))]
+        return [tf.IndexedSlices(tf.identity(upstream[0]), noted(ids), dense_shape(shape))]
     with on_host():
         picks = (tf.range(tf.size(ids)), None) if bags is None else (bags.numbers, bags.scales)
     rows = Picked(upstream, *picks)
@@ -276,4 +277,4 @@ def _slices(
         with on_host():
             kept = tf.where(present)[:, 0]
             ids, rows = tf.gather(ids, kept), rows.take(kept)
-    return [rows.slices(ids, shape)]
+    return [rows.slices(noted(ids), shape)]

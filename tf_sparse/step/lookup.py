@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -27,7 +28,7 @@ from tf_sparse.ops.mode import BackEnd, Mode
 from tf_sparse.ops.picked import Picked, scales_input
 from tf_sparse.step import gradient
 from tf_sparse.step.inputs import kernel_bags, portable_bags
-from tf_sparse.step.inputs.features import FeatureInput
+from tf_sparse.step.inputs.features import FeatureInput, values_of
 from tf_sparse.step.records import Bags, Lookup
 from tf_sparse.step.row_watch import RowWatch
 from tf_sparse.tables.stack import Stack
@@ -69,7 +70,8 @@ def look_up(
 
     For regularizers, it also returns each lookup that read a row for each id, with those rows.
     """
-    packed = _pack(features, training)
+    with tf.control_dependencies(_offer_strings(features, training)):
+        packed = _pack(features, training)
     fetched = _fetch(transport, [part.lookup for part in packed])
     pooled: dict[str, tf.Tensor] = {}
     unpooled = []
@@ -82,19 +84,39 @@ def look_up(
             of_lookup = [first for first, *_ in kernel_bags.by_output(of_lookup)]
         else:
             found = _row_for_each_id(lookup, rows)
-            sums = _pool_in_stock_ops(of_lookup, flat, found)
             unpooled.append((lookup, found))
+            if (unknown := of_lookup[0].unknown) is not None and rows is not None:
+                found = _with_unknown_row(found, rows, unknown)
+            sums = _pool_in_stock_ops(of_lookup, flat, found)
         pooled |= {feature.name: result for feature, result in zip(of_lookup, sums, strict=True)}
     return pooled, unpooled
 
 
 def look_up_again(transport: Transport, stack: Stack, ids: tf.Tensor) -> tuple[Lookup, tf.Tensor]:
     """Looks up stack ids that are known to be valid, and returns the lookup and their rows."""
-    lookup = Lookup(stack, _mode_of(stack), False, ids, [])
+    lookup = Lookup(stack, mode_of(stack), False, ids, [])
     return lookup, _row_for_each_id(lookup, *_fetch(transport, [lookup]))
 
 
 # Pack.
+
+
+def _offer_strings(
+    features: Sequence[FeatureInput], training: bool | tf.Tensor | None
+) -> list[tf.Tensor]:
+    """Tells tables that keep strings of those that the next update may admit."""
+    offered = []
+    for feature in features:
+        stack, strings = feature.stack, values_of(feature.ids)
+        if feature.table.keep_strings and strings.dtype == tf.string:
+            if _is_being_trained(stack, training) is False:
+                continue
+            mode = mode_of(stack)
+            with on_host():
+                flat = stack.storage.flatten(strings, 0, feature.table, feature.name, mode)
+                searcher = feature.span.searcher(stack.topology.processes, mode)
+                offered += searcher.offer(flat.ids, tf.reshape(strings, [-1]))
+    return offered
 
 
 def _pack(features: Sequence[FeatureInput], training: bool | tf.Tensor | None) -> list[_Packed]:
@@ -102,28 +124,30 @@ def _pack(features: Sequence[FeatureInput], training: bool | tf.Tensor | None) -
 
     In stock ops each feature has one, so that a feature which the loss does not use brings no rows
     into the gradient. A regularizer uses every feature's rows, so there they are joined. A feature
-    with queries always has a lookup to itself.
+    with queries, or of drawn negatives, always has a lookup to itself.
     """
     by_stack: dict[tuple[Stack, str | None], list[FeatureInput]] = defaultdict(list)
     for feature in features:
-        by_stack[feature.stack, None if feature.queries is None else feature.name].append(feature)
+        is_apart = feature.queries is not None or feature.is_drawn
+        by_stack[feature.stack, feature.name if is_apart else None].append(feature)
     packed = []
     for (stack, _), of_stack in by_stack.items():
-        mode = _mode_of(stack)
-        start = stack, mode, stack.storage.training_flag(_is_being_trained(stack, training))
+        mode = mode_of(stack)
+        flag = stack.storage.training_flag(_is_being_trained(stack, training))
+        start = partial(Lookup, stack, mode, flag, is_drawn=of_stack[0].is_drawn)
         with on_host(mode.is_ordinary):
             if _kernel_may_pack(stack, of_stack, mode):
                 ids, conditions, bags = kernel_bags.pack(of_stack)
-                lookup = Lookup(*start, ids, conditions, bags=bags, queries=of_stack[0].queries)
+                lookup = start(ids, conditions, bags=bags, queries=of_stack[0].queries)
                 packed.append(_Packed(lookup, of_stack))
                 continue
             for group in [of_stack] if stack.regularizer else [[one] for one in of_stack]:
                 flat = [portable_bags.stack_ids_of(feature, mode) for feature in group]
-                packed.append(_Packed(Lookup(*start, *portable_bags.joined(flat)), group, flat))
+                packed.append(_Packed(start(*portable_bags.joined(flat)), group, flat))
     return packed
 
 
-def _mode_of(stack: Stack) -> Mode:
+def mode_of(stack: Stack) -> Mode:
     """Decides how the stack is to be looked up here, and raises if it cannot be."""
     storage, first = stack.storage, stack.shards[0]
     is_stateless = any(shard.has_stand_in for shard in stack.shards)
@@ -171,7 +195,8 @@ def _kernel_may_pack(stack: Stack, features: Sequence[FeatureInput], mode: Mode)
     One feature without bags is otherwise a stock gather, which users may save for a server without
     our ops, or differentiate in any way. So the kernel packs it only in a step of Keras's.
     """
-    needs_each_row = stack.regularizer is not None or mode.is_stateless
+    has_unknown = features[0].unknown is not None
+    needs_each_row = stack.regularizer is not None or has_unknown or mode.is_stateless
     if not mode.has_kernel or needs_each_row or stack.storage.packing([]) is None:
         return False
     if any(feature.ids.shape.rank is None for feature in features):
@@ -327,6 +352,16 @@ def _row_for_each_id(lookup: Lookup, fetched: _Fetched | None) -> tf.Tensor:
             return found
         shape = [tf.size(lookup.ids, tf.int64), *found.shape[1:]]
         return tf.scatter_nd(fetched.positions, found, shape)
+
+
+def _with_unknown_row(found: tf.Tensor, fetched: _Fetched, unknown: keras.Variable) -> tf.Tensor:
+    """Puts the shared row in place of each id's that has none. If all have one, it is not trained."""
+    with on_host():
+        missing = tf.where(~fetched.has_row)
+        if fetched.positions is not None:
+            missing = tf.gather_nd(fetched.positions, missing)
+    shared = tf.gather(unknown.value, tf.zeros_like(missing[:, 0]))
+    return tf.tensor_scatter_nd_add(found, missing, tf.cast(shared, found.dtype))
 
 
 def _pool_in_stock_ops(

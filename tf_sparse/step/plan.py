@@ -26,6 +26,7 @@ class Target(Destination):
     is_table: bool
     states: list[tf.Variable]
     decays: tuple[bool, ...]  # for each table of a stack, or else one for the whole weight
+    learning_rate_scale: float
     constraint: Constraint | None
     accumulator: Accumulator | None
     average: MovingAverage | None

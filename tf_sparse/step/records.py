@@ -30,3 +30,4 @@ class Lookup(NamedTuple):
     present: tf.Tensor | None = None  # an absent id reads zeros and has no gradient; None: all are
     bags: Bags | None = None  # None asks for a row for each id
     queries: tf.Tensor | None = None  # one for each bag; these ask for a score for each id
+    is_drawn: bool = False  # whether the ids are negatives, which do not count as having occurred

@@ -127,20 +127,25 @@ def _dealt_to_shards(
     slices, conditions = stack.join(weight.gradients)
     ids = checks.once_held(conditions, slices.indices)
     parts = [tf.IndexedSlices(slices.values, ids)]
+    counts = [stack.storage.occurrences(ids, plan.duplicates)] * len(stack.shards)
     if len(stack.shards) > 1:
         picked = Picked.behind(slices, stack.storage.gradient_shape()[0])
         with on_host():
             picked = picked or Picked([slices.values], tf.range(tf.size(ids)))
             parts = stack.split(ids, None, picked, plan.mode.is_xla)
-    pairs = zip(weight.targets, parts, strict=True)
-    return [Outgoing(weight.weight, [target], part, checked=True) for target, part in pairs]
+            if counts[0] is not None:
+                counts = [tf.gather(counts[0], places) for places in stack.split_by_shard(ids)[:-1]]
+    by_shard = zip(weight.targets, parts, counts, strict=True)
+    return [Outgoing(weight.weight, [t], part, count, checked=True) for t, part, count in by_shard]
 
 
 def _of_whole_stack(plan: UpdatePlan, stack: Stack, weight: WeightGradient) -> Outgoing[Target]:
     """Merges what one of several replicas has for a stack, by stack id."""
     storage, (slices, conditions) = stack.storage, stack.join(weight.gradients)
     with placed(stack.lookup_device):
-        ids, sums, counts = storage.merge(slices, None)
+        ids, sums, counts = storage.merge(
+            slices, None, storage.occurrences(slices.indices, plan.duplicates)
+        )
         (sums,) = idle_replicas.finite_if_idle([tf.ensure_shape(sums, [None, *storage.row_shape])])
     variable = stack.shards[0].variable
     if library.is_on_gpu(variable) and library.has_kernel(sums.dtype):
@@ -162,7 +167,7 @@ def _merged_for_servers(outgoing: Sequence[Outgoing[Target]]) -> list[Outgoing[T
             if target.shard is not None or isinstance(gradient, tf.IndexedSlices):
                 if not isinstance(gradient, tf.IndexedSlices):
                     gradient = tf.IndexedSlices(gradient, tf.range(target.variable.shape[0]))
-                ids, sums, counts = _merge_by_id(target, gradient, None)
+                ids, sums, counts = _merge_by_id(target, gradient, part.occurrences)
                 gradient = tf.IndexedSlices(sums, tf.cast(ids, target.id_dtype))
             else:
                 gradient = tf.identity(gradient)
@@ -221,11 +226,11 @@ def _conditions(target: Target, gradient: Gradient) -> list[checks.Check]:
 
 def _demands(plan: UpdatePlan, updates: Updates) -> dict[Any, tf.Tensor]:
     """Returns the demand on each storage that has one, summed over the processes."""
-    ids: dict[Storage, dict[int, tf.Tensor]] = {}
-    for target, gradient, *_ in updates:
+    asked: dict[Storage, dict[int, Counted]] = {}
+    for target, gradient, occurrences, *_ in updates:
         if target.shard is not None and isinstance(gradient, tf.IndexedSlices):
-            ids.setdefault(target.shard.storage, {})[target.shard.index] = gradient.indices
-    local = {storage: d for storage in ids if (d := storage.demand(ids[storage])) is not None}
+            asked.setdefault(target.shard.storage, {})[target.shard.index] = gradient, occurrences
+    local = {storage: d for storage in asked if (d := storage.demand(asked[storage])) is not None}
     processes = plan.transport.topology.processes
     if not local or processes.count == 1:
         return local

@@ -109,3 +109,13 @@ def agreed_seed(initializer: initializers.Initializer, processes: Processes) -> 
     if isinstance(seed, keras.random.SeedGenerator):
         seed = keras.random.randint((), 0, tf.int32.max, seed=seed)
     return int(processes.from_chief(str(int(seed))))
+
+
+def one_row(
+    initializer: initializers.Initializer, rows: int, width: int, processes: Processes
+) -> np.ndarray:
+    """Returns a matrix of one row, drawn as those of such a table are. Every process must call."""
+    if (distribution := distribution_of(initializer, rows, width)) is None:
+        return np.full([1, width], constant_of(initializer))
+    sample, first, second = distribution
+    return sample([1, width], [agreed_seed(initializer, processes), 1], first, second).numpy()

@@ -31,10 +31,10 @@ def beside(variable: tf.Variable) -> AbstractContextManager[None]:
     return on_host(not library.is_on_gpu(variable))
 
 
-def as_ids(ids: range | np.ndarray) -> tf.Tensor:
+def as_ids(ids: range | np.ndarray | tf.Tensor) -> tf.Tensor:
     if isinstance(ids, range):
         return tf.range(ids.start, max(ids.start, ids.stop), ids.step, dtype=tf.int64)
-    return tf.constant(ids, tf.int64)
+    return tf.convert_to_tensor(ids, tf.int64)
 
 
 def read_variable_rows(variable: tf.Variable, ids: range | np.ndarray) -> tf.Tensor:

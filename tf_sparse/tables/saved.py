@@ -22,6 +22,8 @@ Tensors: TypeAlias = dict[str, Any]
 COMMON_BUNDLE = "common"
 # The tensor with the records of a piece's keys. In a piece of optimizer state it has only the keys.
 RECORDS = "records"
+# The tensor with the string of each of those keys.
+STRINGS = "strings"
 # The fields that say which format a table has. The earliest checkpoints lack them.
 FORMAT_FIELDS = {"keyed", "census"}
 
@@ -70,6 +72,7 @@ class SavedArray:
     boundaries: list[Count] | None = None
     keyed: bool = False
     census: Statistics | None = None
+    strings: bool = False
 
     def pieces(self) -> Iterator[Piece]:
         """Yields the pieces shard by shard, and last those without values."""
@@ -134,6 +137,8 @@ class SavedArray:
             return f"`{place}boundaries` do not cut {shape[0]} rows into {shards} shards"
         if (census is not None) != (self.keyed and not is_state) or (self.keyed and not cuts):
             return f"`{place}keyed` contradicts its `census` or its `boundaries`"
+        if self.strings and not census:
+            return f"`{place}strings` must be false without a `census`"
         if census and not (
             census.held == sizes and len(census.limits) == len(census.waiting) == shards
         ):

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +12,7 @@ from tf_sparse.cluster.devices import create_plainly
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.ops import checks
 from tf_sparse.ops.host import HOST
+from tf_sparse.ops.search import Blocks
 from tf_sparse.tables.encodings import Encoding
 from tf_sparse.tables.pieces import write_variable_rows
 
@@ -35,6 +36,8 @@ class ServedArray:
         self.size = 0  # in rows
         self.parts: list[tf.Variable] = []  # one for each part of the encoding
         self.variables: list[tf.Variable] = []  # the parts, and any index
+        self.resources: list[Any] = []  # the hash tables that the export must hold besides
+        self.other_bytes = 0  # that it stores besides `index_bytes` and the rows
         self.is_copy = True  # False if its variable is the live stack's, and needs no filling
 
     # Filling it.
@@ -89,7 +92,28 @@ class ServedArray:
         ids = np.flatnonzero(shipped[0] != current[0])
         return ids, {"ids": self.starts[span] + ids}
 
+    def details(self, span: "Span", ids: np.ndarray, processes: Processes) -> dict[str, np.ndarray]:
+        """Returns the file's other entries for the chief's changed ids. Every process must call."""
+        return {}
+
     # In the exported graph.
+
+    def blocks(self, span: "Span", first_id: int) -> list[Blocks]:
+        """Returns a table's rows for a search. Where ids have a range, it begins at `first_id`."""
+        ids = range(first_id, span.shape[0])
+        return [Blocks.of_range(ids, self.starts[span] + first_id, self.read)]
+
+    def contains(self, ids: tf.Tensor) -> tf.Tensor:
+        """Returns which ids have a row, provided that `Storage.flatten` has found them present."""
+        return tf.equal(ids, ids)
+
+    def list_ids(self) -> tf.Tensor:
+        """Returns the ids that have a row, in ascending order, for a kind that lists them."""
+        raise NotImplementedError
+
+    def strings(self, ids: tf.Tensor) -> tf.Tensor:
+        """With `keep_strings`, returns each id's string, or "" if it has no row."""
+        raise NotImplementedError
 
     def read(self, rows: tf.Tensor) -> tf.Tensor:
         """Returns decoded rows, or zeros in the first trace, which comes before `allocate`."""

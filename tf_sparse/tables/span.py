@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
+from tf_sparse.ops.mode import Mode
 from tf_sparse.tables import given_rows
 from tf_sparse.tables.encodings import Encoding
 from tf_sparse.tables.loader import Loader, RowLoader
@@ -20,6 +21,7 @@ from tf_sparse.tables.storage import Storage
 
 if TYPE_CHECKING:
     from tf_sparse.tables.keras_store import Entries
+    from tf_sparse.tables.searcher import Searcher
 
 # Some rows of a variable.
 Rows: TypeAlias = tuple[tf.Variable, range | np.ndarray]
@@ -102,6 +104,13 @@ class Span(abc.ABC):
         """Returns an empty array of the form in which an export holds this kind of table."""
         return ServedArray(encoding, tracked)
 
+    def searcher(self, processes: Processes, mode: Mode) -> "Searcher":
+        """Returns the object that searches the table and draws from it, in a step too."""
+        raise ValueError(f"'{self.path}' is a kind of table that cannot be searched or sampled.")
+
+    def give_strings(self, ids: np.ndarray, strings: tf.Tensor) -> None:  # noqa: B027
+        """With `keep_strings`, keeps the strings of those ids that have a row."""
+
     def served_shape(self) -> str:
         """Says what no change file can alter. Checkpoints store the text, so it never changes."""
         return f"a table of shape {self.shape}"
@@ -147,7 +156,7 @@ class Span(abc.ABC):
 
     # What all kinds share.
 
-    def stack_ids(self, ids: range | np.ndarray) -> tf.Tensor:
+    def stack_ids(self, ids: range | np.ndarray | tf.Tensor) -> tf.Tensor:
         return self.storage.stack_ids(as_ids(ids), self.table_index)
 
     def set_rows(self, ids: np.ndarray, values: np.ndarray, places: np.ndarray) -> str | None:

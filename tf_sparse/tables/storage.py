@@ -173,7 +173,7 @@ class Storage(abc.ABC):
         return training if Use.GRADIENT_WITHOUT_TRAINING in self.refusals else False
 
     def needs_marks(self, training: bool | tf.Tensor) -> bool:
-        """Whether such a lookup may be differentiated though some ids have no row yet."""
+        """Whether such a lookup must know which of its ids have no row yet."""
         return False
 
     # An update.
@@ -195,8 +195,16 @@ class Storage(abc.ABC):
         """Sums the rows of equal local ids, or without a shard those of equal stack ids."""
         return merge(slices, self.gradient_shape(shard)[0], self.path, occurrences)
 
+    def note_drawn(self, ids: tf.Tensor) -> tf.Tensor:
+        """Takes the stack ids of a gradient for drawn negatives, and returns those for its slices."""
+        return ids
+
+    def occurrences(self, ids: tf.Tensor, duplicates: str) -> tf.Tensor | None:
+        """Returns how often each id of a tape's slices counts as having occurred, or None for once."""
+        return None
+
     @abc.abstractmethod
-    def demand(self, ids_by_shard: Mapping[int, tf.Tensor]) -> tf.Tensor | None:
+    def demand(self, by_shard: Mapping[int, Counted]) -> tf.Tensor | None:
         """Returns an int64 vector that says what an update asks of the local shards, if anything.
 
         It is summed over the processes, and given to `check_demand` and `resolve`.

@@ -42,6 +42,8 @@ class TableOptions(abc.ABC):
     out_of_range = "error"
     placement = "auto"
     track_changes = False
+    keep_strings = False
+    unknown = "zeros"
     weights: np.ndarray | None = None
 
     def __init__(
@@ -130,6 +132,11 @@ class TableOptions(abc.ABC):
         """Whether its regularizer and its constraint could be given other tables' rows as well."""
         is_additive = type(self.embeddings_regularizer) in _ADDITIVE
         return is_additive and acts_on_each_row(self.embeddings_constraint)
+
+    @property
+    def learns_unknown(self) -> bool:
+        """Whether ids that have no row read one that they share, which is a weight of the layer."""
+        return self.unknown == "learned"
 
     def describe_start(self) -> str:
         """Says where the first rows come from, for workers to compare."""

@@ -1,4 +1,4 @@
-"""The interface of a transport: four methods, and a record of the job's topology."""
+"""The interface of a transport: how rows and gradients travel, and a record of the job's topology."""
 
 import abc
 import contextlib
@@ -64,5 +64,12 @@ class Transport(abc.ABC):
         """Returns the rows of one table's valid ids, between steps. Each process has its ids."""
         if isinstance(ids, range) and not stack.storage.devices.spans_processes:
             return span.read(ids)
-        request = Request(stack, span.stack_ids(ids), [], False, Wire(), Mode(BackEnd.PORTABLE))
-        return self.fetch([request])[0].values().numpy()
+        return self.fetch_exactly(stack, span.stack_ids(ids), [], Mode(BackEnd.PORTABLE)).numpy()
+
+    def fetch_exactly(
+        self, stack: Stack, ids: tf.Tensor, conditions: Sequence[checks.Check], mode: Mode
+    ) -> tf.Tensor:
+        """Returns the rows of stack ids as they are stored, with no gradient and no marks."""
+        (found,) = self.fetch([Request(stack, ids, conditions, False, Wire(), mode)])
+        rows = found._replace(matrices=list(map(tf.stop_gradient, found.matrices))).values()
+        return rows[:, :-1] if stack.storage.needs_marks(False) else rows

@@ -23,5 +23,5 @@ class LocalTransport(Transport):
 
     def send(self, outgoing: Sequence[ByReplica[D]], options: SendOptions) -> Delivery[D]:
         return Delivery(
-            [Update(o.destinations[0], o.gradient, None, o.checked) for (o,) in outgoing]
+            [Update(o.destinations[0], o.gradient, o.occurrences, o.checked) for (o,) in outgoing]
         )

@@ -43,6 +43,16 @@ def as_ids(ids: Any, name: str, table: TableOptions) -> Any:
     return ids if is_tensor else conversion.to_tensor(ids, name, table)
 
 
+def mark_as_drawn(ids: tf.Tensor) -> tf.Tensor:
+    """Marks what `sample` returns. As with a Keras mask, any op on the tensor loses the mark."""
+    ids.tf_sparse_is_drawn = True
+    return ids
+
+
+def is_drawn(ids: Any) -> bool:
+    return hasattr(ids, "tf_sparse_is_drawn")
+
+
 def as_floats(values: Any, name: str, argument: str) -> Any:
     """Returns weights or queries that are Python's numbers or lists as a float64 tensor."""
     if not isinstance(values, list | tuple | int | float):
@@ -137,6 +147,8 @@ class FeatureInput(NamedTuple):
     weights: AnyTensor | None  # of the same form
     queries: AnyTensor = None  # see queries.py
     column: tuple[tf.Tensor, int] | None = None  # a matrix, and the column of it that the ids are
+    unknown: keras.Variable | None = None  # a matrix of the one row that ids without a row read
+    is_drawn: bool = False  # whether the ids are negatives, as `sample` gave them
     joins: bool = False  # whether its rows may share an output with those of the feature before it
     outer: Sequence[tf.RaggedTensor] = ()  # ragged levels around the bags, the outermost first
     conditions: Sequence[checks.Check] = ()  # on those

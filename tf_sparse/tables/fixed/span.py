@@ -7,10 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
+from tf_sparse.ops.mode import Mode
 from tf_sparse.tables import given_rows
 from tf_sparse.tables.encodings import Encoding
+from tf_sparse.tables.fixed.distributions import Distributions
 from tf_sparse.tables.fixed.entries import RowEntries
 from tf_sparse.tables.fixed.initializer import TableInitializer
+from tf_sparse.tables.fixed.searcher import FixedSearcher
 from tf_sparse.tables.fixed.served import FixedArray
 from tf_sparse.tables.pieces import beside, part_of, pieces, read_variable_rows, write_variable_rows
 from tf_sparse.tables.saved import Piece, SavedArray, Tensors
@@ -28,6 +31,7 @@ class FixedSpan(Span):
     def __init__(self, storage: "FixedStorage", table_index: int) -> None:
         super().__init__(storage, table_index, storage.layout.sections[table_index].partition.rows)
         self.first = storage.layout.starts[table_index]  # the stack id of its id 0
+        self.distributions = Distributions(self.shape[0])
 
     def start(self, processes: Processes) -> None:
         options = self.storage.tables[self.table_index]
@@ -43,6 +47,9 @@ class FixedSpan(Span):
 
     def served_array(self, encoding: Encoding, tracked: bool) -> FixedArray:
         return FixedArray(encoding, tracked)
+
+    def searcher(self, processes: Processes, mode: Mode) -> FixedSearcher:
+        return FixedSearcher(self, processes, mode)
 
     # By id.
 

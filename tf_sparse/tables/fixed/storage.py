@@ -126,7 +126,7 @@ class FixedStorage(Storage):
         is_dense = not isinstance(gradient, tf.IndexedSlices)
         return tf.IndexedSlices(gradient, tf.range(self.shape[0])) if is_dense else gradient
 
-    def demand(self, ids_by_shard: Mapping[int, tf.Tensor]) -> None:
+    def demand(self, by_shard: Mapping[int, Counted]) -> None:
         return None
 
     def resolve(

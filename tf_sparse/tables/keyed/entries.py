@@ -1,18 +1,22 @@
 """A dynamic table, or one array of its optimizer state, in Keras's files.
 
 Both have the entries "rows" and "keys". The table's keys come as whole records, and it also has the
-records of the "waiting" keys, and its statistics as "totals" and "shards".
+records of the "waiting" keys, and its statistics as "totals" and "shards". If it keeps strings,
+those are in "string_lengths" and "string_bytes".
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.tables.keras_store import Entries, Visit
-from tf_sparse.tables.keyed.index import RECORD_FIELDS
+from tf_sparse.tables.keyed import strings
+from tf_sparse.tables.keyed.index import KEY, RECORD_FIELDS
 from tf_sparse.tables.keyed.restoration import Restoration
 from tf_sparse.tables.pieces import piece_length, pieces
 from tf_sparse.tables.saved import Statistics
@@ -27,6 +31,7 @@ class KeyEntries(Entries):
     def __init__(self, name: str, span: "KeyedSpan") -> None:
         self._span, self._is_state = span, span.storage.is_state
         parts = ["rows", "keys", *([] if self._is_state else ["waiting", "totals", "shards"])]
+        parts += strings.ENTRIES if span.keeps_strings else []
         # In the names of a collection's tables, % is escaped.
         super().__init__([f"{name}%{part}" for part in parts], [span])
 
@@ -44,7 +49,10 @@ class KeyEntries(Entries):
         waiting = [part for shard in span.owners for part in span.records(shard, length, True)]
         fields = dataclasses.astuple(statistics)
         numbers = [np.array(part, np.int64) for part in (fields[:_TOTALS], fields[_TOTALS:])]
-        return [rows, records, np.concatenate([records[:0], *waiting]), *numbers]
+        arrays = [rows, records, np.concatenate([records[:0], *waiting]), *numbers]
+        if span.keeps_strings:
+            arrays += strings.packed(span.strings_of(records[:, KEY], Processes()))
+        return arrays
 
     def checked(self, arrays: Sequence[Any], visit: Visit) -> Callable[[], None]:
         span, (rows, records, *others) = self._span, arrays
@@ -54,7 +62,12 @@ class KeyEntries(Entries):
                 f"the file has an array of shape {rows.shape}."
             )
         span.check_range(rows)
-        waiting, *numbers = others or [[]]
+        waiting, *numbers = others[:3] or [[]]
+        lengths, codes = others[3:] or [None, None]
+        if lengths is not None:
+            lengths = np.asarray(lengths)
+            if not strings.fit(lengths, len(codes), len(records)):
+                raise ValueError(f"The file's strings for '{span.path}' do not fit its keys.")
         fields = [field for part in numbers for field in np.asarray(part).tolist()]
         statistics = None if self._is_state else Statistics(*fields)
         restoration = Restoration(span, statistics, self._in_pieces(records))
@@ -68,7 +81,8 @@ class KeyEntries(Entries):
         of_state = visit.state_writes.setdefault((span.index, span.table_index), [])
 
         def write() -> None:
-            held = zip(self._in_pieces(records), self._in_pieces(rows), strict=True)
+            texts = itertools.repeat(None) if lengths is None else self._strings(lengths, codes)
+            held = zip(self._in_pieces(records), self._in_pieces(rows), texts, strict=False)
             restoration.write(held, self._in_pieces(waiting))
             for write_again in [] if self._is_state else of_state:
                 write_again()
@@ -76,6 +90,11 @@ class KeyEntries(Entries):
         if self._is_state:
             of_state.append(write)
         return write
+
+    def _strings(self, lengths: np.ndarray, codes: Any) -> Iterator[tf.Tensor]:
+        start = 0
+        for part in self._in_pieces(lengths):
+            yield strings.unpacked(tf.constant(part), codes[start : (start := start + part.sum())])
 
     def _in_pieces(self, source: Any) -> Iterator[np.ndarray]:
         return (source[p.start : p.stop] for p in pieces(len(source), *self._span.shape[1:]))

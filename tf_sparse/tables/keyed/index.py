@@ -22,9 +22,17 @@ KEY, COUNT, DATE, PLACE = range(RECORD_FIELDS := 4)
 # A key's count stops here. See Stamp in cc/cpu/key_set.h.
 MAX_COUNT = 2**24 - 1
 
-for _op in ("FindKeys", "KeyOwners", "ReadKeys", "UniqueKeys"):
+for _op in ("DrawKeys", "FindKeys", "KeyOwners", "NoteDrawn", "ReadKeys", "UniqueKeys"):
     tf.no_gradient(f"TfSparse{_op}")
-for _op in ("ExcessKeys", "FindKeys", "KeyLedger", "ListKeys", "ReadKeys"):
+for _op in (
+    "DrawKeys",
+    "ExcessKeys",
+    "FindKeys",
+    "KeyLedger",
+    "ListKeys",
+    "ReadKeys",
+    "ReadStrings",
+):
     declare_read_only(f"TfSparse{_op}")
 
 
@@ -40,7 +48,10 @@ class KeyIndex:
         self.owners = [owners(section.partition) for section in layout.sections]
         self._have_evicted: set[int] = set()
         rules = [
-            [table.min_count, table.ttl or 0, int(table.eviction == "lfu"), table.distribution[0]]
+            [
+                *(table.min_count, table.ttl or 0, int(table.eviction == "lfu")),
+                *(table.distribution[0], int(table.learns_unknown), int(table.keep_strings)),
+            ]
             for table in tables
         ]
         parameters = [table.distribution[1:] for table in tables]

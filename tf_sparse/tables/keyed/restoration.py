@@ -4,7 +4,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +13,7 @@ from tf_sparse.tables.initial_values import fixed_seed
 from tf_sparse.tables.keyed import index
 from tf_sparse.tables.keyed.index import KEY, PLACE, RECORD_FIELDS
 from tf_sparse.tables.loader import Loader, Read
-from tf_sparse.tables.saved import RECORDS, Piece, SavedArray, Statistics
+from tf_sparse.tables.saved import RECORDS, STRINGS, Piece, SavedArray, Statistics
 
 if TYPE_CHECKING:
     from tf_sparse.tables.keyed.span import KeyedSpan
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 # or within the shard's first bytes. Further ones would each take a page of memory to themselves.
 _SPREAD, _FIRST_BYTES = 4, 4 << 20
 _RECORD_BYTES = 16
+
+# Some held keys' records, their rows, and their strings if the file has those.
+Held: TypeAlias = tuple[np.ndarray, np.ndarray, tf.Tensor | None]
 
 
 class Restoration:
@@ -61,16 +64,16 @@ class Restoration:
             counts += np.bincount(self._span.shards_of(records[:, KEY]), minlength=owners.stop)
         return counts[owners.start :].tolist()
 
-    def write(
-        self, held: Iterable[tuple[np.ndarray, np.ndarray]], waiting: Iterable[np.ndarray]
-    ) -> None:
-        """Replaces the contents by pieces of held keys' records and rows, and of waiting keys'."""
+    def write(self, held: Iterable[Held], waiting: Iterable[np.ndarray]) -> None:
+        """Replaces the contents by pieces of held keys, and of waiting keys' records."""
         if self._statistics:
             self._span.clear(self._statistics)
-        for records, rows in held:
+        for records, rows, strings in held:
             if self._statistics:
                 self._restore(records, self._kept_places, waiting=False)
             self._span.write_ids(records[:, KEY], rows)
+            if strings is not None:
+                self._span.give_strings(records[:, KEY], strings)
         for records in waiting:
             self._restore(records, 0, waiting=True)
         self._span.storage.notify_written()
@@ -92,7 +95,10 @@ class KeyLoader(Loader):
 
     def specs(self, piece: Piece) -> dict[str, tf.TensorSpec]:
         shape = [len(piece.rows), RECORD_FIELDS if self.saved.census else 1]
-        return {**super().specs(piece), RECORDS: tf.TensorSpec(shape, tf.int64)}
+        specs = {**super().specs(piece), RECORDS: tf.TensorSpec(shape, tf.int64)}
+        if self.saved.strings and piece.has_values:
+            specs[STRINGS] = tf.TensorSpec(shape[:1], tf.string)
+        return specs
 
     def _records(self, read: Read, piece: Piece) -> np.ndarray:
         return read(piece, {RECORDS: self.specs(piece)[RECORDS]})[RECORDS].numpy()
@@ -104,8 +110,15 @@ class KeyLoader(Loader):
 
     def check_size(self, skip_mismatch: bool) -> str:
         count, lost = self.saved.shape[0], self._restoration.lost
+        if count and self._span.keeps_strings and not self.saved.strings:
+            warnings.warn(
+                f"The checkpoint has no strings for '{self._span.path}'. A key has an empty one "
+                "until it is next trained, or is given to `set_rows`, as a string.",
+                stacklevel=3,
+            )
+        without = ", without their strings" * (self.saved.strings and not self._span.keeps_strings)
         if not lost:
-            return f"{count:,} keys" if self.saved.census else ""
+            return f"{count:,} keys{without}" if self.saved.census else ""
         cause = (
             f"'{self._span.path}' has capacity={self._span.shape[0]:,}, which cannot hold the "
             f"checkpoint's {count:,} keys."
@@ -113,11 +126,11 @@ class KeyLoader(Loader):
         if not skip_mismatch:
             raise ValueError(f"{cause} Raise it, or pass skip_mismatch=True to keep the freshest.")
         warnings.warn(f"{cause} The {lost:,} stalest are left out.", stacklevel=3)
-        return f"the freshest {count - lost:,} of {count:,} keys"
+        return f"the freshest {count - lost:,} of {count:,} keys{without}"
 
     def write(self, read: Read) -> None:
         held = (read(piece, self.specs(piece)) for piece in self.pieces if piece.has_values)
         self._restoration.write(
-            ((tensors[RECORDS].numpy(), tensors[self.saved.key].numpy()) for tensors in held),
+            ((t[RECORDS].numpy(), t[self.saved.key].numpy(), t.get(STRINGS)) for t in held),
             (self._records(read, piece) for piece in self.pieces if not piece.has_values),
         )

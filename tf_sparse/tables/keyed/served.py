@@ -13,7 +13,10 @@ from tf_sparse.cluster.processes import Processes
 from tf_sparse.compat.tf.hash_table import HashTable
 from tf_sparse.ops import checks
 from tf_sparse.ops.host import HOST
+from tf_sparse.ops.search import Blocks, ascending
+from tf_sparse.tables.encodings import Encoding
 from tf_sparse.tables.fingerprints import gather_hashes, hash_shard
+from tf_sparse.tables.keyed import strings
 from tf_sparse.tables.keyed.index import KEY, PLACE, RECORD_FIELDS
 from tf_sparse.tables.pieces import piece_length
 from tf_sparse.tables.served import ServedArray, scatter
@@ -29,16 +32,45 @@ class KeyedArray(ServedArray):
     may_be_shared = False
     index_bytes = 8
 
+    def __init__(self, encoding: Encoding, tracked: bool, keeps_strings: bool) -> None:
+        super().__init__(encoding, tracked)
+        self._keeps_strings = keeps_strings
+
+    @cached_property
+    def _strings(self) -> HashTable:
+        return self._create_table(tf.string)
+
+    def _create_table(self, dtype: tf.DType) -> HashTable:
+        self.resources.append(create_plainly(partial(HashTable, dtype=dtype), HOST))
+        return self.resources[-1]
+
     def allocate(self, processes: Processes, trainable: bool) -> dict[Span, range | np.ndarray]:
         (span,) = self.starts
         keys = np.asarray(span.list_ids(processes))
         self.size = len(keys)
         self._create_parts(self.size + 1, processes, trainable)
+        if self._keeps_strings:
+            self._fill_strings(cast("KeyedSpan", span), keys, processes)
         if processes.is_chief:
             keys = self._create_index(keys)
             spare = self.encoding.encode(np.zeros([1, self.encoding.width], np.float32))
             self.write(self.size, range(1), spare)
         return {span: keys}
+
+    def _fill_strings(self, span: "KeyedSpan", keys: np.ndarray, processes: Processes) -> None:
+        table, start = self._strings, 0
+        for piece in span.strings_of(keys, processes):
+            with tf.device(HOST):
+                table.insert(
+                    keys[start : (start := start + len(piece))], tf.constant(piece, tf.string)
+                )
+            self.other_bytes += sum(map(len, piece))
+
+    def release(self) -> None:
+        super().release()
+        for table in self.resources:
+            with tf.device(HOST):
+                table.remove(table.keys())
 
     def _create_index(self, keys: np.ndarray) -> np.ndarray:
         """Takes the keys in ascending order, and returns them in the order of their rows."""
@@ -54,6 +86,21 @@ class KeyedArray(ServedArray):
 
     def read(self, keys: tf.Tensor) -> tf.Tensor:
         return super().read(self._rows_of(keys) if self.parts else keys)
+
+    def contains(self, keys: tf.Tensor) -> tf.Tensor:
+        return self._rows_of(keys) < self.size if self.parts else tf.zeros_like(keys, tf.bool)
+
+    def strings(self, keys: tf.Tensor) -> tf.Tensor:
+        return self._strings.find(keys)
+
+    def list_ids(self) -> tf.Tensor:
+        return self._keys.read_value()[:-1] if self.parts else tf.zeros([0], tf.int64)
+
+    def blocks(self, span: Span, first_id: int) -> list[Blocks]:
+        return [Blocks(self.size, self._read_block)] if self.parts else []
+
+    def _read_block(self, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.gather(self._keys.read_value(), rows), ServedArray.read(self, rows)
 
 
 class ChangingKeyedArray(KeyedArray):
@@ -72,7 +119,14 @@ class ChangingKeyedArray(KeyedArray):
 
     @cached_property
     def _later(self) -> "_LaterRows":
-        return _LaterRows(self.encoding.parts[0])
+        later = _LaterRows(self.encoding.parts[0])
+        self.resources.append(later.table)
+        return later
+
+    @cached_property
+    def _later_keys(self) -> HashTable:
+        """The later keys again, if an endpoint asks for them. Listing `_later` would copy its rows."""
+        return self._create_table(tf.int32)
 
     def _create_index(self, keys: np.ndarray) -> np.ndarray:
         # The blank marks an erased key. It also salts the hash, so no choice of ids fills a bucket.
@@ -85,6 +139,7 @@ class ChangingKeyedArray(KeyedArray):
         self._window = max(int(counts.max()), 1)
         self._starts = self._create_variable(counts.cumsum() - counts)
         self._keys = self._create_variable(np.append(keys, [self._blank] * self._window))
+        _ = self._later  # which `update` writes, whether or not an endpoint reads it
         return keys
 
     def _buckets_of(self, keys: tf.Tensor) -> tf.Tensor:
@@ -125,8 +180,42 @@ class ChangingKeyedArray(KeyedArray):
         keys = np.sort(np.setdiff1d(new, same, assume_unique=True))
         return keys, {"dropped": np.sort(np.setdiff1d(old, both, assume_unique=True)), "ids": keys}
 
+    def details(self, span: Span, ids: np.ndarray, processes: Processes) -> dict[str, np.ndarray]:
+        if not self._keeps_strings:
+            return {}
+        packed = strings.packed(cast("KeyedSpan", span).strings_of(ids, processes))
+        return dict(zip(strings.ENTRIES, packed, strict=True))
+
+    def contains(self, keys: tf.Tensor) -> tf.Tensor:
+        return super().contains(keys) | (self._later_keys.find(keys) > 0)
+
+    def list_ids(self) -> tf.Tensor:
+        keys = self._later_keys.keys()
+        if self.parts:
+            exported = self._keys.sparse_read(tf.range(self.size + tf.minimum(tf.size(keys), 0)))
+            keys = tf.concat([exported[exported != self._blank], keys], 0)
+        return tf.gather(keys, ascending(keys))
+
+    def blocks(self, span: Span, first_id: int) -> list[Blocks]:
+        later = self._later_keys.keys()
+
+        def read_later(places: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            keys = tf.gather(later, places)
+            rows = self.encoding.decode([self._later.read(keys)])
+            with tf.control_dependencies([rows]):
+                return _only(self._later_keys.find(keys) > 0, keys, rows)
+
+        return [*super().blocks(span, first_id), Blocks(tf.size(later), read_later)]
+
+    def _read_block(self, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Reads the keys last, so that one which is dropped meanwhile is seldom seen with zeros."""
+        found = ServedArray.read(self, rows)
+        with tf.control_dependencies([found]):
+            keys = self._keys.sparse_read(rows)
+        return _only(keys != self._blank, keys, found)
+
     def read(self, keys: tf.Tensor) -> tf.Tensor:
-        if not self.parts:  # the first trace reads the hash table too, so that the export saves it
+        if not self.parts:
             return self.encoding.decode([self._later.read(keys)])
         rows = self._rows_of(keys)
         others = tf.where(tf.equal(rows, self.size))
@@ -136,35 +225,73 @@ class ChangingKeyedArray(KeyedArray):
         return self.encoding.decode([stored])
 
     def change_specs(self) -> dict[str, tf.TensorSpec]:
-        return {**super().change_specs(), "dropped": tf.TensorSpec([None], tf.int64)}
+        dtypes = {"dropped": tf.int64}
+        if self._keeps_strings:
+            dtypes |= zip(strings.ENTRIES, (tf.int64, tf.uint8), strict=True)
+        return super().change_specs() | {
+            name: tf.TensorSpec([None], d) for name, d in dtypes.items()
+        }
 
     def conditions(self, changes: Mapping[str, tf.Tensor]) -> list[checks.Check]:
-        return []
+        if not self._keeps_strings:
+            return []
+        lengths, codes = (changes[name] for name in strings.ENTRIES)
+        message = ["The change file is damaged: its strings do not fit its keys."]
+        return [
+            checks.Check(
+                strings.fit(lengths, tf.size(codes), tf.size(changes["ids"])), lambda: message
+            )
+        ]
 
     def apply(self, changes: Mapping[str, tf.Tensor]) -> tf.Operation:
-        """Drops and writes keys. A row is erased before its key, so a failed call can run again."""
+        """Drops and writes keys, with their strings."""
+        if not self._keeps_strings:
+            return self._write(changes)
+        # A key that a search can find has its string.
+        texts = strings.unpacked(*(changes[name] for name in strings.ENTRIES))
+        with tf.control_dependencies([self._strings.insert(changes["ids"], texts)]):
+            written = self._write(changes)
+        with tf.control_dependencies([written]):
+            return self._strings.remove(changes["dropped"])
+
+    def _write(self, changes: Mapping[str, tf.Tensor]) -> tf.Operation:
+        """A row is erased before its key, so that a failed call can run again."""
         (stored,), dropped, keys = self.parts, changes["dropped"], changes["ids"]
         gone, rows = self._rows_of(dropped), self._rows_of(keys)
         gone, exported = gone[gone < self.size], rows < self.size
         zeros = tf.zeros([tf.size(gone), stored.shape[1]], stored.dtype)  # in every encoding
         with tf.control_dependencies([scatter(stored, gone, zeros)]):
             erased = scatter(self._keys, gone, tf.zeros_like(gone) + self._blank)
+        later, is_listed = keys[~exported], "_later_keys" in vars(self)
+        # A key is listed only while it has its row.
+        with tf.control_dependencies([self._later_keys.remove(dropped)] if is_listed else []):
+            removed = self._later.table.remove(dropped)
+        added = self._later.write(later, changes["rows"][~exported])
+        if is_listed:
+            with tf.control_dependencies([added]):
+                added = self._later_keys.insert(later, tf.ones_like(later, tf.int32))
         return tf.group(
-            erased,
-            self._later.table.remove(dropped),
-            scatter(stored, rows[exported], changes["rows"][exported]),
-            self._later.write(keys[~exported], changes["rows"][~exported]),
+            erased, removed, added, scatter(stored, rows[exported], changes["rows"][exported])
         )
+
+
+def _only(kept: tf.Tensor, keys: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the keys and rows that are `kept`. Mostly all are, and then nothing is copied."""
+    return tf.cond(tf.reduce_all(kept), lambda: (keys, rows), lambda: (keys[kept], rows[kept]))
 
 
 def _hashes_and_keys(span: "KeyedSpan", shard: int) -> np.ndarray:
     """Returns a column for each place in a local shard, with zeros where it has no key."""
     listed = span.records(shard, piece_length(RECORD_FIELDS))
-    parts = [records.T[[PLACE, KEY]] for records in listed]
-    count = parts[-1][0, -1] + 1 if parts else 0
+    parts = []
+    for records in listed:
+        # A key that gets its string later must be shipped again, though its row is the same.
+        salts = 2 * (span.strings_at(shard, records) != "").numpy() if span.keeps_strings else 0
+        parts.append((*records.T[[PLACE, KEY]], salts))
+    count = parts[-1][0][-1] + 1 if parts else 0
     hashes, result = hash_shard(span, shard, count), np.zeros([2, count], np.int64)
-    for places, keys in parts:
-        result[0, places], result[1, places] = hashes[places], keys
+    for places, keys, salts in parts:
+        result[0, places], result[1, places] = hashes[places] ^ salts, keys
     return result
 
 

@@ -17,9 +17,11 @@ from tf_sparse.tables.keyed import index
 from tf_sparse.tables.keyed.entries import KeyEntries
 from tf_sparse.tables.keyed.index import KEY, PLACE, RECORD_FIELDS
 from tf_sparse.tables.keyed.restoration import KeyLoader
+from tf_sparse.tables.keyed.searcher import KeyedSearcher
 from tf_sparse.tables.keyed.served import ChangingKeyedArray, KeyedArray
-from tf_sparse.tables.pieces import piece_length, pieces, read_variable_rows
-from tf_sparse.tables.saved import RECORDS, Piece, SavedArray, Statistics, Tensors
+from tf_sparse.tables.keyed.strings import STRING_ELEMENTS
+from tf_sparse.tables.pieces import as_ids, piece_length, pieces, read_variable_rows
+from tf_sparse.tables.saved import RECORDS, STRINGS, Piece, SavedArray, Statistics, Tensors
 from tf_sparse.tables.span import Rows, Span
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ class KeyedSpan(Span):
         super().__init__(storage, table_index, self.options.capacity)
         self.owners = self.index.owners[table_index]  # the shards that have a part of the table
         self.local_shards = [shard for shard in self.owners if shard in storage.variables]
+        self.keeps_strings = self.options.keep_strings and not storage.is_state
 
     def _run(self, op: str, shard: int, *inputs: Any, **attributes: Any) -> Any:
         """Runs one of our ops eagerly, on this table's index in a local shard."""
@@ -57,10 +60,14 @@ class KeyedSpan(Span):
         return KeyEntries(name, self)
 
     def served_array(self, encoding: Encoding, tracked: bool) -> KeyedArray:
-        return (ChangingKeyedArray if tracked else KeyedArray)(encoding, tracked)
+        kind = ChangingKeyedArray if tracked else KeyedArray
+        return kind(encoding, tracked, self.keeps_strings)
 
     def served_shape(self) -> str:
-        return f"rows of width {self.shape[1]} by key"
+        return f"rows of width {self.shape[1]} by key" + ", with strings" * self.keeps_strings
+
+    def searcher(self, processes: Processes, mode: Mode) -> KeyedSearcher:
+        return KeyedSearcher(self, processes, mode)
 
     # Finding keys.
 
@@ -104,6 +111,17 @@ class KeyedSpan(Span):
     def rows_at(self, shard: int, records: np.ndarray) -> tf.Tensor:
         """Returns the rows of the held keys that have these records."""
         return read_variable_rows(*self._rows_of(shard, records))
+
+    def strings_at(self, shard: int, records: np.ndarray) -> tf.Tensor:
+        """Returns the strings of the held keys that have these records."""
+        return self._run("read_strings", shard, records[:, KEY])
+
+    def strings_of(self, keys: np.ndarray, processes: Processes) -> Iterator[np.ndarray]:
+        """Yields the strings of the chief's keys in pieces, and on other processes empty pieces."""
+        searcher = self.searcher(processes, Mode(BackEnd.KERNEL))
+        for piece in pieces(processes.integers([len(keys)])[0][0], STRING_ELEMENTS):
+            asked = keys[piece.start : piece.stop] if processes.is_chief else keys[:0]
+            yield searcher.strings(as_ids(asked)).numpy()
 
     def local_pieces(self) -> Iterator[Rows]:
         for shard in self.local_shards:
@@ -152,6 +170,7 @@ class KeyedSpan(Span):
             "shards": len(statistics.held),
             "boundaries": np.cumsum([0, *statistics.held]).tolist(),
             "census": None if self.storage.is_state else statistics,
+            "strings": self.keeps_strings,
         }
 
     def pieces_to_dump(self, saved: SavedArray) -> list[Piece]:
@@ -170,6 +189,8 @@ class KeyedSpan(Span):
                 )
             keys = {RECORDS: records[:, :1] if self.storage.is_state else records}
             values = {saved.key: self.rows_at(shard, records)} if piece.has_values else {}
+            if saved.strings and piece.has_values:
+                values[STRINGS] = self.strings_at(shard, records)
             yield piece, keys | values
 
     def loader(self, saved: SavedArray) -> KeyLoader:
@@ -219,6 +240,10 @@ class KeyedSpan(Span):
             evicts |= int(self._run("key_ledger", shard)[_EVICTED]) > before
         warns = evicts and self.index.is_first_eviction(self.table_index)
         return self.eviction_warning if warns else None
+
+    def give_strings(self, ids: np.ndarray, strings: tf.Tensor) -> None:
+        for shard in self.local_shards if self.keeps_strings else []:
+            self._run("offer_strings", shard, ids, strings, only_held=True)
 
     def reset(self, ids: np.ndarray) -> None:
         for shard, mask in self._by_shard(ids):

@@ -43,6 +43,7 @@ class KeyedStorage(Storage):
     def __init__(self, *args: Any, index: KeyIndex | None = None) -> None:
         super().__init__(*args)
         self.is_state = index is not None
+        self._trains_negatives = False  # until some gradient has been for drawn keys
         self.index = index or KeyIndex(self.variables, self.layout, self.tables)
         self.id_dtype = tf.int64 if len(self.tables) == 1 else tf.complex128
 
@@ -108,6 +109,8 @@ class KeyedStorage(Storage):
         return found
 
     def needs_marks(self, training: bool | tf.Tensor) -> bool:
+        if self.index.tables[0].learns_unknown:  # and so has the stack to itself
+            return True
         if training is True:
             return any(table.min_count > 1 for table in self.index.tables)
         return training is not False
@@ -142,14 +145,33 @@ class KeyedStorage(Storage):
         rows = picked.slices(places, [bound]) if picked else tf.IndexedSlices(slices.values, places)
         return merge(rows, bound, self.path, occurrences)._replace(ids=distinct)
 
-    def demand(self, ids_by_shard: Mapping[int, tf.Tensor]) -> tf.Tensor:
-        """Returns for each table the keys beyond a shard's limit, and then a count of its keys."""
-        by_shard = []
-        for shard, ids in ids_by_shard.items():
-            with placed((variable := self.variables[shard]).device):
-                by_shard.append(library.kernels.tf_sparse_excess_keys(variable.handle, ids, True))
+    def note_drawn(self, ids: tf.Tensor) -> tf.Tensor:
+        """Leaves a note for `occurrences`. cc/cpu/drawn_runs.h says why slices cannot carry it."""
+        self._trains_negatives = True
         with on_host():
-            largest = by_shard[0] if len(by_shard) == 1 else tf.reduce_max(by_shard, 0)
+            return library.kernels.tf_sparse_note_drawn(ids, self.number)
+
+    def occurrences(self, ids: tf.Tensor, duplicates: str) -> tf.Tensor | None:
+        """Returns 0 for a drawn negative, which `resolve` then neither admits nor refreshes."""
+        if not self._trains_negatives:
+            return None
+        if duplicates == "mean":
+            raise ValueError(
+                f"'{self.path}' is trained with drawn negatives, which do not count as occurrences "
+                'of their keys. So its optimizer cannot have duplicates="mean".'
+            )
+        with on_host():
+            return library.kernels.tf_sparse_occurrences(ids, self.number)
+
+    def demand(self, by_shard: Mapping[int, Counted]) -> tf.Tensor:
+        """Returns for each table the keys beyond a shard's limit, and then a count of its keys."""
+        demands = []
+        for shard, (gradient, counts) in by_shard.items():
+            with placed((variable := self.variables[shard]).device):
+                inputs = variable.handle, gradient.indices, [] if counts is None else [counts]
+                demands.append(library.kernels.tf_sparse_excess_keys(*inputs, counts=True))
+        with on_host():
+            largest = demands[0] if len(demands) == 1 else tf.reduce_max(demands, 0)
         largest.set_shape([2 * len(self.tables)])
         return largest
 

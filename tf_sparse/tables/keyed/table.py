@@ -22,9 +22,9 @@ class DynamicTable(TableOptions):
     """A table over raw ids in a `DistEmbeddingCollection`, as `DynamicEmbedding` has one.
 
     Args:
-        capacity, output_dim, embeddings_initializer, min_count, ttl, eviction, mask_zero,
-        num_shards, combiner, table_dtype, embeddings_regularizer, embeddings_constraint,
-        learning_rate_scale: As in `DynamicEmbedding`.
+        capacity, output_dim, embeddings_initializer, min_count, ttl, eviction, unknown,
+        keep_strings, mask_zero, num_shards, combiner, table_dtype, embeddings_regularizer,
+        embeddings_constraint, learning_rate_scale: As in `DynamicEmbedding`.
         sharding, trainable: As in `Table`, except that the sharding cannot be `"replicated"`.
     """
 
@@ -48,6 +48,8 @@ class DynamicTable(TableOptions):
         min_count: int = 1,
         ttl: int | None = None,
         eviction: str = "lru",
+        unknown: str = "zeros",
+        keep_strings: bool = False,
         sharding: str = "auto",
         mask_zero: bool = False,
         num_shards: int | None = None,
@@ -62,6 +64,8 @@ class DynamicTable(TableOptions):
         self.min_count = arguments.positive_integer("min_count", min_count, MAX_COUNT)
         self.ttl = None if ttl is None else arguments.positive_integer("ttl", ttl, 2**63 - 1)
         self.eviction = arguments.one_of("eviction", eviction, ("lru", "lfu"))
+        self.unknown = arguments.one_of("unknown", unknown, ("zeros", "learned"))
+        self.keep_strings = bool(keep_strings)
         if num_shards is not None:
             arguments.positive_integer("num_shards", num_shards, self.capacity)
         super().__init__(**arguments.taken_by(TableOptions, locals()))
@@ -84,11 +88,15 @@ class DynamicTable(TableOptions):
 
     @property
     def may_share_a_stack(self) -> bool:
-        """Whether it has no regularizer, whose rows are told apart by plain int64 keys."""
-        return self.embeddings_regularizer is None
+        """Whether our kernel can pool it. A regularizer also tells rows apart by plain keys."""
+        return self.embeddings_regularizer is None and not self.learns_unknown
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "unknown": self.unknown, "keep_strings": self.keep_strings}
 
     def describe_start(self) -> str:
-        rules = f"min_count={self.min_count}, ttl={self.ttl}, eviction={self.eviction!r}"
+        names = "min_count", "ttl", "eviction", "unknown", "keep_strings"
+        rules = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         seed = fixed_seed(self.embeddings_initializer)
         return f"{super().describe_start()} {self.distribution}, {seed=}, by key with {rules}"
 

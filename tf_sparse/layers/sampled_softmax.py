@@ -1,0 +1,93 @@
+"""A softmax over a whole table, estimated from a few of its rows."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse import arguments
+from tf_sparse.compat.tf.graphs import compiling_with_xla
+from tf_sparse.layers.base import Given, TableLayer, tables_of
+from tf_sparse.layers.collection import DistEmbeddingCollection
+from tf_sparse.ops import checks
+from tf_sparse.ops.host import on_host
+
+_MASKED = -1e30
+
+
+@tf.autograph.experimental.do_not_convert
+def sampled_softmax_loss(
+    layer: TableLayer,
+    queries: Any,
+    labels: Any,
+    negatives: int = 256,
+    *,
+    power: float = 0.0,
+    counts: Any = None,
+    table: str | None = None,
+) -> tf.Tensor:
+    """Returns each label's cross-entropy among its own row and some rows that are drawn at random.
+
+    >>> from tf_sparse import DistEmbedding
+    >>> items = DistEmbedding(1_000_000, 8)
+    >>> sampled_softmax_loss(items, tf.ones([2, 8]), [7, 999_999]).shape
+    TensorShape([2])
+
+    A logit is a query's dot product with a row. All the queries share the negatives. Each
+    negative's logit is less the log of its expected count, and is left out where it is the label.
+    So with many negatives this approaches the softmax over the whole table. Unlike
+    `tf.nn.sampled_softmax_loss`, it leaves the label's logit as it is.
+
+    Only the labels' and the negatives' rows are read and trained. A negative is never admitted,
+    counted or refreshed. Every worker must call this.
+
+    Args:
+        layer: One of our layers.
+        queries: Floats of shape [..., width].
+        labels: Ids of shape [...]. Padding gives a loss of 0.
+        negatives: How many rows to draw, with replacement.
+        power, counts: As in the layer's `sample`.
+        table: For a collection, the name of the table.
+
+    Returns:
+        A loss for each label, in float32 under any mixed precision.
+    """
+    negatives, table = arguments.positive_integer("negatives", negatives), _chosen(layer, table)
+    retrieval = layer._retrieval(table)
+    inputs, name = retrieval.inputs("sampled_softmax_loss"), retrieval.name
+    queries = inputs.queries(queries)
+    labels = inputs.labels(labels, queries)
+    label_ids, present, *_ = inputs.flat(labels)
+    with on_host():  # a batch without a label must not bring momentum to any row
+        count = (
+            negatives if compiling_with_xla() else tf.where(tf.reduce_any(present), negatives, 0)
+        )
+    drawn, probabilities = retrieval.sample(count, power, None, counts)
+    # The lookup checks the labels and their queries, on all workers together.
+    unpooled = retrieval.options.with_combiner(None)
+    of_labels = Given(name, table, unpooled, labels[..., None], queries=queries)
+    of_negatives = Given(f"{name} (negatives)", table, unpooled, drawn)
+    own, rows = layer._look_up([of_labels, of_negatives], dtype=queries.dtype.name).values()
+
+    width = retrieval.options.output_dim
+    logits = tf.matmul(tf.reshape(queries, [-1, width]), rows, transpose_b=True)
+    expected = tf.cast(probabilities, logits.dtype) * negatives
+    logits += tf.where(expected > 0, -tf.math.log(expected), _MASKED)
+    logits = tf.where(
+        tf.equal(label_ids[:, None], drawn), tf.constant(_MASKED, logits.dtype), logits
+    )
+    logits = tf.concat([tf.reshape(own, [-1, 1]), logits], 1)
+    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.zeros_like(label_ids), logits)
+    losses = tf.where(present, losses, tf.zeros([], losses.dtype))
+    return tf.ensure_shape(tf.reshape(losses, tf.shape(labels)), labels.shape)
+
+
+def _chosen(layer: object, table: object) -> str:
+    """Returns the name of the table that the arguments mean."""
+    if not isinstance(layer, TableLayer):
+        raise TypeError(f"`layer` must be one of tf_sparse's layers. Received: layer={layer!r}")
+    names = list(tables_of(layer).options)
+    if table is None and len(names) == 1:
+        return names[0]
+    if not isinstance(layer, DistEmbeddingCollection):
+        raise ValueError(f"{checks.prefix(layer.name)}`table` is only for a collection.")
+    return arguments.one_of("table", table, names)

@@ -1,0 +1,33 @@
+"""Strings in files that hold only numbers: as their lengths, and all their bytes end to end."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse.ops import texts
+
+# In a piece of a bounded size, a string counts as a row of this many elements.
+STRING_ELEMENTS = 16
+ENTRIES = ("string_lengths", "string_bytes")
+
+
+def packed(pieces: Iterable[np.ndarray]) -> list[np.ndarray]:
+    """Returns the `ENTRIES` for arrays of strings. One NumPy array would pad each to the longest."""
+    lengths, codes = [np.zeros(0, np.int64)], bytearray()
+    for piece in pieces:
+        lengths.append(np.fromiter(map(len, piece), np.int64, len(piece)))
+        codes += b"".join(piece)
+    return [np.concatenate(lengths), np.frombuffer(codes, np.uint8)]
+
+
+def fit(lengths: tf.Tensor, size: int | tf.Tensor, count: int | tf.Tensor) -> tf.Tensor:
+    """Whether these can be the lengths of `count` strings that have `size` bytes in all."""
+    size = tf.cast(size, tf.int64)
+    adds_up = tf.reduce_all((lengths >= 0) & (size >= lengths)) & (tf.reduce_sum(lengths) == size)
+    return adds_up & tf.equal(tf.size(lengths), count)
+
+
+def unpacked(lengths: tf.Tensor, codes: tf.Tensor) -> tf.Tensor:
+    """Undoes `packed`, in stock ops."""
+    return tf.strings.substr(texts.from_bytes(codes), tf.cumsum(lengths, exclusive=True), lengths)
