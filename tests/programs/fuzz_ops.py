@@ -196,7 +196,11 @@ VALID_CALLS = {
         **scores(),
     },
     "score": lambda: {"matrices": [ones(3, WIDTH), ones(ROWS - 3, WIDTH)], **scores()},
-    "pool_variable": lambda: {"variable": table("float32"), "others": [table("float32")] * flag(), **bags()},
+    "pool_variable": lambda: {
+        "variable": table("float32"),
+        "others": [table("float32")] * flag(),
+        **bags(),
+    },
     "pool": lambda: {"matrices": [ones(3, WIDTH), ones(ROWS - 3, WIDTH)], **bags()},
     "write_rows": lambda: {
         "variable": table("float32"),

@@ -21,7 +21,7 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def table_of(kind, rows):
-    """Returns a layer with padding and these rows, and their ids. Its keys have gaps between them."""
+    """Returns a layer with padding and these rows, and their ids. Its keys lie far apart."""
     options, count = {**KINDS[kind], "mask_zero": True}, len(rows)
     if not options.pop("capacity", False):
         layer = DistEmbedding(count + 1, rows.shape[1], **options)

@@ -47,8 +47,8 @@ def rank(ids, rows, queries, labels, exclude=None, metric="dot"):
     places = []
     for number, scores in enumerate(scores_of(queries, rows, metric)):
         left_out = np.int64([labels[number], *([] if exclude is None else exclude[number])])
-        others, own = scores[~np.isin(ids, left_out)], scores[ids == labels[number]]
-        ahead = (others > own).sum() + (others == own).sum() / 2 if len(own) else len(others)
+        others, score = scores[~np.isin(ids, left_out)], scores[ids == labels[number]]
+        ahead = (others > score).sum() + (others == score).sum() / 2 if len(score) else len(others)
         places.append(1 + ahead)
     return np.array(places)
 

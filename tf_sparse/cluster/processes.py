@@ -57,7 +57,7 @@ class Processes:
         answer: Callable[..., Sequence[tf.Tensor]],
         conditions: Sequence[checks.Check] = (),
     ) -> list[list[tf.Tensor]]:
-        """Returns what each process's `answer` gives for this one's question, eagerly or in a graph.
+        """Returns what each process's `answer` gives for this one's question, in a graph too.
 
         The tensors may have any sizes, but need known ranks. All raise if any process's
         `conditions` fail, or if they differ in `subject`.

@@ -97,9 +97,9 @@ class Workers(Processes):
             with tf.control_dependencies([route.overflow]):  # which exists once all have agreed
                 mine = [tf.identity(part) for part in question]
             asked = swap(collectives, dict.fromkeys(others, texts.serialized(mine)), mine)
-            own = list(answer(*mine))
+            local = list(answer(*mine))
             replies = {worker: texts.serialized(answer(*asked[worker])) for worker in others}
-            answers = {**swap(collectives, replies, own), self.index: own}
+            answers = {**swap(collectives, replies, local), self.index: local}
             return [answers[worker] for worker in range(self.count)]
 
         return self.exchange(conversation)

@@ -80,7 +80,7 @@ class TableLayer(StockOptions):
                 self._tables.unknown_rows[name] = self._add_unknown_row(name, table)
 
     def _add_unknown_row(self, name: str, table: TableOptions) -> keras.Variable:
-        """Adds the row that ids without one share. As an ordinary weight, it goes into every file."""
+        """Adds the row that ids without one share. As an ordinary weight, it is in every file."""
         tables, width = self._tables, table.output_dim
         with tf.init_scope():
             start = one_row(table.embeddings_initializer, table.size, width, tables.processes)

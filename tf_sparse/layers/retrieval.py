@@ -145,7 +145,8 @@ def _shape_of_sample(count: Any) -> Sequence[int | tf.Tensor]:
             (is_scalar and known is None) or (arguments.is_integer(known) and 0 <= known < 2**30)
         ):
             raise ValueError(
-                f"`count` must be an integer from 0 up, or a tuple of those. Received: count={count!r}"
+                "`count` must be an integer from 0 up, or a tuple of those. "
+                f"Received: count={count!r}"
             )
     return [tf.cast(size, tf.int32) if tf.is_tensor(size) else int(size) for size in shape]
 
@@ -162,7 +163,8 @@ def _key_of_replica(seed: Any, topology: Topology) -> tf.Tensor:
         key = tf.constant([seed, 0], tf.int64)
     else:
         raise ValueError(
-            f"`seed` must be None, an integer or a keras.random.SeedGenerator. Received: seed={seed!r}"
+            "`seed` must be None, an integer or a keras.random.SeedGenerator. "
+            f"Received: seed={seed!r}"
         )
     context = tf.distribute.get_replica_context()
     replica = tf.cast(context.replica_id_in_sync_group, tf.int64) if context else 0

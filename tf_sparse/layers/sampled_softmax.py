@@ -66,7 +66,8 @@ def sampled_softmax_loss(
     unpooled = retrieval.options.with_combiner(None)
     of_labels = Given(name, table, unpooled, labels[..., None], queries=queries)
     of_negatives = Given(f"{name} (negatives)", table, unpooled, drawn)
-    own, rows = layer._look_up([of_labels, of_negatives], dtype=queries.dtype.name).values()
+    found = layer._look_up([of_labels, of_negatives], dtype=queries.dtype.name)
+    label_logits, rows = found.values()
 
     width = retrieval.options.output_dim
     logits = tf.matmul(tf.reshape(queries, [-1, width]), rows, transpose_b=True)
@@ -75,7 +76,7 @@ def sampled_softmax_loss(
     logits = tf.where(
         tf.equal(label_ids[:, None], drawn), tf.constant(_MASKED, logits.dtype), logits
     )
-    logits = tf.concat([tf.reshape(own, [-1, 1]), logits], 1)
+    logits = tf.concat([tf.reshape(label_logits, [-1, 1]), logits], 1)
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.zeros_like(label_ids), logits)
     losses = tf.where(present, losses, tf.zeros([], losses.dtype))
     return tf.ensure_shape(tf.reshape(losses, tf.shape(labels)), labels.shape)

@@ -38,8 +38,8 @@ class Best(NamedTuple):
 class Blocks(NamedTuple):
     """Rows that can be read by their places."""
 
-    count: int | tf.Tensor
-    # Takes int64 places below the count. Returns the ids and the rows of those that are in use.
+    size: int | tf.Tensor
+    # Takes int64 places below the size. Returns the ids and the rows of those that are in use.
     read: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 
     @classmethod
@@ -84,11 +84,11 @@ def nearest(
 def compare(blocks: Blocks, search: Search, labels: tf.Tensor, label_rows: tf.Tensor) -> tf.Tensor:
     """Returns a row for each query, which says how its label compares with the other rows.
 
-    A product's last bits depend on where a row lies. Scores that are rounded from float64 still tie.
+    A product's last bits depend on where a row lies. Scores rounded from float64 still tie.
     """
     queries, label_rows = (tf.cast(part, tf.float64) for part in (search.queries, label_rows))
-    own = _scores(search._replace(queries=queries[:, None]), label_rows[:, None], True)
-    bars = tf.cast(own[:, 0], tf.float32)
+    label_scores = _scores(search._replace(queries=queries[:, None]), label_rows[:, None], True)
+    bars = tf.cast(label_scores[:, 0], tf.float32)
     of_labels = tf.stack([tf.range(tf.size(labels, tf.int64)), labels], 1)
 
     def with_block(totals: tf.Tensor, ids: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
@@ -106,7 +106,7 @@ def _fold(
     blocks: Blocks, search: Search, add: Callable[[T, tf.Tensor, tf.Tensor], T], start: T
 ) -> T:
     """Calls add(result so far, ids, rows) for each block. One block is in memory at a time."""
-    count = tf.cast(blocks.count, tf.int64)
+    count = tf.cast(blocks.size, tf.int64)
     longest = tf.reduce_max(tf.shape(search.queries, tf.int64))
     length = tf.maximum(_BLOCK_ELEMENTS // longest, _FEWEST_ROWS)
 
@@ -159,7 +159,7 @@ def ascending(ids: tf.Tensor) -> tf.Tensor:
 
 
 def _best_of_block(ids: tf.Tensor, scores: tf.Tensor, k: int | tf.Tensor) -> Best:
-    """Returns a block's best `k` or more. It sorts the ids only if some query's kth place is tied."""
+    """Returns a block's best `k` or more. It sorts the ids only if a kth place is tied."""
     count = tf.minimum(k, tf.size(ids) - 1) + 1
 
     def best(ids: tf.Tensor, scores: tf.Tensor) -> Best:

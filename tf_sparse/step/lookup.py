@@ -355,7 +355,8 @@ def _row_for_each_id(lookup: Lookup, fetched: _Fetched | None) -> tf.Tensor:
 
 
 def _with_unknown_row(found: tf.Tensor, fetched: _Fetched, unknown: keras.Variable) -> tf.Tensor:
-    """Puts the shared row in place of each id's that has none. If all have one, it is not trained."""
+    """Gives the shared row to each id that has none. If all have one, it is not trained."""
+    assert fetched.has_row is not None
     with on_host():
         missing = tf.where(~fetched.has_row)
         if fetched.positions is not None:

@@ -88,7 +88,7 @@ class Searcher(abc.ABC):
         return _merged([Best(*one) for one in answers], k)
 
     def compare(self, queries: Search, labels: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-        """Returns the standing of each query's label, which has this row, as `search.compare` does."""
+        """Returns the standing of each query's label, given its row, as `search.compare` does."""
 
         def answer(vectors: tf.Tensor, excluded: tf.Tensor, *given: tf.Tensor) -> list[tf.Tensor]:
             asked = Search(vectors, excluded, queries.metric)

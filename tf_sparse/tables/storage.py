@@ -196,11 +196,11 @@ class Storage(abc.ABC):
         return merge(slices, self.gradient_shape(shard)[0], self.path, occurrences)
 
     def note_drawn(self, ids: tf.Tensor) -> tf.Tensor:
-        """Takes the stack ids of a gradient for drawn negatives, and returns those for its slices."""
+        """Takes the stack ids of drawn negatives' gradient, and returns those for its slices."""
         return ids
 
     def occurrences(self, ids: tf.Tensor, duplicates: str) -> tf.Tensor | None:
-        """Returns how often each id of a tape's slices counts as having occurred, or None for once."""
+        """Returns how many occurrences each id of a tape's slices counts as, or None for one."""
         return None
 
     @abc.abstractmethod

@@ -1,4 +1,4 @@
-"""The interface of a transport: how rows and gradients travel, and a record of the job's topology."""
+"""The interface of a transport: how rows and gradients travel, and the job's topology."""
 
 import abc
 import contextlib

@@ -23,7 +23,7 @@ class Distribution(NamedTuple):
     sums: tf.Tensor
 
     def draw(self, uniforms: tf.Tensor) -> Draws:
-        """Finds the first sum that reaches a point in (0, total], so never that of a weight of 0."""
+        """Finds the first sum that reaches a point in (0, total], so none that adds a 0."""
         total = self.sums[-1]
         ids = tf.searchsorted(self.sums, (1 - uniforms) * total, out_type=tf.int64)
         return Draws(ids, tf.gather(self.weights, ids) / total)

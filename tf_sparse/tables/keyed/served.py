@@ -125,7 +125,7 @@ class ChangingKeyedArray(KeyedArray):
 
     @cached_property
     def _later_keys(self) -> HashTable:
-        """The later keys again, if an endpoint asks for them. Listing `_later` would copy its rows."""
+        """The later keys again, if an endpoint asks for them. Listing `_later` copies its rows."""
         return self._create_table(tf.int32)
 
     def _create_index(self, keys: np.ndarray) -> np.ndarray:
@@ -287,7 +287,7 @@ def _hashes_and_keys(span: "KeyedSpan", shard: int) -> np.ndarray:
     for records in listed:
         # A key that gets its string later must be shipped again, though its row is the same.
         salts = 2 * (span.strings_at(shard, records) != "").numpy() if span.keeps_strings else 0
-        parts.append((*records.T[[PLACE, KEY]], salts))
+        parts.append((records[:, PLACE], records[:, KEY], salts))
     count = parts[-1][0][-1] + 1 if parts else 0
     hashes, result = hash_shard(span, shard, count), np.zeros([2, count], np.int64)
     for places, keys, salts in parts:

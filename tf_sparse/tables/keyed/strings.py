@@ -13,7 +13,7 @@ ENTRIES = ("string_lengths", "string_bytes")
 
 
 def packed(pieces: Iterable[np.ndarray]) -> list[np.ndarray]:
-    """Returns the `ENTRIES` for arrays of strings. One NumPy array would pad each to the longest."""
+    """Returns the `ENTRIES` for arrays of strings. NumPy would pad each to the longest."""
     lengths, codes = [np.zeros(0, np.int64)], bytearray()
     for piece in pieces:
         lengths.append(np.fromiter(map(len, piece), np.int64, len(piece)))
