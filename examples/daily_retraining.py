@@ -7,20 +7,18 @@ never imports tf_sparse. After each later period that server gets only the chang
 
 import argparse
 import contextlib
-import itertools
-import json
-import subprocess
 import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import movielens
 import numpy as np
 from ratings import Ratings
+from shipping import Server
 
 import tf_sparse
 
@@ -37,45 +35,6 @@ class Outcome(NamedTuple):
     held: list[int]  # keys after each period, in a dynamic model
     served: list[float]  # the server's errors on the same periods
     shipped: list[int]  # the bytes that it got after each period
-
-
-class Server:
-    """Ships a model to a process that runs plain_server.py, and asks that for predictions."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._files = (folder / f"changes-{number}.npz" for number in itertools.count(1))
-        self._process: subprocess.Popen[str] | None = None
-
-    def ship(self, model: keras.Model) -> int:
-        """Sends the whole model the first time, and then its changes. Returns their size."""
-        if self._process is None:
-            export = self._folder / "export"
-            tf_sparse.export(model, export, table_dtype="int8", updatable=True)
-            command = [
-                sys.executable,
-                str(Path(__file__).with_name("plain_server.py")),
-                str(export),
-            ]
-            pipe = subprocess.PIPE
-            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
-            return sum(path.stat().st_size for path in export.rglob("*") if path.is_file())
-        tf_sparse.export_changes(model, path := next(self._files))
-        self._ask(update=str(path))
-        return path.stat().st_size
-
-    def predict(self, inputs: dict[str, np.ndarray]) -> np.ndarray:
-        answer = self._ask(predict={name: ids.tolist() for name, ids in inputs.items()})
-        return np.array(answer["output_0"])
-
-    def close(self) -> None:
-        if self._process:
-            self._process.communicate()
-
-    def _ask(self, **request: Any) -> Any:
-        assert self._process and self._process.stdin and self._process.stdout
-        print(json.dumps(request), file=self._process.stdin, flush=True)
-        return json.loads(self._process.stdout.readline() or sys.exit("The server has ended."))
 
 
 def dynamic(ids: keras.KerasTensor, name: str, capacity: int) -> keras.KerasTensor:

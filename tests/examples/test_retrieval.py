@@ -20,12 +20,14 @@ def test_a_history_has_only_the_users_earlier_movies():
     assert train.queries["history"].to_list()[8:11] == [list(range(0, 16, 2)), [], [1]]
 
 
-def test_the_export_beats_the_baseline(tmp_path):
+def test_the_server_beats_the_baseline_and_takes_up_a_new_movie(tmp_path):
     output = run_python(Path(retrieval.__file__), "--epochs", 2, "--output", tmp_path)
     served, popular = map(
         float, re.search(r": (\S+) \(the most popular movies: (\S+)\)", output).groups()
     )
     assert served > 1.2 * popular > 0
+    *before, fans, everyone = map(int, re.findall(r"(\d+)% of", output))
+    assert before == [0, 0] and fans > 50 and fans > 2 * everyone
 
 
 def test_the_interaction_layers_of_keras_rs_train_as_on_stock_tables(tmp_path):
