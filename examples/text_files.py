@@ -12,9 +12,9 @@ class TextError(ValueError):
     """The message names the cause, and the line if there is one."""
 
 
-def lines_of(path: Path, most_bytes: int = -1) -> Iterator[str]:
+def lines_of(path: Path, most_bytes: int = -1, encodings: list[str] | None = None) -> Iterator[str]:
     with path.open("rb") as file:
-        text = charset_normalizer.from_bytes(file.read(most_bytes)).best()
+        text = charset_normalizer.from_bytes(file.read(most_bytes), cp_isolation=encodings).best()
     if text is None:
         raise TextError(
             "this is not text. If it is an archive or a workbook, unpack it or save it as CSV."

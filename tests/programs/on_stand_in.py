@@ -8,6 +8,7 @@ import gpu_models as models
 import keras
 import numpy as np
 import pytest
+import searched
 import stand_in
 import tensorflow as tf
 from gpu_models import BATCH, FIXED_KINDS, KINDS, OPTIONS, ROWS, WIDTH
@@ -151,6 +152,14 @@ def test_two_gpus(form):
     assert [w.value.device[-5:] for w in model.get_layer("plain").weights] == ["GPU:0", "GPU:1"]
     assert_nothing_follows_the_table(counted_fit(model))
     assert_alike(outcome(model), on_cpu(kinds, "global_clipnorm"))
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+@pytest.mark.sampled
+def test_searches_and_negatives(gpus, form):
+    strategy = stand_in.mirrored() if gpus == 2 else tf.distribute.get_strategy()
+    searched.assert_right(searched.asked_in_a_step(strategy))
+    searched.assert_negatives_expired(searched.trained(strategy))
 
 
 def test_two_gpus_that_send_less_and_copy_small_tables():

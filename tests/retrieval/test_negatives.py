@@ -200,6 +200,23 @@ def test_a_batch_without_labels_touches_no_row(layer):
         assert tape.gradient(losses, layer.weights[0]).indices.shape == [0]
 
 
+@pytest.mark.parametrize("kind", [DistEmbedding, DynamicEmbedding])
+def test_a_regularizer_counts_the_rows_of_each_step_of_a_loop_once(kind):
+    """The table has two rows of four ones, and the negatives are sure to include both."""
+    layer = kind(2, 4, embeddings_regularizer=keras.regularizers.L2(1))
+    layer.set_rows([0, 1], np.ones([2, 4]))
+
+    def penalty(is_tied):
+        queries = layer(tf.constant([0])) if is_tied else tf.ones([1, 4])
+        for _ in range(2):
+            sampled_softmax_loss(layer, queries, [1], 64)
+        return sum(layer.losses)
+
+    in_graph = tf.function(penalty, autograph=False)
+    for step in (penalty, in_graph, penalty):
+        assert [step(is_tied) for is_tied in (False, False, True, False)] == [8] * 4
+
+
 def test_the_loss_of_a_fixed_table_compiles_with_xla():
     layer = DistEmbedding(9, 3, "zeros")
     layer.build()

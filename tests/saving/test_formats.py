@@ -10,6 +10,7 @@ import keras
 import loops
 import numpy as np
 import pytest
+import searched
 import tensorflow as tf
 from helpers import (
     collection_contents,
@@ -119,6 +120,21 @@ def test_a_checkpoint_of_version_3_fills_a_loops_optimizers():
     loops.step(model, optimizers)
     expected = np.load(FORMATS / "3/loop/after_another_step.npy")
     np.testing.assert_allclose(model(loops.IDS), expected, atol=1e-6)
+
+
+def test_strings_and_a_learned_row_open_and_go_on_being_shipped(tmp_path):
+    folder, larger = FORMATS / "3/strings", "größer".encode()
+    model, layer, _ = searched.words_for_formats()
+    tf_sparse.load_checkpoint(model, folder / "checkpoint")
+    for table in layer, keras.saving.load_model(folder / "model.keras").get_layer("words"):
+        assert table.top_k([1.0, 0], 3)[0].numpy().tolist() == [larger, b"a", b""]
+        assert table.get_rows(["gone", "a"]).tolist() == [[-1, -2], [1, 0]]
+    layer.set_rows(["new"], [[3, 0]])
+    tf_sparse.export_changes(model, tmp_path / "2.npz")
+    server = tf.saved_model.load(folder / "export")
+    for changes in folder / "1.npz", tmp_path / "2.npz":
+        server.signatures["update"](**np.load(changes))
+    assert server.best([[1.0, 0]]).numpy().tolist() == [[b"new", larger, b"a", b""]]
 
 
 def stored_by_key(checkpoint):

@@ -184,3 +184,17 @@ def trained(strategy):
     model = recommender(strategy)
     model.fit(visits(), verbose=0, shuffle=False)
     return held_after_training(model)
+
+
+def words_for_formats():
+    """Returns a model that finds a word's neighbours. Files in fixtures/formats depend on it."""
+    word = keras.Input((), dtype="string", name="word")
+    options = {"unknown": "learned", "keep_strings": True, "name": "words"}
+    layer = tf_sparse.DynamicEmbedding(9, 2, **options)
+    model = keras.Model(word, layer(word), name="neighbours")
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 2])], autograph=False)
+    def best(queries):
+        return layer.top_k(queries, 4)[0]
+
+    return model, layer, {"best": best}

@@ -215,6 +215,11 @@ class TableLayer(StockOptions):
         for stack in self._tables.stacks:
             gradient.forget_earlier_gradient(stack)
 
+    def _join_forward_pass(self) -> None:
+        """Prepares for a lookup outside `call`, which begins a pass unless one is under way."""
+        if self._penalties.pass_is_over():
+            self._forget_losses()
+
     def _complete_losses(self) -> None:
         """Adds the penalties of lookups in loops and branches, when Keras reads `losses`."""
         if self._tables.stacks:

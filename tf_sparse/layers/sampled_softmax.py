@@ -66,6 +66,7 @@ def sampled_softmax_loss(
     unpooled = retrieval.options.with_combiner(None)
     of_labels = Given(name, table, unpooled, labels[..., None], queries=queries)
     of_negatives = Given(f"{name} (negatives)", table, unpooled, drawn)
+    layer._join_forward_pass()
     found = layer._look_up([of_labels, of_negatives], dtype=queries.dtype.name)
     label_logits, rows = found.values()
 

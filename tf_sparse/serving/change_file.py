@@ -4,7 +4,8 @@ export, number     which export it is for, and its place among that export's fil
 previous           the checksum of the file before, or 0
 checksum           that of all the other arrays
 tableN_rows        encoded rows of the Nth served array: all of them, unless it has
-tableN_ids         where those rows belong. The array's `change_specs` may name more entries
+tableN_ids         where those rows belong. The array's `change_specs` may name more entries,
+                   such as the keys that were dropped, and the lengths and bytes of strings
 weightN            the Nth weight of the model, if it is not a table
 """
 

@@ -35,6 +35,7 @@ class Twice(keras.Model):
 
 
 @probes("LayerHooks", "LayerHooks._begin_forward_pass", "LayerHooks._clear_losses")
+@probes("LayerHooks._forget_losses")
 def test_a_forward_pass_begins_once_for_each_outermost_call():
     model = Twice()
     model(tf.ones([1]))
@@ -43,6 +44,8 @@ def test_a_forward_pass_begins_once_for_each_outermost_call():
     assert model.layer.passes == 1
     model.layer(tf.ones([1]))
     assert model.layer.passes == 2
+    model.layer._forget_losses()
+    assert model.layer.passes == 3
 
 
 @probes("LayerHooks._complete_losses", "LayerHooks._get_own_losses")

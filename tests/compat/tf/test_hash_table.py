@@ -17,12 +17,13 @@ def found(find):
     return find(tf.constant(KEYS, tf.int64)).numpy().tolist()
 
 
-@probes("HashTable", "HashTable.find", "HashTable.insert", "HashTable.remove")
+@probes("HashTable", "HashTable.find", "HashTable.insert", "HashTable.remove", "HashTable.keys")
 def test_each_table_keeps_what_it_is_given():
     table = filled()
     assert found(table.find) == [[1, 2], [3, 4], [0, 0]]
     table.remove(tf.constant([5], tf.int64))
     assert found(table.find) == [[0, 0], [3, 4], [0, 0]]
+    assert table.keys().numpy().tolist() == KEYS[1:2]
     assert found(HashTable(2).find) == [[0, 0]] * 3
 
 

@@ -20,6 +20,10 @@ class LayerHooks(keras.Layer):
     def _complete_losses(self) -> None:
         """Runs when `losses` is about to be read, and may still call `add_loss`."""
 
+    def _forget_losses(self) -> None:
+        """Does what Keras does when this is the outermost layer that is called."""
+        self._clear_losses()
+
     def _clear_losses(self) -> None:
         super()._clear_losses()
         self._begin_forward_pass()
