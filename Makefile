@@ -47,6 +47,7 @@ benchmark: $(VENV)/installed $(PEERS)/installed $(TFRA)/installed
 	$(BIN)/python -m benchmarks.updates --peers-python $(abspath $(PEERS))/bin/python
 	$(BIN)/python -m benchmarks.tables --peers-python $(abspath $(PEERS))/bin/python
 	$(BIN)/python -m benchmarks.dynamic --tfra-python $(abspath $(TFRA))/bin/python
+	$(BIN)/python -m benchmarks.retrieval
 	$(BIN)/python -m benchmarks.serving
 
 $(BAZEL_HOME)/bin/bazel:

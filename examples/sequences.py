@@ -32,7 +32,7 @@ def _words_by_line(path: Path) -> dict[int, list[str]]:
 
 def _read(path: Path) -> list[list[str]]:
     lines = _words_by_line(path)
-    # Where ids are numbers, a word is a title or a remark. Where they are words, nothing shows that.
+    # Where ids are numbers, a word is a title or a remark. Other ids give no such sign.
     are_numbers = 2 * sum("".join(words[:2]).isdigit() for words in lines.values()) > len(lines)
     by_user: dict[str, list[str]] = defaultdict(list)
     for number, (user, *items) in lines.items():

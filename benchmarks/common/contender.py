@@ -12,7 +12,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common.workloads import BATCHES, TABLE_SETS, WORKLOADS
+from benchmarks.common import memory
+from benchmarks.common.workloads import BATCHES, SEARCHES, TABLE_SETS, WORKLOADS
 from benchmarks.fit.models import MODELS
 
 # A turn ends after this long, or after one step on each batch.
@@ -77,21 +78,26 @@ def serve(name: str) -> None:
     os.dup2(2, 1)  # libraries print
     module, function = name.rsplit(".", 1)
     create = getattr(importlib.import_module(f"benchmarks.{module}"), function)
-    steps = 0
+    steps = added = 0
     for line in sys.stdin:
         command, *arguments = json.loads(line)
-        times = []
+        answer: Any = None
         if command == "prepare":
-            step = create(arguments[0], (WORKLOADS | TABLE_SETS | MODELS)[arguments[1]])
-            times = turn(step, 0, 1)  # the first call, which traces
+            step = create(arguments[0], (WORKLOADS | TABLE_SETS | MODELS | SEARCHES)[arguments[1]])
+            memory.reset_peak()
+            before = memory.resident()
+            answer = turn(step, 0, 1)  # the first call, which traces
             turn(step, 0)
+            added = memory.peak() - before
         elif command == "turn":
-            times = turn(step, steps)
-            steps += len(times)
+            answer = turn(step, steps)
+            steps += len(answer)
+        elif command == "memory":  # the bytes that the first steps added at their peak
+            answer = added
         else:
             del step
             gc.collect()
-        print(json.dumps(times), file=answers, flush=True)
+        print(json.dumps(answer), file=answers, flush=True)
 
 
 if __name__ == "__main__":

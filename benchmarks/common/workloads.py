@@ -70,6 +70,29 @@ class Tables:
         return random.random((BATCHES, self.batch, counts), np.float32), clicks.astype("float32")
 
 
+@dataclass(frozen=True)
+class Search:
+    """Each of a batch's `queries` asks for its best `k` rows, by the dot product."""
+
+    rows: int
+    width: int
+    queries: int
+    k: int
+
+    def vectors(self) -> np.ndarray:
+        return np.random.default_rng(0).standard_normal((self.rows, self.width), np.float32)
+
+    def query_batches(self) -> np.ndarray:
+        shape = (BATCHES, self.queries, self.width)
+        return np.random.default_rng(1).standard_normal(shape, np.float32)
+
+
+SEARCHES = {
+    "batch": Search(1_000_000, 64, 256, 100),
+    "resized": Search(300_000, 200, 100, 10),
+    "one query": Search(1_000_000, 64, 1, 100),
+}
+
 TABLE_SETS = {
     "single": Tables(26, 4_000_000, 1),
     "bags": Tables(26, 4_000_000, 20),

@@ -97,6 +97,12 @@ void ScoreTile(const float* const* rows, const float* queries, int64_t width, fl
   }
 }
 
+// A tile reads its rows side by side, which the processor does not recognise as one stream.
+inline void FetchAhead(const float* tile, int64_t bytes) {
+  const uintptr_t next = reinterpret_cast<uintptr_t>(tile) + 2 * bytes;
+  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(reinterpret_cast<void*>(next + i));
+}
+
 template <int N, bool kIsDistance>
 void ScoreTiles(const RowBlock& block, const float* queries, int count, int64_t width,
                 PanelScores& scores) {
@@ -109,6 +115,7 @@ void ScoreTiles(const RowBlock& block, const float* queries, int count, int64_t 
   constexpr int kRows = N == 16 ? 8 : N == 8 ? 6 : 2;
   for (int first = 0; first < count; first += kStrip) {
     for (int r = 0; r < block.size; r += kRows) {
+      if (first == 0) FetchAhead(block.rows[r], kRows * width * sizeof(float));
       ScoreTile<N, kRows, kStrip / N, kIsDistance>(block.rows + r, queries + first * width, width,
                                                    scores[r] + first);
     }

@@ -8,6 +8,7 @@ import tensorflow as tf
 from searched import KEYS, ROWS, WIDTH, assert_same_top, vectors
 
 from tf_sparse import DistEmbedding, DynamicEmbedding, SparseSGD
+from tf_sparse.ops import search
 
 KINDS = {
     "one variable": {},
@@ -65,6 +66,21 @@ def test_many_blocks_of_rows_and_of_queries(kind, metric):
     expected = searched.rank(ids, rows, queries, labels, exclude, metric)
     places = layer.rank(queries, labels, exclude, metric).numpy()
     assert np.mean(places == expected) > 0.98 and np.abs(places - expected).max() <= 2  # near ties
+
+
+@pytest.mark.parametrize("k", [1, 4, 30])
+def test_stock_ops_over_short_blocks_whose_scores_tie_rise_and_fall(k, monkeypatch):
+    monkeypatch.setattr(search, "_BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(search, "_FEWEST_ROWS", 24)
+    random = np.random.default_rng(k)
+    ids, rows = random.permutation(300) - 150, random.integers(-9, 9, (300, 2)).astype("float32")
+    rows[100:150, 0], rows[::17] = np.arange(50), np.nan
+    queries, exclude = np.float32([[1, 0], [-1, 2], [2, 3]]), random.choice(ids, (3, 40))
+    pairs = tf.constant([[query, id] for query, row in enumerate(exclude) for id in row], tf.int64)
+    blocks = search.Blocks(300, lambda places: (tf.gather(ids, places), tf.gather(rows, places)))
+    found = search.nearest([blocks], search.Search(tf.constant(queries), pairs, "dot"), k, False)
+    real = ~np.isnan(rows[:, 0])
+    assert_same_top(found, searched.top_k(ids[real], rows[real], queries, k, exclude))
 
 
 @every_kind

@@ -51,8 +51,8 @@ def test_it_searches_the_rows_that_it_serves(kind, updatable, table_dtype, tmp_p
     options = {"endpoints": endpoints, "table_dtype": table_dtype, "updatable": updatable}
     tf_sparse.export(shipped.around(layer), tmp_path, **options)
     server = Session(tmp_path)
-    rows, queries = shipped.rows_of(server, ids), np.tile(vectors(8, 1), [512, 1])
-    seen = np.tile([[ids[0], 0, 9999, ids[5]], [ids[1]] * 4], [2048, 1])
+    rows, queries = shipped.rows_of(server, ids), np.tile(vectors(8, 1), [1024, 1])
+    seen = np.tile([[ids[0], 0, 9999, ids[5]], [ids[1]] * 4], [4096, 1])
     for metric in endpoints:
         best, scores, known = (part[:8] for part in ask(server, queries, seen, 3, metric))
         expected = searched.top_k(ids, rows, queries[:8], 3, seen, metric)

@@ -15,7 +15,7 @@ NO_ID = -1
 # The columns of what `compare` returns, as in a Standing of cc/cpu/search.h.
 BETTER, EQUAL, OTHERS, IS_HERE = range(4)
 # A block has about this many elements in its rows, and in its scores.
-_BLOCK_ELEMENTS, _FEWEST_ROWS = 1 << 20, 256
+_BLOCK_ELEMENTS, _FEWEST_ROWS = 1 << 21, 256
 
 T = TypeVar("T")
 
@@ -71,9 +71,16 @@ def nearest(
 
     def with_block(best: Best, ids: tf.Tensor, rows: tf.Tensor) -> Best:
         scores = tf.cast(_scores(search, rows, in_float64), search.queries.dtype)
-        scores = tf.where(tf.math.is_nan(scores), tf.constant(-math.inf, scores.dtype), scores)
         scores = _overwritten(scores, _excluded_cells(ids, search.excluded), -math.inf)
-        return merge([best, _best_of_block(ids, scores, k)], k)
+        # After the first blocks few scores reach a query's kth best, and those need no sort.
+        contends = scores >= tf.maximum(best.scores[:, -1:], scores.dtype.min)
+        counts = tf.reduce_sum(tf.cast(contends, tf.int32), 1)
+        found = tf.cond(
+            tf.reduce_all(counts // 2 <= k),
+            lambda: _picked(ids, scores, contends),
+            lambda: _best_of_block(ids, tf.where(contends, scores, _worst(scores)), k),
+        )
+        return merge([best, found], k)
 
     best = nothing(search, k)
     for blocks in sources:
@@ -156,6 +163,21 @@ def _overwritten(matrix: tf.Tensor, cells: tf.Tensor, value: float) -> tf.Tensor
 def ascending(ids: tf.Tensor) -> tf.Tensor:
     """Returns the order of each row's ids. Their complements descend, and cannot overflow."""
     return tf.math.top_k(tf.bitwise.invert(ids), tf.shape(ids)[-1]).indices
+
+
+def _worst(scores: tf.Tensor) -> tf.Tensor:
+    return tf.constant(-math.inf, scores.dtype)
+
+
+def _picked(ids: tf.Tensor, scores: tf.Tensor, chosen: tf.Tensor) -> Best:
+    """Returns the chosen scores of each query, padded to one length."""
+    cells = tf.where(chosen)
+    columns = tf.RaggedTensor.from_value_rowids(
+        cells[:, 1], cells[:, 0], tf.shape(scores, tf.int64)[0], validate=False
+    ).to_tensor(-1)
+    is_cell, columns = columns >= 0, tf.maximum(columns, 0)
+    picked = tf.where(is_cell, tf.gather(scores, columns, batch_dims=1), _worst(scores))
+    return Best(tf.gather(ids, columns), picked)
 
 
 def _best_of_block(ids: tf.Tensor, scores: tf.Tensor, k: int | tf.Tensor) -> Best:
