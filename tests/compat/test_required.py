@@ -101,7 +101,7 @@ def test_every_private_name_that_we_use_is_checked():
         *(n.value for n in nodes if isinstance(n, ast.Constant)),
     }
     ours = {"_begin_forward_pass", "_complete_losses", "_original", "_refuse", "_current_frames"}
-    ours |= {"_shared_name", "_width"}
+    ours |= {"_shared_name", "_shape", "_dtype"}
     ours |= {"_v2"}  # the suffix of some public functions' names
     assert {"_initial_epoch", "_parent_trackable", "_copy_trackable_to_cpu"} <= used
     assert set(filter(is_private, used)) - ours - CHECKED == set()

@@ -6,7 +6,7 @@ from helpers import run_python
 from sampling import EVERY_CASE
 
 FUZZER = Path(__file__).parents[1] / "programs/fuzz_ops.py"
-CALLS = 12_000 if EVERY_CASE else 5000  # which are the first of those
+CALLS = 12_000 if EVERY_CASE else 7000  # which are the first of those
 
 
 def test_no_input_ends_the_process_or_leaves_a_partial_write():

@@ -218,7 +218,7 @@ class TableLayer(StockOptions):
     def _join_forward_pass(self) -> None:
         """Prepares for a lookup outside `call`, which begins a pass unless one is under way."""
         if self._penalties.pass_is_over():
-            self._forget_losses()
+            hooks.begin_forward_pass(self)
 
     def _complete_losses(self) -> None:
         """Adds the penalties of lookups in loops and branches, when Keras reads `losses`."""

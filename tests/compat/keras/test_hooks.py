@@ -35,7 +35,7 @@ class Twice(keras.Model):
 
 
 @probes("LayerHooks", "LayerHooks._begin_forward_pass", "LayerHooks._clear_losses")
-@probes("LayerHooks._forget_losses")
+@probes("begin_forward_pass")
 def test_a_forward_pass_begins_once_for_each_outermost_call():
     model = Twice()
     model(tf.ones([1]))
@@ -44,7 +44,7 @@ def test_a_forward_pass_begins_once_for_each_outermost_call():
     assert model.layer.passes == 1
     model.layer(tf.ones([1]))
     assert model.layer.passes == 2
-    model.layer._forget_losses()
+    hooks.begin_forward_pass(model.layer)
     assert model.layer.passes == 3
 
 

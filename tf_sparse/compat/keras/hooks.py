@@ -20,10 +20,6 @@ class LayerHooks(keras.Layer):
     def _complete_losses(self) -> None:
         """Runs when `losses` is about to be read, and may still call `add_loss`."""
 
-    def _forget_losses(self) -> None:
-        """Does what Keras does when this is the outermost layer that is called."""
-        self._clear_losses()
-
     def _clear_losses(self) -> None:
         super()._clear_losses()
         self._begin_forward_pass()
@@ -31,6 +27,11 @@ class LayerHooks(keras.Layer):
     def _get_own_losses(self) -> list[tf.Tensor]:
         self._complete_losses()
         return super()._get_own_losses()
+
+
+def begin_forward_pass(layer: LayerHooks) -> None:
+    """Clears the layer's losses, as Keras does when it is the outermost one that is called."""
+    layer._clear_losses()
 
 
 class VariableHooks(keras.Variable):
