@@ -124,7 +124,12 @@ def release_a_sequel(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ratings", nargs="?", type=Path, help="default: a sample of 100,004")
+    parser.add_argument(
+        "ratings",
+        nargs="?",
+        type=Path,
+        help="a MovieLens file with times (default: a sample of 100,004)",
+    )
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--output", type=Path, default=Path("retrieval_output"))
     arguments = parser.parse_args()

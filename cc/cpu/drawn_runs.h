@@ -3,7 +3,7 @@
 // Every int64 is a key, so slices have no bit to spare for that, and their way to the update may
 // lead out of a loop or a function. But a tape only ever lays slices end to end. So the backward
 // pass notes the run of ids that it gives, and the update looks for that run among its own. A note
-// whose gradient is never applied matches nothing, and lapses.
+// whose gradient is never applied lapses, unless true ids happen to repeat its run before that.
 #ifndef TF_SPARSE_CC_CPU_DRAWN_RUNS_H_
 #define TF_SPARSE_CC_CPU_DRAWN_RUNS_H_
 

@@ -17,10 +17,10 @@ namespace tf_sparse {
 
 class KeyStrings {
  public:
-  // An offer lasts for at least this many updates, or until far more than `room` others are made.
+  // An offer lasts for this many updates, or until far more than `room` others are made.
   static constexpr int64_t kUpdatesKept = 64;
 
-  explicit KeyStrings(int64_t room) : most_offers_(std::max<int64_t>(2 * room, 1 << 16)) {}
+  explicit KeyStrings(int64_t room) : most_offers_(std::max<int64_t>(4 * room, 1 << 16)) {}
 
   // The string of the key at a place, which is empty if none is known.
   std::string_view At(int64_t place) const {
@@ -34,14 +34,26 @@ class KeyStrings {
   }
 
   void Offer(int64_t key, std::string_view text) {
-    if (static_cast<int64_t>(recent_.size()) >= most_offers_) Lapse();
-    recent_.try_emplace(key, text);
+    Offered& offer = offers_[key];
+    if (offer.lookups++ == 0) offer.text = text;
+    if (std::exchange(offer.update, updates_) != updates_) by_age_.emplace_back(updates_, key);
+    if (static_cast<int64_t>(by_age_.size()) > most_offers_) LapseOldest();
+  }
+
+  // The string that is on offer for a key, or an empty one.
+  std::string_view OnOffer(int64_t key) const {
+    const auto offer = offers_.find(key);
+    return offer == offers_.end() ? std::string_view() : offer->second.text;
   }
 
   void Claim(int64_t place, int64_t key) {
-    for (Offers* offers : {&recent_, &earlier_}) {
-      if (const auto offer = offers->extract(key)) SetIfUnknown(place, offer.mapped());
-    }
+    if (const auto offer = offers_.extract(key)) SetIfUnknown(place, offer.mapped().text);
+  }
+
+  // An update has left the key waiting. Its string stays only for the gradients of other lookups.
+  void Decline(int64_t key) {
+    const auto offer = offers_.find(key);
+    if (offer != offers_.end() && --offer->second.lookups == 0) offers_.erase(offer);
   }
 
   // A key that loses its place may be in a gradient that is on its way, and be admitted again.
@@ -51,20 +63,30 @@ class KeyStrings {
     std::string().swap(by_place_[place]);
   }
 
-  void Forget(int64_t key) { recent_.erase(key), earlier_.erase(key); }
+  void Forget(int64_t key) { offers_.erase(key); }
 
   void EndUpdate() {
-    if (++updates_ >= kUpdatesKept) Lapse();
+    ++updates_;
+    while (!by_age_.empty() && by_age_.front().first < updates_ - kUpdatesKept) LapseOldest();
   }
 
  private:
-  using Offers = std::unordered_map<int64_t, std::string>;
+  struct Offered {
+    std::string text;
+    int64_t lookups = 0, update = -1;  // how many have made the offer, and when the last did
+  };
 
-  void Lapse() { earlier_ = std::exchange(recent_, Offers()), updates_ = 0; }
+  void LapseOldest() {
+    const auto [update, key] = by_age_.front();
+    by_age_.pop_front();
+    const auto offer = offers_.find(key);
+    if (offer != offers_.end() && offer->second.update == update) offers_.erase(offer);
+  }
 
   int64_t most_offers_, updates_ = 0;
   std::deque<std::string> by_place_;  // which grows without a pause
-  Offers recent_, earlier_;
+  std::unordered_map<int64_t, Offered> offers_;
+  std::deque<std::pair<int64_t, int64_t>> by_age_;  // the update and the key of each offer
 };
 
 }  // namespace tf_sparse

@@ -55,9 +55,10 @@ void KeyTable::Admit(std::vector<Newcomer>& newcomers, bool ends) {
     const Record record{newcomer.key, Stamp::Of(date, newcomer.occurrences)};
     if (newcomer.occurrences >= rules.min_count) {
       newcomer.place = held.Insert(record);
-    } else if (newcomer.waiting_place < 0) {
-      waiting.Insert(record);
+      continue;
     }
+    if (newcomer.waiting_place < 0) waiting.Insert(record);
+    if (held.strings) held.strings->Decline(newcomer.key);
   }
   ledger.admitted += admitted;
   if (ends) {

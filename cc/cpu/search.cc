@@ -159,7 +159,8 @@ struct Shortlists {
       : rows(pass.rows),
         k(k),
         hits(pass.count),
-        bars(pass.count, std::numeric_limits<float>::lowest()) {}
+        bars(pass.count, std::numeric_limits<float>::lowest()),
+        ids_at_bars(pass.count, INT64_MAX) {}
 
   template <int N>
   void See(const BlockReader& reader, const PanelScores& scores, int panel, int size) {
@@ -179,17 +180,20 @@ struct Shortlists {
 
   __attribute__((noinline)) void Add(int query, float score, int64_t place) {
     std::vector<Hit>& list = hits[query];
-    list.push_back({score, rows.IdAt(place)});
+    const Hit hit{score, rows.IdAt(place)};
+    if (score == bars[query] && hit.id > ids_at_bars[query]) return;
+    list.push_back(hit);
     if (static_cast<int64_t>(list.size()) < 2 * k) return;
     std::nth_element(list.begin(), list.begin() + (k - 1), list.end());
     list.resize(k);
-    bars[query] = list.back().score;
+    bars[query] = list.back().score, ids_at_bars[query] = list.back().id;
   }
 
   const SearchedRows& rows;
   int64_t k;
   std::vector<std::vector<Hit>> hits;
   std::vector<float> bars;
+  std::vector<int64_t> ids_at_bars;
 };
 
 // Counts the scores that are above each query's bar, and those that equal it.

@@ -189,9 +189,11 @@ absl::Status ReadStrings(TableCall& call) {
   TF_RETURN_IF_ERROR(FindPlaces(call, &places));
   Tensor* texts;
   TF_RETURN_IF_ERROR(call.context->allocate_output(0, call.context->input(1).shape(), &texts));
+  const KeyStrings& strings = *call.table().held.strings;
+  const int64_t* const keys = Data<int64_t>(call.context->input(1));
   for (size_t i = 0; i < places.size(); ++i) {
-    if (places[i] < 0) continue;
-    const std::string_view text = call.table().held.strings->At(places[i]);
+    if (places[i] < 0 && call.flag) continue;
+    const std::string_view text = places[i] < 0 ? strings.OnOffer(keys[i]) : strings.At(places[i]);
     if (!text.empty()) Data<tstring>(*texts)[i].assign(text.data(), text.size());
   }
   return absl::OkStatus();

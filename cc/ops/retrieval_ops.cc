@@ -74,12 +74,13 @@ REGISTER_OP("TfSparseOfferStrings")
     .Attr("only_held: bool")
     .SetShapeFn(tensorflow::shape_inference::ScalarShape);
 
-// Each key's string, which is empty unless it is held.
+// Each held key's string. Unless `only_held`, also that of a key which has just lost its row.
 REGISTER_OP("TfSparseReadStrings")
     .Input("variable: resource")
     .Input("keys: int64")
     .Output("strings: string")
     .Attr("table: int")
+    .Attr("only_held: bool = true")
     .SetShapeFn(UnknownShape);
 
 }  // namespace

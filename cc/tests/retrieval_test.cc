@@ -159,6 +159,10 @@ TEST(AnOfferedStringWaitsForItsKeyAndThenLapses) {
   for (int i = 0; i < KeyStrings::kUpdatesKept; ++i) strings.EndUpdate();
   strings.Claim(4, 8);
   CHECK(strings.At(3) == text && strings.At(4).empty());
+  strings.Offer(9, "waits"), strings.Offer(9, "waits"), strings.Decline(9);
+  CHECK(strings.OnOffer(9) == "waits");  // for the second lookup's gradient
+  strings.Decline(9);
+  CHECK(strings.OnOffer(9).empty());
   strings.Release(3, 7), strings.Claim(5, 7);
   CHECK(strings.At(3).empty() && strings.At(5) == text);
   strings.Release(5, 7), strings.Forget(7), strings.Claim(6, 7);

@@ -40,6 +40,7 @@ def assert_drawn_by(weights, draws):
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize("power", [0, 0.75, 1])
 @pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.filterwarnings("ignore:With power=0")
 def test_draws_follow_the_counts(power, shards):
     weights = np.r_[0, COUNTS[1:] ** power]
     fixed = DistEmbedding(8, 3, mask_zero=True, num_shards=shards)
@@ -216,6 +217,88 @@ def test_a_regularizer_counts_the_rows_of_each_step_of_a_loop_once(kind):
     for step in (penalty, in_graph, penalty):
         assert [step(is_tied) for is_tied in (False, False, True, False)] == [8] * 4
 
+    layer(tf.constant([0]))  # a validation, which leaves its losses unread
+    sampled_softmax_loss(layer, tf.ones([1, 4]), [1], 64)
+    with tf.GradientTape() as tape:
+        loss = penalty(False)
+    assert tf.reduce_sum(tape.gradient(loss, layer.weights)[0].values) == 2 * 8
+
+
+def test_a_function_that_applied_gradients_before_any_had_negatives():
+    layer, optimizer = DynamicEmbedding(9, 2, ttl=3), SparseSGD()
+    layer.set_rows([1, 2], np.ones([2, 2]))
+    spec = tf.IndexedSlicesSpec([None, 2], tf.float32, tf.int64)
+    apply = tf.function(lambda gradient: optimizer.apply([gradient], layer.weights), [spec])
+    apply(slices([1, 2], np.ones([2, 2], "float32")))
+    for _ in range(3):
+        with tf.GradientTape() as tape:
+            loss = sampled_softmax_loss(layer, tf.ones([1, 2]), [1], 20)
+        apply(tape.gradient(loss, layer.weights)[0])
+    assert layer.keys().tolist() == [1]
+
+
+@pytest.mark.parametrize("output", ["dict", "concat"])
+def test_a_collections_matrix_of_drawn_ids(output):
+    tables = {"t": tf_sparse.DynamicTable(9, 2, "ones", ttl=3)}
+    layer = tf_sparse.DistEmbeddingCollection(tables, {"a": "t", "b": "t"}, output=output)
+    layer.set_rows("t", [1, 2], np.ones([2, 2]))
+    optimizer = SparseSGD(1.0)
+
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            found = [layer(layer.sample("t", (20, 2))[0]), layer(tf.ones([1, 2], tf.int64))]
+        optimizer.apply(tape.gradient(found, layer.weights), layer.weights)
+
+    step()
+    assert np.sum(1 - layer.get_rows("t", [1, 2]), 0).tolist() == [42, 42]
+    step(), step()
+    assert layer.keys("t").tolist() == [1]
+
+
+def test_a_learned_row_is_one_more_class():
+    layer = DynamicEmbedding(9, 2, unknown="learned", min_count=5)
+    layer.set_rows([1], [[1, 0]])
+    layer.weights[-1].assign([[0, 1]])
+    with tf.GradientTape() as tape:
+        losses = sampled_softmax_loss(layer, [[2.0, 3.0]] * 2, [1, 777], 10)
+    chances = np.exp([2, 3]) / np.exp([2, 3]).sum()
+    np.testing.assert_allclose(losses, -np.log(chances), rtol=1e-5)
+    of_shared = tf.convert_to_tensor(tape.gradient(losses, layer.weights)[-1])
+    np.testing.assert_allclose(of_shared, [(2 * chances[1] - 1) * np.array([2, 3])], rtol=1e-5)
+
+
+def test_a_run_with_a_seed_generator_resumes_bit_for_bit(tmp_path):
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.items, self.seed = counted(), keras.random.SeedGenerator(1)
+
+        def call(self, ids):
+            return self.items(ids)
+
+        def compute_loss(self, x, y, y_pred, *_, **__):
+            return tf.reduce_sum(sampled_softmax_loss(self.items, y_pred, y, 2, seed=self.seed))
+
+    unbroken, resumed = models = Model(), Model()
+    for model in models:
+        model(batch := np.array([0, 1]))
+        model.compile(SparseSGD(0.1))
+    unbroken.train_on_batch(batch, batch + 3)
+    tf_sparse.save_checkpoint(unbroken, tmp_path)
+    tf_sparse.load_checkpoint(resumed, tmp_path)
+    losses = [[model.train_on_batch(batch, batch + 3) for _ in range(3)] for model in models]
+    np.testing.assert_array_equal(*(model.items.get_rows(range(8)) for model in models))
+    assert len(set(map(float, losses[1]))) == 3
+
+
+def test_counts_and_a_power_each_warn_without_the_other():
+    layer = DistEmbedding(2, 2)
+    with pytest.warns(UserWarning, match="`counts` have no effect"):
+        layer.sample(1, counts=[1, 2])
+    with pytest.warns(UserWarning, match="power=1.* has no effect"):
+        layer.sample(1, power=1)
+
 
 def test_the_loss_of_a_fixed_table_compiles_with_xla():
     layer = DistEmbedding(9, 3, "zeros")
@@ -250,6 +333,7 @@ Q = np.ones((1, 3))
         (lambda t: sampled_softmax_loss(keras.layers.Embedding(3, 3), Q, [1]), "`layer` must be"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:With power=0")
 def test_bad_arguments(call, message):
     with pytest.raises((ValueError, TypeError, tf.errors.InvalidArgumentError), match=message):
         call(DistEmbedding(3, 3))

@@ -110,6 +110,12 @@ def test_one_trace_serves_any_batch_and_follows_the_table(kind):
         search(vectors(1, 0), ragged, 0)
 
 
+def test_a_column_of_arrays_can_be_excluded():
+    layer = DistEmbedding(3, 1, weights=np.array([[3.0], [2], [1]]))
+    column = np.array([np.array([0, 1]), np.array([0])], object)
+    assert layer.top_k([[1.0]] * 2, 1, column)[0].numpy().tolist() == [[2], [1]]
+
+
 def test_queries_of_any_rank():
     rows, queries = vectors(ROWS, 0), vectors(6, 1)
     layer, ids = table_of("shards", rows)

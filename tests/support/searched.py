@@ -140,7 +140,7 @@ class Recommender(keras.Model):
             99, WIDTH, start, min_count=2, unknown="learned", keep_strings=True, name="users"
         )
         self.items = tf_sparse.DynamicEmbedding(
-            99, WIDTH, start, ttl=3, keep_strings=True, name="items"
+            99, WIDTH, start, ttl=3, keep_strings=True, unknown="learned", name="items"
         )
         self.users.build()
         self.items.build()

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike, real_array
 from tf_sparse.cluster.wire import Wire
+from tf_sparse.compat.keras import hooks
 from tf_sparse.layers import masks, served
 from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers.retrieval import Retrieval
@@ -146,6 +147,8 @@ class TableLayer(StockOptions):
             warnings.warn(f"Of layer '{self.name}', the file has only the tables.", stacklevel=2)
             entries = tables
         if not keras_store.are_in(entries, store):
+            for group in tables:
+                group.check_names(store.keys())
             raise ValueError(
                 f"Layer '{self.name}' has {sorted(keras_store.names_of(entries))}, but the file "
                 f"has {sorted(store.keys())} for it." + ("" if len(store.keys()) else _IF_SHARED)
@@ -216,9 +219,10 @@ class TableLayer(StockOptions):
             gradient.forget_earlier_gradient(stack)
 
     def _join_forward_pass(self) -> None:
-        """Prepares for a lookup outside `call`, which begins a pass unless one is under way."""
-        if self._penalties.pass_is_over():
+        """Prepares for a lookup outside `call`, which is a pass by itself unless one is open."""
+        if not self._penalties.is_open():
             hooks.begin_forward_pass(self)
+            self._penalties.close()
 
     def _complete_losses(self) -> None:
         """Adds the penalties of lookups in loops and branches, when Keras reads `losses`."""

@@ -37,7 +37,10 @@ def as_matrix(ids: Any, layer: str, tables: Mapping[str, TableOptions]) -> AnyTe
 
 def columns_of(matrix: AnyTensor, names: Sequence[str]) -> dict[str, AnyTensor]:
     """Returns each feature's column. A graph drops those that our kernel reads in place."""
-    return {name: matrix[:, i] for i, name in enumerate(names)}  # LiteRT cannot unstack int64
+    columns = {name: matrix[:, i] for i, name in enumerate(names)}  # LiteRT cannot unstack int64
+    return (
+        tf.nest.map_structure(forms.mark_as_drawn, columns) if forms.is_drawn(matrix) else columns
+    )
 
 
 def check_widths(output: str, tables: Mapping[str, TableOptions]) -> None:

@@ -56,7 +56,7 @@ class Retrieval:
         if metric == "l2":
             scores = 0 - tf.sqrt(-scores)
         if self.options.keep_strings:
-            strings = tf.reshape(searcher.strings(tf.reshape(ids, [-1])), tf.shape(ids))
+            strings = tf.reshape(searcher.strings_of_hits(tf.reshape(ids, [-1])), tf.shape(ids))
             ids = tf.where(scores > -math.inf, strings, "")
         shape = tf.concat([tf.shape(queries)[:-1], [count]], 0)
         known = [*queries.shape[:-1], tf.get_static_value(count)]

@@ -23,6 +23,7 @@ def sampled_softmax_loss(
     *,
     power: float = 0.0,
     counts: Any = None,
+    seed: Any = None,
     table: str | None = None,
 ) -> tf.Tensor:
     """Returns each label's cross-entropy among its own row and some rows that are drawn at random.
@@ -35,7 +36,8 @@ def sampled_softmax_loss(
     A logit is a query's dot product with a row. All the queries share the negatives. Each
     negative's logit is less the log of its expected count, and is left out where it is the label.
     So with many negatives this approaches the softmax over the whole table. Unlike
-    `tf.nn.sampled_softmax_loss`, it leaves the label's logit as it is.
+    `tf.nn.sampled_softmax_loss`, it leaves the label's logit as it is. A learned row for unknown
+    ids is one more class, which is the answer for each label that has no row.
 
     Only the labels' and the negatives' rows are read and trained. A negative is never admitted,
     counted or refreshed. Every worker must call this.
@@ -45,7 +47,7 @@ def sampled_softmax_loss(
         queries: Floats of shape [..., width].
         labels: Ids of shape [...]. Padding gives a loss of 0.
         negatives: How many rows to draw, with replacement.
-        power, counts: As in the layer's `sample`.
+        power, counts, seed: As in the layer's `sample`.
         table: For a collection, the name of the table.
 
     Returns:
@@ -61,7 +63,7 @@ def sampled_softmax_loss(
         count = (
             negatives if compiling_with_xla() else tf.where(tf.reduce_any(present), negatives, 0)
         )
-    drawn, probabilities = retrieval.sample(count, power, None, counts)
+    drawn, probabilities = retrieval.sample(count, power, seed, counts)
     # The lookup checks the labels and their queries, on all workers together.
     unpooled = retrieval.options.with_combiner(None)
     of_labels = Given(name, table, unpooled, labels[..., None], queries=queries)
@@ -71,13 +73,21 @@ def sampled_softmax_loss(
     label_logits, rows = found.values()
 
     width = retrieval.options.output_dim
-    logits = tf.matmul(tf.reshape(queries, [-1, width]), rows, transpose_b=True)
+    matrix = tf.reshape(queries, [-1, width])
+    logits = tf.matmul(matrix, rows, transpose_b=True)
     expected = tf.cast(probabilities, logits.dtype) * negatives
     logits += tf.where(expected > 0, -tf.math.log(expected), _MASKED)
     logits = tf.where(
         tf.equal(label_ids[:, None], drawn), tf.constant(_MASKED, logits.dtype), logits
     )
-    logits = tf.concat([tf.reshape(label_logits, [-1, 1]), logits], 1)
+    columns = [tf.reshape(label_logits, [-1, 1]), logits]
+    if (unknown := tables_of(layer).unknown_rows.get(table)) is not None:
+        # It is never drawn. As only ever a right answer, it would grow without bound.
+        shared = tf.gather(unknown.value, tf.zeros([tf.minimum(count, 1)], tf.int32))
+        of_shared = tf.matmul(matrix, tf.cast(shared, matrix.dtype), transpose_b=True)
+        is_held = tf.reshape(retrieval.contains(labels), [-1, 1])
+        columns.append(tf.where(is_held, of_shared, _MASKED))
+    logits = tf.concat(columns, 1)
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.zeros_like(label_ids), logits)
     losses = tf.where(present, losses, tf.zeros([], losses.dtype))
     return tf.ensure_shape(tf.reshape(losses, tf.shape(labels)), labels.shape)

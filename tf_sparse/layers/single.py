@@ -85,7 +85,7 @@ class SingleTableLayer(TableLayer):
             power: An id is drawn in proportion to its count to this power, so uniformly by default.
             seed: An integer gives the same draws at every call, and a `keras.random.SeedGenerator`
                 new ones. By default they follow TensorFlow's global seed.
-            counts: A number for each id of a fixed table, which without them is sampled uniformly.
+            counts: For a `power` on a fixed table, a number for each id, in the order of the ids.
                 A dynamic table draws among its held keys, by the counts that it keeps.
         """
         return self._retrieval(TABLE).sample(count, power, seed, counts)
@@ -105,7 +105,7 @@ class SingleTableLayer(TableLayer):
             queries: Floats of shape [..., output_dim].
             k: How many to return for each.
             exclude: For each query the ids not to return, as lists, a ragged tensor, or an array
-                that is padded with any id that has no row, such as -1.
+                that is padded with any id that has no row, such as -1 or "".
             metric: `"dot"`, `"cosine"`, or `"l2"` for the negated Euclidean distance.
         """
         return self._retrieval(TABLE).top_k(queries, k, exclude, metric)
@@ -117,8 +117,8 @@ class SingleTableLayer(TableLayer):
         """Returns each label's place among all the rows for its query, from 1, as float32.
 
         Each tie counts half a place. Excluded ids do not count, though a label always does. One
-        that has no row, or scores NaN, comes after all the others. The arguments are those of
-        `top_k`, with one label for each query. Every worker must call this.
+        that is not held, is padding or scores NaN comes after all the others. The arguments are
+        those of `top_k`, with one label for each query. Every worker must call this.
         """
         return self._retrieval(TABLE).rank(queries, labels, exclude, metric)
 

@@ -28,5 +28,8 @@ class ServedSearcher:
     def list_ids(self) -> tf.Tensor:
         return self._array.list_ids()
 
-    def strings(self, ids: tf.Tensor, conditions: Sequence[checks.Check] = ()) -> tf.Tensor:
+    def strings(self, ids: tf.Tensor, conditions: Sequence[checks.Check]) -> tf.Tensor:
         return self._array.strings(checks.once_held(conditions, ids))
+
+    def strings_of_hits(self, ids: tf.Tensor) -> tf.Tensor:
+        return self.strings(ids, [])

@@ -26,18 +26,23 @@ class Penalties:
         # Nested functions that look a stack up. Keras may use their traces again in later passes.
         self._functions: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
         self._by_stack: dict[Stack, _RowsRead] = {}
-        self._were_read = False
+        self._is_open = self._is_taped = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Penalties, ()
 
     def begin_forward_pass(self) -> None:
         self._graph, self._by_stack = graphs.current_graph(), {}
-        self._were_read = False
+        self._is_open, self._is_taped = True, tapes.tape_is_recording()
 
-    def pass_is_over(self) -> bool:
-        """Whether the pass's losses have been read, or it began in another function."""
-        return self._were_read or self._graph not in (list(graphs.enclosing_graphs()) or [None])
+    def is_open(self) -> bool:
+        """Whether a lookup outside any call belongs to the pass, as one in `compute_loss` does."""
+        is_here = self._graph in (list(graphs.enclosing_graphs()) or [None])
+        is_same_step = self._graph is not None or self._is_taped == tapes.tape_is_recording()
+        return self._is_open and is_here and is_same_step
+
+    def close(self) -> None:
+        self._is_open = False
 
     def add(self, lookup: Lookup, found: tf.Tensor) -> list[tf.Tensor]:
         """Takes a lookup without bags and its rows. Returns its loss, if that can be had here."""
@@ -64,7 +69,7 @@ class Penalties:
 
     def settle(self, transport: Transport) -> list[tf.Tensor]:
         """Returns the losses of the noted ids, and raises if some lookup could leave no loss."""
-        self._were_read = True
+        self.close()
         if graphs.current_graph() is not self._graph:
             for stack in self._by_stack if graphs.is_nested_in_current(self._graph) else []:
                 place = "a loop, a branch or a tf.function of the caller's"

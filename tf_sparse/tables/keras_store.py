@@ -93,6 +93,9 @@ class Entries(abc.ABC):
     def __init__(self, names: list[str], spans: Sequence[Span]) -> None:
         self.names, self.spans = names, spans
 
+    def check_names(self, stored: Collection[str]) -> None:  # noqa: B027
+        """Raises if it can tell the cause why a file has other names than these."""
+
     @abc.abstractmethod
     def read(self) -> list[np.ndarray]:
         """Returns the array to store under each name."""

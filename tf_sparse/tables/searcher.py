@@ -54,8 +54,12 @@ class Searcher(abc.ABC):
         """Returns the ids that have a row, in ascending order."""
         raise NotImplementedError
 
-    def strings(self, ids: tf.Tensor, conditions: Sequence[Check] = ()) -> tf.Tensor:
+    def strings(self, ids: tf.Tensor, conditions: Sequence[Check]) -> tf.Tensor:
         """With `keep_strings`, returns each id's string, or "" if it has no row."""
+        raise NotImplementedError
+
+    def strings_of_hits(self, ids: tf.Tensor) -> tf.Tensor:
+        """Does as `strings` for what a search has found, which may since have lost its row."""
         raise NotImplementedError
 
     def offer(self, ids: tf.Tensor, strings: tf.Tensor) -> list[tf.Tensor]:

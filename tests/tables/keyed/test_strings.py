@@ -9,6 +9,7 @@ from searched import WORDS, keys_of, vectors
 
 import tf_sparse
 from tf_sparse import DynamicEmbedding, SparseSGD
+from tf_sparse.tables.keyed.searcher import KeyedSearcher
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is full")
 ODD = [b"", b"\0", b"tail\0\0", "é".encode(), b"\xff" * 100_000]
@@ -113,5 +114,33 @@ def test_the_option_can_be_turned_on_and_off(tmp_path):
     assert layer.strings(["a", "b", "c"]).tolist() == [b"a", b"b", b""]
     with pytest.raises(ValueError, match="is now rows of width 5 by key, with strings"):
         tf_sparse.export_changes(model, tmp_path / "1.npz")
+    model.save_weights(tmp_path / "m.weights.h5")
+    with pytest.raises(ValueError, match="was saved with keep_strings=True"):
+        without.load_weights(tmp_path / "m.weights.h5")
     tf_sparse.save_checkpoint(model, tmp_path / "2")
     assert "without their strings" in str(tf_sparse.load_checkpoint(without, tmp_path / "2"))
+
+
+def test_padding_in_a_file_is_not_loaded(tmp_path):
+    (model, layer), (masked, loaded) = model_of(), model_of(mask_zero=True)
+    train(model, ["", "a"])
+    layer.set_rows([0], vectors(1, 0))
+    tf_sparse.save_checkpoint(model, tmp_path)
+    tf_sparse.load_checkpoint(masked, tmp_path)
+    assert loaded.keys().tolist() == keys_of(["a"]).tolist()
+    np.testing.assert_array_equal(loaded.get_rows(["a"]), layer.get_rows(["a"]))
+
+
+def test_a_search_names_a_key_that_an_update_drops_meanwhile(monkeypatch):
+    model, layer = model_of(ttl=1)
+    train(model, ["old"])
+    nearest = KeyedSearcher.nearest
+
+    def and_then_an_update(*arguments):
+        best = nearest(*arguments)
+        train(model, ["new"])
+        return best
+
+    monkeypatch.setattr(KeyedSearcher, "nearest", and_then_an_update)
+    assert layer.top_k(vectors(1, 0), 1)[0].numpy().tolist() == [[b"old"]]
+    assert layer.strings(["old", "new"]).tolist() == [b"", b"new"]

@@ -6,6 +6,7 @@ from collections.abc import Sized
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_sparse import arguments
@@ -107,7 +108,9 @@ class SearchInputs:
 
     def _exclude(self, given: Any) -> AnyTensor:
         """Returns the excluded ids as a dense or ragged tensor. Lists may differ in length."""
+        has_objects = getattr(given, "dtype", None) is np.dtype(object)  # as a pandas column has
         rows = given if isinstance(given, list | tuple) else []
+        rows = np.asarray(given).tolist() if has_objects and given.ndim else rows
         if rows and all(
             isinstance(row, Sized) and not isinstance(row, str | bytes) for row in rows
         ):

@@ -36,6 +36,12 @@ class FixedSearcher(Searcher):
                 f"uniformly, and power={power} has no effect.",
                 stacklevel=1,
             )
+        if counts is not None and not power:
+            warnings.warn(
+                f"With power=0 '{self.span.path}' is sampled uniformly, and `counts` have no "
+                "effect. Pass a `power`, such as 0.75 or 1.",
+                stacklevel=1,
+            )
         if counts is not None:
             # From the chief, a distribution would be sent to a worker at every step.
             devices = self.span.storage.devices

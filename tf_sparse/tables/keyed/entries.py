@@ -7,7 +7,7 @@ those are in "string_lengths" and "string_bytes".
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,6 +34,15 @@ class KeyEntries(Entries):
         parts += strings.ENTRIES if span.keeps_strings else []
         # In the names of a collection's tables, % is escaped.
         super().__init__([f"{name}%{part}" for part in parts], [span])
+
+    def check_names(self, stored: Collection[str]) -> None:
+        rows = self.names[0]
+        has_strings = rows.removesuffix("rows") + strings.ENTRIES[0] in stored
+        if rows in stored and has_strings != self._span.keeps_strings:
+            raise ValueError(
+                f"'{self._span.path}' was saved with keep_strings={has_strings}. To change that, "
+                "go through tf_sparse.save_checkpoint and load_checkpoint."
+            )
 
     def read(self) -> list[np.ndarray]:
         span = self._span

@@ -76,6 +76,8 @@ class Restoration:
                 self._span.give_strings(records[:, KEY], strings)
         for records in waiting:
             self._restore(records, 0, waiting=True)
+        if self._statistics and self._span.options.mask_zero:  # the file's table may have had none
+            self._span.drop_padding()
         self._span.storage.notify_written()
 
     def _restore(self, records: np.ndarray, kept_places: int, waiting: bool) -> None:

@@ -1,6 +1,7 @@
 """Searches a dynamic table's held keys, draws from them, and keeps their strings."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -81,9 +82,15 @@ class KeyedSearcher(Searcher):
             chances = tf.math.divide_no_nan(tf.gather_nd(weights, cells), sums[-1])
             return Draws(tf.gather_nd(keys, cells), chances)
 
-    def strings(self, ids: tf.Tensor, conditions: Sequence[Check] = ()) -> tf.Tensor:
+    def strings(self, ids: tf.Tensor, conditions: Sequence[Check]) -> tf.Tensor:
+        return self._strings(ids, conditions, only_held=True)
+
+    def strings_of_hits(self, ids: tf.Tensor) -> tf.Tensor:
+        return self._strings(ids, [], only_held=False)
+
+    def _strings(self, ids: tf.Tensor, conditions: Sequence[Check], only_held: bool) -> tf.Tensor:
         def answer(keys: tf.Tensor) -> list[tf.Tensor]:
-            read = library.kernels.tf_sparse_read_strings
+            read = partial(library.kernels.tf_sparse_read_strings, only_held=only_held)
             parts = self._on_shards(lambda shard, table: read(self._handle(shard), keys, table))
             joined = tf.strings.join([tf.zeros_like(keys, tf.string), *parts])
             return [tf.ensure_shape(joined, [None])]

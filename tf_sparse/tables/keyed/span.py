@@ -121,7 +121,7 @@ class KeyedSpan(Span):
         searcher = self.searcher(processes, Mode(BackEnd.KERNEL))
         for piece in pieces(processes.integers([len(keys)])[0][0], STRING_ELEMENTS):
             asked = keys[piece.start : piece.stop] if processes.is_chief else keys[:0]
-            yield searcher.strings(as_ids(asked)).numpy()
+            yield searcher.strings(as_ids(asked), []).numpy()
 
     def local_pieces(self) -> Iterator[Rows]:
         for shard in self.local_shards:
@@ -244,6 +244,11 @@ class KeyedSpan(Span):
     def give_strings(self, ids: np.ndarray, strings: tf.Tensor) -> None:
         for shard in self.local_shards if self.keeps_strings else []:
             self._run("offer_strings", shard, ids, strings, only_held=True)
+
+    def drop_padding(self) -> None:
+        """Forgets the keys of 0 and of the empty string."""
+        empty, mode = tf.constant([""]), Mode(BackEnd.PORTABLE)
+        self.reset(np.append(self.storage.flatten(empty, 0, self.options, self.path, mode).ids, 0))
 
     def reset(self, ids: np.ndarray) -> None:
         for shard, mask in self._by_shard(ids):

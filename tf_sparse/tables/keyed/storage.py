@@ -9,6 +9,7 @@ the 16 bytes travel as one complex128. They are only ever copied, never computed
 """
 
 import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.cluster.wire import from_words
+from tf_sparse.compat.tf import graphs
 from tf_sparse.ops import checks, library
 from tf_sparse.ops.autodiff import handle_for_reading
 from tf_sparse.ops.host import on_host, placed
@@ -44,6 +46,7 @@ class KeyedStorage(Storage):
         super().__init__(*args)
         self.is_state = index is not None
         self._trains_negatives = False  # until some gradient has been for drawn keys
+        self._was_read_in: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
         self.index = index or KeyIndex(self.variables, self.layout, self.tables)
         self.id_dtype = tf.int64 if len(self.tables) == 1 else tf.complex128
 
@@ -103,6 +106,7 @@ class KeyedStorage(Storage):
     def read(
         self, shard: Shard, ids: tf.Tensor, training: bool | tf.Tensor, marks: bool, mode: Mode
     ) -> tf.Tensor:
+        self._was_read_in.update(graphs.enclosing_graphs())
         handle = handle_for_reading(shard.variable, mode)
         found = library.kernels.tf_sparse_read_keys(handle, ids, training, self.dtype, marks=marks)
         found.set_shape(ids.shape.concatenate([self.row_shape[0] + marks]))
@@ -153,7 +157,10 @@ class KeyedStorage(Storage):
 
     def occurrences(self, ids: tf.Tensor, duplicates: str) -> tf.Tensor | None:
         """Returns 0 for a drawn negative, which `resolve` then neither admits nor refreshes."""
-        if not self._trains_negatives:
+        # A function that is handed its gradients may get such keys only after it has been traced.
+        around = list(graphs.enclosing_graphs())
+        may_get_them = around and around[-1] not in self._was_read_in and duplicates != "mean"
+        if not (self._trains_negatives or may_get_them):
             return None
         if duplicates == "mean":
             raise ValueError(
