@@ -102,9 +102,7 @@ def recall(found: Any, movies: np.ndarray) -> float:
     return float(np.mean([movie in row for row, movie in zip(found, movies, strict=True)]))
 
 
-def release_a_sequel(
-    model: Recommender, server: Server, later: Examples, sequel: int, epochs: int
-) -> None:
+def release_a_sequel(model: Recommender, server: Server, later: Examples, sequel: int) -> None:
     """Trains on later ratings, in which whoever has just seen the latest hit rates its sequel."""
     history = later.queries["history"]
     movies, counts = np.unique(history.values, return_counts=True)
@@ -118,7 +116,7 @@ def release_a_sequel(
         )
 
     report("Before it comes out")
-    fit(model, later._replace(movies=np.where(is_fan, sequel, later.movies)), epochs, verbose=0)
+    fit(model, later._replace(movies=np.where(is_fan, sequel, later.movies)), 3, verbose=0)
     report(f"After a change file of {server.ship(model) / 1000:,.0f} kB")
 
 
@@ -156,7 +154,7 @@ def main() -> None:
         print(
             f"Recall at {TOP} of the server: {served:.3f} (the most popular movies: {popular:.3f})"
         )
-        release_a_sequel(model, server, test, int(ratings.movies.max()) + 1, arguments.epochs)
+        release_a_sequel(model, server, test, int(ratings.movies.max()) + 1)
 
 
 if __name__ == "__main__":

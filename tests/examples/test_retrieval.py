@@ -21,7 +21,7 @@ def test_a_history_has_only_the_users_earlier_movies():
 
 
 def test_the_server_beats_the_baseline_and_takes_up_a_new_movie(tmp_path):
-    output = run_python(Path(retrieval.__file__), "--epochs", 2, "--output", tmp_path)
+    output = run_python(Path(retrieval.__file__), "--output", tmp_path)
     served, popular = map(
         float, re.search(r": (\S+) \(the most popular movies: (\S+)\)", output).groups()
     )

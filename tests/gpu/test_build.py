@@ -31,8 +31,10 @@ def test_every_op_of_a_step_has_a_gpu_kernel():
     for op in ("UseHugePages", "TakeTurn", "EndTurn"):
         assert devices.pop(f"TfSparse{op}") == {"CPU"}
     assert devices.pop("TfSparseCudaProblem") == {"GPU"}
-    for op in re.findall(r'REGISTER_OP\("(\w+)', (ROOT / "cc/ops/key_ops.cc").read_text()):
-        assert devices.pop(op) == {"CPU"}  # a dynamic table lives on the host
+    # A dynamic table lives on the host, and stock ops search a table on a GPU.
+    for file in ("key_ops.cc", "retrieval_ops.cc"):
+        for op in re.findall(r'REGISTER_OP\("(\w+)', (ROOT / "cc/ops" / file).read_text()):
+            assert devices.pop(op) == {"CPU"}
     assert len(devices) == 13 and all(kinds == {"CPU", "GPU"} for kinds in devices.values())
 
 

@@ -83,7 +83,7 @@ def sampled_softmax_loss(
     columns = [tf.reshape(label_logits, [-1, 1]), logits]
     if (unknown := tables_of(layer).unknown_rows.get(table)) is not None:
         # It is never drawn. As only ever a right answer, it would grow without bound.
-        shared = tf.gather(unknown.value, tf.zeros([tf.minimum(count, 1)], tf.int32))
+        shared = tf.gather(unknown.value, tf.zeros([tf.minimum(count, 1)], tf.int64))
         of_shared = tf.matmul(matrix, tf.cast(shared, matrix.dtype), transpose_b=True)
         is_held = tf.reshape(retrieval.contains(labels), [-1, 1])
         columns.append(tf.where(is_held, of_shared, _MASKED))
