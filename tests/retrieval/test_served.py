@@ -11,6 +11,7 @@ from session import Session
 
 import tf_sparse
 from tf_sparse import DistEmbedding, DynamicEmbedding
+from tf_sparse.ops import search
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is full")
 
@@ -39,8 +40,9 @@ def ask(server, queries, seen, k, name="best"):
 @pytest.mark.parametrize("table_dtype", [None, "bfloat16", "float16", "int8", "int4"])
 @pytest.mark.parametrize("updatable", [False, True])
 @pytest.mark.parametrize("kind", ["fixed", "dynamic"])
-def test_it_searches_the_rows_that_it_serves(kind, updatable, table_dtype, tmp_path):
-    """So many queries make the blocks short. Each row is there twice."""
+def test_it_searches_the_rows_that_it_serves(kind, updatable, table_dtype, tmp_path, monkeypatch):
+    """The blocks are short. Each row is there twice."""
+    monkeypatch.setattr(search, "_BLOCK_ELEMENTS", 1)
     count = 700
     ids = np.arange(1, count + 1) if kind == "fixed" else np.r_[KEYS, 1 : count - ROWS + 1]
     layer = (DistEmbedding if kind == "fixed" else DynamicEmbedding)(
@@ -51,19 +53,19 @@ def test_it_searches_the_rows_that_it_serves(kind, updatable, table_dtype, tmp_p
     options = {"endpoints": endpoints, "table_dtype": table_dtype, "updatable": updatable}
     tf_sparse.export(shipped.around(layer), tmp_path, **options)
     server = Session(tmp_path)
-    rows, queries = shipped.rows_of(server, ids), np.tile(vectors(8, 1), [1024, 1])
-    seen = np.tile([[ids[0], 0, 9999, ids[5]], [ids[1]] * 4], [4096, 1])
+    rows, queries = shipped.rows_of(server, ids), vectors(8, 1)
+    seen = np.tile([[ids[0], 0, 9999, ids[5]], [ids[1]] * 4], [4, 1])
     for metric in endpoints:
-        best, scores, known = (part[:8] for part in ask(server, queries, seen, 3, metric))
-        expected = searched.top_k(ids, rows, queries[:8], 3, seen, metric)
+        best, scores, known = ask(server, queries, seen, 3, metric)
+        expected = searched.top_k(ids, rows, queries, 3, seen, metric)
         np.testing.assert_allclose(scores, expected[1], atol=1e-5)
         if table_dtype not in ("int8", "int4"):  # whose sums round, and so break ties
             np.testing.assert_array_equal(best, expected[0])
         of_best = np.take_along_axis(
-            searched.scores_of(queries[:8], rows, metric), np.argmax(best[..., None] == ids, 2), 1
+            searched.scores_of(queries, rows, metric), np.argmax(best[..., None] == ids, 2), 1
         )
         np.testing.assert_allclose(of_best, scores, atol=1e-5)
-        np.testing.assert_array_equal(known, np.isin(seen[:8], ids))
+        np.testing.assert_array_equal(known, np.isin(seen, ids))
     best, scores, _ = ask(server, queries[:1], seen[:1], count + 1, "dot")
     assert sorted(best[scores > -np.inf]) == sorted(np.setdiff1d(ids, seen[0]))
     assert ask(server, queries[:0], seen[:0], 3, "dot")[0].shape == (0, 3)

@@ -59,9 +59,9 @@ def merge(parts: Sequence[Best], k: int | tf.Tensor) -> Best:
 
 def nothing(search: Search, k: int | tf.Tensor) -> Best:
     """Returns what a search finds where there are no rows."""
-    shape, dtype = [tf.shape(search.queries)[0], k], search.queries.dtype
-    worst = tf.constant(NO_ID, tf.int64), tf.constant(-math.inf, dtype)
-    return Best(*(tf.fill(shape, value) for value in worst))
+    shape = [tf.shape(search.queries)[0], k]
+    no_id = tf.constant(NO_ID, tf.int64)
+    return Best(tf.fill(shape, no_id), tf.fill(shape, _worst(search.queries)))
 
 
 def nearest(
