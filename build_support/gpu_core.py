@@ -9,7 +9,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 SOURCES = runpy.run_path(str(ROOT / "build_support/sources.bzl"))
-TEST_SOURCES = ["cc/tests/main.cc", "cc/tests/gpu/apply_test.cc", "cc/tests/gpu/lookup_test.cc"]
+TEST_SOURCES = [
+    "cc/tests/main.cc",
+    *(f"cc/tests/gpu/{part}_test.cc" for part in ("apply", "keys", "lookup")),
+]
 HOST_RUNTIME, MANAGED_MEMORY = "cc/tests/gpu/host_runtime.cc", "cc/tests/gpu/managed_memory.cu"
 
 

@@ -41,6 +41,7 @@ OP_SOURCES = [
 # Kernels, which any C++ compiler can also build to run on the host.
 GPU_SOURCES = [
     "cc/gpu/apply.cu",
+    "cc/gpu/keys.cu",
     "cc/gpu/merge.cu",
     "cc/gpu/pool.cu",
     "cc/gpu/score.cu",

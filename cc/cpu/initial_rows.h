@@ -4,20 +4,24 @@
 
 #include <cstdint>
 
+#include "cc/core/initializer.h"
 #include "cc/core/storage.h"
 #include "cc/cpu/isa.h"
+#include "cc/cpu/keys.h"
 
 namespace tf_sparse {
 
-enum class Distribution { kConstant, kUniform, kNormal, kTruncatedNormal };
+// The hash that a key's initial row is drawn from. It must never change.
+inline uint64_t InitialHash(uint64_t seed, int64_t key) {
+  return Scramble(Scramble(seed + kGolden) ^ Scramble(key));
+}
 
-struct Initializer {
-  // Writes `width` elements. Half precision is rounded to the nearest.
-  void Write(uint64_t seed, int64_t key, Storage storage, int64_t width, Isa isa, void* row) const;
+// The kKnots values that Initializer::ToNormal takes.
+const float* NormalKnots();
 
-  Distribution distribution = Distribution::kConstant;
-  float first = 0, second = 0;  // the value, the two limits, or the mean and the deviation
-};
+// Writes `width` elements. Half precision is rounded to the nearest.
+void WriteInitialRow(const Initializer& initializer, uint64_t hash, Storage storage, int64_t width,
+                     Isa isa, void* row);
 
 }  // namespace tf_sparse
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cc/core/key_rows.h"
 #include "cc/cpu/buffers.h"
 #include "cc/cpu/sum_rows.h"
 
@@ -34,7 +35,8 @@ struct KeyList {
 void WriteInitialRow(const KeyTable& table, int64_t key, const ShardArrays& arrays, Isa isa,
                      void* row) {
   const int64_t width = arrays.weights.row_bytes / ElementBytes(arrays.storage);
-  table.rules.initializer.Write(table.ledger.seed, key, arrays.storage, width, isa, row);
+  WriteInitialRow(table.rules.initializer, InitialHash(table.ledger.seed, key), arrays.storage,
+                  width, isa, row);
 }
 
 }  // namespace
@@ -78,8 +80,6 @@ void KeyIndex::Find(Keys keys, int64_t* rows, Team& team) const {
 
 void KeyIndex::Read(Keys keys, const ShardArrays& arrays, bool training, bool marks, void* found,
                     Team& team) const {
-  // These bytes are a modest number in every dtype, so a mark survives a cast to half precision.
-  constexpr int kMarkByte = 0x3C;
   const int64_t mark_bytes = marks ? ElementBytes(arrays.storage) : 0;
   const RowArray from = arrays.weights, to{found, from.row_bytes + mark_bytes};
   InTasks(keys.count, team, [&](int64_t begin, int64_t end) {
@@ -143,7 +143,7 @@ std::vector<int64_t> KeyIndex::Excess(Keys keys, const int64_t* occurrences) con
 }
 
 void KeyIndex::Update(Keys keys, const int64_t* occurrences, const std::vector<bool>& ends,
-                      const ShardArrays& arrays, int64_t* rows, Team& team) {
+                      const Starter& start, int64_t* rows, Team& team) {
   const auto count_of = [&](int64_t i) {
     return occurrences ? std::clamp<int64_t>(occurrences[i], 0, Stamp::kMaxCount) : 1;
   };
@@ -191,7 +191,7 @@ void KeyIndex::Update(Keys keys, const int64_t* occurrences, const std::vector<b
     for (const Newcomer& candidate : newcomers[t]) {
       if (candidate.place >= 0) places.push_back(candidate.place);
     }
-    Start(t, places, arrays, team);
+    start(t, places, team);
   }
   for (int64_t i = 0; i < absent.count; ++i) {
     const KeyRules& rules = tables[absent.Table(i)].rules;

@@ -6,6 +6,7 @@
 #define TF_SPARSE_CC_CPU_KEY_INDEX_H_
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "cc/cpu/key_table.h"
@@ -34,6 +35,9 @@ struct ShardArrays {
   std::vector<StateArray> states;
 };
 
+// Does what KeyIndex::Start does, wherever the rows lie.
+using Starter = std::function<void(int64_t table, const std::vector<int64_t>& places, Team&)>;
+
 class KeyIndex {
  public:
   // Writes each key's row, or -1.
@@ -60,7 +64,7 @@ class KeyIndex {
   // A key with no occurrence was only drawn as a negative. It is not admitted, counted, refreshed
   // or spared, and its gradient has a row only if it is still held afterwards.
   void Update(Keys keys, const int64_t* occurrences, const std::vector<bool>& ends,
-              const ShardArrays& arrays, int64_t* rows, Team& team);
+              const Starter& start, int64_t* rows, Team& team);
 
   // Gives the keys at these places of a table their initial rows and fresh state.
   void Start(int64_t table, const std::vector<int64_t>& places, const ShardArrays& arrays,

@@ -70,6 +70,14 @@ class GpuCall {
   absl::Status allocations_;
 };
 
+// The thread that waits for a GPU. If GPUs shared one, a collective could hold up its partner.
+inline tensorflow::thread::ThreadPool& WaiterFor(int device) {
+  static std::mutex mutex;
+  static auto* const waiters = new std::map<int, tensorflow::thread::ThreadPool>;
+  const std::lock_guard lock(mutex);
+  return waiters->try_emplace(device, tensorflow::Env::Default(), "tf_sparse_gpu", 1).first->second;
+}
+
 // The base of the kernels that enqueue work. It is asynchronous, so that no thread of the executor
 // and no variable's lock waits for the GPU.
 class GpuKernel : public tensorflow::AsyncOpKernel {
@@ -120,15 +128,6 @@ class GpuKernel : public tensorflow::AsyncOpKernel {
     if (!status.ok()) context->SetStatus(status);
     call.reset();
     done();
-  }
-
-  // One for each GPU. With fewer, one that waits for a collective could hold up its partner.
-  static tensorflow::thread::ThreadPool& WaiterFor(int device) {
-    static std::mutex mutex;
-    static auto* const waiters = new std::map<int, tensorflow::thread::ThreadPool>;
-    const std::lock_guard lock(mutex);
-    return waiters->try_emplace(device, tensorflow::Env::Default(), "tf_sparse_gpu", 1)
-        .first->second;
   }
 
   bool checked_ = false;

@@ -6,6 +6,7 @@
 #include "cc/gpu/gpu.h"
 #include "cc/kernels/apply_call.h"
 #include "cc/kernels/gpu_kernel.h"
+#include "cc/kernels/gpu_queue_work.h"
 #include "cc/kernels/pool_call.h"
 #include "cc/kernels/score_call.h"
 #include "cc/kernels/write_call.h"
@@ -220,6 +221,8 @@ class CudaProblemKernel : public GuardedKernel {
     return absl::OkStatus();
   }
 };
+
+[[maybe_unused]] const GpuWork::Maker serves_dynamic_tables = GpuWork::make = GpuQueueWork::Make;
 
 // The stand-in GPU's copies of these kernels are registered with a higher priority.
 #ifndef TF_SPARSE_GPU_PRIORITY

@@ -6,7 +6,6 @@
 #define TF_SPARSE_CC_KERNELS_INDEXED_VARIABLE_H_
 
 #include <algorithm>
-#include <cstring>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -17,6 +16,7 @@
 
 #include "cc/cpu/key_index.h"
 #include "cc/kernels/locked_variables.h"
+#include "cc/kernels/shard_rows.h"
 #include "cc/kernels/tensors.h"
 #include "tensorflow/core/platform/refcount.h"
 
@@ -96,8 +96,9 @@ class IndexedVariable {
     states.erase(std::remove_if(states.begin(), states.end(), std::not_fn(add)), states.end());
     if (added) add(*added);
     TF_RETURN_IF_ERROR(variables_.LockAdded(""));
+    const auto copy = [&](auto... arguments) { return rows->Copy(arguments...); };
     for (bool prepared : {false, true}) {  // the dtypes must be known before any copy
-      if (prepared) TF_RETURN_IF_ERROR(variables_.PrepareToWrite(context, true, Copy));
+      if (prepared) TF_RETURN_IF_ERROR(variables_.PrepareToWrite(context, true, copy));
       TF_RETURN_IF_ERROR(ViewWeights());
       for (size_t i = 0; i < values.size(); ++i) {
         TF_RETURN_IF_ERROR(ViewState(variables_.tensor(1 + i), values[i]));
@@ -112,17 +113,21 @@ class IndexedVariable {
 
   std::shared_ptr<IndexOfVariable> entry;
   ShardArrays arrays;
+  std::unique_ptr<ShardRows> rows;
 
  private:
-  static absl::Status Copy(void* to, const void* from, size_t bytes) {
-    std::memcpy(to, from, bytes);
-    return absl::OkStatus();
-  }
-
   absl::Status Find(tensorflow::OpKernelContext* context) {
     TF_RETURN_IF_ERROR(FindVariable(context, 0, "", &variable_));
     entry = IndexRegistry::Get().Find(variable_.get());
-    return entry ? absl::OkStatus() : Refuse("", "the variable is not that of a dynamic table.");
+    if (!entry) return Refuse("", "the variable is not that of a dynamic table.");
+    if (context->device()->attributes().device_type() != "GPU") {
+      rows = std::make_unique<RowsOnHost>(context, entry->index, arrays);
+    } else if (GpuWork::make) {
+      rows = std::make_unique<RowsOnGpu>(context, entry->index, arrays);
+    } else {
+      return Refuse("", "a dynamic table on a GPU needs a build with the CUDA kernels.");
+    }
+    return absl::OkStatus();
   }
 
   absl::Status ViewWeights() {

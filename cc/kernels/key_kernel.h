@@ -13,6 +13,12 @@
 
 #define TF_SPARSE_KERNEL(name, ...) REGISTER_KERNEL_BUILDER(Name(name).Device("CPU"), __VA_ARGS__)
 
+// Registers a kernel for a variable on a GPU too. It still runs on the host, beside the index, so
+// `on_host` must name each of its other inputs and outputs, unless that holds rows.
+#define TF_SPARSE_INDEX_KERNEL(name, on_host, ...) \
+  TF_SPARSE_KERNEL(name, __VA_ARGS__);             \
+  REGISTER_KERNEL_BUILDER(Name(name).Device("GPU").HostMemory("variable").on_host, __VA_ARGS__)
+
 namespace tf_sparse {
 
 // Views `ids` as keys, and checks their tables' numbers unless `tables` is negative.

@@ -71,11 +71,9 @@ absl::Status ReadRowsOfKeys(OpKernelContext* context, bool marks) {
   }
   tensorflow::TensorShape shape({keys.count});
   TF_RETURN_IF_ERROR(shape.AddDimWithStatus(shard.weights().dim_size(1) + marks));
-  TF_RETURN_IF_ERROR(AllocateKeptOutput(context, 0, shape));
+  TF_RETURN_IF_ERROR(shard.rows->Allocate(0, shape));
   if (shape.num_elements() == 0) return absl::OkStatus();
-  IntraOpTeam team(context);
-  shard.index().Read(keys, shard.arrays, training, marks, Output<void>(context, 0), team);
-  return absl::OkStatus();
+  return shard.rows->Read(keys, training, marks, Output<void>(context, 0));
 }
 
 absl::Status FindKeys(OpKernelContext* context) {
@@ -133,7 +131,9 @@ absl::Status AdmitKeys(OpKernelContext* context) {
   int64_t* const rows = Data<int64_t>(all_rows);
   int32_t* const positions = Data<int32_t>(all_positions);
   IntraOpTeam team(context);
-  index.Update(keys, occurrences, ends, shard.arrays, rows, team);
+  TF_RETURN_IF_ERROR(shard.rows->Admit(keys.count, [&](const Starter& start) {
+    index.Update(keys, occurrences, ends, start, rows, team);
+  }));
   int64_t held = 0;
   for (int64_t i = 0; i < keys.count; ++i) {
     positions[held] = i;
@@ -166,10 +166,21 @@ class FlaggedKernel : public GuardedKernel {
 
 TF_SPARSE_KERNEL("TfSparseUniqueKeys", PlainKernel<UniqueKeys>);
 TF_SPARSE_KERNEL("TfSparseKeyOwners", KeyOwnersKernel);
-TF_SPARSE_KERNEL("TfSparseReadKeys", FlaggedKernel<ReadRowsOfKeys>);
-TF_SPARSE_KERNEL("TfSparseFindKeys", PlainKernel<FindKeys>);
-TF_SPARSE_KERNEL("TfSparseExcessKeys", FlaggedKernel<ExcessKeys>);
-TF_SPARSE_KERNEL("TfSparseAdmitKeys", PlainKernel<AdmitKeys>);
+TF_SPARSE_INDEX_KERNEL("TfSparseReadKeys", HostMemory("ids").HostMemory("training"),
+                       FlaggedKernel<ReadRowsOfKeys>);
+TF_SPARSE_INDEX_KERNEL("TfSparseFindKeys", HostMemory("ids").HostMemory("rows"),
+                       PlainKernel<FindKeys>);
+TF_SPARSE_INDEX_KERNEL("TfSparseExcessKeys",
+                       HostMemory("ids").HostMemory("occurrences").HostMemory("excess"),
+                       FlaggedKernel<ExcessKeys>);
+TF_SPARSE_INDEX_KERNEL("TfSparseAdmitKeys",
+                       HostMemory("ids")
+                           .HostMemory("occurrences")
+                           .HostMemory("ends")
+                           .HostMemory("rows")
+                           .HostMemory("positions")
+                           .HostMemory("began_evicting"),
+                       PlainKernel<AdmitKeys>);
 
 }  // namespace
 }  // namespace tf_sparse

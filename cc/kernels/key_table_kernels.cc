@@ -12,6 +12,9 @@
 #include "tensorflow/core/framework/op_kernel.h"
 
 namespace tf_sparse {
+
+GpuWork::Maker GpuWork::make = nullptr;
+
 namespace {
 
 using tensorflow::OpKernelContext;
@@ -66,14 +69,6 @@ absl::Status CreateIndex(OpKernelContext* context) {
   return Refuse("", "the variable has an index already.");
 }
 
-// Starts the state afresh in every row that the table has used.
-void Refresh(const KeyTable& table, const StateArray& state) {
-  for (int64_t place = 0; place < table.held.end(); ++place) {
-    char* const row = state.rows.Row(table.rules.first_row + place);
-    std::copy(state.fresh_row.begin(), state.fresh_row.end(), row);
-  }
-}
-
 absl::Status AttachState(OpKernelContext* context) {
   double value;
   TF_RETURN_IF_ERROR(ReadScalar(context, 2, &value));
@@ -82,7 +77,9 @@ absl::Status AttachState(OpKernelContext* context) {
   IndexedVariable shard;
   TF_RETURN_IF_ERROR(shard.LockToWrite(
       context, {{tensorflow::core::WeakPtr<tensorflow::Var>(state.get()), value}}));
-  for (const KeyTable& table : shard.index().tables) Refresh(table, shard.arrays.states.back());
+  for (const KeyTable& table : shard.index().tables) {
+    TF_RETURN_IF_ERROR(shard.rows->Refresh(table, shard.arrays.states.back()));
+  }
   return absl::OkStatus();
 }
 
@@ -97,7 +94,9 @@ absl::Status ClearKeys(TableCall& call) {
     return Refuse("", "the ledger is out of range.");
   }
   KeyTable empty(rules, ledger);
-  for (const StateArray& state : call.shard.arrays.states) Refresh(call.table(), state);
+  for (const StateArray& state : call.shard.arrays.states) {
+    TF_RETURN_IF_ERROR(call.shard.rows->Refresh(call.table(), state));
+  }
   call.table() = std::move(empty);
   return absl::OkStatus();
 }
@@ -105,9 +104,9 @@ absl::Status ClearKeys(TableCall& call) {
 absl::Status KeyLedger(TableCall& call) {
   const KeyTable& table = call.table();
   const auto [limit, seed, clock, admitted, expired, evicted] = table.ledger;
-  return SetOutput<int64_t>(
-      call.context, 0,
-      {limit, seed, clock, admitted, expired, evicted, table.held.size(), table.waiting.size()});
+  return SetOutput<int64_t>(call.context, 0,
+                            {limit, seed, clock, admitted, expired, evicted, table.held.size(),
+                             table.waiting.size(), table.held.end()});
 }
 
 absl::Status ListKeys(TableCall& call) {
@@ -135,30 +134,33 @@ absl::Status RestoreKeys(TableCall& call) {
       return Refuse("", "key ", fields[0], " has a count or a date that is out of range.");
     }
   }
-  std::vector<int64_t> places;
-  for (const int64_t* fields = begin; fields < end; fields += kRecordFields) {
-    const Record record{fields[0], Stamp::Of(fields[2], fields[1])};
-    const int64_t place = table.Restore(record, fields[3], call.flag);
-    if (place >= 0 && !call.flag) places.push_back(place);
-  }
-  // A place may have changed hands, and two threads must not start one row.
-  std::sort(places.begin(), places.end());
-  places.erase(std::unique(places.begin(), places.end()), places.end());
-  call.Start(places);
-  return absl::OkStatus();
+  return call.Admit(call.flag ? 0 : records.dim_size(0), [&] {
+    std::vector<int64_t> places;
+    for (const int64_t* fields = begin; fields < end; fields += kRecordFields) {
+      const Record record{fields[0], Stamp::Of(fields[2], fields[1])};
+      const int64_t place = table.Restore(record, fields[3], call.flag);
+      if (place >= 0 && !call.flag) places.push_back(place);
+    }
+    // A place may have changed hands, and two threads must not start one row.
+    std::sort(places.begin(), places.end());
+    places.erase(std::unique(places.begin(), places.end()), places.end());
+    return places;
+  });
 }
 
 absl::Status IncludeKeys(TableCall& call) {
   Keys keys;
   TF_RETURN_IF_ERROR(ReadKeys(call.context->input(1), 1, &keys));
-  std::vector<int64_t> distinct, added;
+  std::vector<int64_t> distinct;
   for (int32_t first : GroupKeys(keys, MakeBuffer<int32_t>(keys.count).get())) {
     distinct.push_back(keys.Key(first));
   }
-  const bool fit = call.table().Include(distinct, call.flag ? nullptr : &added);
-  call.Start(added);
-  call.context->set_output(0, Tensor(fit));
-  return absl::OkStatus();
+  return call.Admit(call.flag ? 0 : distinct.size(), [&] {
+    std::vector<int64_t> added;
+    call.context->set_output(0,
+                             Tensor(call.table().Include(distinct, call.flag ? nullptr : &added)));
+    return added;
+  });
 }
 
 absl::Status DropKeys(TableCall& call) {
@@ -169,14 +171,20 @@ absl::Status DropKeys(TableCall& call) {
 }
 
 TF_SPARSE_KERNEL("TfSparseReserve", PlainKernel<Reserve>);
-TF_SPARSE_KERNEL("TfSparseCreateIndex", PlainKernel<CreateIndex>);
-TF_SPARSE_KERNEL("TfSparseAttachState", PlainKernel<AttachState>);
-TF_SPARSE_KERNEL("TfSparseClearKeys", TableKernel<ClearKeys, true>);
-TF_SPARSE_KERNEL("TfSparseKeyLedger", TableKernel<KeyLedger, false>);
-TF_SPARSE_KERNEL("TfSparseListKeys", TableKernel<ListKeys, false>);
-TF_SPARSE_KERNEL("TfSparseRestoreKeys", TableKernel<RestoreKeys, true>);
-TF_SPARSE_KERNEL("TfSparseIncludeKeys", TableKernel<IncludeKeys, true>);
-TF_SPARSE_KERNEL("TfSparseDropKeys", TableKernel<DropKeys, true>);
+TF_SPARSE_INDEX_KERNEL("TfSparseCreateIndex", HostMemory("rules").HostMemory("parameters"),
+                       PlainKernel<CreateIndex>);
+TF_SPARSE_INDEX_KERNEL("TfSparseAttachState", HostMemory("state").HostMemory("value"),
+                       PlainKernel<AttachState>);
+TF_SPARSE_INDEX_KERNEL("TfSparseClearKeys", HostMemory("ledger"), TableKernel<ClearKeys, true>);
+TF_SPARSE_INDEX_KERNEL("TfSparseKeyLedger", HostMemory("ledger"), TableKernel<KeyLedger, false>);
+TF_SPARSE_INDEX_KERNEL("TfSparseListKeys",
+                       HostMemory("first_place").HostMemory("count").HostMemory("records"),
+                       TableKernel<ListKeys, false>);
+TF_SPARSE_INDEX_KERNEL("TfSparseRestoreKeys", HostMemory("records"),
+                       TableKernel<RestoreKeys, true>);
+TF_SPARSE_INDEX_KERNEL("TfSparseIncludeKeys", HostMemory("keys").HostMemory("fit"),
+                       TableKernel<IncludeKeys, true>);
+TF_SPARSE_INDEX_KERNEL("TfSparseDropKeys", HostMemory("keys"), TableKernel<DropKeys, true>);
 
 }  // namespace
 }  // namespace tf_sparse

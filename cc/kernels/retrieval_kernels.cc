@@ -201,11 +201,20 @@ absl::Status ReadStrings(TableCall& call) {
 
 TF_SPARSE_KERNEL("TfSparseNearest", SearchKernel<FindNearest>);
 TF_SPARSE_KERNEL("TfSparseCompare", SearchKernel<CompareLabels>);
-TF_SPARSE_KERNEL("TfSparseDrawKeys", TableKernel<DrawKeys, false>);
+TF_SPARSE_INDEX_KERNEL("TfSparseDrawKeys",
+                       HostMemory("uniforms")
+                           .HostMemory("power")
+                           .HostMemory("keys")
+                           .HostMemory("weights")
+                           .HostMemory("total"),
+                       TableKernel<DrawKeys, false>);
 TF_SPARSE_KERNEL("TfSparseNoteDrawn", DrawnRunsKernel<true>);
 TF_SPARSE_KERNEL("TfSparseOccurrences", DrawnRunsKernel<false>);
-TF_SPARSE_KERNEL("TfSparseOfferStrings", TableKernel<OfferStrings, true>);
-TF_SPARSE_KERNEL("TfSparseReadStrings", TableKernel<ReadStrings, false>);
+TF_SPARSE_INDEX_KERNEL("TfSparseOfferStrings",
+                       HostMemory("keys").HostMemory("strings").HostMemory("done"),
+                       TableKernel<OfferStrings, true>);
+TF_SPARSE_INDEX_KERNEL("TfSparseReadStrings", HostMemory("keys").HostMemory("strings"),
+                       TableKernel<ReadStrings, false>);
 
 }  // namespace
 }  // namespace tf_sparse

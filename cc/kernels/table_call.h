@@ -20,10 +20,11 @@ struct TableCall {
 
   KeyTable& table() { return shard.index().tables[number]; }
 
-  // Gives the keys at these places their initial rows and fresh state.
-  void Start(const std::vector<int64_t>& places) {
+  // Calls add(), which returns the places of at most so many new keys, and starts their rows.
+  template <class Add>
+  absl::Status Admit(int64_t most, const Add& add) {
     IntraOpTeam team(context);
-    shard.index().Start(number, places, shard.arrays, team);
+    return shard.rows->Admit(most, [&](const Starter& start) { start(number, add(), team); });
   }
 
   tensorflow::OpKernelContext* context;

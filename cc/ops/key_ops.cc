@@ -107,7 +107,7 @@ REGISTER_OP("TfSparseAdmitKeys")
 // Forgets all keys and their state. `ledger` has the fields of a Ledger, in order.
 REGISTER_OP("TfSparseClearKeys").TF_SPARSE_TABLE.Input("ledger: int64").SetShapeFn(NoOutputs);
 
-// The fields of the Ledger, and then how many keys are held and how many wait.
+// The fields of the Ledger, how many keys are held and how many wait, and a place beyond all held.
 REGISTER_OP("TfSparseKeyLedger")
     .TF_SPARSE_TABLE.Output("ledger: int64")
     .SetShapeFn(OutputsOfRank<1>);

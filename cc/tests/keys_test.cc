@@ -33,6 +33,9 @@ struct Shard {
   std::vector<float> weights;
   std::vector<int32_t> state;
   ShardArrays arrays;
+  const Starter start = [this](int64_t table, const std::vector<int64_t>& places, Team& team) {
+    index.Start(table, places, arrays, team);
+  };
 };
 
 struct Known {
@@ -103,7 +106,7 @@ void CheckHistory(int64_t room, int64_t min_count, int64_t ttl, bool by_count, i
     if (excess[0] || excess[1]) continue;
     std::vector<int64_t> rows(keys.count);
     const std::vector<int64_t> counts = shard.index.Counts(keys);
-    shard.index.Update(keys, nullptr, {counts[0] > 0, counts[1] > 0}, shard.arrays, rows.data(),
+    shard.index.Update(keys, nullptr, {counts[0] > 0, counts[1] > 0}, shard.start, rows.data(),
                        team);
     for (int64_t row : rows) {
       if (row >= 0) ++shard.state[row];
@@ -159,7 +162,7 @@ TEST(ALookupBesideUpdatesSeesOnlyItsOwnRows) {
   for (int64_t step = 0; step < 30; ++step) {
     const std::vector<int64_t> batch = Batch(3000, 100000, step % 10);
     const std::unique_lock writing(lock);
-    shard.index.Update({batch.data(), 3000, 2}, nullptr, {true, true}, shard.arrays, rows.data(),
+    shard.index.Update({batch.data(), 3000, 2}, nullptr, {true, true}, shard.start, rows.data(),
                        team);
   }
   done = true;

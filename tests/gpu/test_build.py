@@ -9,7 +9,7 @@ import cuda
 import pytest
 import tensorflow as tf
 from gpu_core import ROOT
-from tensorflow.python.framework import kernels
+from tensorflow.python.framework import kernels, op_def_registry
 
 import tf_sparse
 from tf_sparse.ops import library
@@ -31,11 +31,25 @@ def test_every_op_of_a_step_has_a_gpu_kernel():
     for op in ("UseHugePages", "TakeTurn", "EndTurn"):
         assert devices.pop(f"TfSparse{op}") == {"CPU"}
     assert devices.pop("TfSparseCudaProblem") == {"GPU"}
-    # A dynamic table lives on the host, and stock ops search a table on a GPU.
-    for file in ("key_ops.cc", "retrieval_ops.cc"):
-        for op in re.findall(r'REGISTER_OP\("(\w+)', (ROOT / "cc/ops" / file).read_text()):
-            assert devices.pop(op) == {"CPU"}
-    assert len(devices) == 13 and all(kinds == {"CPU", "GPU"} for kinds in devices.values())
+    # Keys are sorted out on the host, and stock ops make and search a table on a GPU.
+    on_host = "Compare", "KeyOwners", "Nearest", "NoteDrawn", "Occurrences", "Reserve", "UniqueKeys"
+    for op in on_host:
+        assert devices.pop(f"TfSparse{op}") == {"CPU"}
+    assert len(devices) == 28 and all(kinds == {"CPU", "GPU"} for kinds in devices.values())
+
+
+def test_the_index_of_a_table_on_a_gpu_takes_and_gives_only_host_memory():
+    """On the stand-in, a host's address would serve as a device's, and so hide a missing name."""
+    text = "".join((ROOT / f"cc/ops/{name}_ops.cc").read_text() for name in ("key", "retrieval"))
+    on_device = {}
+    for op in re.findall(r'REGISTER_OP\("(\w+)', text):
+        for kernel in kernels.get_registered_kernels_for_op(op).kernel:
+            if kernel.device_type == "GPU":
+                signature = op_def_registry.get(op)
+                names = {arg.name for arg in (*signature.input_arg, *signature.output_arg)}
+                on_device[op] = names - set(kernel.host_memory_arg)
+    assert on_device.pop("TfSparseReadKeys") == {"found"}
+    assert len(on_device) == 14 and not any(on_device.values())
 
 
 @built_with_cuda

@@ -37,6 +37,8 @@ KINDS = {
     "replicated": (Table, {"sharding": "replicated"}),
     "dynamic": (DynamicEmbedding, {}),
     "dynamic_collection": (DynamicTable, {"combiner": "mean"}),
+    "dynamic_on_gpu": (DynamicEmbedding, {"placement": "auto"}),
+    "dynamic_collection_on_gpu": (DynamicTable, {"placement": "auto", "combiner": "mean"}),
 }
 FIXED_KINDS = [kind for kind in KINDS if not kind.startswith("dynamic")]
 

@@ -26,14 +26,15 @@ def build():
     command = ["c++", "-x", "c++", "-MM", "-MG", "-I.", *sources]
     listed = subprocess.check_output(command, cwd=ROOT, text=True).split()
     inputs = [(ROOT / name).read_text() for name in sorted(set(listed)) if name.startswith("cc/")]
-    settings = tf.__git_version__, flags, SOURCES["COMPILE_FLAGS"], SOURCES["LINK_FLAGS"]
+    ops = Path(library.__file__).with_name("libtf_sparse_ops.so")  # see cc/kernels/gpu_work.h
+    settings = tf.__git_version__, ops, flags, SOURCES["COMPILE_FLAGS"], SOURCES["LINK_FLAGS"]
     digest = hashlib.sha256(repr((inputs, settings)).encode()).hexdigest()
     path = ROOT / f"build/stand_in/{digest[:16]}.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             objects = compile_all(sources, Path(folder), flags)
-            parts = ["-shared", *objects, *tf.sysconfig.get_link_flags()]
+            parts = ["-shared", *objects, ops, *tf.sysconfig.get_link_flags()]
             link(parts, Path(folder, "library")).replace(path)
     return path
 

@@ -115,8 +115,8 @@ class DistEmbeddingCollection(TableLayer):
         holders = {place: tables.holder_count(place) for place in ("auto", "host")}
         demands = {}
         for name, table in tables.options.items():
-            rows = table.partition_over(holders[table.placement])
-            on_host = table.placement == "host"
+            placement = tables.placement_of(table)
+            rows, on_host = table.partition_over(holders[placement]), placement == "host"
             sizes = table.output_dim, tables.dtype_of(table).size
             demands[name] = Demand(table.sharding, rows, *sizes, on_host, table.may_be_copied)
         # A copy on another parameter server would be no nearer to a worker.

@@ -18,7 +18,6 @@ _REFUSED = {
     "input_dim": "keys have no range, and `capacity` bounds how many are held",
     "out_of_range": "no key is out of range",
     "partition": "a key's hash decides its shard",
-    "placement": "the table is always in host memory",
     "track_changes": "its changes are always tracked",
     "weights": "rows need keys, so give both to `set_rows`",
 }
@@ -45,7 +44,7 @@ class DynamicEmbedding(SingleTableLayer):
     for `DistEmbedding`. A string's key is `tf.strings.to_hash_bucket_fast(string, 2**63 - 1)`.
 
     Args:
-        capacity: The most keys that are held. Memory grows only as keys are added.
+        capacity: The most keys that are held. Host memory grows only as keys are added.
         output_dim: The width of a row.
         embeddings_initializer: A constant, or one of Keras's element-wise random initializers. A
             key's initial row depends on the key and the initializer's seed alone.
@@ -60,7 +59,10 @@ class DynamicEmbedding(SingleTableLayer):
             `top_k` then returns strings.
         mask_zero: Whether 0 and `""` are padding, which reads zeros and is never held.
         num_shards: The default is one for each worker of a multi-worker strategy, or for each
-            parameter server, and otherwise one.
+            parameter server, and otherwise one. With `placement="auto"` it is one for each device.
+        placement: `"host"` keeps the table on the CPU. `"auto"` puts its rows and their optimizer
+            state where the model runs, and leaves only the index of keys on the host. On a GPU
+            they take memory for the whole `capacity` at once.
         combiner, table_dtype, wire_dtype, embeddings_regularizer, learning_rate_scale: As in
             `DistEmbedding`.
         embeddings_constraint: Must treat each row by itself, as `MaxNorm(axis=1)` does.
@@ -82,6 +84,7 @@ class DynamicEmbedding(SingleTableLayer):
         num_shards: int | None = None,
         combiner: str | None = None,
         table_dtype: DTypeLike = None,
+        placement: str = "host",
         wire_dtype: DTypeLike = None,
         embeddings_regularizer: Identifier | None = None,
         embeddings_constraint: Identifier | None = None,

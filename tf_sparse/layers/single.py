@@ -43,7 +43,7 @@ class SingleTableLayer(TableLayer):
         return {name: config[name] for name in config if name not in ("sharding", "trainable")}
 
     def _stacking(self) -> Stacking:
-        holders = self._tables.holder_count(self._table.placement)
+        holders = self._tables.holder_count(self._tables.placement_of(self._table))
         return {TABLE: {TABLE: Section(self._table.partition_over(holders))}}
 
     def get_rows(self, ids: ArrayLike) -> np.ndarray:

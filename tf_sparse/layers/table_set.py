@@ -42,6 +42,9 @@ class TableSet:
     def processes(self) -> Processes:
         return self.transport.topology.processes
 
+    def placement_of(self, table: TableOptions) -> str:
+        return table.placement_among(self.transport.topology.devices)
+
     def holder_count(self, placement: str) -> int:
         return self.transport.topology.devices_for(placement).holder_count
 
@@ -85,7 +88,7 @@ class TableSet:
                     f"'{name}' of {table.size} x {table.output_dim} "
                     f"{self.dtype_of(table).name} (stack={stack}, shards={partition.shards}, "
                     f"boundaries={partition.boundaries}, copies={copies}, "
-                    f"placement={table.placement}, wire_dtype={self._wire.dtype}, "
+                    f"placement={self.placement_of(table)}, wire_dtype={self._wire.dtype}, "
                     f"trainable={table.trainable}, rate times {table.learning_rate_scale}, "
                     f"regularized={table.embeddings_regularizer is not None}, "
                     f"filled from {table.describe_start()})"
@@ -95,7 +98,7 @@ class TableSet:
         """Makes and fills one stack. Its tables agree in the options read from the first."""
         first, topology = tables[0], self._transport.topology
         shape, dtype = [first.output_dim], self.dtype_of(first)
-        devices = topology.devices_for(first.placement)
+        devices = topology.devices_for(self.placement_of(first))
         storage = first.storage_class(name, tables, layout, shape, dtype, devices, first.trainable)
         stack = Stack(storage, topology, self._wire)
         with tf.init_scope():

@@ -112,6 +112,11 @@ def _device_type(device: str) -> str:
     return tf.DeviceSpec.from_string(device).device_type or "CPU"
 
 
+def runs_on_gpu() -> bool:
+    """Whether the caller's ops would run on a GPU."""
+    return _device_type("") == "GPU"
+
+
 def is_on_gpu(variable: tf.Variable) -> bool:
     return _device_type(variable.device) == "GPU"
 

@@ -5,14 +5,14 @@ handed on as ordinary `tf.IndexedSlices`. If those reach our ops untouched withi
 read the bags' rows instead, and TensorFlow drops the copy as unused.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from tf_sparse.compat.tf.graphs import in_control_flow
 from tf_sparse.ops import library
-from tf_sparse.ops.host import on_host
+from tf_sparse.ops.host import on_host, placed
 from tf_sparse.ops.mode import BackEnd
 
 # What TfSparseSpread is told as its table's number of rows, if the ids have no range.
@@ -29,8 +29,8 @@ class Picked(NamedTuple):
     def take(self, places: tf.Tensor) -> "Picked":
         """Returns the rows at these places, and copies none of them."""
         with on_host():
-            scales = None if self.scales is None else tf.gather(self.scales, places)
-            return Picked(self.matrices, tf.gather(self.picks, places), scales)
+            picks = tf.gather(self.picks, places)
+        return Picked(self.matrices, picks, self._scales_by(lambda old: tf.gather(old, places)))
 
     def zeros_unless(self, kept: tf.Tensor) -> "Picked":
         """Picks zeros for each row that is not `kept`. A scale of 0 would leave a NaN as it is."""
@@ -38,8 +38,15 @@ class Picked(NamedTuple):
         zeros = tf.zeros([1, tf.shape(first)[-1] if first.shape[-1] is None else first.shape[-1]])
         with on_host():
             picks = tf.where(kept, self.picks + 1, 0)
-        scales = None if self.scales is None else tf.where(kept, self.scales, 0.0)
+        scales = self._scales_by(lambda old: tf.where(kept, old, 0.0))
         return Picked([zeros, *self.matrices], picks, scales)
+
+    def _scales_by(self, change: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor | None:
+        """Changes the scales where they lie: a bag's are on the host, and a score's are not."""
+        if self.scales is None:
+            return None
+        with placed(self.scales.device):
+            return change(self.scales)
 
     def trimmed(self) -> "Picked":
         """Cuts each matrix, which must have rank 2, down to the picked rows on its own device."""

@@ -17,7 +17,7 @@ from tf_sparse.ops.autodiff import handle_for_reading
 from tf_sparse.ops.checks import Check
 from tf_sparse.ops.host import placed
 from tf_sparse.ops.mode import Mode
-from tf_sparse.ops.search import Best, Search
+from tf_sparse.ops.search import Best, Blocks, Search
 
 if TYPE_CHECKING:
     from tf_sparse.tables.span import Span
@@ -50,6 +50,10 @@ class Searcher(abc.ABC):
     def _local_parts(self) -> dict[int, dict[str, Any]]:
         """Returns the local shards to search, each with the attributes that say which rows."""
 
+    @abc.abstractmethod
+    def _blocks(self, shard: int, *args: Any, **part: Any) -> Blocks | None:
+        """Returns a part as stock ops read it, or None if our kernel for the host can search it."""
+
     def list_ids(self) -> tf.Tensor:
         """Returns the ids that have a row, in ascending order."""
         raise NotImplementedError
@@ -66,17 +70,22 @@ class Searcher(abc.ABC):
         """With `keep_strings`, tells the owners of a lookup's strings. Returns what to wait for."""
         raise NotImplementedError
 
+    # What all kinds share.
+
     def _nearest_in(self, shard: int, queries: Search, k: tf.Tensor, **part: Any) -> Best:
+        if blocks := self._blocks(shard, **part):
+            # In float32 a GPU would round the factors to TensorFloat-32.
+            return search.nearest([blocks], queries, k, in_float64=True)
         inputs = self._handle(shard), queries.queries, queries.excluded, tf.cast(k, tf.int64)
         return Best(*library.kernels.tf_sparse_nearest(*inputs, queries.metric, **part))
 
     def _compare_in(
         self, shard: int, queries: Search, labels: tf.Tensor, rows: tf.Tensor, **part: Any
     ) -> tf.Tensor:
+        if blocks := self._blocks(shard, **part):
+            return search.compare(blocks, queries, labels, rows)
         inputs = self._handle(shard), queries.queries, queries.excluded, labels, rows
         return library.kernels.tf_sparse_compare(*inputs, queries.metric, **part)
-
-    # What all kinds share.
 
     def nearest(self, queries: Search, k: tf.Tensor, conditions: Sequence[Check]) -> Best:
         """Returns each query's best `k`, as `search.nearest` does."""

@@ -27,7 +27,7 @@ class Stack:
         self.number = topology.processes.number_for_stack()
         self.compute_dtype = compute_dtype(storage.dtype)
         self.regularizer = options.embeddings_regularizer
-        self.lookup_device = topology.pinned_device(options.placement)
+        self.lookup_device = topology.pinned_device(options.placement_among(topology.devices))
         self.gradient_wire = Wire() if topology.is_local else wire
         self.row_wire = Wire() if is_half(storage.dtype) else self.gradient_wire
         # Two records for duplicates="mean", which must know how often each id occurred.

@@ -11,12 +11,14 @@ import tensorflow as tf
 
 from tf_sparse import arguments
 from tf_sparse.arguments import Identifier, taken_by
+from tf_sparse.cluster.devices import DeviceMap
 from tf_sparse.ops import checks
 from tf_sparse.tables.initial_values import method_of
 from tf_sparse.tables.partition import Partition
 from tf_sparse.tables.storage import Storage
 
 Constraint: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
+PLACEMENTS = ("auto", "host")
 
 # Their penalty on several tables' rows is the sum of those on each table's.
 _ADDITIVE = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2, type(None))
@@ -88,6 +90,10 @@ class TableOptions(abc.ABC):
                 f"Received: sharding={self.sharding!r}"
             )
         self.sharding = "rows"
+
+    def placement_among(self, holders: DeviceMap) -> str:
+        """Returns the `placement` that takes effect in a job whose model is on these devices."""
+        return self.placement
 
     @abc.abstractmethod
     def partition_over(self, holders: int) -> Partition:

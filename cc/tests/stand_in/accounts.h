@@ -60,6 +60,12 @@ class Memory : public tensorflow::Allocator {
     return all[device];
   }
 
+  // The host's memory that a kernel may copy from without waiting.
+  static Memory& Pinned() {
+    static auto* const pinned = new Memory;
+    return *pinned;
+  }
+
   // The device whose memory this is, or -1.
   static int DeviceOf(const void* address) {
     for (int device = 0; device < kDevices; ++device) {
@@ -78,7 +84,7 @@ class Memory : public tensorflow::Allocator {
     if (block == nullptr) return nullptr;
     blocks_[static_cast<char*>(block)] = bytes;
     used_ += bytes;
-    Counters::Get().AtLeast("largest allocation", bytes);
+    if (this != &Pinned()) Counters::Get().AtLeast("largest allocation", bytes);
     return std::memset(block, 0xFF, bytes);
   }
 
@@ -94,13 +100,13 @@ class Memory : public tensorflow::Allocator {
     limit_ = used_ + bytes;
   }
 
- private:
   bool Holds(const char* address) {
     const std::lock_guard lock(mutex_);
     const auto block = blocks_.lower_bound(address);
     return block != blocks_.end() && address < block->first + block->second;
   }
 
+ private:
   std::mutex mutex_;
   std::map<const char*, size_t, std::greater<>> blocks_;
   int64_t used_ = 0, limit_ = kBytes;

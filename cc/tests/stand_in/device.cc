@@ -84,7 +84,8 @@ class Gpu : public tensorflow::LocalDevice {
   absl::Status Sync() override { return absl::OkStatus(); }
 
   tensorflow::Allocator* GetAllocator(AllocatorAttributes attributes) override {
-    return attributes.on_host() ? tensorflow::cpu_allocator() : &Memory::Of(number_);
+    if (!attributes.on_host()) return &Memory::Of(number_);
+    return attributes.gpu_compatible() ? &Memory::Pinned() : tensorflow::cpu_allocator();
   }
 
   absl::Status TryGetDeviceContext(tensorflow::DeviceContext** context) override {
@@ -184,7 +185,11 @@ void CopyBetweenDevices(tensorflow::DeviceContext*, tensorflow::DeviceContext*,
 
 // Our kernels copy only their reports to the host, and must take nothing from pageable memory.
 void CountKernelsCopy(void* to, const void* from, size_t bytes) {
-  if (Memory::DeviceOf(from) < 0) Counters::Get().Add("fault: a kernel copies from the host");
+  if (Memory::Pinned().Holds(static_cast<const char*>(from))) {
+    Counters::Get().Copied("to device", bytes, "row numbers");
+  } else if (Memory::DeviceOf(from) < 0) {
+    Counters::Get().Add("fault: a kernel copies from pageable memory");
+  }
   if (Memory::DeviceOf(to) < 0) Counters::Get().Copied("to host", bytes, "a kernel's report");
 }
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from tf_sparse.ops import checks, library, search
+from tf_sparse.ops import checks, library
 from tf_sparse.ops.host import placed
-from tf_sparse.ops.search import Best, Blocks, Search
+from tf_sparse.ops.search import Blocks
 from tf_sparse.tables.searcher import Draws, Searcher
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class FixedSearcher(Searcher):
-    """Our kernel searches a shard on the host, and stock ops one on a GPU or in float64."""
+    """Each shard's rows of the table are one run, with evenly spaced ids."""
 
     span: "FixedSpan"
 
@@ -63,7 +63,6 @@ class FixedSearcher(Searcher):
         return parts
 
     def _blocks(self, shard: int, run: Sequence[int]) -> Blocks | None:
-        """Returns the run as stock ops read it, or None if our kernel can search it."""
         variable, (row, count, first, step) = self.span.storage.variables[shard], run
         if variable.dtype != tf.float64 and not library.is_on_gpu(variable):
             return None
@@ -74,16 +73,3 @@ class FixedSearcher(Searcher):
             return tf.ensure_shape(found, [None, *self.span.shape[1:]])
 
         return Blocks.of_range(range(first, first + count * step, step), row, read)
-
-    def _nearest_in(self, shard: int, queries: Search, k: tf.Tensor, **part: Any) -> Best:
-        if blocks := self._blocks(shard, **part):
-            # In float32 a GPU would round the factors to TensorFloat-32.
-            return search.nearest([blocks], queries, k, in_float64=True)
-        return super()._nearest_in(shard, queries, k, **part)
-
-    def _compare_in(
-        self, shard: int, queries: Search, labels: tf.Tensor, rows: tf.Tensor, **part: Any
-    ) -> tf.Tensor:
-        if blocks := self._blocks(shard, **part):
-            return search.compare(blocks, queries, labels, rows)
-        return super()._compare_in(shard, queries, labels, rows, **part)

@@ -10,7 +10,7 @@ from tf_sparse import arguments
 from tf_sparse.arguments import Identifier, real_array
 from tf_sparse.tables.fixed.storage import FixedStorage
 from tf_sparse.tables.partition import Partition
-from tf_sparse.tables.table import TableOptions
+from tf_sparse.tables.table import PLACEMENTS, TableOptions
 
 _BEYOND_ANY_MEMORY = 2**48
 _FOR_STRINGS = "For strings, use tf_sparse.DynamicEmbedding, or put a StringLookup layer first."
@@ -73,7 +73,7 @@ class Table(TableOptions):
         if self.partition != "mod":
             self._split_by_row()
         self.out_of_range = arguments.one_of("out_of_range", out_of_range, ("error", "zeros"))
-        self.placement = arguments.one_of("placement", placement, ("auto", "host"))
+        self.placement = arguments.one_of("placement", placement, PLACEMENTS)
         if isinstance(weights, list | tuple) and len(weights) == 1 and np.ndim(weights[0]) == 2:
             (weights,) = weights
         shape = (self.input_dim, self.output_dim)

@@ -14,11 +14,14 @@ import tensorflow as tf
 
 from tf_sparse.compat.tf.resources import declare_read_only
 from tf_sparse.ops import library
+from tf_sparse.ops.host import on_host
 from tf_sparse.tables.layout import Layout
 from tf_sparse.tables.partition import Partition
 
 # The columns of a key's record.
 KEY, COUNT, DATE, PLACE = range(RECORD_FIELDS := 4)
+# Two fields of TfSparseKeyLedger, and how many it has.
+EVICTED, END_OF_PLACES, LEDGER_FIELDS = 5, 8, 9
 # A key's count stops here. See Stamp in cc/cpu/key_set.h.
 MAX_COUNT = 2**24 - 1
 
@@ -62,11 +65,11 @@ class KeyIndex:
 
     def held_rows(self, shard: int) -> tf.Tensor:
         """Returns a shard's rows that have a key, in ascending order."""
-        handle, rows = self.variables[shard].handle, []
-        for table, run in enumerate(self._layout.runs(shard)):
-            records = library.kernels.tf_sparse_list_keys(handle, 0, tf.int64.max, table, False)
-            rows.append(run.start + records[:, PLACE])
-        return tf.concat(rows, 0)
+        handle, runs = self.variables[shard].handle, self._layout.runs(shard)
+        records = [all_records(handle, table) for table in range(len(runs))]
+        with on_host():
+            pairs = zip(runs, records, strict=True)
+            return tf.concat([run.start + held[:, PLACE] for run, held in pairs], 0)
 
     def attach(self, state: Mapping[int, tf.Variable], value: float) -> None:
         """Makes each key that takes a row from now on find `value` in that row of the state."""
@@ -79,6 +82,13 @@ class KeyIndex:
         is_first = table_index not in self._have_evicted
         self._have_evicted.add(table_index)
         return is_first
+
+
+def all_records(handle: tf.Tensor, table: int) -> tf.Tensor:
+    """Returns the records of the keys that one table holds in a shard."""
+    with on_host():
+        first, count = (tf.constant(number, tf.int64) for number in (0, tf.int64.max))
+    return library.kernels.tf_sparse_list_keys(handle, first, count, table, False)
 
 
 def partition_for(capacity: int, shards: int) -> Partition:

@@ -9,8 +9,8 @@ import tensorflow as tf
 from tf_sparse.ops import library
 from tf_sparse.ops.checks import Check
 from tf_sparse.ops.host import on_host
-from tf_sparse.ops.search import ascending
-from tf_sparse.tables.keyed.index import KEY
+from tf_sparse.ops.search import Blocks, ascending
+from tf_sparse.tables.keyed.index import END_OF_PLACES, KEY, PLACE, all_records
 from tf_sparse.tables.searcher import Draws, Searcher
 
 if TYPE_CHECKING:
@@ -25,6 +25,26 @@ class KeyedSearcher(Searcher):
     def _local_parts(self) -> dict[int, dict[str, Any]]:
         return {shard: {"table": self.span.table_index} for shard in self.span.local_shards}
 
+    def _blocks(self, shard: int, table: int) -> Blocks | None:
+        storage, kernels = self.span.storage, library.kernels
+        if not library.is_on_gpu(storage.variables[shard]):
+            return None
+        handle, width = self._handle(shard), self.span.shape[1]
+
+        def read(places: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            """Reads by key, and leaves out any that an update has dropped since it was listed."""
+            count = tf.size(places, tf.int64)
+            records = kernels.tf_sparse_list_keys(handle, places[0], count, table, False)
+            with on_host():
+                keys = tf.boolean_mask(records[:, KEY], records[:, PLACE] <= places[-1])
+                asked = self.span.stack_ids(keys)
+            found = kernels.tf_sparse_read_keys(handle, asked, False, storage.dtype, marks=True)
+            is_held = tf.not_equal(found[:, -1], 0)
+            rows = tf.ensure_shape(tf.boolean_mask(found[:, :-1], is_held), [None, width])
+            return tf.boolean_mask(keys, is_held), rows
+
+        return Blocks(kernels.tf_sparse_key_ledger(handle, table)[END_OF_PLACES], read)
+
     def contains(self, ids: tf.Tensor, conditions: Sequence[Check]) -> tf.Tensor:
         def answer(keys: tf.Tensor) -> list[tf.Tensor]:
             asked, find = self.span.stack_ids(keys), library.kernels.tf_sparse_find_keys
@@ -37,10 +57,7 @@ class KeyedSearcher(Searcher):
 
     def list_ids(self) -> tf.Tensor:
         def of_shard(shard: int, table: int) -> tf.Tensor:
-            handle = self._handle(shard)
-            return library.kernels.tf_sparse_list_keys(handle, 0, tf.int64.max, table, False)[
-                :, KEY
-            ]
+            return all_records(self._handle(shard), table)[:, KEY]
 
         def answer(none: tf.Tensor) -> list[tf.Tensor]:
             return [tf.concat([none, *self._on_shards(of_shard)], 0)]

@@ -15,7 +15,7 @@ from tf_sparse.tables.encodings import Encoding
 from tf_sparse.tables.initial_values import agreed_seed
 from tf_sparse.tables.keyed import index
 from tf_sparse.tables.keyed.entries import KeyEntries
-from tf_sparse.tables.keyed.index import KEY, PLACE, RECORD_FIELDS
+from tf_sparse.tables.keyed.index import EVICTED, KEY, LEDGER_FIELDS, PLACE, RECORD_FIELDS
 from tf_sparse.tables.keyed.restoration import KeyLoader
 from tf_sparse.tables.keyed.searcher import KeyedSearcher
 from tf_sparse.tables.keyed.served import ChangingKeyedArray, KeyedArray
@@ -26,8 +26,6 @@ from tf_sparse.tables.span import Rows, Span
 
 if TYPE_CHECKING:
     from tf_sparse.tables.keyed.storage import KeyedStorage
-
-_EVICTED = 5  # the place of that tally in a shard's ledger
 
 
 class KeyedSpan(Span):
@@ -130,11 +128,11 @@ class KeyedSpan(Span):
 
     def all_statistics(self, processes: Processes) -> Statistics:
         """Returns all that a file holds of the table besides keys and rows. Every process calls."""
-        ledgers = np.zeros([len(self.owners), 8], np.int64)
+        ledgers = np.zeros([len(self.owners), LEDGER_FIELDS], np.int64)
         for shard in self.local_shards:
             ledgers[shard - self.owners.start] = self._run("key_ledger", shard)
         totals = processes.add_up(tf.constant(ledgers)).numpy()
-        limits, seeds, clocks, *tallies, held, waiting = totals.T
+        limits, seeds, clocks, *tallies, held, waiting, _ = totals.T
         admitted, expired, evicted = (int(tally.sum()) for tally in tallies)
         by_shard = limits.tolist(), held.tolist(), waiting.tolist()
         return Statistics(int(seeds[0]), int(clocks.max()), admitted, expired, evicted, *by_shard)
@@ -235,9 +233,9 @@ class KeyedSpan(Span):
         """Makes the keys held and fresh. Returns a warning if that causes the first eviction."""
         evicts = False
         for shard, mask in self._by_shard(ids):
-            before = int(self._run("key_ledger", shard)[_EVICTED])
+            before = int(self._run("key_ledger", shard)[EVICTED])
             self._run("include_keys", shard, ids[mask], only_check=False)
-            evicts |= int(self._run("key_ledger", shard)[_EVICTED]) > before
+            evicts |= int(self._run("key_ledger", shard)[EVICTED]) > before
         warns = evicts and self.index.is_first_eviction(self.table_index)
         return self.eviction_warning if warns else None
 

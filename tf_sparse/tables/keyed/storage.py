@@ -8,6 +8,7 @@ its table's number. TensorFlow has no integer that wide, and `tf.IndexedSlices` 
 the 16 bytes travel as one complex128. They are only ever copied, never computed with.
 """
 
+import math
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
@@ -35,7 +36,11 @@ from tf_sparse.tables.table import TableOptions
 
 
 class KeyedStorage(Storage):
-    """Reserved address space with an index of keys. Optimizer state shares its table's `index`."""
+    """Variables with an index of keys. Optimizer state shares its table's `index`.
+
+    The variables are reserved address space on the host, or are allocated whole on a GPU. The index
+    is on the host either way, and so is all work on keys. See cc/kernels/shard_rows.h.
+    """
 
     counts_occurrences = True
     refusals = REFUSALS
@@ -53,8 +58,22 @@ class KeyedStorage(Storage):
     def _allocate(self, shape: tuple[int, ...], trainable: bool) -> tf.Variable:
         if self.dtype == tf.float64:
             raise ValueError('A dynamic table cannot be float64. Pass table_dtype="float32".')
-        zeros = library.kernels.tf_sparse_reserve(shape, self.dtype)
-        return tf.Variable(zeros, trainable=trainable, name=self.name)
+        allocate = (
+            self._zeros_on_gpu if library.runs_on_gpu() else library.kernels.tf_sparse_reserve
+        )
+        return tf.Variable(allocate(shape, self.dtype), trainable=trainable, name=self.name)
+
+    def _zeros_on_gpu(self, shape: tuple[int, ...], dtype: tf.DType) -> tf.Tensor:
+        """Takes all the memory now. To grow later, some step would have to copy the table."""
+        try:
+            return tf.zeros(shape, dtype)
+        except tf.errors.ResourceExhaustedError:
+            message = (
+                f"The GPU has no room for '{self.name}' of a dynamic table, which needs "
+                f"{math.prod(shape) * dtype.size / 2**20:,.0f} MiB there for its whole `capacity`. "
+                'Lower that, or pass placement="host".'
+            )
+            raise tf.errors.ResourceExhaustedError(None, None, message) from None
 
     def new_state(
         self, name: str, row_shape: Sequence[int], dtype: tf.DType, value: float
@@ -93,12 +112,13 @@ class KeyedStorage(Storage):
         return {"first_rows": table_indices, "key_words": self.id_dtype.size // tf.int64.size}
 
     def unique(self, ids: tf.Tensor, mode: Mode) -> tuple[tf.Tensor, tf.Tensor]:
-        return library.kernels.tf_sparse_unique_keys(ids)
+        return _unique(ids)
 
     def shard_of(self, ids: tf.Tensor, reader: int) -> tf.Tensor:
         owners = self.index.owners
         firsts, counts = [shards.start for shards in owners], list(map(len, owners))
-        return library.kernels.tf_sparse_key_owners(ids, firsts, counts)
+        with on_host():
+            return library.kernels.tf_sparse_key_owners(ids, firsts, counts)
 
     def local_ids(self, ids: tf.Tensor, shard: int) -> tf.Tensor:
         return ids
@@ -108,7 +128,10 @@ class KeyedStorage(Storage):
     ) -> tf.Tensor:
         self._was_read_in.update(graphs.enclosing_graphs())
         handle = handle_for_reading(shard.variable, mode)
-        found = library.kernels.tf_sparse_read_keys(handle, ids, training, self.dtype, marks=marks)
+        with on_host():
+            flag = tf.convert_to_tensor(training)
+        with placed(shard.device if library.is_on_gpu(shard.variable) else None):
+            found = library.kernels.tf_sparse_read_keys(handle, ids, flag, self.dtype, marks=marks)
         found.set_shape(ids.shape.concatenate([self.row_shape[0] + marks]))
         return found
 
@@ -144,7 +167,7 @@ class KeyedStorage(Storage):
         self, slices: tf.IndexedSlices, shard: int | None, occurrences: tf.Tensor | None = None
     ) -> Merged:
         """Merges by each key's place among the distinct ones, which stay in order of occurrence."""
-        distinct, places = library.kernels.tf_sparse_unique_keys(slices.indices)
+        distinct, places = _unique(slices.indices)
         picked, bound = Picked.behind(slices, None), tf.int32.max
         rows = picked.slices(places, [bound]) if picked else tf.IndexedSlices(slices.values, places)
         return merge(rows, bound, self.path, occurrences)._replace(ids=distinct)
@@ -200,17 +223,18 @@ class KeyedStorage(Storage):
         """Counts and admits the keys. A table grows older only if some shard has a key for it."""
         assert demand is not None
         gradient, occurrences = rows
-        variable, is_trained = self.variables[shard], demand[len(self.tables) :] > 0
+        with on_host():
+            variable, is_trained = self.variables[shard], demand[len(self.tables) :] > 0
+            counts = tf.zeros([0], tf.int64) if occurrences is None else occurrences
+            grows_older = is_trained if ends is True else is_trained & ends
         places, held, began_evicting = library.kernels.tf_sparse_admit_keys(
-            variable.handle,
-            gradient.indices,
-            tf.zeros([0], tf.int64) if occurrences is None else occurrences,
-            is_trained if ends is True else is_trained & ends,
+            variable.handle, gradient.indices, counts, grows_older
         )
-        self._warn_of_eviction(began_evicting)
+        with on_host():
+            self._warn_of_eviction(began_evicting)
+            kept = None if occurrences is None else tf.gather(occurrences, held)
         picked = Picked.behind(gradient, None)
         picked = picked.take(held) if picked else Picked([gradient.values], held)
-        kept = None if occurrences is None else tf.gather(occurrences, held)
         return picked.slices(places, variable.shape), kept
 
     def rows_in_use(self, shard: int) -> Candidates:
@@ -235,3 +259,8 @@ class KeyedStorage(Storage):
             warn(tables.numpy())
         else:
             tf.cond(tf.size(tables) > 0, in_graph, lambda: None)
+
+
+def _unique(ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    with on_host():
+        return library.kernels.tf_sparse_unique_keys(ids)

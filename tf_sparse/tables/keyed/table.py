@@ -7,12 +7,14 @@ import tensorflow as tf
 
 from tf_sparse import arguments
 from tf_sparse.arguments import Identifier
+from tf_sparse.cluster.devices import DeviceMap
+from tf_sparse.ops import library
 from tf_sparse.tables.initial_values import fixed_seed, key_distribution
 from tf_sparse.tables.keyed import index
 from tf_sparse.tables.keyed.index import MAX_COUNT
 from tf_sparse.tables.keyed.storage import KeyedStorage
 from tf_sparse.tables.partition import Partition
-from tf_sparse.tables.table import TableOptions, require_row_wise
+from tf_sparse.tables.table import PLACEMENTS, TableOptions, require_row_wise
 
 _MAX_CAPACITY = 2**47
 
@@ -23,8 +25,9 @@ class DynamicTable(TableOptions):
 
     Args:
         capacity, output_dim, embeddings_initializer, min_count, ttl, eviction, unknown,
-        keep_strings, mask_zero, num_shards, combiner, table_dtype, embeddings_regularizer,
-        embeddings_constraint, learning_rate_scale: As in `DynamicEmbedding`.
+        keep_strings, mask_zero, num_shards, combiner, table_dtype, placement,
+        embeddings_regularizer, embeddings_constraint, learning_rate_scale: As in
+            `DynamicEmbedding`.
         sharding, trainable: As in `Table`, except that the sharding cannot be `"replicated"`.
     """
 
@@ -55,6 +58,7 @@ class DynamicTable(TableOptions):
         num_shards: int | None = None,
         combiner: str | None = None,
         table_dtype: arguments.DTypeLike = None,
+        placement: str = "host",
         embeddings_regularizer: Identifier | None = None,
         embeddings_constraint: Identifier | None = None,
         learning_rate_scale: float = 1.0,
@@ -66,6 +70,7 @@ class DynamicTable(TableOptions):
         self.eviction = arguments.one_of("eviction", eviction, ("lru", "lfu"))
         self.unknown = arguments.one_of("unknown", unknown, ("zeros", "learned"))
         self.keep_strings = bool(keep_strings)
+        self.placement = arguments.one_of("placement", placement, PLACEMENTS)
         if num_shards is not None:
             arguments.positive_integer("num_shards", num_shards, self.capacity)
         super().__init__(**arguments.taken_by(TableOptions, locals()))
@@ -75,6 +80,13 @@ class DynamicTable(TableOptions):
     @property
     def distribution(self) -> tuple[int, float, float]:
         return key_distribution(self.embeddings_initializer, self.capacity, self.output_dim)
+
+    def placement_among(self, holders: DeviceMap) -> str:
+        """Stays on the host where the holders cannot run our kernels: it has no portable form."""
+        if self.placement == "auto":
+            can_run = (library.has_kernel(tf.float32, device or "") for device in holders.devices)
+            return "auto" if all(can_run) else "host"
+        return self.placement
 
     def partition_over(self, holders: int) -> Partition:
         return index.partition_for(self.capacity, self.num_shards or min(holders, self.capacity))
