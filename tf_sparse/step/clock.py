@@ -14,7 +14,8 @@ class Clock(NamedTuple):
     """The learning rate and step numbers of one update, as float64 scalars on the host."""
 
     learning_rate: tf.Tensor
-    calls: tf.Tensor  # of `apply`, with this one
+    earlier_calls: tf.Tensor  # of `apply`
+    calls: tf.Tensor  # with this one
     step: tf.Tensor  # the update that this call belongs to, from 1
 
     @classmethod
@@ -30,7 +31,7 @@ class Clock(NamedTuple):
         rate, done = host.fetched([rate, tf.cast(plan.step_counter, tf.float64)])
         steps = plan.accumulation_steps
         with host.on_host():
-            return cls(rate, done + 1, (done // steps if steps else done) + 1)
+            return cls(rate, done, done + 1, (done // steps if steps else done) + 1)
 
     def learning_rate_of(self, target: Target) -> tf.Tensor:
         if target.learning_rate_scale == 1:

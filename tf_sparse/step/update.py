@@ -8,7 +8,7 @@ options   accumulates, unscales and clips
 rule      applies the rule, with the moving average before it and the constraint after it
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -69,7 +69,7 @@ def check_and_write(
                 rows.write(variable, None, values)
         clock = Clock.read(plan, slowdown)
         with tf.control_dependencies([write(plan, updates, clock)]):
-            _count_step(plan, clock)
+            _count_step(plan, updates, clock)
 
 
 def write(plan: UpdatePlan, updates: Updates, clock: Clock) -> tf.Operation | tf.Tensor | None:
@@ -355,7 +355,8 @@ def _apply_rule(
     variable, averaged, written = target.variable, [], []
     if target.average:  # before the rule, for which alone the next update waits
         by_row = acts_on_each_row(target.constraint, variable.shape.rank)
-        averaged.append(target.average.catch_up(rows.ids_of(gradient) if by_row else None))
+        ids = rows.ids_of(gradient) if by_row else None
+        averaged.append(target.average.catch_up(ids, clock.earlier_calls))
     with tf.control_dependencies(averaged):
         parts = [(target.decays[0], gradient)]
         if target.decays_in_part:
@@ -369,20 +370,28 @@ def _apply_rule(
     return written
 
 
-def _count_step(plan: UpdatePlan, clock: Clock) -> None:
+def _count_step(plan: UpdatePlan, updates: Updates, clock: Clock) -> None:
     """Raises the step counter, and overwrites the weights with their averages if that is due."""
     period = plan.ema_overwrite_frequency
     due = divides(period, clock.step) if period else None
     plan.step_counter.assign_add(1, read_value=False)
     if due is not None:
-        tf.cond(due, lambda: overwrite_with_averages(plan), lambda: None)
+        dense = {update.target for update in updates if rows.ids_of(update.gradient) is None}
+        tf.cond(due, lambda: overwrite_with_averages(plan, dense, clock.calls), lambda: None)
 
 
-def overwrite_with_averages(plan: UpdatePlan) -> None:
-    """Gives every weight its moving average, except for tables that have been frozen."""
+def overwrite_with_averages(
+    plan: UpdatePlan, dense: Container[Target] = (), calls: tf.Tensor | None = None
+) -> None:
+    """Gives every weight its moving average, except for tables that have been frozen.
+
+    A search for changed rows waits for the GPU, so a step names the targets whose gradient was
+    `dense`, which need none. It also gives the number of `calls`, which it has on the host.
+    """
+    step = tf.convert_to_tensor(plan.step_counter) if calls is None else calls
     for target in plan.targets:
         if target.average and (target.shard is None or target.shard.trainable):
-            step = tf.convert_to_tensor(plan.step_counter)
             rounding = rounding_key(target, step, Writing.AVERAGE)
+            whole = target in dense or plan.mode.is_xla
             with placed(target.device):
-                target.average.overwrite_weights(rounding, plan.mode)
+                target.average.overwrite_weights(rounding, whole, calls)

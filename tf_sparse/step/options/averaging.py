@@ -11,10 +11,9 @@ from dataclasses import dataclass
 import keras
 import tensorflow as tf
 
-from tf_sparse.ops import rows
+from tf_sparse.ops import library, rows
 from tf_sparse.ops.apply import write_rounded
 from tf_sparse.ops.host import placed
-from tf_sparse.ops.mode import Mode
 from tf_sparse.ops.rows import is_half
 from tf_sparse.tables.pieces import pieces
 from tf_sparse.tables.shard import Shard, Weight, name_of
@@ -40,17 +39,22 @@ class MovingAverage:
     first_date: int
     candidates: rows.Candidates | None = None
 
-    def catch_up(self, ids: tf.Tensor | None) -> tf.Tensor:
-        """Brings distinct rows up to date and returns their average."""
+    def catch_up(self, ids: tf.Tensor | None, host_now: tf.Tensor | None = None) -> tf.Tensor:
+        """Brings distinct rows up to date and returns their average.
+
+        With `host_now`, a step's own copy of `now`, a table on the host need not wait for the GPU.
+        """
+        is_at_hand = host_now is None or library.is_on_gpu(self.weights)
+        now = tf.convert_to_tensor(self.now) if is_at_hand else tf.cast(host_now, tf.int64)
         dates, stored = rows.read(self.dates, ids), rows.read(self.average, ids)
         weights = tf.cast(rows.read(self.weights, ids), stored.dtype)
-        kept = tf.pow(tf.constant(self.momentum, tf.float64), tf.cast(self.now - dates, tf.float64))
+        kept = tf.pow(tf.constant(self.momentum, tf.float64), tf.cast(now - dates, tf.float64))
         kept = rows.along_rows(tf.cast(kept, stored.dtype), stored)
         dated = rows.along_rows(dates >= self.first_date, stored)
         average = tf.where(dated, weights + kept * (stored - weights), weights)
         written = [
             rows.write(self.average, ids, average),
-            rows.write(self.dates, ids, tf.fill(tf.shape(dates), self.now)),
+            rows.write(self.dates, ids, tf.fill(tf.shape(dates), now)),
         ]
         with tf.control_dependencies([op for op in written if op is not None]):
             return tf.identity(average)
@@ -59,9 +63,11 @@ class MovingAverage:
         """Declares the stored averages up to date, as those of Keras's optimizers always are."""
         rows.write(self.dates, None, tf.fill(self.dates.shape, self.now))
 
-    def overwrite_weights(self, rounding: tf.Tensor | None, mode: Mode) -> None:
-        """Gives the weights their averages. Outside XLA it reads only the rows that changed."""
-        if self.weights.shape.rank == 0 or mode.is_xla:
+    def overwrite_weights(
+        self, rounding: tf.Tensor | None, whole: bool, host_now: tf.Tensor | None = None
+    ) -> None:
+        """Gives the weights their averages. Unless `whole`, it reads only the rows that changed."""
+        if self.weights.shape.rank == 0 or whole:
             batches = [None]
         else:
             changed = rows.at_least(self.dates, self.first_date, self.candidates)
@@ -70,7 +76,7 @@ class MovingAverage:
                 parts = pieces(len(changed), *self.weights.shape[1:])
                 batches = [changed[part.start : part.stop] for part in parts]
         for ids in batches:
-            write_rounded(self.weights, ids, self.catch_up(ids), rounding)
+            write_rounded(self.weights, ids, self.catch_up(ids, host_now), rounding)
             rows.write(self.dates, ids, tf.zeros(self.dates.shape if ids is None else [], tf.int64))
 
 

@@ -1,31 +1,23 @@
 """Keras's three ways to clip, on merged gradients."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
-from tf_sparse.ops import rows
-from tf_sparse.ops.host import placed
+from tf_sparse.ops import library, rows
+from tf_sparse.ops.host import on_host, placed
 from tf_sparse.step.plan import Target, UpdatePlan
 from tf_sparse.transport.messages import Update
 
 
 def clip(plan: UpdatePlan, updates: Sequence[Update[Target]], scale: float) -> list[Update[Target]]:
     """Multiplies gradients with distinct rows by `scale`, and clips them as the plan says."""
-    limit, processes = plan.clip_limit, plan.transport.topology.processes
+    limit = plan.clip_limit
     if scale != 1:
         updates = [_scaled(update, scale) for update in updates]
-    factors = {}
-    if not plan.clipvalue:
-        squares = _squared_norms(updates, processes)
-        total = tf.reduce_sum(tf.concat(list(squares.values()), 0), keepdims=True)
-        for weight, square in squares.items():
-            norm = tf.sqrt(square if plan.clipnorm else total)
-            factors[weight] = limit / tf.maximum(norm, limit)
-            if not plan.clipnorm:
-                factors[weight] += norm - norm  # as in Keras, an infinite global norm gives NaN
+    factors = {} if plan.clipvalue else _factors(plan, updates)
     clipped = []
     for update in updates:
         values = rows.values_of(update.gradient)
@@ -38,6 +30,23 @@ def clip(plan: UpdatePlan, updates: Sequence[Update[Target]], scale: float) -> l
                 values *= factor[0] if tables is None else tf.gather(factor, tables)[:, None]
         clipped.append(update._replace(gradient=rows.with_values(update.gradient, values)))
     return clipped
+
+
+def _factors(plan: UpdatePlan, updates: Sequence[Update[Target]]) -> dict[int, tf.Tensor]:
+    """Returns what multiplies each weight's gradient, under `clipnorm` for each table in it."""
+    limit = plan.clip_limit
+    # The norm of a table on the host is worked out there, or the step would wait for its return.
+    on_gpu = {u.target.weight_index for u in updates if library.is_on_gpu(u.target.variable)}
+    squares = _squared_norms(updates, plan.transport.topology.processes, on_gpu)
+    if not plan.clipnorm:
+        norm = tf.sqrt(tf.reduce_sum(tf.concat(list(squares.values()), 0), keepdims=True))
+        # As in Keras, an infinite global norm gives NaN.
+        return dict.fromkeys(squares, limit / tf.maximum(norm, limit) + (norm - norm))
+    factors = {}
+    for weight, square in squares.items():
+        with on_host(weight not in on_gpu):
+            factors[weight] = limit / tf.maximum(tf.sqrt(square), limit)
+    return factors
 
 
 def _scaled(update: Update[Target], factor: float) -> Update[Target]:
@@ -67,7 +76,9 @@ def _sums_of_squares(update: Update[Target]) -> tf.Tensor:
     return tf.where(counted, tf.math.unsorted_segment_sum(of_rows, tables, len(sections)), 0)
 
 
-def _squared_norms(updates: Sequence[Update[Target]], processes: Processes) -> dict[int, tf.Tensor]:
+def _squared_norms(
+    updates: Sequence[Update[Target]], processes: Processes, on_gpu: Container[int]
+) -> dict[int, tf.Tensor]:
     """Returns the squared norm of each weight's gradient, with an entry for each table in it.
 
     A norm is over all the shards of a table, and over one copy of anything else.
@@ -80,7 +91,10 @@ def _squared_norms(updates: Sequence[Update[Target]], processes: Processes) -> d
                 parts[target.weight_index].append(_sums_of_squares(update))
         if target.shard is not None and target.shard.storage.devices.spans_processes:
             spanning.add(target.weight_index)
-    squares = {weight: tf.add_n(terms) for weight, terms in parts.items()}
+    squares = {}
+    for weight, terms in parts.items():
+        with on_host(weight not in on_gpu):
+            squares[weight] = tf.add_n(terms)
     if spanning:
         local = [squares[weight] for weight in sorted(spanning)]
         totals = tf.split(processes.add_up(tf.concat(local, 0)), [v.shape[0] for v in local])
