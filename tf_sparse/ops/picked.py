@@ -73,13 +73,12 @@ class Picked(NamedTuple):
         """Copies the rows out into one matrix. The arguments are a record for `behind`."""
         if BackEnd.of(self.matrices[0].dtype) is BackEnd.KERNEL:
             ids = self.picks if ids is None else ids
-            # In a loop or a branch, step/gradient.py has not checked the matrices' shapes.
             return library.kernels.tf_sparse_spread(
                 self.matrices,
                 ids,
                 **self.op_inputs(),
                 table_rows=table_rows,
-                checked=not in_control_flow(),
+                checked=are_shapes_checked(in_control_flow()),
             )
         return self.values_portably()
 
@@ -151,6 +150,15 @@ def _spread_gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | 
         values = Picked(matrices, picks, tf.concat([scales, ones], 0)).values_portably()
     *of_matrices, of_scales = tape.gradient(values, [*matrices, scales], upstream)
     return [*of_matrices, None, None, of_scales]
+
+
+def are_shapes_checked(is_in_control_flow: bool) -> bool:
+    """Whether step/gradient.py checks the shapes of the gradients that rows are picked from.
+
+    In a loop or a branch that keeps the outputs alive, which is worth it only where the op's own
+    check would wait for a GPU.
+    """
+    return not is_in_control_flow or library.sees_gpu()
 
 
 def dense_shape(shape: Sequence[int | None]) -> tf.Tensor | None:

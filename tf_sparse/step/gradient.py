@@ -15,9 +15,9 @@ from tf_sparse.ops import library
 from tf_sparse.ops.autodiff import Backward, attach_gradient, attach_slices
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.mode import BackEnd
-from tf_sparse.ops.picked import Picked, dense_shape
+from tf_sparse.ops.picked import Picked, are_shapes_checked, dense_shape
 from tf_sparse.ops.rows import Gradient
-from tf_sparse.step.records import Bags, Lookup
+from tf_sparse.step.records import Bags, Lookup, Share
 from tf_sparse.tables.stack import Stack
 from tf_sparse.tables.storage import Use
 
@@ -40,6 +40,7 @@ def attach(
     scales = [bags.scales] if bags is not None and bags.weighted else []
 
     def backward(upstream: list[Gradient | None]) -> list[Gradient]:
+        _recall(passed, has_row)
         if in_place := _within_concatenation(passed, upstream, outputs):
             renumbered, whole, checked = in_place
             return list(_slices(renumbered, [whole], has_row, checked))
@@ -60,18 +61,25 @@ def attach_to_scores(
     scores: tf.Tensor,
     has_row: tf.Tensor | None,
     weighted_sums: Callable[[Bags], tf.Tensor],
+    read_again: Sequence[tf.Tensor],
 ) -> tf.Tensor:
     """Does as `attach` for the product of each id's row with its bag's query.
 
     The scores' gradients become the bags' scales. An id's gradient is then its query times its
-    scale, and a query's is the weighted sum of its bag's rows, which `weighted_sums` gives.
+    scale, and a query's is the weighted sum of its bag's rows, which `weighted_sums` gives
+    from the tensors that are `read_again`.
     """
     passed, bags, queries = _passed(lookup, [scores]), lookup.bags, lookup.queries
     assert bags is not None and queries is not None
 
     def backward(upstream: list[Gradient | None]) -> list[Gradient]:
+        _recall(passed, has_row, queries, *read_again)
         (scales,), checked = _received(lookup, upstream, [scores])
         weighted = bags._replace(scales=scales)
+        if _is_recalled(passed):  # the op wants its shapes on the host, where the queries' is
+            shape = tf.shape(queries, tf.int64)
+            with on_host():
+                weighted = weighted._replace(shapes=tf.reduce_prod(shape[:-1])[None], ranks=[1])
         with tf.control_dependencies(checked):
             sums = tf.reshape(weighted_sums(weighted), tf.shape(queries))
         # The update must wait until the rows have been read, which a loop would not see to.
@@ -124,7 +132,49 @@ def _passed(lookup: Lookup, outputs: list[tf.Tensor]) -> Lookup:
     Picked rows are not checked again, so their ids must wait for the lookup's checks.
     """
     with on_host(), tf.control_dependencies(outputs):
-        return lookup._replace(ids=tf.identity(lookup.ids))
+        lookup = lookup._replace(ids=tf.identity(lookup.ids))
+    is_dealt_early = _is_kept_on_gpu(lookup) and _is_dealt_out(lookup)
+    return lookup._replace(shares=_shares(lookup)) if is_dealt_early else lookup
+
+
+def _is_dealt_out(lookup: Lookup) -> bool:
+    """Whether the gradient's rows must be sorted out by shard."""
+    stack = lookup.stack
+    return stack.gets_gradients_by_row and (len(stack.shards) > 1 or lookup.present is not None)
+
+
+def _is_kept_on_gpu(lookup: Lookup) -> bool:
+    """Whether a loop or a branch keeps the ids on a GPU until its gradient needs them."""
+    return lookup.mode.in_control_flow and lookup.mode.is_ordinary and library.sees_gpu()
+
+
+def _shares(lookup: Lookup) -> list[Share]:
+    """Sorts the ids by shard while the host has them, so that the gradient need not fetch them."""
+    stack, ids, bags, shares = lookup.stack, lookup.ids, lookup.bags, []
+    with on_host():
+        *by_shard, _ = stack.split_by_shard(ids, lookup.present)
+        for shard, positions in zip(stack.shards, by_shard, strict=True):
+            local_ids = stack.storage.local_ids(tf.gather(ids, positions), shard.index)
+            picks = positions if bags is None else tf.gather(bags.numbers, positions)
+            shares.append(Share(local_ids, positions, picks))
+    return shares
+
+
+def _is_recalled(lookup: Lookup) -> bool:
+    """Whether the gradient being traced gets its ids from there. One in the same graph does not."""
+    return _is_kept_on_gpu(lookup) and lookup.ids.graph is not graphs.current_graph()
+
+
+def _recall(lookup: Lookup, *others: tf.Tensor | None) -> None:
+    """Brings the lookup's tensors into the gradient of its loop, before any op on the host does.
+
+    The loop keeps a list of each, on the GPU, and takes from it on the device of the first op that
+    asks. If that were the host, every iteration would copy the whole list there and back.
+    """
+    if _is_recalled(lookup):
+        of_bags = [] if lookup.bags is None else [lookup.bags.numbers, lookup.bags.scales]
+        tensors = [lookup.ids, lookup.present, *of_bags, *others]
+        tf.identity_n([tensor for tensor in tensors if tensor is not None])
 
 
 def _received(
@@ -136,7 +186,7 @@ def _received(
         tf.zeros_like(output) if gradient is None else tf.convert_to_tensor(gradient)
         for gradient, output in zip(upstream, outputs, strict=True)
     ]
-    is_checked = not (mode.in_control_flow or mode.is_xla)
+    is_checked = are_shapes_checked(mode.in_control_flow) and not mode.is_xla
     return tensors, _check_shapes(stack.storage.path, tensors, outputs) if is_checked else []
 
 
@@ -246,7 +296,7 @@ def _of_used_features(lookup: Lookup, gradients: list[tf.Tensor], used: list[boo
     with on_host():
         bag_counts = [tf.reduce_prod(shape[:-1]) for shape in shapes]
         features = tf.searchsorted(tf.cumsum(bag_counts), lookup.bags.numbers, side="right")
-        return lookup._replace(present=tf.gather(used, features))
+        return lookup._replace(present=tf.gather(used, features), shares=None)
 
 
 def _slices(
@@ -259,11 +309,16 @@ def _slices(
     stack, bags, present = lookup.stack, lookup.bags, lookup.present
     if stack.shards[0].trainable and lookup.training is False:
         stack.storage.require(Use.GRADIENT_WITHOUT_TRAINING)
+    is_dealt_out = _is_dealt_out(lookup)
+    if is_dealt_out and has_row is None:
+        if lookup.shares and _is_recalled(lookup):
+            return _slices_of_shares(lookup, lookup.shares, upstream, after)
+        if lookup.queries is not None and library.is_on_gpu(stack.shards[0].variable):
+            return _slices_of_shares(lookup, _shares(lookup), upstream, after)  # scales stay there
     shape = stack.storage.gradient_shape()
-    with on_host(), tf.control_dependencies(after):
+    with on_host(not _is_recalled(lookup)), tf.control_dependencies(after):
         ids = tf.identity(lookup.ids)  # this may be another graph than the lookup's
     noted = stack.storage.note_drawn if lookup.is_drawn else lambda ids: ids
-    is_dealt_out = stack.gets_gradients_by_row and (len(stack.shards) > 1 or present is not None)
     if bags is None and present is None and has_row is None and not is_dealt_out:
         return [tf.IndexedSlices(tf.identity(upstream[0]), noted(ids), dense_shape(shape))]
     with on_host():
@@ -278,3 +333,20 @@ def _slices(
             kept = tf.where(present)[:, 0]
             ids, rows = tf.gather(ids, kept), rows.take(kept)
     return [rows.slices(noted(ids), shape)]
+
+
+def _slices_of_shares(
+    lookup: Lookup,
+    shares: list[Share],
+    upstream: list[tf.Tensor],
+    after: Sequence[tf.Operation | tf.Tensor],
+) -> list[tf.IndexedSlices]:
+    """Does the work of `_slices` with no op on the host, for ids that are sorted by shard."""
+    stack, slices = lookup.stack, []
+    scales = None if lookup.bags is None else lookup.bags.scales
+    for shard, (local_ids, positions, picks) in zip(stack.shards, shares, strict=True):
+        with tf.control_dependencies(after):
+            ids = tf.identity(local_ids)
+        rows = Picked(upstream, picks, None if scales is None else tf.gather(scales, positions))
+        slices.append(rows.slices(ids, stack.storage.gradient_shape(shard.index)))
+    return slices

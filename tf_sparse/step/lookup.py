@@ -285,10 +285,13 @@ class _Source:
         self.has_row = None if fetched is None else fetched.has_row
         if fetched is not None:
             self._inputs = [fetched.rows.matrices, fetched.rows.picks]
+            self.tensors = [*fetched.rows.matrices, fetched.rows.picks]
             return
         first, *others = (handle_for_reading(s.variable, lookup.mode) for s in lookup.stack.shards)
-        rows = lookup.stack.storage.layout.in_joined_shards(lookup.ids) if others else lookup.ids
-        self._inputs = [first, others, rows]
+        layout = lookup.stack.storage.layout
+        with on_host():
+            rows = layout.in_joined_shards(lookup.ids) if others else lookup.ids
+        self._inputs, self.tensors = [first, others, rows], [rows]
 
     def pool(self, bags: Bags) -> list[tf.Tensor]:
         kernels = library.kernels
@@ -335,7 +338,7 @@ def _score_in_kernel(lookup: Lookup, bags: Bags, fetched: _Fetched | None) -> tf
             with tf.control_dependencies(unchanged):
                 return source.pool(weighted)[0]
 
-    return gradient.attach_to_scores(lookup, scores, source.has_row, weighted_sums)
+    return gradient.attach_to_scores(lookup, scores, source.has_row, weighted_sums, source.tensors)
 
 
 def _row_for_each_id(lookup: Lookup, fetched: _Fetched | None) -> tf.Tensor:

@@ -140,7 +140,8 @@ class _RowsRead:
             ids, _ = tf.raw_ops.LookupTableExportV2(
                 table_handle=handle, Tkeys=tf.int64, Tvalues=tf.int64
             )
-        return tf.sort(tf.reshape(ids, [-1]))
+        with on_host():
+            return tf.sort(tf.reshape(ids, [-1]))
 
 
 def _refusal(table: str, place: str) -> ValueError:

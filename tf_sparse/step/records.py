@@ -19,6 +19,14 @@ class Bags(NamedTuple):
     weighted: bool  # whether the scales can have a gradient
 
 
+class Share(NamedTuple):
+    """The part of a lookup's ids that one shard holds."""
+
+    local_ids: tf.Tensor
+    positions: tf.Tensor  # among all the ids
+    picks: tf.Tensor  # for each id, its row of the outputs
+
+
 class Lookup(NamedTuple):
     """Some ids to read from one stack."""
 
@@ -31,3 +39,4 @@ class Lookup(NamedTuple):
     bags: Bags | None = None  # None asks for a row for each id
     queries: tf.Tensor | None = None  # one for each bag; these ask for a score for each id
     is_drawn: bool = False  # whether the ids are negatives, which do not count as having occurred
+    shares: list[Share] | None = None  # for each shard, if the gradient needs them made beforehand

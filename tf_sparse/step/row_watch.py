@@ -8,7 +8,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tf_sparse.compat.tf import graphs
-from tf_sparse.ops import checks
+from tf_sparse.ops import checks, library
 
 _CHANGED = (
     "its rows were written between a lookup with `queries` and that lookup's gradient. Take all "
@@ -37,5 +37,7 @@ class RowWatch:
         if is_in_sight and self._writers == self._count_writers():
             return []
         before, now = (tf.bitcast(scores, tf.int32) for scores in (self._scores, score_again()))
+        if library.sees_gpu():  # which would leave it to the host to compare int32
+            before, now = tf.cast(before, tf.int64), tf.cast(now, tf.int64)
         same = tf.reduce_all(tf.equal(before, now))
         return checks.enforce([checks.Check(same, lambda: [checks.prefix(table) + _CHANGED])])
