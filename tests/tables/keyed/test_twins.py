@@ -18,10 +18,14 @@ trained_twin = functools.cache(cases.trained_twin)
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("optimizer", cases.OPTIMIZERS)
-@pytest.mark.parametrize(("replicas", "shards"), [(1, None), (1, 3), (2, None), (3, 2)])
-def test_fit(optimizer, replicas, shards):
+@pytest.mark.parametrize(
+    ("replicas", "options"),
+    [(1, {}), (1, {"num_shards": 3}), (2, {}), (3, {"num_shards": 2}), (2, {"placement": "auto"})],
+    ids=str,
+)
+def test_fit(optimizer, replicas, options):
     strategy = mirrored(replicas) if replicas > 1 else None
-    model = cases.fit(cases.build(cases.OPTIMIZERS[optimizer], strategy, num_shards=shards))
+    model = cases.fit(cases.build(cases.OPTIMIZERS[optimizer], strategy, **options))
     twins.assert_alike(cases.outcome(model), trained_twin(optimizer), 1e-6)
     for table in cases.TABLES:
         np.testing.assert_array_equal(cases.call(model, table, "keys"), np.sort(KEYS))
