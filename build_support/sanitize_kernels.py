@@ -14,7 +14,7 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 FLAGS = [*SANITIZERS, "-O0"]  # which compiles faster than it costs to run
 # A file, a piece of it, and an indexing mistake to put there.
 MISTAKES = [
-    ("pool.cu", "starts[group.index + 1]", "starts[group.index + 1] + 1"),
+    ("pool.cu", "ends[bag] = i + 1", "ends[bag] = i + 2"),
     ("merge.cu", "sorted.ids[end - 1]", "sorted.ids[end]"),
 ]
 

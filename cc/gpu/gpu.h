@@ -37,17 +37,30 @@ struct Gradient {
   const float* scales = nullptr;   // null: 1
 };
 
+// Checked ids, as the sort keeps them: in uint32 if the largest allowed id fits, else in uint64.
+struct SortKeys {
+  TF_SPARSE_HOST_DEVICE int64_t operator[](int64_t i) const {
+    return wide ? static_cast<const uint64_t*>(data)[i] : static_cast<const uint32_t*>(data)[i];
+  }
+
+  const void* data;
+  bool wide;
+};
+
 // Ids in order, and among equal ones in order of position.
 struct SortedIds {
-  const uint64_t* ids;
-  const int32_t* positions;
+  SortKeys ids;
+  // Where each stood. If the gradient has picks but no scales, these are its picks instead, which
+  // saves a scattered read for each id.
+  const int32_t* origins;
   int64_t count;
   Report* report;
   const int64_t* ordinals = nullptr;  // from 1, of each one's value among the distinct ones
 };
 
 // Checks that the ids are in [0, max_id] and that the gradient's picks, if any, are in range.
-// If the report says otherwise, nothing that is given the result writes anything.
+// If the report says otherwise, nothing that is given the result writes anything. Whatever takes
+// the result and a gradient must get this same gradient.
 SortedIds Sort(Queue& queue, Indices ids, int64_t count, int64_t max_id, const Gradient& gradient);
 
 // Updates the rows that `ids` names, each once.
@@ -66,7 +79,8 @@ void CountDistinct(Queue& queue, SortedIds* ids);
 void WriteMerged(Queue& queue, const SortedIds& ids, const Gradient& gradient, Indices distinct,
                  int64_t* counts, float* sums);
 
-// After CountDistinct: the ascending ids, and for each given id its place among them.
+// After CountDistinct: the ascending ids, and for each given id its place among them. Sort must
+// have been given no picks.
 void WritePlaces(Queue& queue, const SortedIds& ids, int64_t* distinct, int32_t* places);
 
 // As Pool in cpu/pool.h, except that `count` may be 0. What that refuses is in the report.

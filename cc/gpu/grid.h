@@ -18,6 +18,7 @@
 #else
 #include <numeric>
 #include <random>
+#include <typeinfo>
 #include <vector>
 #define TF_SPARSE_DEVICE inline
 #endif
@@ -96,6 +97,9 @@ struct Group {
 
 #ifdef __CUDACC__
 TF_SPARSE_DEVICE void AtomicMin(uint32_t* least, uint32_t value) { atomicMin(least, value); }
+TF_SPARSE_DEVICE void AtomicMin(uint64_t* least, uint64_t value) {
+  atomicMin(reinterpret_cast<unsigned long long*>(least), static_cast<unsigned long long>(value));
+}
 
 inline void Check(Queue& queue, cudaError_t result) {
   if (result != cudaSuccess) queue.Fail(cudaGetErrorString(result));
@@ -121,11 +125,16 @@ void Launch(Queue& queue, Grid grid, const Kernel& kernel) {
 }
 #else
 inline void AtomicMin(uint32_t* least, uint32_t value) { *least = std::min(*least, value); }
+inline void AtomicMin(uint64_t* least, uint64_t value) { *least = std::min(*least, value); }
+
+// If it is set, each launch calls it with the mangled name of the kernel's type.
+inline void (*before_launch)(const char* kernel) = nullptr;
 
 // Blocks run in another order at each launch.
 template <class Kernel>
 void Launch(Queue& queue, Grid grid, const Kernel& kernel) {
-  if (!queue.ok()) return;
+  if (!queue.ok() || grid.groups == 0) return;
+  if (before_launch) before_launch(typeid(Kernel).name());
   static thread_local std::mt19937 random;
   std::vector<int64_t> blocks(grid.blocks());
   std::iota(blocks.begin(), blocks.end(), 0);

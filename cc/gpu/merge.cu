@@ -6,36 +6,56 @@
 namespace tf_sparse::gpu {
 namespace {
 
+// Scales are found by position, so with them the positions go through the sort.
+bool SortsPicks(const Gradient& gradient) { return gradient.picks && !gradient.scales; }
+
+template <class Key>
 struct CheckIds {
   TF_SPARSE_DEVICE void operator()(const Group& group) const {
     const int64_t i = group.index, id = ids[i];
     const bool good = 0 <= id && id <= max_id;
-    if (!good) AtomicMin(&report->bad_position, i);
-    if (picks && (picks[i] < 0 || picks[i] >= pickable)) AtomicMin(&report->bad_index, i);
-    keys[i] = good ? id : 0;
-    positions[i] = i;
+    if (!good) {
+      const uint64_t position = i << 32, bits = id;
+      AtomicMin(&report->bad_position, i);
+      AtomicMin(&report->bad_id_halves[0], position | (bits & UINT32_MAX));
+      AtomicMin(&report->bad_id_halves[1], position | bits >> 32);
+    }
+    const int32_t pick = picks ? picks[i] : 0;
+    if (picks && (pick < 0 || pick >= pickable)) AtomicMin(&report->bad_index, i);
+    pairs.keys[i] = good ? id : 0;
+    pairs.values[i] = sorts_picks ? pick : i;
   }
 
   Indices ids;
   int64_t max_id;
   const int32_t* picks;
   int64_t pickable;
-  uint64_t* keys;
-  int32_t* positions;
+  bool sorts_picks;
+  Pairs<Key> pairs;
   Report* report;
 };
 
-struct NameBadId {
-  TF_SPARSE_DEVICE void operator()(const Group&) const {
-    if (report->bad_position != Report::kNone) report->bad_id = ids[report->bad_position];
-  }
+template <class Key>
+SortedIds SortAs(Queue& queue, Indices ids, int64_t count, int64_t max_id,
+                 const Gradient& gradient) {
+  Report* const report = NewReport(queue);
+  const Pairs<Key> given{queue.Allocate<Key>(count), queue.Allocate<int32_t>(count)};
+  const Pairs<Key> spare{queue.Allocate<Key>(count), queue.Allocate<int32_t>(count)};
+  Launch(queue, {count},
+         CheckIds<Key>{ids, max_id, gradient.picks, gradient.matrices.rows(), SortsPicks(gradient),
+                       given, report});
+  int bits = 1;
+  while (max_id >> bits > 0) ++bits;
+  const Pairs<Key> sorted = SortPairs(queue, given, spare, count, bits);
+  return {{sorted.keys, sizeof(Key) == 8}, sorted.values, count, report};
+}
 
-  Indices ids;
-  Report* report;
-};
-
+// A window has 32 terms: gradient rows at level 1, and above it the sums of the level below.
 template <int V>
 struct SumWindows {
+  // So many terms are loaded before the first is added. One by one, each would wait for memory.
+  static constexpr int kTogether = 4;
+
   TF_SPARSE_DEVICE void operator()(const Group& group) const {
     const int64_t begin = group.index << level * kWindowBits;
     const int64_t end = begin + (1 << level * kWindowBits);
@@ -43,9 +63,33 @@ struct SumWindows {
     if (Refused(sorted.report) || sorted.ids[begin] != sorted.ids[end - 1]) return;
     group.EachLane([&](int lane) {
       ForColumns<V>(group, lane, merger.width, [&](int64_t column) {
-        merger.Sum<V>(begin, end, column, level - 1).Store(merger.WindowSum(level, begin), column);
+        Floats<V> sum = {};
+        for (int first = 0; first < 1 << kWindowBits; first += kTogether) {
+          if (level == 1) {
+            AddRows(sum, sorted.origins + begin + first, column);
+          } else {
+            AddSums(sum, merger.WindowSum(level - 1, begin) + first * merger.width, column);
+          }
+        }
+        sum.Store(merger.WindowSum(level, begin), column);
       });
     });
+  }
+
+  TF_SPARSE_DEVICE void AddRows(Floats<V>& sum, const int32_t* origins, int64_t column) const {
+    int32_t origin[kTogether];
+    const char* rows[kTogether];
+    Floats<V> terms[kTogether];
+    for (int k = 0; k < kTogether; ++k) origin[k] = origins[k];
+    for (int k = 0; k < kTogether; ++k) rows[k] = merger.RowOf(origin[k]);
+    for (int k = 0; k < kTogether; ++k) terms[k] = Floats<V>::Load(rows[k], column);
+    for (int k = 0; k < kTogether; ++k) AddScaled(sum, terms[k], merger.ScaleOf(origin[k]));
+  }
+
+  TF_SPARSE_DEVICE void AddSums(Floats<V>& sum, const float* sums, int64_t column) const {
+    Floats<V> terms[kTogether];
+    for (int k = 0; k < kTogether; ++k) terms[k] = Floats<V>::Load(sums + k * merger.width, column);
+    for (int k = 0; k < kTogether; ++k) AddScaled(sum, terms[k], 1);
   }
 
   Merger merger;
@@ -98,7 +142,7 @@ struct WritePlace {
     if (Refused(sorted.report)) return;
     const int64_t i = group.index, place = sorted.ordinals[i] - 1;
     if (StartsRun(sorted, i)) distinct[place] = sorted.ids[i];
-    places[sorted.positions[i]] = place;
+    places[sorted.origins[i]] = place;
   }
 
   SortedIds sorted;
@@ -109,24 +153,15 @@ struct WritePlace {
 }  // namespace
 
 SortedIds Sort(Queue& queue, Indices ids, int64_t count, int64_t max_id, const Gradient& gradient) {
-  Report* const report = NewReport(queue);
-  uint64_t *const keys = queue.Allocate<uint64_t>(count), *const sorted_keys =
-                                                              queue.Allocate<uint64_t>(count);
-  int32_t *const positions = queue.Allocate<int32_t>(count), *const sorted_positions =
-                                                                 queue.Allocate<int32_t>(count);
-  Launch(queue, {count},
-         CheckIds{ids, max_id, gradient.picks, gradient.matrices.rows(), keys, positions, report});
-  Launch(queue, {1}, NameBadId{ids, report});
-  int bits = 1;
-  while (max_id >> bits > 0) ++bits;
-  SortPairs(queue, keys, positions, count, bits, sorted_keys, sorted_positions);
-  return {sorted_keys, sorted_positions, count, report};
+  if (!ids.wide) max_id = std::min<int64_t>(max_id, INT32_MAX);
+  return max_id <= UINT32_MAX ? SortAs<uint32_t>(queue, ids, count, max_id, gradient)
+                              : SortAs<uint64_t>(queue, ids, count, max_id, gradient);
 }
 
 Merger::Merger(Queue& queue, const SortedIds& sorted, const Gradient& gradient)
     : sorted(sorted),
       rows(queue, gradient.matrices),
-      picks(gradient.picks),
+      picks(SortsPicks(gradient) ? nullptr : gradient.picks),
       scales(gradient.scales),
       width(gradient.matrices.width),
       window_sums(queue.Allocate<float>(FirstWindow(kLevels + 1) * width)) {

@@ -46,23 +46,27 @@ struct Merger {
     return window_sums + (FirstWindow(level) + (begin >> level * kWindowBits)) * width;
   }
 
-  // Of sorted ids [begin, end), which are equal, from windows of at most `levels`.
+  // The gradient of one sorted id is a row times a scale.
+  TF_SPARSE_DEVICE const char* RowOf(int32_t origin) const {
+    return rows.Row(picks ? picks[origin] : origin);
+  }
+  TF_SPARSE_DEVICE float ScaleOf(int32_t origin) const { return scales ? scales[origin] : 1; }
+
+  // Of sorted ids [begin, end), which are equal.
   template <int V>
-  TF_SPARSE_DEVICE Floats<V> Sum(int64_t begin, int64_t end, int64_t column,
-                                 int levels = kLevels) const {
+  TF_SPARSE_DEVICE Floats<V> Sum(int64_t begin, int64_t end, int64_t column) const {
     Floats<V> sum = {};
     for (int64_t at = begin; at < end;) {
       int level = 0;
       for (int size = 1 << kWindowBits;
-           level < levels && (at & (size - 1)) == 0 && at + size <= end; size <<= kWindowBits) {
+           level < kLevels && (at & (size - 1)) == 0 && at + size <= end; size <<= kWindowBits) {
         ++level;
       }
       if (level > 0) {
         AddScaled(sum, Floats<V>::Load(WindowSum(level, at), column), 1);
       } else {
-        const int32_t position = sorted.positions[at];
-        const char* const row = rows.Row(picks ? picks[position] : position);
-        AddScaled(sum, Floats<V>::Load(row, column), scales ? scales[position] : 1);
+        const int32_t origin = sorted.origins[at];
+        AddScaled(sum, Floats<V>::Load(RowOf(origin), column), ScaleOf(origin));
       }
       at += 1 << level * kWindowBits;
     }
@@ -71,7 +75,7 @@ struct Merger {
 
   SortedIds sorted;
   DeviceRows rows;
-  const int32_t* picks;
+  const int32_t* picks;  // null if the origins are the rows
   const float* scales;
   int64_t width;
   float* window_sums;

@@ -13,9 +13,13 @@ namespace tf_sparse::gpu {
 struct Report {
   static constexpr uint32_t kNone = ~0u;
 
+  int64_t bad_id() const { return bad_id_halves[1] << 32 | (bad_id_halves[0] & UINT32_MAX); }
+
   uint32_t bad_position;  // of the first bad id
   uint32_t bad_index;     // of the first bad pick, row or bag
-  int64_t bad_id;
+  // Each is the least of (position << 32 | half of the id) over the bad ids, the low half first.
+  // Both come from the first bad id, which no second kernel then has to fetch.
+  uint64_t bad_id_halves[2];
   int64_t distinct;  // if ids were counted
 };
 
@@ -60,7 +64,7 @@ class Queue {
   std::string error_;
 };
 
-// Why the kernels cannot run on this machine's GPUs, or empty if they can.
+// Why the kernels cannot run on the device that was last activated, or empty if they can.
 std::string DeviceProblem();
 
 }  // namespace tf_sparse::gpu

@@ -22,13 +22,20 @@ __global__ void Probe() {}
 
 }  // namespace
 
-void SortPairs(Queue& queue, const uint64_t* keys, const int32_t* values, int64_t count, int bits,
-               uint64_t* sorted_keys, int32_t* sorted_values) {
+// Given two buffers that it may overwrite, CUB needs no third one in its scratch.
+template <class Key>
+Pairs<Key> SortPairs(Queue& queue, Pairs<Key> given, Pairs<Key> spare, int64_t count, int bits) {
+  cub::DoubleBuffer<Key> keys(given.keys, spare.keys);
+  cub::DoubleBuffer<int32_t> values(given.values, spare.values);
   WithScratch(queue, [&](void* scratch, size_t& bytes) {
-    return cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, sorted_keys, values, sorted_values,
-                                           static_cast<int>(count), 0, bits, StreamOf(queue));
+    return cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, values, static_cast<int>(count), 0,
+                                           bits, StreamOf(queue));
   });
+  return {keys.Current(), values.Current()};
 }
+
+template Pairs<uint32_t> SortPairs(Queue&, Pairs<uint32_t>, Pairs<uint32_t>, int64_t, int);
+template Pairs<uint64_t> SortPairs(Queue&, Pairs<uint64_t>, Pairs<uint64_t>, int64_t, int);
 
 void InclusiveSum(Queue& queue, int64_t* values, int64_t count) {
   WithScratch(queue, [&](void* scratch, size_t& bytes) {

@@ -43,7 +43,7 @@ struct Slices {
   absl::Status Check(const gpu::Report& report) const {
     if (report.bad_index != gpu::Report::kNone) return BadPick(table, gradient.matrices.rows());
     if (report.bad_position == gpu::Report::kNone) return absl::OkStatus();
-    return Refuse(table, BadIdText(report.bad_id, report.bad_position, rows));
+    return Refuse(table, BadIdText(report.bad_id(), report.bad_position, rows));
   }
 
   std::string table;

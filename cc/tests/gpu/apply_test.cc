@@ -100,9 +100,12 @@ const Report& Apply(TestQueue& queue, const std::string& rule, const TableView& 
   return *sorted.report;
 }
 
-// With `picked`, the ids share the rows of two matrices.
+// With picks, the ids share the rows of two matrices.
+enum Form { kRows, kPicked, kPickedAndScaled };
+
 void CheckRows(const std::string& rule, const std::vector<int64_t>& ids, int64_t rows,
-               int64_t width, int offset, bool picked, Duplicates duplicates) {
+               int64_t width, int offset, Form form, Duplicates duplicates) {
+  const bool picked = form != kRows, scaled = form == kPickedAndScaled;
   const int64_t count = ids.size(), upper = picked ? 7 : count, lower = picked ? 13 : 0;
   const Table table(rows, width, offset);
   const Array<float> first(ExactFloats(upper * width), offset), second(ExactFloats(lower * width));
@@ -112,7 +115,7 @@ void CheckRows(const std::string& rule, const std::vector<int64_t>& ids, int64_t
   std::vector<int64_t> occurrences(rows);
   for (int64_t i = 0; i < count; ++i) {
     const int32_t pick = picks[i] = picked ? generator() % 20 : i;
-    scales[i] = picked ? 0.5f * (generator() % 4) : 1;
+    scales[i] = scaled ? 0.5f * (generator() % 4) : 1;
     const float* const row = pick < upper ? &first[pick * width] : &second[(pick - upper) * width];
     sums[ids[i]].resize(width);
     ++occurrences[ids[i]];
@@ -125,7 +128,7 @@ void CheckRows(const std::string& rule, const std::vector<int64_t>& ids, int64_t
   }
   const Gradient gradient{{{{first.data(), upper}, {nullptr, 0}, {second.data(), lower}}, width},
                           picked ? picks.data() : nullptr,
-                          picked ? scales.data() : nullptr};
+                          scaled ? scales.data() : nullptr};
   const Array<int64_t> device_ids(ids);
   TestQueue queue;
   CHECK(Apply(queue, rule, table.View(rule), device_ids.data(), count, gradient, duplicates)
@@ -139,7 +142,7 @@ TEST(EveryRuleAtOddWidthsAndOnUnalignedRows) {
     for (int64_t width : {1, 3, 4, 8, 24, 50, 128, 132, 385}) {
       for (int offset : {0, 1}) {
         ++variant;
-        CheckRows(rule, SkewedIds(200, 39), 41, width, offset, variant % 3 == 0,
+        CheckRows(rule, SkewedIds(200, 39), 41, width, offset, static_cast<Form>(variant % 3),
                   variant % 5 < 2 ? Duplicates::kMean : Duplicates::kSum);
       }
     }
@@ -151,12 +154,13 @@ TEST(OneHotIdAcrossWindowsOfEveryLevel) {
   ids.insert(ids.end(), 1100, 2);
   ids.insert(ids.end(), 33, 7);
   std::shuffle(ids.begin(), ids.end(), generator);
-  CheckRows("adagrad_row_wise", ids, 9, 8, 0, true, Duplicates::kMean);
-  CheckRows("sgd", std::vector<int64_t>(1 << 15, 0), 1, 3, 0, false, Duplicates::kSum);
+  for (Form form : {kPicked, kPickedAndScaled})
+    CheckRows("adagrad_row_wise", ids, 9, 8, 0, form, Duplicates::kMean);
+  CheckRows("sgd", std::vector<int64_t>(1 << 15, 0), 1, 3, 0, kRows, Duplicates::kSum);
 }
 
 TEST(AMillionIds) {
-  CheckRows("adam", SkewedIds(1000000, (1 << 17) - 1), 1 << 17, 4, 0, false, Duplicates::kMean);
+  CheckRows("adam", SkewedIds(1000000, (1 << 17) - 1), 1 << 17, 4, 0, kRows, Duplicates::kMean);
 }
 
 TEST(DenseGradients) {
@@ -224,6 +228,21 @@ TEST(TheSameBitsInEveryRun) {
   CHECK(run() == run());
 }
 
+// Neither half of a later bad id, however small, may get into the report.
+TEST(TheFirstBadIdIsReportedWhole) {
+  for (int64_t max_id : {int64_t{9}, int64_t{1} << 40}) {
+    for (int64_t bad : {int64_t{-1}, INT64_MIN, INT64_MAX, int64_t{0x123456700000005}}) {
+      const Array<int64_t> ids(std::vector<int64_t>(3000, int64_t{1} << 41));
+      std::fill_n(ids.data(), 700, 9);
+      ids[700] = bad;
+      TestQueue queue;
+      const Report* report = Sort(queue, ids.data(), 3000, max_id, {}).report;
+      queue.Finish();
+      CHECK(report->bad_position == 700 && report->bad_id() == bad);
+    }
+  }
+}
+
 TEST(BadInputWritesNothing) {
   const Table table(10, 8);
   const auto before = table.Snapshot();
@@ -235,7 +254,7 @@ TEST(BadInputWritesNothing) {
     TestQueue queue;
     ids[4000] = ids[4999] = bad;
     const Report& report = Apply(queue, "adam_per_row", view, ids.data(), 5000, gradient);
-    CHECK(report.bad_position == 4000 && report.bad_id == bad);
+    CHECK(report.bad_position == 4000 && report.bad_id() == bad);
     ids[4000] = ids[4999] = 0;
     picks[77] = bad;
     CHECK(Apply(queue, "adam_per_row", view, ids.data(), 5000, gradient).bad_index == 77);

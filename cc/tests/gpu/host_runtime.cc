@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "cc/gpu/primitives.h"
@@ -13,19 +14,27 @@
 
 namespace tf_sparse::gpu {
 
-void SortPairs(Queue& queue, const uint64_t* keys, const int32_t* values, int64_t count, int bits,
-               uint64_t* sorted_keys, int32_t* sorted_values) {
-  if (!queue.ok()) return;
+// As in CUB, the result changes sides with each pass of 8 bits, and the other side is spoilt.
+template <class Key>
+Pairs<Key> SortPairs(Queue& queue, Pairs<Key> given, Pairs<Key> spare, int64_t count, int bits) {
+  if (!queue.ok()) return given;
   const uint64_t mask = ~uint64_t{0} >> (64 - bits);
-  std::vector<int32_t> order(count);
-  std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.data(), order.data() + count,
-                   [=](int32_t a, int32_t b) { return (keys[a] & mask) < (keys[b] & mask); });
+  std::vector<std::pair<Key, int32_t>> pairs(count);
+  for (int64_t i = 0; i < count; ++i) pairs[i] = {given.keys[i], given.values[i]};
+  std::stable_sort(pairs.data(), pairs.data() + count, [=](const auto& a, const auto& b) {
+    return (a.first & mask) < (b.first & mask);
+  });
+  if ((bits + 7) / 8 % 2 == 1) std::swap(given, spare);
   for (int64_t i = 0; i < count; ++i) {
-    sorted_keys[i] = keys[order[i]];
-    sorted_values[i] = values[order[i]];
+    given.keys[i] = pairs[i].first;
+    given.values[i] = pairs[i].second;
+    spare.keys[i] = spare.values[i] = -1;
   }
+  return given;
 }
+
+template Pairs<uint32_t> SortPairs(Queue&, Pairs<uint32_t>, Pairs<uint32_t>, int64_t, int);
+template Pairs<uint64_t> SortPairs(Queue&, Pairs<uint64_t>, Pairs<uint64_t>, int64_t, int);
 
 void InclusiveSum(Queue& queue, int64_t* values, int64_t count) {
   if (queue.ok()) std::partial_sum(values, values + count, values);
