@@ -31,7 +31,11 @@ struct Lanes {
   template <class Half>
   static Lanes Load(const Half* from) {
     typename RawLanes<N>::Bits bits;
-    for (int i = 0; i < N; ++i) bits[i] = from[i].bits;
+    if constexpr (N == 1) {
+      bits = decltype(bits){from->bits};  // GCC 13 takes a store to the only lane for a read too
+    } else {
+      for (int i = 0; i < N; ++i) bits[i] = from[i].bits;
+    }
     return {Half::template Widen<typename RawLanes<N>::Type>(bits)};
   }
   static Lanes Filled(float value) { return {value - typename RawLanes<N>::Type{}}; }
