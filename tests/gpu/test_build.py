@@ -65,9 +65,8 @@ def test_cuda_is_linked_in_and_shares_no_symbol():
 def with_a_gpu(monkeypatch):
     """Sets why the kernels cannot run on it."""
     monkeypatch.setattr(library, "sees_gpu", lambda: True)
-    library.cuda_works.cache_clear()
-    yield lambda problem: monkeypatch.setattr(library, "_cuda_problem", lambda: problem)
-    library.cuda_works.cache_clear()
+    monkeypatch.setattr(library, "_problems", {})
+    return lambda problem: monkeypatch.setattr(library, "_cuda_problem", lambda index: problem)
 
 
 def test_working_kernels_are_used_and_turn_xla_off(with_a_gpu):
@@ -102,7 +101,7 @@ def test_without_them_a_gpu_gets_the_portable_form_and_one_warning(with_a_gpu):
 
 def test_a_library_without_cuda_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(library.BUILD, "cuda", False)
-    assert re.search("(?s)built without CUDA.*pip install", library._cuda_problem())
+    assert re.search("(?s)built without CUDA.*pip install", library._cuda_problem(0))
 
 
 def test_an_nvcc_of_another_version_is_not_used(tmp_path, monkeypatch):

@@ -229,6 +229,14 @@ def test_more_layers_do_not_wait_more():
     assert copies == [copies_of_keras() + 1] * 2
 
 
+def test_unpooled_lookups_only_copy_rows():
+    """That is with padding and without. Only the table with a combiner has its bags summed."""
+    counters = counted_fit(models.build(["plain", "padded", "bags"], OPTIONS["adam"]())).counters
+    launches = [name for name in counters[-1].elements() if name.startswith("launch")]
+    for kernel, count in {"GatherRows": 2, "SumBags": 1}.items():
+        assert sum(kernel in name for name in launches) == count
+
+
 def test_two_gpus(form):
     kinds = "plain", "sharded_bags", "host", "collection", "dynamic"
     with stand_in.mirrored().scope():
@@ -236,6 +244,28 @@ def test_two_gpus(form):
     assert [w.value.device[-5:] for w in model.get_layer("plain").weights] == ["GPU:0", "GPU:1"]
     assert_nothing_follows_the_table(counted_fit(model))
     assert_alike(outcome(model), on_cpu(kinds, "global_clipnorm"))
+
+
+@pytest.mark.parametrize("holds_a_shard", [True, False])
+def test_a_second_gpu_that_cannot_run_the_kernels(holds_a_shard, monkeypatch):
+    probe, tried = library.kernels.tf_sparse_cuda_problem, []
+
+    def failing_on_the_second():
+        problem = probe()
+        tried.append(problem.device[-5:])
+        return tf.constant("no kernel image") if tried[-1] == "GPU:1" else problem
+
+    monkeypatch.setattr(library.kernels, "tf_sparse_cuda_problem", failing_on_the_second)
+    monkeypatch.setattr(library, "_problems", {})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with (stand_in.mirrored() if holds_a_shard else tf.distribute.get_strategy()).scope():
+            model = models.build(["plain"], OPTIONS["adam"]())
+        steps = counted_fit(model)
+    assert tried == ["GPU:0", "GPU:1"][: 1 + holds_a_shard]
+    assert sum("GPU:1: no kernel image" in str(w.message) for w in caught) == holds_a_shard
+    assert any(name.startswith("op TfSparse") for name in steps.counters[-1]) != holds_a_shard
+    assert_alike(outcome(model), on_cpu(("plain",), "adam"))
 
 
 @pytest.mark.parametrize("gpus", [1, 2])

@@ -23,6 +23,7 @@ KINDS = {
     "plain": (DistEmbedding, {}),
     "sharded": (DistEmbedding, {"num_shards": 3, "learning_rate_scale": 0.5}),
     "zeros": (DistEmbedding, {"out_of_range": "zeros", "embeddings_regularizer": "l2"}),
+    "padded": (DistEmbedding, {"mask_zero": True}),
     "bags": (DistEmbedding, {"combiner": "mean", "mask_zero": True}),
     "sharded_bags": (DistEmbedding, {"combiner": "sum", "partition": [9, 20_000]}),
     "half": (DistEmbedding, {"table_dtype": "bfloat16"}),

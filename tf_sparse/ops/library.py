@@ -1,6 +1,5 @@
 """Loads the op library, and says for which dtypes and devices it has kernels."""
 
-import functools
 import importlib.metadata
 import json
 import shlex
@@ -81,28 +80,50 @@ def sees_gpu() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
 
 
-def _cuda_problem() -> str:
-    """Returns why the CUDA kernels cannot run, or an empty string."""
+# For each GPU that has been tried, by its index: why the CUDA kernels cannot run there, or "".
+_problems: dict[int, str] = {}
+
+
+def _cuda_problem(index: int) -> str:
+    """Returns why the CUDA kernels cannot run on one GPU, or an empty string."""
     if not BUILD["cuda"]:
         return (
             "it was built without CUDA. With nvcc 12 or 13 on the PATH, this builds them:\n"
             f"  TF_SPARSE_CUDA=1 {_rebuild_command()}"
         )
-    with tf.init_scope(), tf.device("GPU:0"):
+    with tf.init_scope(), tf.device(None), tf.device(f"GPU:{index}"):
         problem = kernels.tf_sparse_cuda_problem().numpy().decode()
-    return problem and f"they were built with CUDA {BUILD['cuda']}, which says: {problem}."
+    return problem and (
+        f"they were built with CUDA {BUILD['cuda']}, which says of GPU:{index}: {problem}."
+    )
 
 
-@functools.cache
-def cuda_works() -> bool:
-    """Whether the CUDA kernels run on this machine, which must have a GPU. Warns once if not."""
-    if problem := _cuda_problem():
+def try_gpu(device: str) -> None:
+    """Tries the kernels on a device, if it is a GPU that is new to us. The first to fail warns.
+
+    A device of another process is judged by this one's GPU of the same index.
+    """
+    spec = tf.DeviceSpec.from_string(device)
+    index = spec.device_index or 0
+    if spec.device_type != "GPU" or index in _problems or any(_problems.values()):
+        return
+    _problems[index] = _cuda_problem(index)
+    if _problems[index]:
         warnings.warn(
             "On GPUs tf_sparse takes its slower portable form. The CUDA kernels are not used, "
-            f"because {problem}",
+            f"because {_problems[index]}",
             stacklevel=2,
         )
-    return not problem
+
+
+def cuda_works() -> bool:
+    """Whether the CUDA kernels run on every GPU that has been tried, or else on the first.
+
+    The replicas of a step must all take one form, so one GPU that fails decides for all.
+    """
+    if not _problems:
+        try_gpu("GPU:0")
+    return not any(_problems.values())
 
 
 def _device_type(device: str) -> str:
@@ -125,6 +146,7 @@ def has_kernel(dtype: tf.DType, device: str = "") -> bool:
     """Whether our ops can compute in this dtype on this device, or else on the caller's."""
     if dtype != tf.float32:
         return False
+    try_gpu(device)
     kind = _device_type(device)
     return kind == "CPU" or (kind == "GPU" and cuda_works())
 

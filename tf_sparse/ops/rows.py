@@ -62,7 +62,7 @@ def write(variable: tf.Variable, ids: tf.Tensor | None, values: tf.Tensor) -> tf
         return variable.assign(values, read_value=False)
     ids = tf.cast(ids, tf.int64)
     if library.is_on_gpu(variable) and not compiling_with_xla():
-        if library.cuda_works():
+        if library.has_kernel(tf.float32, variable.device):  # this one serves every dtype
             return library.kernels.tf_sparse_write_rows(variable.handle, ids, values)
         _warn_of_round_trip(variable)
         if values.shape.rank == 0:  # TensorFlow's scatter of a scalar overflows even with int64 ids

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tf_sparse.cluster.topology import Topology
 from tf_sparse.cluster.wire import Wire
-from tf_sparse.ops import checks
+from tf_sparse.ops import checks, library
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.mode import Mode
 from tf_sparse.ops.picked import Picked
@@ -36,6 +36,7 @@ class Stack:
         self.shards = create_shards(storage)  # those of this process
         self.spans = storage.spans()
         for shard in self.shards:
+            library.try_gpu(shard.variable.device)  # all of them, before a step picks its form
             shard.stack, shard.constraint = self, options.embeddings_constraint
             shard.learning_rate_scale = options.learning_rate_scale
 

@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "cc/gpu/grid.h"
 #include "cc/tests/gpu/host_runtime.h"
 #include "cc/tests/stand_in/accounts.h"
 #include "cc/tests/stand_in/inspection.h"
@@ -198,6 +199,7 @@ const bool registered = [] {
   constexpr int kPriority = 1000;  // above that of real GPUs
   tensorflow::DeviceFactory::Register("GPU", std::make_unique<Factory>(), kPriority, true);
   gpu::before_copy = CountKernelsCopy;
+  gpu::before_launch = [](const char* name) { Counters::Get().Add(absl::StrCat("launch ", name)); };
   const tensorflow::DeviceType type("GPU");
   return tensorflow::CopyTensor::Register(type, type, CopyBetweenDevices, true).ok();
 }();
