@@ -1,5 +1,6 @@
 """Builds the GPU core's programs without TensorFlow: with nvcc, or for the host with c++."""
 
+import hashlib
 import os
 import runpy
 import subprocess
@@ -13,7 +14,17 @@ TEST_SOURCES = [
     "cc/tests/main.cc",
     *(f"cc/tests/gpu/{part}_test.cc" for part in ("apply", "keys", "lookup")),
 ]
-HOST_RUNTIME, MANAGED_MEMORY = "cc/tests/gpu/host_runtime.cc", "cc/tests/gpu/managed_memory.cu"
+HOST_RUNTIME, PINNED_MEMORY = "cc/tests/gpu/host_runtime.cc", "cc/tests/gpu/pinned_memory.cu"
+
+
+def digest(sources: Sequence[str], *settings: object) -> str:
+    """Returns a name for what these sources compile to. It follows the project's headers too."""
+    command = ["c++", "-x", "c++", "-MM", "-MG", "-I.", *sources]
+    listed = subprocess.check_output(command, cwd=ROOT, text=True).split()
+    names = sorted({*sources, *(name for name in listed if name.startswith("cc/"))})
+    texts = [(ROOT / name).read_text() for name in names]
+    flags = [SOURCES[name] for name in ("COMPILE_FLAGS", "NVCC_FLAGS", "LINK_FLAGS")]
+    return hashlib.sha256(repr((texts, flags, settings)).encode()).hexdigest()[:16]
 
 
 def compile_all(

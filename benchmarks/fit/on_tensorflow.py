@@ -20,11 +20,10 @@ class _WithoutStep(keras.Model):
         return {"loss": self.metrics[0].result()}
 
 
-def _separate(model: Model) -> tuple[Any, keras.KerasTensor]:
+def _separate(model: Model, embedding: Callable[..., Any]) -> tuple[Any, keras.KerasTensor]:
     inputs = [keras.Input((ids,), dtype="int64") for ids in model.ids]
     found = [
-        tf_sparse.DistEmbedding(rows, model.width)(ids)
-        for rows, ids in zip(model.rows, inputs, strict=True)
+        embedding(rows, model.width)(ids) for rows, ids in zip(model.rows, inputs, strict=True)
     ]
     if model.head == "linear":
         return inputs, keras.layers.Flatten()(keras.layers.Concatenate()(found))
@@ -43,20 +42,32 @@ def _joined(model: Model) -> tuple[Any, keras.KerasTensor]:
     return ids, tf_sparse.DistEmbeddingCollection(tables, output="concat")(ids)
 
 
-def build(model: Model, kind: type[keras.Model] = keras.Model) -> keras.Model:
-    inputs, found = {"separate": _separate, "scored": _scored, "joined": _joined}[model.form](model)
+def build(
+    model: Model,
+    kind: type[keras.Model] = keras.Model,
+    embedding: Callable[..., Any] = tf_sparse.DistEmbedding,
+) -> keras.Model:
+    """`embedding` makes the layers of the form "separate"."""
+    if model.form == "separate":
+        inputs, found = _separate(model, embedding)
+    else:
+        inputs, found = {"scored": _scored, "joined": _joined}[model.form](model)
     if model.head == "linear":
         return kind(inputs, keras.layers.Dense(1)(found))
     return kind(inputs, keras.ops.mean(found, 1, keepdims=True))
 
 
-def dataset(model: Model) -> tf.data.Dataset:
+def repeated(batches: Any) -> tf.data.Dataset:
     """With autotuning, closing an iterator can block for seconds."""
     options = tf.data.Options()
     options.autotune.enabled = False
+    return tf.data.Dataset.from_tensor_slices(batches).cache().repeat().with_options(options)
+
+
+def dataset(model: Model) -> tf.data.Dataset:
     ids = model.id_batches()
-    arrays = np.concatenate(ids, 2) if model.form == "joined" else tuple(ids), model.labels()
-    return tf.data.Dataset.from_tensor_slices(arrays).cache().repeat().with_options(options)
+    inputs = np.concatenate(ids, 2) if model.form == "joined" else tuple(ids)
+    return repeated((inputs, model.labels()))
 
 
 def ours(task: str, model: Model) -> Callable[[int], None]:

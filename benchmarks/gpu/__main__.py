@@ -1,69 +1,102 @@
-"""Builds the GPU core, checks it, and times it beside PyTorch. It needs no TensorFlow.
+"""Checks tf_sparse on this machine's GPU, times it, and writes a report to attach to a bug.
 
-Checking needs nvcc and a GPU. Timing also needs NumPy and a PyTorch with CUDA.
+The kernels' parts need nvcc and NumPy, and the models' parts need an installed tf_sparse. PyTorch
+and compute-sanitizer are used if they are there. The exit status is 1 if a check failed, and 2 if
+none could run or the command was interrupted.
 """
 
 import argparse
-import ctypes
 import importlib.util
+import os
+import shlex
 import shutil
-import subprocess
+import signal
 import sys
+import time
 from pathlib import Path
 
-import cuda
-from gpu_core import MANAGED_MEMORY, ROOT, SOURCES, TEST_SOURCES, compile_all, link
+from gpu_core import ROOT
+
+from benchmarks.gpu import plan
+from benchmarks.gpu.part import FAILED, PASSED, Settings
+from benchmarks.gpu.report import Report
+from benchmarks.gpu.runner import DYING_SECONDS, Runner
+
+PATIENCE = 0.15  # of the budget
+STAND_IN = (
+    "**No card was used, and the timings mean nothing.** The kernels were built for the host, "
+    "TensorFlow ran on stand-in devices in host memory, and the sizes were small. These need a "
+    "card, and were not run: XLA, compute-sanitizer, the profiler, and a whole model beyond 2^31 "
+    "elements. The kernels alone do cross that size here, in address space that stays untouched."
+)
 
 
-def build(toolkit: cuda.Toolkit, folder: Path) -> tuple[Path, Path]:
-    """The tests, and the library to time."""
-    core = compile_all(
-        [*SOURCES["GPU_SOURCES"], *SOURCES["CUDA_SOURCES"]], folder, [], toolkit.nvcc
-    )
-    others = ["benchmarks/gpu/steps.cc", MANAGED_MEMORY, *TEST_SOURCES, *SOURCES["CORE_SOURCES"]]
-    steps, *tests = compile_all(others, folder, ["-O1"], toolkit.nvcc)
-    runtime = [toolkit.runtime, *SOURCES["CUDA_LINK_FLAGS"]]
-    return (
-        link([*tests, *core, *runtime], folder / "gpu_test"),
-        link(["-shared", steps, *core, *runtime], folder / "steps.so"),
-    )
-
-
-def check(toolkit: cuda.Toolkit, tests: Path) -> None:
-    name = "compute-sanitizer"
-    sanitizer = shutil.which(name, path=Path(toolkit.nvcc).resolve().parent) or shutil.which(name)
-    commands: list[list[str | Path]] = [[tests]]
-    if sanitizer:
-        commands += [
-            [sanitizer, f"--tool={tool}", "--error-exitcode=1", tests]
-            for tool in ("memcheck", "synccheck")
-        ]
-    for command in commands:
-        print("$", *command, flush=True)
-        if subprocess.run(command).returncode != 0:
-            sys.exit("The check failed, so nothing is timed.")
-    if not sanitizer:
-        print(f"There is no {name} here, so the tests ran without it.")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=ROOT / "build/gpu", help="to build in")
-    parser.add_argument("--rounds", type=int, default=7)
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    add = parser.add_argument
+    add("--report", type=Path, default=ROOT / "build/gpu/report.md", help="the file to write")
+    add("--folder", type=Path, default=ROOT / "build/gpu", help="to build in")
+    add("--minutes", type=float, default=10, help="the most that it may take (default: 10)")
+    names = list(plan.PARTS)
+    add("--parts", nargs="+", choices=names, default=names, metavar="PART", help=", ".join(names))
+    add("--brief", action="store_true", help="runs only the first case of each kind of check")
+    add("--rounds", type=int, default=3, help="of each timing (default: 3)")
+    add("--peers-python", help="an interpreter that has PyTorch, if this one does not")
+    add("--stand-in", action="store_true", help="runs without a card, at small sizes")
     arguments = parser.parse_args()
-    try:
-        toolkit = cuda.find()
-    except cuda.NoCudaError as error:
-        sys.exit(str(error))
-    print(f"Compiling with nvcc {toolkit.version}.", flush=True)
-    tests, steps = build(toolkit, arguments.folder.resolve())
-    check(toolkit, tests)
-    if importlib.util.find_spec("torch") is None:
-        sys.exit("The kernels are right. To time them, install PyTorch.")
-    from benchmarks.gpu import timing
+    if not (arguments.minutes > 0 and arguments.rounds > 0):
+        parser.error("--minutes and --rounds must be positive")
+    if arguments.peers_python:
+        if not (found := shutil.which(arguments.peers_python)):
+            parser.error(f"--peers-python: {arguments.peers_python} is not a program")
+        arguments.peers_python = os.path.abspath(found)
+    return arguments
 
-    timing.report(ctypes.CDLL(str(steps)), "cuda", arguments.rounds)
+
+def verdict(report: Report, interrupted: bool) -> tuple[str, int]:
+    """Returns a sentence, and the exit status."""
+    if report.counts()[FAILED]:
+        return "A check failed.", 1
+    if interrupted:
+        return "The command was interrupted.", 2
+    for result in report.results.get(plan.CARD, []):
+        if result.status != PASSED:
+            return f"Nothing was checked. {result.text}", 2
+    if not report.counts(set(report.results) - set(plan.PREPARATIONS))[PASSED]:
+        return "No check could run.", 2
+    return "Every check that ran passed.", 0
+
+
+def main() -> int:
+    start, arguments = time.monotonic(), parse_arguments()
+    budget, stages = 60 * arguments.minutes, plan.stages(arguments.parts)
+    has_torch = importlib.util.find_spec("torch") is not None
+    settings = Settings(
+        str(arguments.folder.resolve()),
+        arguments.stand_in,
+        arguments.brief,
+        arguments.rounds,
+        arguments.peers_python or (sys.executable if has_torch else None),
+        PATIENCE * budget,
+    )
+    preface = [f"The command was `python -m benchmarks.gpu {shlex.join(sys.argv[1:])}`."]
+    preface += [STAND_IN] * arguments.stand_in
+    try:
+        report = Report(arguments.report, [p for stage in stages for p in stage.parts], preface)
+    except OSError as error:
+        print(f"The report cannot be written: {error}", file=sys.stderr)
+        return 2
+    runner = Runner(settings, report.record)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: runner.interrupted.set())
+    runner.run(stages, start + budget - 2 * DYING_SECONDS)
+    sentence, status = verdict(report, runner.interrupted.is_set())
+    report.write(sentence)
+    if arguments.stand_in:
+        print(f"\n{STAND_IN}")
+    print(f"\n{sentence} {report.summary()}\nThe report is {report.path}")
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

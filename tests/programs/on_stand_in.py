@@ -11,7 +11,18 @@ import pytest
 import searched
 import stand_in
 import tensorflow as tf
-from gpu_models import BATCH, FIXED_KINDS, KINDS, OPTIONS, ROWS, WIDTH
+from gpu_models import (
+    BATCH,
+    FIXED_KINDS,
+    KINDS,
+    OPTIONS,
+    ROWS,
+    WIDTH,
+    by_checkpoint,
+    by_keras_file,
+    by_weights_file,
+    outcome,
+)
 from helpers import assert_refused_whole, mirrored
 from tensorflow.python.framework.config import disable_op_determinism
 from twins import assert_alike
@@ -66,10 +77,6 @@ class Steps(keras.callbacks.Callback):
 def counted_fit(model):
     models.fit(model, callbacks=[steps := Steps()])
     return steps
-
-
-def outcome(model):
-    return [*models.contents(model), model.evaluate(*models.data(), BATCH, verbose=0)]
 
 
 @functools.cache
@@ -317,23 +324,6 @@ def test_a_gpu_is_sent_only_its_own_rows(foreign):
         tf.function(strategy.run)(step, [ids])
     # The rows go one way, and their gradients the other.
     assert round(counters["bytes between devices"] / (4 * width)) == 2 * 2 * foreign
-
-
-def by_checkpoint(model, fresh, folder):
-    tf_sparse.save_checkpoint(model, folder / "checkpoint", verbose=False)
-    tf_sparse.load_checkpoint(copy := fresh(), folder / "checkpoint", verbose=False)
-    return copy
-
-
-def by_keras_file(model, fresh, folder):
-    model.save(folder / "model.keras")
-    return keras.saving.load_model(folder / "model.keras")
-
-
-def by_weights_file(model, fresh, folder):
-    model.save_weights(folder / "model.weights.h5")
-    (copy := fresh()).load_weights(folder / "model.weights.h5")
-    return copy
 
 
 def by_arrays(model, fresh, folder):

@@ -1,4 +1,4 @@
-"""Models with every kind of table, and every optimizer option, for programs/on_stand_in.py."""
+"""Models with every kind of table and optimizer option, for the stand-in and benchmarks/gpu."""
 
 import keras
 import numpy as np
@@ -14,6 +14,8 @@ from tf_sparse import (
     SparseFtrl,
     SparseSGD,
     Table,
+    load_checkpoint,
+    save_checkpoint,
 )
 
 ROWS, WIDTH, BATCH, STEPS = 30_000, 4, 8, 6
@@ -112,3 +114,24 @@ def contents(model):
         is_collection = isinstance(layer, DistEmbeddingCollection)
         arrays += [layer.get_rows(t, ids) for t in "ab"] if is_collection else [layer.get_rows(ids)]
     return [np.asarray(array, "float64") for array in arrays]
+
+
+def outcome(model):
+    return [*contents(model), model.evaluate(*data(), BATCH, verbose=0)]
+
+
+def by_checkpoint(model, fresh, folder):
+    save_checkpoint(model, folder / "checkpoint", verbose=False)
+    load_checkpoint(copy := fresh(), folder / "checkpoint", verbose=False)
+    return copy
+
+
+def by_keras_file(model, fresh, folder):
+    model.save(folder / "model.keras")
+    return keras.saving.load_model(folder / "model.keras")
+
+
+def by_weights_file(model, fresh, folder):
+    model.save_weights(folder / "model.weights.h5")
+    (copy := fresh()).load_weights(folder / "model.weights.h5")
+    return copy

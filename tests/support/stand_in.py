@@ -4,13 +4,11 @@ import collections
 import contextlib
 import ctypes
 import gc
-import hashlib
-import subprocess
 import tempfile
 from pathlib import Path
 
 import tensorflow as tf
-from gpu_core import HOST_RUNTIME, ROOT, SOURCES, compile_all, link
+from gpu_core import HOST_RUNTIME, ROOT, SOURCES, compile_all, digest, link
 
 from tf_sparse.ops import library
 
@@ -23,13 +21,8 @@ def build():
     flags = [flag for flag in flags if "std=" not in flag]
     sources = ["cc/tests/stand_in/device.cc", *SOURCES["GPU_OP_SOURCES"], *SOURCES["GPU_SOURCES"]]
     sources.append(HOST_RUNTIME)
-    command = ["c++", "-x", "c++", "-MM", "-MG", "-I.", *sources]
-    listed = subprocess.check_output(command, cwd=ROOT, text=True).split()
-    inputs = [(ROOT / name).read_text() for name in sorted(set(listed)) if name.startswith("cc/")]
     ops = Path(library.__file__).with_name("libtf_sparse_ops.so")  # see cc/kernels/gpu_work.h
-    settings = tf.__git_version__, ops, flags, SOURCES["COMPILE_FLAGS"], SOURCES["LINK_FLAGS"]
-    digest = hashlib.sha256(repr((inputs, settings)).encode()).hexdigest()
-    path = ROOT / f"build/stand_in/{digest[:16]}.so"
+    path = ROOT / f"build/stand_in/{digest(sources, tf.__git_version__, ops, flags)}.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

@@ -1,4 +1,4 @@
-// Memory that both the kernels and the test can use: host_runtime.cc or managed_memory.cu.
+// Memory that both the kernels and the test can use: host_runtime.cc or pinned_memory.cu.
 #ifndef TF_SPARSE_CC_TESTS_GPU_MEMORY_H_
 #define TF_SPARSE_CC_TESTS_GPU_MEMORY_H_
 
