@@ -1,6 +1,7 @@
 """Each question to the call stack, asked from inside stock Keras and TensorFlow."""
 
 import collections
+import functools
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -355,3 +356,34 @@ def test_parallel_stages_are_told_from_serial_ones(calls):
     for stage, function in [(data.map, lambda x: ask(x)), (data.interleave, lambda _: ask(data))]:
         function = tf.autograph.experimental.do_not_convert(function)
         assert set(ask.during(stage, function, num_parallel_calls=calls)) == {calls is not None}
+
+
+@probes("model_asking_about_xla")
+def test_a_layer_learns_which_model_asks_about_xla():
+    ask = Asker(call_stack.model_asking_about_xla)
+
+    class Layer(keras.layers.Identity):
+        supports_jit = property(lambda self: ask(True), lambda self, value: None)
+
+    model = keras.Sequential([keras.Sequential([layer := Layer()])])
+    assert set(ask.during(model.compile, jit_compile=True)) == {model}
+    assert ask.during(lambda: layer.supports_jit) == [None]
+
+
+@probes("origin_of_op", "Origin")
+def test_the_gradient_of_an_op_is_told_from_other_ops():
+    module, origins = {"__name__": "asker", "call_stack": call_stack}, {}
+    exec("def ask(node, to): to[node.op] = call_stack.origin_of_op('asker'); return False", module)
+    ours = eval("lambda x: tf.exp(x)", {"__name__": "tf_sparse.some", "tf": tf})
+
+    def body():
+        x = tf.constant(1.0)
+        with tf.xla.experimental.jit_scope(functools.partial(module["ask"], to=origins)):
+            with tf.GradientTape() as tape, tf.name_scope("layer"):
+                tape.watch(x)
+                y = tf.raw_ops.Sin(x=x) + ours(tf.constant(1.0)) + x
+            tape.gradient(y, x)
+
+    traced(body)
+    assert origins["Sin"] == (False, False, None) and origins["Exp"] == (True, False, None)
+    assert origins["Cos"] == (False, True, "layer") and origins["AddN"] == (False, True, None)

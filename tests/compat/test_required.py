@@ -102,7 +102,7 @@ def test_every_private_name_that_we_use_is_checked():
     }
     ours = {"_begin_forward_pass", "_complete_losses", "_original", "_refuse", "_current_frames"}
     ours |= {"_shared_name", "_shape", "_dtype"}
-    ours |= {"_v2"}  # the suffix of some public functions' names
+    ours |= {"_v2", "_function", "_step"}  # the suffixes of some public functions' names
     assert {"_initial_epoch", "_parent_trackable", "_copy_trackable_to_cpu"} <= used
     assert set(filter(is_private, used)) - ours - CHECKED == set()
 
@@ -178,6 +178,7 @@ def test_every_attribute_of_a_private_object_is_checked():
     public |= {"go_backwards", "return_sequences", "weight_decay"}  # documented arguments
     public |= {"attrs", "fget", "hex", "parameters"}  # of h5py and Python
     public |= {"meta_graphs", "SerializeToString"}  # of protobuf messages
+    public |= {"graph_options", "rewrite_options", "python_function"}  # and of a tf.function
     ours = {*call_stack.Mapping.__members__, "tf_sparse_alias_of"}
     assert {"outer_graph", "operation", "is_control_flow_graph"} <= used
     assert used - defined - public - ours - CHECKED == set()
@@ -193,6 +194,8 @@ def test_every_name_that_the_call_stack_is_searched_for_is_checked():
     names = {path.split(".")[-1] for path in paths}
     for function in ("keras:Layer.set_weights", "keras:Model.fit"):
         names |= {*required.USES[function]}  # its local variables
+    names |= {*required.USES["keras.src.trainers.trainer:model_supports_jit"]}
+    names |= {*required.USES["tensorflow.python.eager.backprop:_gradient_function"]}
     names |= {*required.USES["tensorflow.python.ops.custom_gradient:recompute_grad"]}
     assert {"_pfor_impl", "keras.src.export."} <= texts
     parts_of_modules = {text for text in texts if "." in text and any(text in m for m in modules)}

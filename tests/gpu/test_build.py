@@ -69,13 +69,12 @@ def with_a_gpu(monkeypatch):
     return lambda problem: monkeypatch.setattr(library, "_cuda_problem", lambda index: problem)
 
 
-def test_working_kernels_are_used_and_turn_xla_off(with_a_gpu):
+def test_working_kernels_are_used(with_a_gpu):
     with_a_gpu("")
     assert library.has_kernel(tf.float32, "/GPU:0")
     assert not library.has_kernel(tf.float64, "/GPU:0") and not library.has_kernel(
         tf.float32, "/TPU:0"
     )
-    assert not tf_sparse.DistEmbedding(3, 2).supports_jit
 
 
 def test_without_them_a_gpu_gets_the_portable_form_and_one_warning(with_a_gpu):
@@ -92,11 +91,10 @@ def test_without_them_a_gpu_gets_the_portable_form_and_one_warning(with_a_gpu):
         warnings.simplefilter("always")
         choose.get_concrete_function()
         assert not library.has_kernel(tf.float32, "/GPU:0")
-        assert not tf_sparse.DistEmbedding(3, 2).supports_jit  # XLA would let a bad id pass
+        tf_sparse.DistEmbedding(3, 2)
     assert chosen == [False, True]
     (message,) = (str(w.message) for w in caught if "the driver is too old" in str(w.message))
     assert "slower portable form" in message
-    assert not tf_sparse.DistEmbedding(3, 2, placement="host").supports_jit
 
 
 def test_a_library_without_cuda_says_how_to_get_it(monkeypatch):

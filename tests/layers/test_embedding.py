@@ -213,11 +213,6 @@ def test_regularizer_counts_each_row_once_in_a_pass(mode):
     np.testing.assert_array_equal(model.table.get_table(), expected)
 
 
-def test_jit_compile_is_off_on_the_cpu():
-    with pytest.warns(UserWarning, match="jit_compile"):
-        small_model().compile(SparseAdam(), "mse", jit_compile=True)
-
-
 def test_config_round_trip():
     layer = layer_with(
         partition=np.array([3, 5]),

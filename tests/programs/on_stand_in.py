@@ -26,6 +26,7 @@ from gpu_models import (
 from helpers import assert_refused_whole, mirrored
 from tensorflow.python.framework.config import disable_op_determinism
 from twins import assert_alike
+from xla_programs import executed
 
 import tf_sparse
 from tf_sparse.ops import library
@@ -442,6 +443,17 @@ def test_a_bad_id_raises_and_writes_nothing(kind, form):
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"{kind}.*id {ROWS} .at position 10"):
         model.train_on_batch(ids, labels)
     assert_alike(models.contents(model), before, 0)
+
+
+def test_by_default_the_dense_ops_are_marked_for_xla_and_ours_are_not(form):
+    twin, model = (models.build(["plain", "host_bags"], OPTIONS["adam"]()) for _ in range(2))
+    model.compile(OPTIONS["adam"](), "mse")
+    nodes = executed(lambda: models.fit(model)).nodes
+    marked = [node for node in nodes if node.attr["_XlaCompile"].b]
+    assert {"MatMul", "BiasAdd", "BiasAddGrad"} <= {node.op for node in marked}
+    assert all("GPU" in node.device for node in marked)
+    assert not [node.name for node in marked if "/plain" in node.name or "/host_bags" in node.name]
+    assert counted_fit(model).most("copies to host") == counted_fit(twin).most("copies to host")
 
 
 def test_a_stock_optimizer_warns_of_a_host_table():

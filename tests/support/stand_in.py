@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ctypes
 import gc
+import os
 import tempfile
 from pathlib import Path
 
@@ -34,6 +35,8 @@ def build():
 
 def load(path):
     """Call it before TensorFlow's runtime starts."""
+    # The stand-in has no XLA. With this, ops that are marked for it run as any others do.
+    os.environ["TF_XLA_FLAGS"] = "--tf_xla_clustering_fuel=0"
     tf.load_op_library(path)
     _loaded.append(ctypes.CDLL(path))
     _loaded[0].stand_in_take_counters.restype = ctypes.c_char_p

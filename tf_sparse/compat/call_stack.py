@@ -7,11 +7,12 @@ replica of `MirroredStrategy` does not see the calls that led to its step.
 
 import enum
 import inspect
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import keras
 import tensorflow as tf
@@ -147,6 +148,37 @@ def calling_models() -> Iterator[keras.Model]:
     Keras tells neither a strategy whose `fit` runs, nor a layer whose weights are being stored.
     """
     return _callers(keras.Model)
+
+
+def model_asking_about_xla() -> keras.Model | None:
+    """Returns the model for which Keras is reading each layer's `supports_jit`, or None.
+
+    A layer does not know its models, and `compile` tells it nothing else.
+    """
+    return next((frame.f_locals["model"] for frame in _frames_named("model_supports_jit")), None)
+
+
+class Origin(NamedTuple):
+    """What is making an op."""
+
+    is_ours: bool
+    is_backward: bool  # whether a tape is taking a gradient
+    forward_scope: str | None  # for the registered gradient of an op, the name scope of that op
+
+
+def origin_of_op(asker: str) -> Origin:
+    """Describes the calls since the module `asker` began a step, when it is asked about an op.
+
+    TensorFlow shows a `jit_scope` each new op, but not what the op is for.
+    """
+    is_ours, is_backward, forward_scope = False, False, None
+    frames = itertools.dropwhile(lambda frame: _module(frame) in (__name__, asker), _frames())
+    for frame in itertools.takewhile(lambda frame: _module(frame) != asker, frames):
+        is_ours |= _module(frame).startswith("tf_sparse.")
+        is_backward |= frame.f_code.co_name == "imperative_grad"
+        if frame.f_code.co_name == "_gradient_function" and forward_scope is None:
+            forward_scope = frame.f_locals["forward_pass_name_scope"] or ""
+    return Origin(is_ours, is_backward, forward_scope)
 
 
 def calling_epoch_iterator() -> TFEpochIterator | None:

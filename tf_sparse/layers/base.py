@@ -11,12 +11,14 @@ from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike, real_array
 from tf_sparse.cluster.wire import Wire
-from tf_sparse.compat.keras import hooks
+from tf_sparse.compat import call_stack
+from tf_sparse.compat.keras import hooks, step_functions
 from tf_sparse.layers import masks, served
 from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers.retrieval import Retrieval
 from tf_sparse.layers.stock import StockOptions
 from tf_sparse.layers.table_set import Stacking, TableSet
+from tf_sparse.ops import dense_xla
 from tf_sparse.step import gradient, lookup
 from tf_sparse.step.inputs.features import AnyTensor, FeatureInput, is_drawn
 from tf_sparse.step.inputs.queries import ScoredInput
@@ -55,8 +57,6 @@ class TableLayer(StockOptions):
         self._tables = TableSet(tables, self.variable_dtype, Wire(self.wire_dtype))
         self._penalties = Penalties()
         self.supports_masking = any(table.makes_mask for table in tables.values())
-        # XLA cannot raise on a bad id, and would replace our kernels with slower stock ops.
-        self.supports_jit = False
 
     def _stacking(self) -> Stacking:
         """Returns which tables share a stack, and how each is spread over the shards."""
@@ -166,6 +166,20 @@ class TableLayer(StockOptions):
     @supports_masking.setter
     def supports_masking(self, value: bool) -> None:
         keras.Layer.supports_masking.fset(self, value)
+
+    @property
+    def supports_jit(self) -> bool:
+        """Whether a model may use XLA. One that asks then compiles only its dense work.
+
+        XLA cannot raise on a bad id, and would replace our kernels with slower stock ops.
+        """
+        if (model := call_stack.model_asking_about_xla()) is not None:
+            step_functions.replace_jit_compile(model, dense_xla.marking, dense_xla.unbroken)
+        return self._supports_jit
+
+    @supports_jit.setter
+    def supports_jit(self, value: bool) -> None:
+        self._supports_jit = value
 
     def _shape_if_known(self, input_shape: Sequence[int | None] | None) -> Sequence[int | None]:
         """Returns the shape. For a layer that was built without one, `summary` then shows "?"."""

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.ops import checks
+from tf_sparse.ops import checks, dense_xla
 from tf_sparse.step.inputs import conversion
 from tf_sparse.tables.span import Span
 from tf_sparse.tables.stack import Stack
@@ -191,4 +191,5 @@ class FeatureInput(NamedTuple):
         keeps_rows = form_of(self.ids) == "ragged" and self.table.combiner is None
         for level in reversed([*self.outer, self.ids] if keeps_rows else self.outer):
             result = level.with_values(result)
+        dense_xla.note_ragged(result)
         return result
