@@ -20,9 +20,10 @@ from gpu_core import ROOT
 from benchmarks.gpu import plan
 from benchmarks.gpu.part import FAILED, PASSED, Settings
 from benchmarks.gpu.report import Report
-from benchmarks.gpu.runner import DYING_SECONDS, Runner
+from benchmarks.gpu.runner import DYING_SECONDS, OUT_OF_TIME, Runner
 
-PATIENCE = 0.15  # of the budget
+# A check counts as hung after this share of the budget, or after these seconds if they are more.
+PATIENCE, LEAST_PATIENCE = 0.15, 90
 STAND_IN = (
     "**No card was used, and the timings mean nothing.** The kernels were built for the host, "
     "TensorFlow ran on stand-in devices in host memory, and the sizes were small. These need a "
@@ -62,9 +63,11 @@ def verdict(report: Report, interrupted: bool) -> tuple[str, int]:
     for result in report.results.get(plan.CARD, []):
         if result.status != PASSED:
             return f"Nothing was checked. {result.text}", 2
+    is_late = any(OUT_OF_TIME in r.text for results in report.results.values() for r in results)
+    late = " Some did not fit in the time: raise --minutes, or choose --parts." * is_late
     if not report.counts(set(report.results) - set(plan.PREPARATIONS))[PASSED]:
-        return "No check could run.", 2
-    return "Every check that ran passed.", 0
+        return f"No check could run.{late}", 2
+    return f"Every check that ran passed.{late}", 0
 
 
 def main() -> int:
@@ -77,7 +80,7 @@ def main() -> int:
         arguments.brief,
         arguments.rounds,
         arguments.peers_python or (sys.executable if has_torch else None),
-        PATIENCE * budget,
+        max(PATIENCE * budget, LEAST_PATIENCE),
     )
     preface = [f"The command was `python -m benchmarks.gpu {shlex.join(sys.argv[1:])}`."]
     preface += [STAND_IN] * arguments.stand_in

@@ -68,9 +68,9 @@ _PROFILE = _on_torch(
 
 # Timings and large tables have the card to themselves.
 STAGES = [
-    Stage(2, [MACHINE, CARD]),
-    Stage(24, [BUILD, DEVICES, *_CHECKS]),
-    *(Stage(2, [part]) for part in _LARGE),
+    Stage(6, [MACHINE, CARD]),
+    Stage(22, [BUILD, DEVICES, *_CHECKS]),
+    *(Stage(3, [part]) for part in _LARGE),
     Stage(4, [_KERNEL_TIMES]),
     Stage(4, [_TORCH_TIMES]),
     Stage(18, [_STEP_TIMES]),

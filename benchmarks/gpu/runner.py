@@ -25,6 +25,7 @@ POLL_SECONDS = 0.05
 DYING_SECONDS = 2
 MOST_AT_ONCE = 8  # Each process takes about half a GiB of the card.
 LOG_CHARACTERS = 3000
+OUT_OF_TIME = "It did not fit in the time. See --minutes."
 # Without the first, each process would reserve the whole card.
 ENVIRONMENT = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "PYTHONFAULTHANDLER": "1"}
 
@@ -57,7 +58,7 @@ class Runner:
     def _why_to_stop(self, end: float) -> str:
         if self.interrupted.is_set():
             return "The command was interrupted."
-        return "It did not fit in the time. See --minutes." if time.monotonic() > end else ""
+        return OUT_OF_TIME if time.monotonic() > end else ""
 
     def _run_part(self, part: Part, end: float) -> bool:
         """Returns whether all its checks passed."""

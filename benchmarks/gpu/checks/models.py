@@ -25,7 +25,8 @@ HALF_TOLERANCE = 0.03
 
 def trained(kinds: Sequence[str], option: str, **compile_options: Any) -> keras.Model:
     model = models.build(kinds, models.OPTIONS[option]())
-    model.compile(model.optimizer, "mse", **compile_options)
+    # Under mixed_float16, `build` has already wrapped its optimizer in Keras's loss scaling.
+    model.compile(models.OPTIONS[option](), "mse", **compile_options)
     models.fit(model)
     return model
 
@@ -106,12 +107,9 @@ def two_gpus(settings: Settings) -> Checks:
     kinds, strategy = (*MIXED, "sharded_bags", "replicated"), stand_in.mirrored()
 
     def compare(option: str, steps: int = 1) -> None:
-        with strategy.scope():
+        with strategy.scope():  # where Keras refuses XLA
             model = models.build(kinds, models.OPTIONS[option]())
-            jit_compile = devices.default_jit(settings)
-            model.compile(
-                model.optimizer, "mse", steps_per_execution=steps, jit_compile=jit_compile
-            )
+            model.compile(model.optimizer, "mse", steps_per_execution=steps, jit_compile=False)
         places = [weight.value.device[-5:] for weight in model.get_layer("plain").weights]
         np.testing.assert_equal(places, ["GPU:0", "GPU:1"])
         models.fit(model)

@@ -1,6 +1,7 @@
 """The calls of the kernels that are timed, with their inputs on the card."""
 
 import dataclasses
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -64,6 +65,11 @@ def block(seed: int, width: int) -> np.ndarray:
     return np.random.default_rng(seed).random((BLOCK_ROWS, width), np.float32) / 100 + 0.001
 
 
+@functools.cache
+def _id_batches(workload: Workload) -> list[np.ndarray]:
+    return workload.id_batches()
+
+
 class Call:
     """One kind of work on one workload. `copies` of its arrays must fit on the card."""
 
@@ -82,7 +88,7 @@ class Call:
         rows_held = (1 + self.slots) * self.rows + (1 + BATCHES * takes_rows) * self.count
         machine.require_memory(settings, copies * 4 * self.width * rows_held + SCRATCH_BYTES)
 
-        self.batches = workload.id_batches() if workload.ids else []
+        self.batches = _id_batches(workload) if workload.ids else []
         self.distinct = len(np.unique(self.batches[0])) if self.batches else self.rows
         id_type = "int32" if work == "reading keys" else "int64"
         self.ids = [core.send(batch.astype(id_type)) for batch in self.batches]
