@@ -60,7 +60,7 @@ def test_predict_and_evaluate_follow_the_setting():
 def test_distinct_ids_cause_no_new_compilation(tmp_path):
     program = Path(__file__).parents[1] / "programs/count_compilations.py"
     environment = {**os.environ, "XLA_FLAGS": f"--xla_dump_to={tmp_path}"}
-    output = run_python(program, tmp_path, env=environment)
+    output = run_python(program, tmp_path, env=environment, fresh=False)
     first, after_all, after_another_batch_size = map(int, output.split("counts:")[1].split()[:3])
     assert 0 < first == after_all < after_another_batch_size
 

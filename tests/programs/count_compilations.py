@@ -22,12 +22,12 @@ class Model(keras.Model):
         self.hidden, self.head = keras.layers.Dense(4, "tanh"), keras.layers.Dense(1)
 
     def call(self, ids):
-        queries = self.hidden(self.keys(ids))
-        of_each_id = tf.gather(queries, ids.value_rowids())
+        pooled = self.keys(ids)
+        of_each_id = tf.gather(self.hidden(pooled), ids.value_rowids())
         products = self.rows(ids).flat_values * of_each_id
         sums = tf.math.unsorted_segment_sum(products, ids.value_rowids(), ids.nrows())
         self.add_loss(tf.reduce_sum(tf.tanh(sums)))
-        return self.head(queries)
+        return self.head(pooled)
 
 
 def batch(distinct, size=BATCH):

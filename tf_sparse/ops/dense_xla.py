@@ -20,7 +20,6 @@ from tf_sparse.ops import library
 
 _SIZED_BY_VALUES = ("Where", "Unique", "DynamicPartition", "Ragged", "StringSplit")
 _WITH_A_BODY = ("PartitionedCall", "If", "Case", "While")
-_WITHOUT_WORK = ("Const", "Identity")
 _LEAST_OPS = 4  # in a program that is worth its launch, as TensorFlow's own clustering has it
 
 
@@ -36,7 +35,7 @@ def marking(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         with tf.xla.experimental.jit_scope(choice.decide):
             result = step(data)
         for group in _connected(choice.marked):
-            for op in [] if _is_worth_compiling(group) else group:
+            for op in [] if _is_worth_compiling(group, choice.constant) else group:
                 xla.withdraw(op)
         return result
 
@@ -79,6 +78,7 @@ class _Choice:
 
     def __init__(self, graph: tf.Graph) -> None:
         self.marked: list[tf.Operation] = []
+        self.constant: set[tf.Operation] = set()  # those of them that TensorFlow will fold away
         self._graph = graph
         # A tape knows a forward op only by a name scope: the op's name, or the parent of that.
         self._scopes_outside: set[str] = set()
@@ -100,6 +100,8 @@ class _Choice:
         if is_outside or not _is_arithmetic(op) or call_stack.optimizer_is_applying():
             return False
         self.marked.append(op)
+        if all(tensor.op in self.constant for tensor in op.inputs):
+            self.constant.add(op)
         return True
 
 
@@ -114,9 +116,9 @@ def _is_arithmetic(op: tf.Operation) -> bool:
     return all(t.dtype.is_numeric or t.dtype.is_bool for t in (*op.inputs, *op.outputs))
 
 
-def _is_worth_compiling(group: list[tf.Operation]) -> bool:
+def _is_worth_compiling(group: list[tf.Operation], constant: set[tf.Operation]) -> bool:
     """Work on integers alone is mostly on ids, which the host would have to fetch back."""
-    working = [op for op in group if op.type not in _WITHOUT_WORK]
+    working = [op for op in group if op not in constant and op.type != "Identity"]
     return len(working) >= _LEAST_OPS and any(map(_gives_floats, working))
 
 
