@@ -57,7 +57,7 @@ def _exports(jit: Jit, dtype: str) -> None:
 
 
 def _ships_changes(jit: Jit) -> None:
-    """The server is on the CPU, since `update` cannot write variables on a GPU."""
+    """The server is on the CPU, since on a GPU `update` cannot change a dynamic table."""
     model, folder, ids = _model_to_save(jit), _folder(), models.data()[0]
     tf_sparse.export(model, folder / "export", updatable=True)
     models.fit(model)
