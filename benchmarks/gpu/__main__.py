@@ -33,14 +33,27 @@ STAND_IN = (
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parts = (
+        f"  {name:15}{part.about.split('. ')[0].rstrip('.')}." for name, part in plan.PARTS.items()
+    )
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.gpu",
+        description=__doc__,
+        epilog="\n".join(["parts:", *parts]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
-    add("--report", type=Path, default=ROOT / "build/gpu/report.md", help="the file to write")
-    add("--folder", type=Path, default=ROOT / "build/gpu", help="to build in")
+    add(
+        "--report",
+        type=Path,
+        default=ROOT / "build/gpu/report.md",
+        help="default: build/gpu/report.md",
+    )
+    add("--folder", type=Path, default=ROOT / "build/gpu", help="to build in (default: build/gpu)")
     add("--minutes", type=float, default=10, help="the most that it may take (default: 10)")
     names = list(plan.PARTS)
-    add("--parts", nargs="+", choices=names, default=names, metavar="PART", help=", ".join(names))
-    add("--brief", action="store_true", help="runs only the first case of each kind of check")
+    add("--parts", nargs="+", choices=names, default=names, metavar="PART", help="default: all")
+    add("--brief", action="store_true", help="checks and times only a few of the models")
     add("--rounds", type=int, default=3, help="of each timing (default: 3)")
     add("--peers-python", help="an interpreter that has PyTorch, if this one does not")
     add("--stand-in", action="store_true", help="runs without a card, at small sizes")

@@ -38,6 +38,6 @@ def default_jit(settings: Settings) -> str | bool:
 def facts(settings: Settings) -> Checks:
     start(settings)
     versions = f"TensorFlow {tf.__version__} and Keras {keras.__version__}"
-    theirs = tf.sysconfig.get_build_info().get("cuda_version")
+    theirs = tf.sysconfig.get_build_info().get("cuda_version", "unknown")
     text = f"{versions}. TensorFlow's CUDA is {theirs}, and tf_sparse's is {library.BUILD['cuda']}."
     return {"it sees a GPU": lambda: text}

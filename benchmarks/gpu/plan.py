@@ -57,7 +57,7 @@ _STEP_TIMES = _on_keras(
     "timing.steps.checks",
     "Median milliseconds a training step, with Adagrad, TF32 and batches from host memory. Each "
     "contender has a process of its own, and they take turns. Keras models run `fit` with its "
-    "default `jit_compile`, but for the column that says otherwise. PyTorch is eager.",
+    "default `jit_compile`, unless a column says otherwise. PyTorch is eager.",
     patience=2,  # It has limits of its own for each contender.
 )
 _PROFILE = _on_torch(

@@ -370,6 +370,15 @@ def test_a_layer_learns_which_model_asks_about_xla():
     assert ask.during(lambda: layer.supports_jit) == [None]
 
 
+@probes("making_predict_function")
+def test_an_uncompiled_model_asks_about_xla_while_it_makes_its_predict_function(monkeypatch):
+    ask = Asker(call_stack.making_predict_function)
+    monkeypatch.setattr(keras.Model, "_resolve_auto_jit_compile", lambda model: ask(False))
+    model = keras.Sequential([keras.layers.Identity()])
+    assert ask.during(model.make_predict_function) == [True]
+    assert set(ask.during(model.compile)) == {False}
+
+
 @probes("origin_of_op", "Origin")
 def test_the_gradient_of_an_op_is_told_from_other_ops():
     module, origins = {"__name__": "asker", "call_stack": call_stack}, {}

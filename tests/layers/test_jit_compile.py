@@ -136,3 +136,20 @@ def test_files_keep_the_setting_and_exports_have_no_marks(tmp_path):
     loaded = keras.models.load_model(tmp_path / "model.keras")
     ran = executed(lambda: fit(loaded, 1))
     assert loaded.jit_compile and ran.programs and ran.ops["TfSparseApplySpread"]
+
+
+def test_a_layer_that_compile_did_not_see_warns():
+    class Late(keras.Model):
+        def build(self, shape):
+            self.table = tf_sparse.DistEmbedding(9, 1, name="late")
+
+        def call(self, ids):
+            return self.table(ids)
+
+    model = Late()
+    model.compile(jit_compile=True)
+    with pytest.warns(UserWarning, match="'late' with XLA.*was not part of the model at `compile`"):
+        assert np.isnan(model.predict_on_batch(np.array([9]))).all()
+    model.compile(jit_compile=True)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="id 9"):
+        model.predict_on_batch(np.array([9]))

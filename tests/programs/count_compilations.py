@@ -19,6 +19,7 @@ class Model(keras.Model):
         super().__init__()
         self.keys = tf_sparse.DynamicEmbedding(ROWS, 4, combiner="mean", unknown="learned")
         self.rows = tf_sparse.DistEmbedding(ROWS, 4, embeddings_regularizer="l2")
+        self.items = tf_sparse.DistEmbedding(ROWS, 4)
         self.hidden, self.head = keras.layers.Dense(4, "tanh"), keras.layers.Dense(1)
 
     def call(self, ids):
@@ -27,6 +28,11 @@ class Model(keras.Model):
         products = self.rows(ids).flat_values * of_each_id
         sums = tf.math.unsorted_segment_sum(products, ids.value_rowids(), ids.nrows())
         self.add_loss(tf.reduce_sum(tf.tanh(sums)))
+        first = ids.to_tensor(shape=[None, 2])[:, 1]
+        labels, queries = (tf.boolean_mask(part, first > 0) for part in (first, pooled))
+        losses = tf_sparse.sampled_softmax_loss(self.items, queries, labels, 4)
+        self.add_loss(tf.reduce_sum(tf.tanh(losses * 2 + 1)))
+        self.add_loss(tf.reduce_sum(tf.tanh(self.items(labels) * 2 + 1)))
         return self.head(pooled)
 
 

@@ -167,6 +167,6 @@ def test_without_the_kernels_the_table_stays_on_the_host(monkeypatch):
 
 def test_a_capacity_beyond_the_gpus_memory_is_refused():
     with stand_in.memory_limit(2**20):
-        with pytest.raises(tf.errors.ResourceExhaustedError, match=r'4 MiB .* placement="host"'):
+        with pytest.raises(tf.errors.ResourceExhaustedError, match=r"=65,536.* 4 MiB .*host"):
             DynamicEmbedding(2**16, 16, placement="auto").build()
         DynamicEmbedding(2**16, 16).build()

@@ -456,6 +456,43 @@ def test_by_default_the_dense_ops_are_marked_for_xla_and_ours_are_not(form):
     assert counted_fit(model).most("copies to host") == counted_fit(twin).most("copies to host")
 
 
+def test_what_a_user_places_on_the_host_is_not_marked_for_xla():
+    class OnHost(keras.Layer):
+        def call(self, rows):
+            with tf.device("CPU:0"):
+                return tf.sin(tf.cos(rows) * 2 + 1)
+
+    table, dense = tf_sparse.DistEmbedding(ROWS, WIDTH), keras.layers.Dense(1)
+    model = keras.Sequential([keras.Input((3,), dtype="int64"), table, OnHost(), dense])
+    model.compile(OPTIONS["adam"](), "mse")
+    nodes = executed(lambda: model.train_on_batch(models.data()[0][:1], np.ones([1, 3, 1]))).nodes
+    assert {node.device[-5:] for node in nodes if node.attr["_XlaCompile"].b} == {"GPU:0"}
+    assert "CPU:0" in {node.device[-5:] for node in nodes if node.op == "Sin"}
+
+
+def test_a_model_that_was_never_compiled_keeps_its_lookups_out_of_xla():
+    whole = models.build(["plain", "host", "dynamic_on_gpu"], OPTIONS["adam"]())
+    model, (ids, _) = keras.Model(whole.input, whole.output), models.data()
+    assert_alike([model.predict(ids, verbose=0)], [whole(ids)])
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"id {ROWS}"):
+        model.predict(np.full_like(ids, ROWS), verbose=0)
+
+
+@pytest.mark.parametrize("device", ["CPU:0", "GPU:1"])
+@pytest.mark.parametrize("kind", [tf_sparse.DistEmbedding, tf_sparse.DynamicEmbedding])
+def test_state_goes_beside_a_table_that_was_built_under_a_device(kind, device):
+    with tf.device(device):
+        layer = kind(9, 2, "ones", placement="auto")
+        layer.build()
+    optimizer = tf_sparse.SparseSGD(0.25, momentum=0.5)
+    for _ in range(2):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(layer([5]))
+        optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+    assert layer.weights[0].value.device.endswith(device)
+    assert layer.get_rows([5]).tolist() == [[0.375, 0.375]]
+
+
 def test_a_stock_optimizer_warns_of_a_host_table():
     with pytest.warns(UserWarning, match="is on the host, but SGD keeps its state on the GPU"):
         models.fit(models.build(["host"], keras.optimizers.SGD()))

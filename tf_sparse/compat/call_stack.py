@@ -158,6 +158,11 @@ def model_asking_about_xla() -> keras.Model | None:
     return next((frame.f_locals["model"] for frame in _frames_named("model_supports_jit")), None)
 
 
+def making_predict_function() -> bool:
+    """Whether Keras is making it. For a model that was never compiled, it asks about XLA there."""
+    return any(_frames_named("make_predict_function"))
+
+
 class Origin(NamedTuple):
     """What is making an op."""
 

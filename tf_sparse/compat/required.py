@@ -96,6 +96,7 @@ ATTRIBUTES = {
 FRAMES = [
     f"{_TRAINER}:Trainer.fit",
     f"{_TRAINER}:Trainer._maybe_symbolic_build",
+    f"{_TRAINER}:Trainer.make_predict_function",
     "keras.src.callbacks.tensorboard:TensorBoard._log_weight_as_image",
     "keras.src.export.saved_model:export_saved_model",
     "keras.src.legacy.saving.legacy_h5_format:save_subset_weights_to_hdf5_group",

@@ -13,6 +13,7 @@ from tf_sparse.arguments import DTypeLike, real_array
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.compat import call_stack
 from tf_sparse.compat.keras import hooks, step_functions
+from tf_sparse.compat.tf.graphs import compiling_with_xla
 from tf_sparse.layers import masks, served
 from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers.retrieval import Retrieval
@@ -31,6 +32,11 @@ from tf_sparse.tables.table import TableOptions
 _IF_SHARED = (
     " If nested models share this layer, the file is whole, but Keras cannot rebuild the model "
     "from it. Build the model yourself, and call `load_weights`."
+)
+_UNSEEN = (
+    "Keras compiles the lookups of '{}' with XLA, where they are slower and a bad id reads NaN, "
+    "because that layer was not part of the model at `compile`. Create it in the model's "
+    "`__init__`, or call `compile` once the model is built."
 )
 
 
@@ -173,6 +179,8 @@ class TableLayer(StockOptions):
 
         XLA cannot raise on a bad id, and would replace our kernels with slower stock ops.
         """
+        if call_stack.making_predict_function():  # too late for the patch to take effect
+            return False
         if (model := call_stack.model_asking_about_xla()) is not None:
             step_functions.replace_jit_compile(model, dense_xla.marking, dense_xla.unbroken)
         return self._supports_jit
@@ -196,7 +204,9 @@ class TableLayer(StockOptions):
         """Returns each feature's output by its name, in the layer's dtype unless one is given."""
         features = list(map(self._standardized, given))
         sums = self._read([one.table for one in given], features, training)
-        return {f.name: f.output(sums[f.name], dtype or self.compute_dtype) for f in features}
+        outputs = (f.output(sums[f.name], dtype or self.compute_dtype) for f in features)
+        pairs = zip(given, outputs, strict=True)
+        return {one.name: dense_xla.sized_like(output, one.ids) for one, output in pairs}
 
     def _standardized(self, given: Given) -> FeatureInput:
         name, table, options, ids, weights, queries, column = given
@@ -217,6 +227,10 @@ class TableLayer(StockOptions):
             found = export.look_up(self.name, self._tables, pairs)
             return {feature.name: rows for feature, rows in zip(features, found, strict=True)}
         sums, unpooled = lookup.look_up(self._tables.transport, features, training)
+        if compiling_with_xla() and any(
+            map(_is_compiled_whole, [*call_stack.calling_models()][-1:])
+        ):
+            warnings.warn(_UNSEEN.format(self.name), stacklevel=1)
         for read, rows in unpooled if self.trainable else []:
             if read.stack.regularizer is not None and read.stack.storage.tables[0].trainable:
                 self._add_losses(self._penalties.add(read, rows))
@@ -242,6 +256,12 @@ class TableLayer(StockOptions):
         """Adds the penalties of lookups in loops and branches, when Keras reads `losses`."""
         if self._tables.stacks:
             self._add_losses(self._penalties.settle(self._tables.transport))
+
+
+def _is_compiled_whole(model: keras.Model) -> bool:
+    return (
+        call_stack.in_keras_loop() and model.jit_compile and not step_functions.is_replaced(model)
+    )
 
 
 def tables_of(layer: TableLayer) -> TableSet:

@@ -8,7 +8,7 @@ from tf_sparse import arguments
 from tf_sparse.compat.tf.graphs import compiling_with_xla
 from tf_sparse.layers.base import Given, TableLayer, tables_of
 from tf_sparse.layers.collection import DistEmbeddingCollection
-from tf_sparse.ops import checks
+from tf_sparse.ops import checks, dense_xla
 from tf_sparse.ops.host import on_host
 
 _MASKED = -1e30
@@ -56,7 +56,7 @@ def sampled_softmax_loss(
     negatives, table = arguments.positive_integer("negatives", negatives), _chosen(layer, table)
     retrieval = layer._retrieval(table)
     inputs, name = retrieval.inputs("sampled_softmax_loss"), retrieval.name
-    queries = inputs.queries(queries)
+    given, queries = queries, inputs.queries(queries)
     labels = inputs.labels(labels, queries)
     label_ids, present, *_ = inputs.flat(labels)
     with on_host():  # a batch without a label must not bring momentum to any row
@@ -90,7 +90,8 @@ def sampled_softmax_loss(
     logits = tf.concat(columns, 1)
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.zeros_like(label_ids), logits)
     losses = tf.where(present, losses, tf.zeros([], losses.dtype))
-    return tf.ensure_shape(tf.reshape(losses, tf.shape(labels)), labels.shape)
+    losses = tf.ensure_shape(tf.reshape(losses, tf.shape(labels)), labels.shape)
+    return dense_xla.sized_like(losses, given)
 
 
 def _chosen(layer: object, table: object) -> str:

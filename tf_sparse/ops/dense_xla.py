@@ -6,6 +6,7 @@ These stay outside, as do the bodies of loops, branches and nested functions, wh
 
 - our ops, the stock ops that we trace, and the gradients of those;
 - the optimizer's ops, and any op with a side effect, such as an assertion or a variable's read;
+- beside a GPU, any op that the user has placed on the host, whose inputs would cross whole;
 - any op on a tensor that *varies*: one whose size may depend on values, and not only on shapes.
 """
 
@@ -31,12 +32,15 @@ def marking(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if tf.executing_eagerly():  # as with `tf.config.run_functions_eagerly`
             return step(data)
         note_ragged(data)
-        choice = _Choice(tf.compat.v1.get_default_graph())
+        choice, is_on_gpu = _Choice(tf.compat.v1.get_default_graph()), library.runs_on_gpu()
         with tf.xla.experimental.jit_scope(choice.decide):
             result = step(data)
-        for group in _connected(choice.marked):
-            for op in [] if _is_worth_compiling(group, choice.constant) else group:
-                xla.withdraw(op)
+        # An op gets its device only after its mark.
+        dropped = {op for op in choice.marked if is_on_gpu and _is_pinned_to_host(op)}
+        for group in _connected({*choice.marked} - dropped):
+            dropped.update([] if _is_worth_compiling(group, choice.constant) else group)
+        for op in dropped:
+            xla.withdraw(op)
         return result
 
     return marked_step
@@ -60,6 +64,13 @@ def note_ragged(nest: Any) -> None:
             _note_varying(part.flat_values, *part.nested_row_splits[1:])
         elif isinstance(part, tf.SparseTensor):
             _note_varying(part.values, part.indices)
+
+
+def sized_like(result: Any, source: Any) -> Any:
+    """Returns a result of ours, which varies if it has the shape of a dense tensor that does."""
+    if _varies(source) and isinstance(result, tf.Tensor):
+        _note_varying(result)
+    return result
 
 
 def _note_varying(*tensors: tf.Tensor) -> None:
@@ -105,6 +116,10 @@ class _Choice:
         return True
 
 
+def _is_pinned_to_host(op: tf.Operation) -> bool:
+    return tf.DeviceSpec.from_string(op.device).device_type == "CPU"
+
+
 def _gives_floats(op: tf.Operation) -> bool:
     return any(tensor.dtype.is_floating for tensor in op.outputs)
 
@@ -122,7 +137,7 @@ def _is_worth_compiling(group: list[tf.Operation], constant: set[tf.Operation]) 
     return len(working) >= _LEAST_OPS and any(map(_gives_floats, working))
 
 
-def _connected(ops: list[tf.Operation]) -> Iterator[list[tf.Operation]]:
+def _connected(ops: set[tf.Operation]) -> Iterator[list[tf.Operation]]:
     """Yields the ops in groups, between which no tensor passes directly."""
     left = set(ops)
     while left:

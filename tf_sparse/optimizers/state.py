@@ -186,7 +186,9 @@ class StatefulOptimizer(OptimizerHooks):
         shape, storage = tuple(weight.shape[:1] if slot.by_row else weight.shape), None
         wrapped, device = topology.devices.beside_distributed_variables, backing(weight).device
         if isinstance(weight, Shard):
-            storage = weight.storage.new_state(name, shape[1:], dtype, value)
+            # Without a strategy, the table may have been built under a `tf.device` of its own.
+            with placed(None if topology.strategy else device):
+                storage = weight.storage.new_state(name, shape[1:], dtype, value)
             if weight.stack:
                 self._state.of_stack(weight.stack).slots.append((storage, slot))
         elif not wrapped and (is_table(weight) or (slot.by_row and shape)):

@@ -1,8 +1,11 @@
 """Trains whole models on the GPU, and compares them with the same models on the CPU."""
 
 import functools
+import os
+import tempfile
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -53,6 +56,19 @@ def _kernels_are_used() -> None:
             raise FailedError("\n".join(str(warning.message) for warning in caught))
 
 
+def _watch_xla() -> Checks:
+    """Returns the check that XLA compiles at all. If not, TensorFlow would just go without it."""
+    dumps = Path(tempfile.mkdtemp())  # The runner removes it.
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_dump_to={dumps}"
+
+    def compiles() -> None:
+        trained(["plain"], "adam", jit_compile=True)
+        if not any(dumps.glob("*before_optimizations.txt")):
+            raise FailedError("XLA compiled no program.")
+
+    return {"XLA compiles the dense layers": compiles}
+
+
 def _mixed_precision(jit_compile: bool, policy: str) -> None:
     """The weights must have moved as in float32, to within a twentieth of the way."""
     kinds, option = ("plain", "bags"), "momentum"
@@ -78,6 +94,7 @@ def _start(settings: Settings, jit_compile: bool) -> None:
 
 
 def tables(settings: Settings, jit_compile: bool = False) -> Checks:
+    of_xla = _watch_xla() if jit_compile else {}
     _start(settings, jit_compile)
 
     def compare(kind: str) -> None:
@@ -86,6 +103,7 @@ def tables(settings: Settings, jit_compile: bool = False) -> Checks:
     in_precision = functools.partial(_mixed_precision, jit_compile)
     return {
         "the CUDA kernels are used": _kernels_are_used,
+        **of_xla,
         **cases(settings, "{}", compare, models.KINDS),
         **cases(settings, "{}", in_precision, ["mixed_float16", "mixed_bfloat16"]),
     }

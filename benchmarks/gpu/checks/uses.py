@@ -79,6 +79,12 @@ def _refuses_a_bad_id(jit: Jit, kind: str) -> None:
     assert_alike(models.contents(model), before, 0)
 
 
+def _predicts_uncompiled(jit: Jit) -> None:
+    """Keras decides about XLA by itself for such a model, as for one tower of two."""
+    whole, ids = _model_to_save(jit), models.data()[0]
+    assert_alike([keras.Model(whole.input, whole.output).predict(ids, verbose=0)], [whole(ids)])
+
+
 def _repeats_its_bits(batch: int, lookup: str) -> None:
     rows, width, bag, combiner = 50_000, 32, 16, "sum" if lookup == "pooled" else None
     random = np.random.default_rng(0)
@@ -152,6 +158,7 @@ def checks(settings: Settings) -> Checks:
         **cases(settings, "resuming from {}", partial(_resumes, jit), WAYS),
         **cases(settings, "an export, {}", partial(_exports, jit), ["float32", "int8"]),
         "a change file": partial(_ships_changes, jit),
+        "predicting without `compile`": partial(_predicts_uncompiled, jit),
         **cases(settings, "a bad id, {}", partial(_refuses_a_bad_id, jit), refusing),
         **cases(settings, "the same bits in 20 runs, {}", repeats, ["unpooled", "pooled"]),
         **cases(settings, "learning from {}", partial(_learns_from, jit), sources),

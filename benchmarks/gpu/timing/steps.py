@@ -87,7 +87,7 @@ def _timed(contenders: _Contenders, model: Timed) -> Figures:
             else:
                 times.setdefault(side, []).append(milliseconds)
     medians = {side: statistics.median(times[side]) for side in times if side not in problems}
-    figures = {"rows": f"{sum(model.rows):,}"}
+    figures = {"rows in all tables": f"{sum(model.rows):,}"}
     figures |= {side: f"{medians[side]:.2f}" if side in medians else "failed" for side in prepared}
     figures.setdefault(TORCH, "not installed")
     for peer in (STOCK, TORCH):

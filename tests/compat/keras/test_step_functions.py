@@ -10,7 +10,7 @@ probes = pytest.mark.probes
 X = np.ones((2, 2), "float32")
 
 
-@probes("replace_jit_compile")
+@probes("replace_jit_compile", "is_replaced")
 @pytest.mark.parametrize("patched", [False, True])
 def test_the_wrappers_take_the_place_of_xla(patched):
     events = []
@@ -31,6 +31,7 @@ def test_the_wrappers_take_the_place_of_xla(patched):
     model.optimizer.build(model.trainable_weights)
     for _ in range(2 * patched):
         step_functions.replace_jit_compile(model, noting("step"), noting("function"))
+    assert step_functions.is_replaced(model) == patched
     calls = {model.train_on_batch: (X, X), model.test_on_batch: (X, X), model.predict_on_batch: [X]}
     for call, data in calls.items():
         events.clear()

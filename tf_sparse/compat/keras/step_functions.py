@@ -22,6 +22,10 @@ def replace_jit_compile(model: keras.Model, of_step: Wrapper, of_function: Wrapp
             setattr(model, name, _Maker(model, kind, of_step, of_function))
 
 
+def is_replaced(model: keras.Model) -> bool:
+    return isinstance(model.make_train_function, _Maker)
+
+
 class _Maker:
     """Stands in for a model's `make_train_function`, or for one of its two siblings."""
 

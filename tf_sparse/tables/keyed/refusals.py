@@ -17,8 +17,9 @@ def _loses_keys(remedy: str, action: str = "{action}") -> str:
 
 REFUSALS: Mapping[Use, str] = {
     Use.XLA: (
-        "'{path}' is a dynamic table, which XLA cannot compile. Pass jit_compile=False, or look "
-        "the rows up outside the compiled function."
+        "'{path}' is a dynamic table, which XLA cannot compile. Look the rows up outside the "
+        "compiled function. For `fit`, create the layer before `compile`, as in the model's "
+        "`__init__`, or pass jit_compile=False."
     ),
     Use.VECTORIZED_MAP: (
         "'{path}' is a dynamic table, so it cannot be looked up inside tf.vectorized_map. Call the "

@@ -48,8 +48,8 @@ class KeyedStorage(Storage):
     shard_class = Shard
 
     def __init__(self, *args: Any, index: KeyIndex | None = None) -> None:
-        super().__init__(*args)
         self.is_state = index is not None
+        super().__init__(*args)
         self._trains_negatives = False  # until some gradient has been for drawn keys
         self._was_read_in: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
         self.index = index or KeyIndex(self.variables, self.layout, self.tables)
@@ -68,10 +68,14 @@ class KeyedStorage(Storage):
         try:
             return tf.zeros(shape, dtype)
         except tf.errors.ResourceExhaustedError:
+            mib, tables = math.prod(shape) * dtype.size / 2**20, []
+            for section, table in zip(self.layout.sections, self.tables, strict=True):
+                name = f"'{section.name}'" if section.name else "a dynamic table"
+                tables.append(f"{name} with capacity={table.size:,}")
             message = (
-                f"The GPU has no room for '{self.name}' of a dynamic table, which needs "
-                f"{math.prod(shape) * dtype.size / 2**20:,.0f} MiB there for its whole `capacity`. "
-                'Lower that, or pass placement="host".'
+                f"The GPU has no room for the {'optimizer state' if self.is_state else 'rows'} of "
+                f"{' and '.join(tables)}, which would take {mib:,.0f} MiB there at once. Lower the "
+                '`capacity`, or pass placement="host".'
             )
             raise tf.errors.ResourceExhaustedError(None, None, message) from None
 
