@@ -204,9 +204,11 @@ class TableLayer(StockOptions):
         """Returns each feature's output by its name, in the layer's dtype unless one is given."""
         features = list(map(self._standardized, given))
         sums = self._read([one.table for one in given], features, training)
-        outputs = (f.output(sums[f.name], dtype or self.compute_dtype) for f in features)
-        pairs = zip(given, outputs, strict=True)
-        return {one.name: dense_xla.sized_like(output, one.ids) for one, output in pairs}
+        outputs = {f.name: f.output(sums[f.name], dtype or self.compute_dtype) for f in features}
+        dense_xla.note_varying(
+            *(outputs[g.name] for g in given if hasattr(g.ids, dense_xla.VARIES))
+        )
+        return outputs
 
     def _standardized(self, given: Given) -> FeatureInput:
         name, table, options, ids, weights, queries, column = given

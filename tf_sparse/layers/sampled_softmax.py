@@ -56,7 +56,7 @@ def sampled_softmax_loss(
     negatives, table = arguments.positive_integer("negatives", negatives), _chosen(layer, table)
     retrieval = layer._retrieval(table)
     inputs, name = retrieval.inputs("sampled_softmax_loss"), retrieval.name
-    given, queries = queries, inputs.queries(queries)
+    varies, queries = hasattr(queries, dense_xla.VARIES), inputs.queries(queries)
     labels = inputs.labels(labels, queries)
     label_ids, present, *_ = inputs.flat(labels)
     with on_host():  # a batch without a label must not bring momentum to any row
@@ -91,7 +91,9 @@ def sampled_softmax_loss(
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.zeros_like(label_ids), logits)
     losses = tf.where(present, losses, tf.zeros([], losses.dtype))
     losses = tf.ensure_shape(tf.reshape(losses, tf.shape(labels)), labels.shape)
-    return dense_xla.sized_like(losses, given)
+    if varies:
+        dense_xla.note_varying(losses)
+    return losses
 
 
 def _chosen(layer: object, table: object) -> str:

@@ -19,6 +19,7 @@ from tf_sparse.compat import call_stack
 from tf_sparse.compat.tf import xla
 from tf_sparse.ops import library
 
+VARIES = "tf_sparse_varies"  # an attribute of each such tensor
 _SIZED_BY_VALUES = ("Where", "Unique", "DynamicPartition", "Ragged", "StringSplit")
 _WITH_A_BODY = ("PartitionedCall", "If", "Case", "While")
 _LEAST_OPS = 4  # in a program that is worth its launch, as TensorFlow's own clustering has it
@@ -61,27 +62,21 @@ def note_ragged(nest: Any) -> None:
     """Notes that the values of any ragged or sparse tensors vary, with their inner layout."""
     for part in [] if tf.executing_eagerly() else tf.nest.flatten(nest):
         if isinstance(part, tf.RaggedTensor):
-            _note_varying(part.flat_values, *part.nested_row_splits[1:])
+            note_varying(part.flat_values, *part.nested_row_splits[1:])
         elif isinstance(part, tf.SparseTensor):
-            _note_varying(part.values, part.indices)
+            note_varying(part.values, part.indices)
 
 
-def sized_like(result: Any, source: Any) -> Any:
-    """Returns a result of ours, which varies if it has the shape of a dense tensor that does."""
-    if _varies(source) and isinstance(result, tf.Tensor):
-        _note_varying(result)
-    return result
-
-
-def _note_varying(*tensors: tf.Tensor) -> None:
+def note_varying(*tensors: tf.Tensor) -> None:
+    """Notes that tensors vary. A result of ours does if it has the shape of an input that does."""
     for tensor in tensors:
         # An integer of a known shape may still be the size of what follows.
         if not (tensor.dtype.is_floating and tensor.shape.is_fully_defined()):
-            tensor.tf_sparse_varies = True
+            setattr(tensor, VARIES, True)
 
 
 def _varies(tensor: tf.Tensor) -> bool:
-    return hasattr(tensor, "tf_sparse_varies")
+    return hasattr(tensor, VARIES)
 
 
 class _Choice:
@@ -105,7 +100,7 @@ class _Choice:
             varies = origin.forward_scope in self._scopes_outside
             is_outside = varies or (reads_varying and op.type == "UnsortedSegmentSum")
         if varies:
-            _note_varying(*op.outputs)
+            note_varying(*op.outputs)
         if is_outside and not origin.is_backward and _gives_floats(op):
             self._scopes_outside |= {op.name, op.name.rpartition("/")[0]}
         if is_outside or not _is_arithmetic(op) or call_stack.optimizer_is_applying():
