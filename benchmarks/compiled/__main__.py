@@ -5,12 +5,12 @@ import statistics
 import time
 
 import keras
-import tensorflow as tf
 
 import tf_sparse
 from benchmarks.common.contender import REST_SECONDS
 from benchmarks.common.workloads import LEARNING_RATE
 from benchmarks.compiled.models import NETWORKS, Network
+from benchmarks.fit.on_tensorflow import repeated
 
 SIDES = {
     "ours": (tf_sparse.DistEmbedding, tf_sparse.SparseAdagrad),
@@ -31,9 +31,7 @@ class Stopwatch(keras.callbacks.Callback):
 
 def median_steps(network: Network, rounds: int) -> dict[tuple[str, bool], float]:
     """Returns the milliseconds of a step for each side, without and with `jit_compile`."""
-    options = tf.data.Options()
-    options.autotune.enabled = False  # or closing an iterator can block for seconds
-    data = tf.data.Dataset.from_tensor_slices(network.batches()).repeat().with_options(options)
+    data = repeated(network.batches())
     models = {}
     for side, (embedding, optimizer) in SIDES.items():
         for jit in (False, True):

@@ -33,4 +33,4 @@ def test_the_kernels_pass_the_ops_own_tests(run):
 
 
 def test_models(run):
-    run(["programs/on_stand_in.py", "programs/keys_on_stand_in.py"], "")
+    run(sorted(ROOT.glob("tests/programs/*on_stand_in.py"), reverse=True), "")

@@ -15,13 +15,7 @@ import tf_sparse
 from tf_sparse import DynamicEmbedding, DynamicTable, SparseAdagrad, SparseAdam
 from tf_sparse.ops import library, search
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is full")
-
-
-@pytest.fixture(autouse=True)
-def no_faults():
-    with stand_in.counting():
-        yield
+pytestmark = [pytest.mark.usefixtures("no_faults"), pytest.mark.filterwarnings("ignore:.* is full")]
 
 
 @pytest.fixture

@@ -1,9 +1,8 @@
-"""Whole models on the stand-in GPUs, beside the CPU. gpu/test_stand_in.py runs this with pytest."""
+"""Whole models on the stand-in GPUs, beside the CPU. gpu/test_stand_in.py runs this."""
 
 import functools
 import warnings
 
-import exported
 import gpu_models as models
 import keras
 import numpy as np
@@ -11,26 +10,21 @@ import pytest
 import searched
 import stand_in
 import tensorflow as tf
+from counted_steps import assert_nothing_follows_the_table, copies_of_keras, counted_fit
 from gpu_models import (
-    BATCH,
-    FIXED_KINDS,
     KINDS,
     OPTIONS,
     ROWS,
-    WIDTH,
-    by_checkpoint,
-    by_keras_file,
-    by_weights_file,
     outcome,
 )
 from helpers import assert_refused_whole, mirrored
 from tensorflow.python.framework.config import disable_op_determinism
 from twins import assert_alike
-from xla_programs import executed
 
 import tf_sparse
 from tf_sparse.ops import library
 
+pytestmark = pytest.mark.usefixtures("no_faults")
 MIB = 2**20
 # What a step copies to the host besides its learning rate and number, as docs/gpus.md lists it.
 COPIES_OF_KINDS = {
@@ -38,46 +32,6 @@ COPIES_OF_KINDS = {
     **dict.fromkeys(["constrained", "host", "host_bags", "dynamic"], 1),
     "dynamic_collection": 2,
 }
-COPIES_OF_OPTIONS = {
-    **dict.fromkeys(["clipnorm", "clipvalue", "global_clipnorm", "ema"], 1),
-    "ema_overwrite": 2,
-    "accumulation": 3,
-}
-
-
-@pytest.fixture(autouse=True)
-def no_faults():
-    """The counters name each input in the wrong memory, and each stock op that could overflow."""
-    with stand_in.counting():
-        yield
-
-
-@pytest.fixture(params=["kernels", "portable"])
-def form(request, monkeypatch):
-    monkeypatch.setattr(library, "cuda_works", lambda: request.param == "kernels")
-    return request.param
-
-
-class Steps(keras.callbacks.Callback):
-    """Has the counters of each step after the first two, which trace and start the state."""
-
-    def __init__(self):
-        self.counters = []
-
-    def on_train_batch_begin(self, batch, logs=None):
-        stand_in.take_counters()
-
-    def on_train_batch_end(self, batch, logs=None):
-        counters = stand_in.take_counters()
-        self.counters += [counters] * (batch > 1)
-
-    def most(self, name):
-        return max(counters[name] for counters in self.counters)
-
-
-def counted_fit(model):
-    models.fit(model, callbacks=[steps := Steps()])
-    return steps
 
 
 @functools.cache
@@ -88,27 +42,6 @@ def on_cpu(kinds, option):
         model.run_eagerly = True  # its few steps take less time than tracing would
         assert counted_fit(model).most("largest allocation") == 0
         return outcome(model)
-
-
-@functools.cache
-def copies_of_keras(scales_loss=False, mirrored=False):
-    """It fetches the logs, and its own branches fetch their predicates."""
-    with (stand_in.mirrored() if mirrored else tf.distribute.get_strategy()).scope():
-        layers = [
-            keras.layers.Embedding(ROWS, WIDTH),
-            keras.layers.Flatten(),
-            keras.layers.Dense(1),
-        ]
-        model = keras.Sequential([keras.Input((3,), dtype="int64"), *layers])
-        optimizer = keras.optimizers.SGD()
-        wrapped = keras.optimizers.LossScaleOptimizer(optimizer) if scales_loss else optimizer
-        model.compile(wrapped, "mse", jit_compile=False)
-    return counted_fit(model).most("copies to host")
-
-
-def assert_nothing_follows_the_table(steps):
-    """The smallest array that does has more than a byte for each row."""
-    assert 0 < steps.most("largest allocation") < ROWS and steps.most("largest copy") < ROWS
 
 
 def assert_took(form, steps):
@@ -148,93 +81,6 @@ def test_training_with_each_option(option, form):
         assert steps.most("largest copy") == 8 * ROWS
     elif option != "ema_overwrite":  # which searches the table, and says so
         assert_nothing_follows_the_table(steps)
-
-
-@pytest.mark.parametrize("option", OPTIONS)
-def test_a_training_step_seldom_waits_for_the_gpu(option):
-    steps = counted_fit(models.build(["plain"], OPTIONS[option]()))
-    ours = steps.most("copies to host") - copies_of_keras(option == "loss_scale")
-    assert ours <= 1 + COPIES_OF_OPTIONS.get(option, 0)
-
-
-@pytest.mark.parametrize(("clipping", "copies"), [("clipnorm", 2), ("global_clipnorm", 3)])
-def test_a_host_table_waits_only_for_its_gradient_and_a_global_norm(clipping, copies):
-    optimizer = tf_sparse.SparseSGD(use_ema=True, ema_overwrite_frequency=2, **{clipping: 0.1})
-    steps = counted_fit(models.build(["host"], optimizer))
-    assert steps.most("copies to host") == copies_of_keras() + copies
-
-
-def stepping_in_a_loop(layer, optimizer, look_up):
-    """Returns a step that looks up the first `count` of some batches, which are on the host."""
-    layer.build(None)
-    optimizer.build(layer.weights)
-    batches = models.data()[0].reshape(-1, BATCH, 3)
-
-    def body(index, total):
-        with tf.device("CPU:0"):
-            ids = tf.gather(batches, index)
-        return index + 1, total + tf.reduce_sum(look_up(layer, ids) ** 2)
-
-    @tf.function(input_signature=[tf.TensorSpec([], tf.int32)])
-    def step(count):
-        with tf.GradientTape() as tape:
-            _, loss = tf.while_loop(lambda index, _: index < count, body, (0, 0.0))
-        optimizer.apply(tape.gradient(loss, layer.weights))
-
-    return step
-
-
-@pytest.mark.parametrize(
-    ("options", "has_queries", "each_iteration"),
-    [
-        ({"combiner": "mean"}, False, 0),
-        ({"combiner": "mean", "num_shards": 2}, False, 0),
-        ({"placement": "host"}, False, 0),
-        ({}, True, 1),
-    ],
-    ids=["bags", "sharded_bags", "host", "scored"],
-)
-def test_a_loop_waits_in_each_iteration_only_for_scores(options, has_queries, each_iteration):
-    start = np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype("float32")
-    queries = {"queries": tf.ones([BATCH, WIDTH])} if has_queries else {}
-    layer = tf_sparse.DistEmbedding(ROWS, WIDTH, weights=start, **options)
-    step = stepping_in_a_loop(layer, tf_sparse.SparseSGD(), lambda _, ids: layer(ids, **queries))
-    copies = []
-    for count in (1, 2, 5):
-        with stand_in.counting() as counters:
-            step(count)
-        copies.append(counters["copies to host"])
-    assert copies[2] - copies[1] == 3 * each_iteration
-
-    def by_hand(stock, ids):
-        if has_queries:
-            return tf.reduce_sum(stock(ids), 2)
-        return tf.reduce_mean(stock(ids), 1) if "combiner" in options else stock(ids)
-
-    with tf.device("CPU:0"):
-        stock = keras.layers.Embedding(ROWS, WIDTH, weights=start)
-        stock_step = stepping_in_a_loop(stock, keras.optimizers.SGD(), by_hand)
-        for count in (1, 2, 5):
-            stock_step.python_function(count)
-    assert_alike([layer.get_table()], stock.get_weights())
-
-
-def test_a_short_gradient_in_a_loop_raises_and_writes_nothing():
-    layer = tf_sparse.DistEmbedding(ROWS, WIDTH, "ones", combiner="sum")
-    # Each entry of the gradient is 6, so 6 of its 8 rows are left, which tracing cannot know.
-    cut = tf.custom_gradient(lambda x: (tf.identity(x), lambda g: g[: tf.cast(g[0, 0], tf.int32)]))
-    step = stepping_in_a_loop(layer, tf_sparse.SparseSGD(), lambda _, ids: cut(layer(ids)))
-    with pytest.raises(tf.errors.InvalidArgumentError, match="another shape than its output"):
-        step(2)
-    assert np.all(layer.get_table() == 1)
-
-
-def test_more_layers_do_not_wait_more():
-    copies = [
-        counted_fit(models.build(kinds, OPTIONS["adam"]())).most("copies to host")
-        for kinds in (["plain"], ["plain", "sharded", "zeros", "bags", "half", "collection"])
-    ]
-    assert copies == [copies_of_keras() + 1] * 2
 
 
 def test_unpooled_lookups_only_copy_rows():
@@ -295,13 +141,6 @@ def test_two_gpus_that_send_less_and_copy_small_tables():
     assert_alike(trained(stand_in.mirrored()), trained(mirrored(2)))
 
 
-@pytest.mark.parametrize("kind", ["plain", "bags"])
-def test_two_gpus_wait_twice_each(kind):
-    with stand_in.mirrored().scope():
-        model = models.build([kind], OPTIONS["adam"]())
-    assert counted_fit(model).most("copies to host") <= copies_of_keras(mirrored=True) + 2 + 2
-
-
 @pytest.mark.parametrize("foreign", [0, 16, 64])
 def test_a_gpu_is_sent_only_its_own_rows(foreign):
     """Each replica looks up 64 ids, and the other's GPU holds `foreign` of them."""
@@ -325,93 +164,6 @@ def test_a_gpu_is_sent_only_its_own_rows(foreign):
         tf.function(strategy.run)(step, [ids])
     # The rows go one way, and their gradients the other.
     assert round(counters["bytes between devices"] / (4 * width)) == 2 * 2 * foreign
-
-
-def by_arrays(model, fresh, folder):
-    (copy := fresh()).set_weights(model.get_weights())
-    copy.optimizer.set_weights([variable.numpy() for variable in model.optimizer.variables])
-    return copy
-
-
-def by_tensorflow(model, fresh, folder):
-    path = tf.train.Checkpoint(model).write(folder / "tensorflow")
-    tf.train.Checkpoint(copy := fresh()).read(path).assert_existing_objects_matched()
-    return copy
-
-
-def built(kinds):
-    model = models.build(kinds, OPTIONS["adam"]())
-    model.optimizer.build(model.trainable_weights)
-    return model
-
-
-def everything(model):
-    state = [v for v in model.optimizer.variables if not v.name.startswith("dynamic")]
-    return [*models.contents(model), *(variable.numpy() for variable in state)]
-
-
-@pytest.mark.parametrize(
-    ("kinds", "ways"),
-    [
-        (KINDS, [by_checkpoint, by_keras_file, by_weights_file]),
-        (FIXED_KINDS, [by_arrays, by_tensorflow]),
-    ],
-    ids=["all", "fixed"],
-)
-@pytest.mark.sampled
-def test_saving_and_loading(kinds, ways, form, tmp_path):
-    model = built(kinds)
-    models.fit(model)
-    for way in ways:
-        assert_alike(everything(way(model, lambda: built(kinds), tmp_path)), everything(model), 0)
-    with tf.device("CPU:0"):
-        twin = by_checkpoint(model, lambda: built(kinds), tmp_path)
-        expected = twin(ids := models.data()[0])
-    assert_alike(everything(twin), everything(model), 0)
-    if kinds is KINDS:
-        tf_sparse.export(model, tmp_path / "export")
-        loaded = tf.saved_model.load(tmp_path / "export")
-        assert_alike([loaded.serve(ids)], [expected])
-
-
-@pytest.mark.parametrize("shards", [1, 2])
-@pytest.mark.sampled
-def test_a_host_table_stays_off_the_gpu(shards, form, tmp_path):
-    def fresh():
-        start = keras.initializers.Orthogonal()  # which is called on the whole table
-        table = tf_sparse.DistEmbedding(ROWS, 64, start, num_shards=shards, placement="host")
-        model = keras.Sequential([keras.Input((3,), dtype="int64"), table, keras.layers.Flatten()])
-        model.add(keras.layers.Dense(1))
-        model.compile(tf_sparse.SparseAdam(use_ema=True), "mse")
-        model.optimizer.build(model.trainable_weights)
-        return model
-
-    with stand_in.memory_limit(MIB), stand_in.counting() as counters:  # a shard has 3.7 or more
-        model = fresh()
-        table, ids = model.layers[0], models.data()[0]
-        models.fit(
-            model, callbacks=[keras.callbacks.EarlyStopping("loss", restore_best_weights=True)]
-        )
-        table.set_table(table.get_table())
-        table.set_rows(ids, table.get_rows(ids))
-        table.reset_rows(ids)
-        assert repr(table.weights[0]) and np.asarray(table.weights[0]).any()
-        for way in (by_checkpoint, by_keras_file, by_weights_file, by_arrays, by_tensorflow):
-            assert_alike(way(model, fresh, tmp_path).get_weights(), model.get_weights(), 0)
-        tf_sparse.export(model, tmp_path / "small", table_dtype="int8", updatable=True)
-        tf_sparse.export_changes(model, tmp_path / "1.npz")
-        tf_sparse.export(model, tmp_path / "export")
-        with tf.device("CPU:0"):
-            loaded = tf.saved_model.load(tmp_path / "export")
-        assert_alike([loaded.serve(ids)], [model(ids)])
-        with pytest.raises(tf.errors.ResourceExhaustedError):
-            tf_sparse.DistEmbedding(ROWS, 64).build()
-    assert counters["largest allocation"] < MIB / 4
-
-
-def test_changes_ship_from_the_gpus(tmp_path):
-    exported.ship_for_two_days(exported.changing(stand_in.mirrored()), tmp_path)
-    exported.assert_shipped(tmp_path)
 
 
 def test_swapping_the_averages_of_a_host_table_warns():
@@ -443,39 +195,6 @@ def test_a_bad_id_raises_and_writes_nothing(kind, form):
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"{kind}.*id {ROWS} .at position 10"):
         model.train_on_batch(ids, labels)
     assert_alike(models.contents(model), before, 0)
-
-
-def test_by_default_the_dense_ops_are_marked_for_xla_and_ours_are_not(form):
-    twin, model = (models.build(["plain", "host_bags"], OPTIONS["adam"]()) for _ in range(2))
-    model.compile(OPTIONS["adam"](), "mse")
-    nodes = executed(lambda: models.fit(model)).nodes
-    marked = [node for node in nodes if node.attr["_XlaCompile"].b]
-    assert {"MatMul", "BiasAdd", "BiasAddGrad"} <= {node.op for node in marked}
-    assert all("GPU" in node.device for node in marked)
-    assert not [node.name for node in marked if "/plain" in node.name or "/host_bags" in node.name]
-    assert counted_fit(model).most("copies to host") == counted_fit(twin).most("copies to host")
-
-
-def test_what_a_user_places_on_the_host_is_not_marked_for_xla():
-    class OnHost(keras.Layer):
-        def call(self, rows):
-            with tf.device("CPU:0"):
-                return tf.sin(tf.cos(rows) * 2 + 1)
-
-    table, dense = tf_sparse.DistEmbedding(ROWS, WIDTH), keras.layers.Dense(1)
-    model = keras.Sequential([keras.Input((3,), dtype="int64"), table, OnHost(), dense])
-    model.compile(OPTIONS["adam"](), "mse")
-    nodes = executed(lambda: model.train_on_batch(models.data()[0][:1], np.ones([1, 3, 1]))).nodes
-    assert {node.device[-5:] for node in nodes if node.attr["_XlaCompile"].b} == {"GPU:0"}
-    assert "CPU:0" in {node.device[-5:] for node in nodes if node.op == "Sin"}
-
-
-def test_a_model_that_was_never_compiled_keeps_its_lookups_out_of_xla():
-    whole = models.build(["plain", "host", "dynamic_on_gpu"], OPTIONS["adam"]())
-    model, (ids, _) = keras.Model(whole.input, whole.output), models.data()
-    assert_alike([model.predict(ids, verbose=0)], [whole(ids)])
-    with pytest.raises(tf.errors.InvalidArgumentError, match=f"id {ROWS}"):
-        model.predict(np.full_like(ids, ROWS), verbose=0)
 
 
 @pytest.mark.parametrize("device", ["CPU:0", "GPU:1"])

@@ -229,9 +229,7 @@ class TableLayer(StockOptions):
             found = export.look_up(self.name, self._tables, pairs)
             return {feature.name: rows for feature, rows in zip(features, found, strict=True)}
         sums, unpooled = lookup.look_up(self._tables.transport, features, training)
-        if compiling_with_xla() and any(
-            map(_is_compiled_whole, [*call_stack.calling_models()][-1:])
-        ):
+        if _keras_compiles_the_whole_step():
             warnings.warn(_UNSEEN.format(self.name), stacklevel=1)
         for read, rows in unpooled if self.trainable else []:
             if read.stack.regularizer is not None and read.stack.storage.tables[0].trainable:
@@ -260,10 +258,11 @@ class TableLayer(StockOptions):
             self._add_losses(self._penalties.settle(self._tables.transport))
 
 
-def _is_compiled_whole(model: keras.Model) -> bool:
-    return (
-        call_stack.in_keras_loop() and model.jit_compile and not step_functions.is_replaced(model)
-    )
+def _keras_compiles_the_whole_step() -> bool:
+    if not (compiling_with_xla() and call_stack.in_keras_loop()):
+        return False
+    outermost = [*call_stack.calling_models()][-1:]
+    return any(model.jit_compile and not step_functions.is_replaced(model) for model in outermost)
 
 
 def tables_of(layer: TableLayer) -> TableSet:
