@@ -86,7 +86,8 @@ def _publish(path: str, entries: Mapping[str, np.ndarray], record: Record) -> No
             shipments.keep(record)
         except BaseException:
             # A remote move may fail after it has happened, and a server may have seen the file.
-            if (change_file.header_of(path) or {}).get("checksum") == record.shipment.checksum:
+            found = change_file.found_at(path)
+            if found and found.checksum == record.shipment.checksum:
                 shipments.keep(record)
             raise
     try:
