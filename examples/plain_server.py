@@ -1,7 +1,7 @@
 """A server that knows only TensorFlow: `plain_server.py EXPORT`.
 
 It reads a line of JSON at a time, and answers with one. `{"update": path}` applies a change file,
-and `{"predict": {feature: values}}` runs the model.
+`{"status": null}` asks which it has reached, and `{"predict": {feature: values}}` runs the model.
 """
 
 import json
@@ -18,6 +18,8 @@ def main() -> None:
     for request in map(json.loads, sys.stdin):
         if "update" in request:
             answer = update(**np.load(request["update"]))
+        elif "status" in request:
+            answer = model.status()
         else:
             features = request["predict"].items()
             answer = predict(

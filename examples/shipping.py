@@ -1,9 +1,9 @@
 """The training job's end of plain_server.py."""
 
-import itertools
 import json
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,27 +19,45 @@ class Server:
 
     def __init__(self, folder: Path, input_signature: list[Any] | None = None) -> None:
         self._folder, self._specs = folder, input_signature
-        self._files = (folder / f"changes-{number}.npz" for number in itertools.count(1))
+        self._export = folder / "export"
+        self._files: list[Path] = []  # the change files, from number 1 on
         self._process: subprocess.Popen[str] | None = None
 
     def ship(self, model: keras.Model) -> int:
         """Sends the whole model the first time, and then its changes. Returns their size."""
         if self._process is None:
-            export = self._folder / "export"
             tf_sparse.export(
-                model, export, table_dtype="int8", updatable=True, input_signature=self._specs
+                model, self._export, table_dtype="int8", updatable=True, input_signature=self._specs
             )
-            command = [
-                sys.executable,
-                str(Path(__file__).with_name("plain_server.py")),
-                str(export),
-            ]
-            pipe = subprocess.PIPE
-            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
-            return sum(path.stat().st_size for path in export.rglob("*") if path.is_file())
-        tf_sparse.export_changes(model, path := next(self._files))
-        self._ask(update=str(path))
+            self.restart()
+            return sum(path.stat().st_size for path in self._export.rglob("*") if path.is_file())
+        path = self._folder / f"changes-{len(self._files) + 1}.npz"
+        tf_sparse.export_changes(model, path)
+        self._files.append(path)
+        self.catch_up()
         return path.stat().st_size
+
+    def restart(self) -> None:
+        """Starts a new process, which has only the export until it is made to catch up."""
+        self.close()
+        program, pipe = Path(__file__).with_name("plain_server.py"), subprocess.PIPE
+        command = [sys.executable, str(program), str(self._export)]
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+
+    def status(self) -> dict[str, int]:
+        """Returns the id of the server's `export`, and the `number` of its last change file."""
+        return dict(self._ask(status=None))
+
+    def catch_up(self) -> int:
+        """Sends the files that the server lacks, in one request. Returns how many those were."""
+        missing = self._files[self.status()["number"] :]
+        if len(missing) == 1:
+            self._ask(update=str(missing[0]))
+        elif missing:
+            with tempfile.TemporaryDirectory() as folder:
+                tf_sparse.merge_changes(missing, merged := Path(folder, "merged.npz"))
+                self._ask(update=str(merged))
+        return len(missing)
 
     def predict(self, inputs: Mapping[str, Any]) -> np.ndarray:
         """Takes the inputs of the signature `predict`, and returns its only output."""

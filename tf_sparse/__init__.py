@@ -18,6 +18,7 @@ from tf_sparse.saving.load import load_checkpoint
 from tf_sparse.saving.save import save_checkpoint
 from tf_sparse.serving.changes import export_changes
 from tf_sparse.serving.export import export
+from tf_sparse.serving.merging import merge_changes
 from tf_sparse.tables import pickles as _pickles
 from tf_sparse.tables.fixed.table import Table
 from tf_sparse.tables.keyed.table import DynamicTable
@@ -42,6 +43,7 @@ __all__ = [
     "export",
     "export_changes",
     "load_checkpoint",
+    "merge_changes",
     "sampled_softmax_loss",
     "save_checkpoint",
 ]

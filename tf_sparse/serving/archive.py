@@ -3,6 +3,7 @@
 Keras's archive would store every variable of the model, and so the live tables.
 """
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -44,11 +45,21 @@ class Archive:
             self._signatures[name] = endpoint.by_name(function)
 
     def add_update(self, export: int) -> None:
-        """Adds the signature that applies the change files of the export with this id."""
+        """Adds the signatures `update` and `status`, for the export with this id."""
         holders = enumerate(shipping.holders_of(self._model).values())
         weights = {at: holder.value for at, holder in holders if not isinstance(holder, Span)}
         function, self._root._history = update.endpoint(export, self._tables.arrays, weights)
         self._signatures["update"] = function
+        if "status" in self._signatures:
+            warnings.warn(
+                "Your endpoint 'status' takes the place of the export's own, which says what "
+                "change file a server has reached. Rename the endpoint to have both.",
+                stacklevel=3,
+            )
+        else:
+            self._root.status, self._signatures["status"] = update.status(
+                export, self._root._history
+            )
 
     def check_variables(self) -> None:
         """Refuses a NaN, and a variable whose direct use by an endpoint would spoil the export."""

@@ -239,10 +239,10 @@ class _Stream(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def drafted(path: str, entries: Mapping[str, Any]) -> Iterator[str]:
+def drafted(path: str, entries: Mapping[str, Any], suffix: str = "") -> Iterator[str]:
     """Writes a draft beside the path, and yields its name. Deletes it unless the block moves it."""
     folder, name = os.path.split(path)
-    draft = gfile.join(folder, f".{name}.tf_sparse-draft")
+    draft = gfile.join(folder, f".{name}.tf_sparse-draft{suffix}")
     gfile.makedirs(folder or ".")
     try:
         with gfile.GFile(draft, "wb") as file:

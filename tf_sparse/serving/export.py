@@ -42,7 +42,8 @@ def export(
         endpoints: More functions to export, by name. Each is a `tf.function` with an
             `input_signature`.
         updatable: Whether to add the signature `update`, which applies the files that
-            `export_changes` writes. Whoever can call it can change the model.
+            `export_changes` writes, and `status`, which says how far a server has come. Whoever
+            can call `update` can change the model.
 
     Returns:
         A report of each table's size and largest error, which prints as a table. It is empty on

@@ -1,4 +1,4 @@
-"""The endpoint that applies a change file to a running model."""
+"""The endpoints that apply a change file to a running model, and say how far that has come."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -29,10 +29,12 @@ def endpoint(
     """Returns the function `update`, and its history. `weights` are those other than tables.
 
     The history is a 0, the checksum of each applied file, and that of a half-applied one or else 0.
+    A merged file adds those of the files that it stands for, and while half-applied the last one's.
     """
     make = partial(tf.Variable, [0, 0], False, dtype=tf.int64, shape=[None], name="change_files")
     history = create_plainly(make, HOST)
     specs = dict.fromkeys(change_file.HEADER, tf.TensorSpec([], tf.int64))
+    specs["previous"] = tf.TensorSpec(None, tf.int64)  # a list, in a merged file
     counted_by: dict[str, str] = {}  # an entry of rows, and that of their ids
     for index, array in enumerate(arrays):
         specs |= {table_entry(index, field): spec for field, spec in array.change_specs().items()}
@@ -48,29 +50,30 @@ def endpoint(
             for index, array in enumerate(arrays)
         ]
 
-    def write(entries: Entries, known: tf.Tensor) -> tf.Tensor:
-        longer = tf.concat([known, [entries["checksum"]]], 0)
-        with tf.control_dependencies([history.assign(longer, read_value=False)]):
+    def write(entries: Entries, known: tf.Tensor, chain: tf.Tensor) -> tf.Tensor:
+        added = chain[tf.size(known, tf.int64) - 1 - entries["number"] :]
+        begun = history.assign(tf.concat([known, added[-1:]], 0), read_value=False)
+        with tf.control_dependencies([begun]):
             written = [array.apply(changes) for array, changes in by_array(entries)]
             for position, weight in weights.items():
                 value = entries[weight_entry(position)]
                 value = value if value.dtype == weight.dtype else tf.bitcast(value, weight.dtype)
                 written.append(tf.raw_ops.AssignVariableOp(resource=weight.handle, value=value))
         with tf.control_dependencies(written):
-            counted = history.assign(tf.pad(longer, [[0, 1]]), read_value=False)
+            counted = history.assign(tf.concat([known, added, [0]], 0), read_value=False)
         with tf.control_dependencies([counted]):
             return tf.constant(True)
 
     def write_if_next(entries: Entries) -> dict[str, tf.Tensor]:
         checksums = history.read_value()
-        known = checksums[:-1]
-        conditions = _conditions(entries, export, known, checksums[-1])
+        known, chain = checksums[:-1], _chain_of(entries)
+        conditions = _conditions(entries, chain, export, known, checksums[-1])
         conditions += [c for array, changes in by_array(entries) for c in array.conditions(changes)]
+        last = tf.size(known, tf.int64) - 1
         with tf.control_dependencies(checks.enforce(conditions)):
-            is_next = tf.equal(entries["number"], tf.size(known, tf.int64))
-            applied = tf.cond(is_next, partial(write, entries, known), lambda: tf.constant(False))
-        number = tf.size(known, tf.int64) - 1 + tf.cast(applied, tf.int64)
-        return {"applied": applied, "number": number}
+            apply = partial(write, entries, known, chain)
+            applied = tf.cond(entries["number"] > last, apply, lambda: tf.constant(False))
+        return {"applied": applied, "number": tf.where(applied, entries["number"], last)}
 
     def update(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
         entries = _with_checked_shapes(dict(zip(specs, tensors, strict=True)), specs, counted_by)
@@ -78,6 +81,21 @@ def endpoint(
 
     named = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in specs.items()]
     return tf.function(update, named, autograph=False), history
+
+
+def status(export: int, history: tf.Variable) -> tuple[Any, Any]:
+    """Returns the function `status`, and a form of it for a signature.
+
+    That one takes an input, because TensorFlow Serving's REST API refuses a signature without any.
+    Neither waits for a running update, whose file counts only once it is written in full.
+    """
+
+    def read(*_: tf.Tensor) -> dict[str, tf.Tensor]:
+        number = tf.size(history.read_value(), tf.int64) - 2
+        return {"export": tf.constant(export, tf.int64), "number": number}
+
+    unused = tf.TensorSpec(None, tf.int64, "unused")
+    return tf.function(read, [], autograph=False), tf.function(read, [unused], autograph=False)
 
 
 def exports_in(directory: str) -> set[int]:
@@ -113,15 +131,17 @@ def _with_checked_shapes(
     """Returns the entries in the shapes of their specs, and raises if one has another.
 
     `counted_by` names the entry whose size is another's unknown length. A server's session checks
-    no shape. JSON cannot give the sizes that follow a 0, so [0] stands for [0, 8] too.
+    no shape. JSON cannot give the sizes that follow a 0, so [0] stands for [0, 8] too. An entry
+    of unknown rank is a scalar if it has one element, and otherwise a list.
     """
     # TensorFlow would believe the signature's shapes, and fold these checks away.
     given = {name: opaque(tensor) for name, tensor in entries.items()}
     shapes, conditions = {}, []
     for name, spec in specs.items():
-        sizes = spec.shape.as_list()
-        if None in sizes:
-            count = tf.size(given[counted_by.get(name, name)])
+        count = tf.size(given[counted_by.get(name, name)])
+        if spec.shape.rank is None:
+            shapes[name], in_json = count[None][: tf.cast(count != 1, tf.int32)], ""
+        elif None in (sizes := spec.shape.as_list()):
             shapes[name] = tf.stack([count, *sizes[1:]])
             in_json = tf.where(count > 0, _as_text(shapes[name]), "[0]")
         else:
@@ -139,21 +159,31 @@ def _as_text(shape: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.StringFormat(inputs=[shape], summarize=-1)
 
 
+def _chain_of(entries: Entries) -> tf.Tensor:
+    """Returns the checksum of the file before, and of each file that the entries stand for."""
+    listed = tf.concat([tf.reshape(entries["previous"], [-1]), [entries["checksum"]]], 0)
+    return listed[: tf.maximum(tf.size(listed) - 1, 2)]  # a merged file's own is none of those
+
+
 def _conditions(
-    entries: Entries, export: int, known: tf.Tensor, begun: tf.Tensor
+    entries: Entries, chain: tf.Tensor, export: int, known: tf.Tensor, begun: tf.Tensor
 ) -> list[checks.Check]:
-    """Returns the checks that a file is whole, and is this server's next one or a repeat.
+    """Returns the checks that a file is whole, and includes this server's next one or is a repeat.
 
     `known` and `begun` are the history: all but its last entry, and that entry.
     """
     number, last = entries["number"], tf.size(known, tf.int64) - 1
-    is_repeat = number <= last
-    same_line = tf.equal(
-        tf.gather(known, tf.clip_by_value(number, 0, last)),
-        tf.where(is_repeat, entries["checksum"], entries["previous"]),
-    )
-    same_line &= is_repeat | tf.equal(begun, 0) | tf.equal(begun, entries["checksum"])
-    file = ["Change file ", number]
+    before = (
+        number - tf.size(chain, tf.int64) + 1
+    )  # the number of the file that `chain` begins with
+    # Each checksum depends on all earlier ones, so comparing the latest that both have is enough.
+    shared = tf.clip_by_value(number, 0, last)
+    in_chain = tf.gather(chain, tf.clip_by_value(shared - before, 0, number - before))
+    same_line = (before >= 0) & tf.equal(tf.gather(known, shared), in_chain)
+    finishes = (number <= last) | tf.equal(begun, 0) | tf.reduce_any(tf.equal(chain, begun))
+    first = tf.strings.format("{}", [before + 1])
+    name = tf.where(before + 1 < number, "The merged file of " + first + " to ", "Change file ")
+    file = [name, number]
     served = tf.constant(export, tf.int64, name=f"{_EXPORT_NODE}{export}")
     return [
         checks.Check(
@@ -165,7 +195,7 @@ def _conditions(
             lambda: [*file, " was made for another export than the one that this server loaded."],
         ),
         checks.Check(
-            number <= last + 1,
+            before <= last,
             lambda: [*file, " would leave a gap: this server needs file ", last + 1, " first."],
         ),
         checks.Check(
@@ -175,6 +205,14 @@ def _conditions(
                 " does not follow from the files that this server has applied. Training resumed "
                 "from a checkpoint that was saved before one of them. Load a new export, and call "
                 "save_checkpoint after each export_changes.",
+            ],
+        ),
+        checks.Check(
+            finishes,
+            lambda: [
+                *file,
+                " does not follow from the file that an earlier call left half applied. Send that "
+                "file again, or a merged file that includes it.",
             ],
         ),
     ]
