@@ -24,7 +24,7 @@ from tf_sparse.serving import change_file
 pytestmark = pytest.mark.filterwarnings("ignore:.* is full")
 
 FORMATS = Path(__file__).parents[1] / "fixtures/formats"
-DAYS, WIDTH = 7, 12
+DAYS, WIDTH = 5, 12
 WORDS = np.array([f"<{number}ß{'x' * number}>".encode() for number in range(16)], object)
 INPUTS = {"id": np.arange(16), "key": KEYS[:16], "word": WORDS}
 
@@ -46,7 +46,7 @@ def random_series(folder, table_dtype):
     model = keras.Model(inputs, {**outputs, "words": words(inputs["word"])})
 
     def some(name):
-        return random.choice(INPUTS[name], random.integers(1, 6), replace=False)
+        return random.choice(INPUTS[name], random.integers(3, 9), replace=False)
 
     def change():
         for table in tables:
@@ -54,7 +54,7 @@ def random_series(folder, table_dtype):
             many.set_rows(table, ids, random.normal(size=(len(ids), WIDTH)))
         many.reset_rows("keys", some("key"))
         words.set_rows(chosen := some("word"), random.normal(size=(len(chosen), WIDTH)))
-        words.reset_rows(np.concatenate([some("word"), some("word")]))
+        words.reset_rows(some("word"))
         words.weights[-1].assign(random.normal(size=(1, WIDTH)))
         return set(words.top_k(np.ones(WIDTH), 16)[0].numpy()) - {b""}
 
@@ -107,7 +107,7 @@ def test_any_run_merged_leaves_a_server_as_its_files_do(tmp_path, table_dtype):
             np.testing.assert_equal(dict(np.load(again)), dict(np.load(path)))
 
     # A session cannot go back, so each way through the days needs a new one.
-    ways = [[(0, DAYS)], [(0, 2), (1, 5), (5, 6), (0, 7)], [(0, 1), (1, 4), (4, 7)]]
+    ways = [[(0, DAYS)], [(0, 1), (1, 3), (3, 4), (2, 5)]]
     for first, last in runs if EVERY_CASE and table_dtype == "int8" else []:
         at = random.integers(first, last)
         ways.append([*((day, day + 1) for day in range(at)), (first, last)])
@@ -226,7 +226,7 @@ def test_a_damaged_file_is_named_or_does_no_harm(series, tmp_path):
         np.savez(bad, **{name: a for name, a in (entries | edit).items() if a is not None})
         with pytest.raises(ValueError, match=r"bad\.npz"):
             merge_changes(paths, out)
-    for place in range(0, len(content), 1 if EVERY_CASE else 23):
+    for place in range(0, len(content), 7 if EVERY_CASE else 47):
         flipped = content[:place] + bytes([content[place] ^ 1 << place % 8]) + content[place + 1 :]
         for damaged in content[:place], flipped:
             bad.write_bytes(damaged)

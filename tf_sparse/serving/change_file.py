@@ -34,10 +34,10 @@ from tf_sparse.saving.manifest import Shipment
 HEADER = ("export", "number", "previous", "checksum")
 # A file goes to a server in one protobuf message. That has less than 2 GiB, with names and shapes.
 MOST_BYTES = 2**31 - 2**22
-# What reading raises if the bytes are wrong. A GFile refuses to seek before its start.
+# What reading raises if the bytes are wrong. A GFile refuses to seek outside the file.
 _DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError),
-    *(ValueError, SyntaxError, TokenError, tf.errors.InvalidArgumentError),
+    *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, SyntaxError, TokenError),
+    *(tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError),
 )
 
 gfile = tf.io.gfile
