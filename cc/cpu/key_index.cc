@@ -156,12 +156,14 @@ void KeyIndex::Update(Keys keys, const int64_t* occurrences, const std::vector<b
       __builtin_prefetch(&tables[keys.Table(later)].held[rows[later]], 1);
     }
     KeyTable& table = tables[keys.Table(i)];
+    table.traffic.occurrences += count_of(i);
     if (count_of(i) == 0) {
       drawn.push_back(i);
     } else if (rows[i] >= 0) {
       table.held.Touch(rows[i], count_of(i));
       rows[i] += table.rules.first_row;
     } else {
+      table.traffic.unknown += count_of(i);
       missing.Add(keys, i);
       positions.push_back(i);
     }

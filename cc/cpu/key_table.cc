@@ -37,10 +37,7 @@ void KeyTable::Admit(std::vector<Newcomer>& newcomers, bool ends) {
   }
   // Expired keys go first, so that no live key is evicted while one of them takes a row.
   const int64_t date = ledger.clock + 1;
-  if (ends && rules.ttl > 0) {
-    ledger.expired += held.EraseUpTo(date - rules.ttl);
-    waiting.EraseUpTo(date - rules.ttl);
-  }
+  if (ends && rules.ttl > 0) Expire(date - rules.ttl);
   MakeRoom(admitted);
   waiting.Evict(waiting.size() + first_seen - kWaitingPerRow * ledger.limit);
 
@@ -62,10 +59,21 @@ void KeyTable::Admit(std::vector<Newcomer>& newcomers, bool ends) {
   }
   ledger.admitted += admitted;
   if (ends) {
-    ++ledger.clock;
-    held.EndUpdate();
-    waiting.EndUpdate();
+    ++traffic.updates;
+    traffic.distinct += held.open() + waiting.open();
+    EndUpdate();
   }
+}
+
+void KeyTable::Expire(int64_t date) {
+  ledger.expired += held.EraseUpTo(date);
+  waiting.EraseUpTo(date);
+}
+
+void KeyTable::EndUpdate() {
+  ++ledger.clock;
+  held.EndUpdate();
+  waiting.EndUpdate();
 }
 
 bool KeyTable::Include(const std::vector<int64_t>& keys, std::vector<int64_t>* added) {

@@ -33,6 +33,12 @@ struct Ledger {
   int64_t admitted = 0, expired = 0, evicted = 0;
 };
 
+// Sums over the updates since the variable was made. No file holds them.
+struct KeyTraffic {
+  int64_t updates = 0, distinct = 0;
+  int64_t occurrences = 0, unknown = 0;  // of all keys, and of those that were not held
+};
+
 // A distinct key of an update that is not held yet.
 struct Newcomer {
   int64_t key, occurrences;
@@ -56,6 +62,12 @@ class KeyTable {
   // were added. Returns whether they fit. If they do not, or without a list, it changes nothing.
   bool Include(const std::vector<int64_t>& keys, std::vector<int64_t>* added);
 
+  // Forgets the keys that are dated `date` or earlier.
+  void Expire(int64_t date);
+
+  // Ends the update under way, whether or not it has any key.
+  void EndUpdate();
+
   // Forgets a key, whether it is held or waits.
   void Drop(int64_t key);
 
@@ -65,6 +77,7 @@ class KeyTable {
 
   KeyRules rules;
   Ledger ledger;
+  KeyTraffic traffic;
   KeySet held, waiting;
 
  private:

@@ -10,7 +10,6 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -18,6 +17,7 @@
 #include "cc/kernels/locked_variables.h"
 #include "cc/kernels/shard_rows.h"
 #include "cc/kernels/tensors.h"
+#include "cc/kernels/variable_registry.h"
 #include "tensorflow/core/platform/refcount.h"
 
 namespace tf_sparse {
@@ -33,41 +33,9 @@ struct IndexOfVariable {
   std::vector<bool> has_evicted;  // by table
   std::mutex writer;              // guards `states`, and is taken before any variable's lock
   std::vector<State> states;
-  tensorflow::core::WeakPtr<tensorflow::Var> owner;  // whose end removes this from the registry
 };
 
-// Finds a variable's index. An index is not a separate resource, so that one handle orders all the
-// ops on a table, reaches it on a parameter server, and frees it.
-class IndexRegistry {
- public:
-  static IndexRegistry& Get() {
-    static auto* const registry = new IndexRegistry;
-    return *registry;
-  }
-
-  // Gives the variable an index, or returns false if it has one already.
-  bool Add(tensorflow::Var* variable, std::shared_ptr<IndexOfVariable> index) {
-    index->owner = decltype(index->owner)(variable, [this, variable] { Remove(variable); });
-    const std::lock_guard lock(mutex_);
-    return indexes_.emplace(variable, index).second;
-  }
-
-  std::shared_ptr<IndexOfVariable> Find(const tensorflow::Var* variable) {
-    const std::lock_guard lock(mutex_);
-    const auto found = indexes_.find(variable);
-    return found == indexes_.end() ? nullptr : found->second;
-  }
-
- private:
-  void Remove(const tensorflow::Var* variable) {
-    decltype(indexes_)::node_type removed;  // which is freed after the lock
-    const std::lock_guard lock(mutex_);
-    removed = indexes_.extract(variable);
-  }
-
-  std::mutex mutex_;
-  std::unordered_map<const tensorflow::Var*, std::shared_ptr<IndexOfVariable>> indexes_;
-};
+using IndexRegistry = VariableRegistry<IndexOfVariable>;
 
 // The variable that is an op's input 0, with its index. Its locks are held for as long as it lives.
 class IndexedVariable {

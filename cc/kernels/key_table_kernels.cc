@@ -94,6 +94,7 @@ absl::Status ClearKeys(TableCall& call) {
     return Refuse("", "the ledger is out of range.");
   }
   KeyTable empty(rules, ledger);
+  empty.traffic = call.table().traffic;
   for (const StateArray& state : call.shard.arrays.states) {
     TF_RETURN_IF_ERROR(call.shard.rows->Refresh(call.table(), state));
   }
@@ -104,18 +105,23 @@ absl::Status ClearKeys(TableCall& call) {
 absl::Status KeyLedger(TableCall& call) {
   const KeyTable& table = call.table();
   const auto [limit, seed, clock, admitted, expired, evicted] = table.ledger;
-  return SetOutput<int64_t>(call.context, 0,
-                            {limit, seed, clock, admitted, expired, evicted, table.held.size(),
-                             table.waiting.size(), table.held.end()});
+  const auto [updates, distinct, occurrences, unknown] = table.traffic;
+  return SetOutput<int64_t>(
+      call.context, 0,
+      {limit, seed, clock, admitted, expired, evicted, table.held.size(), table.waiting.size(),
+       table.held.end(), updates, distinct, occurrences, unknown});
 }
 
 absl::Status ListKeys(TableCall& call) {
-  int64_t first, count, listed = 0;
+  int64_t first, count, stride = 1, listed = 0;
+  if (call.context->num_inputs() > 3) TF_RETURN_IF_ERROR(ReadScalar(call.context, 3, &stride));
+  if (!Within(stride, 1, kMaxIds)) return Refuse("", "the stride is out of range.");
   TF_RETURN_IF_ERROR(ReadScalar(call.context, 1, &first));
   TF_RETURN_IF_ERROR(ReadScalar(call.context, 2, &count));
   const KeySet& set = call.flag ? call.table().waiting : call.table().held;
   std::vector<int64_t> fields;
-  for (int64_t place = std::max<int64_t>(first, 0); place < set.end() && listed < count; ++place) {
+  for (int64_t place = std::max<int64_t>(first, 0); place < set.end() && listed < count;
+       place += stride) {
     const Record& record = set[place];
     if (record.is_free()) continue;
     fields.insert(fields.end(), {record.key, record.stamp.count(), record.stamp.date(), place});
@@ -170,6 +176,19 @@ absl::Status DropKeys(TableCall& call) {
   return absl::OkStatus();
 }
 
+absl::Status AgeKeys(TableCall& call) {
+  int64_t updates, date;
+  TF_RETURN_IF_ERROR(ReadScalar(call.context, 1, &updates));
+  TF_RETURN_IF_ERROR(ReadScalar(call.context, 2, &date));
+  KeyTable& table = call.table();
+  if (!Within(updates, 0, 2) || table.ledger.clock + updates >= Stamp::kMaxDate) {
+    return Refuse("", "the table cannot grow ", updates, " updates older.");
+  }
+  while (updates-- > 0) table.EndUpdate();
+  table.Expire(std::min(date, table.ledger.clock));
+  return absl::OkStatus();
+}
+
 TF_SPARSE_KERNEL("TfSparseReserve", PlainKernel<Reserve>);
 TF_SPARSE_INDEX_KERNEL("TfSparseCreateIndex", HostMemory("rules").HostMemory("parameters"),
                        PlainKernel<CreateIndex>);
@@ -177,14 +196,17 @@ TF_SPARSE_INDEX_KERNEL("TfSparseAttachState", HostMemory("state").HostMemory("va
                        PlainKernel<AttachState>);
 TF_SPARSE_INDEX_KERNEL("TfSparseClearKeys", HostMemory("ledger"), TableKernel<ClearKeys, true>);
 TF_SPARSE_INDEX_KERNEL("TfSparseKeyLedger", HostMemory("ledger"), TableKernel<KeyLedger, false>);
-TF_SPARSE_INDEX_KERNEL("TfSparseListKeys",
-                       HostMemory("first_place").HostMemory("count").HostMemory("records"),
-                       TableKernel<ListKeys, false>);
+TF_SPARSE_INDEX_KERNEL(
+    "TfSparseListKeys",
+    HostMemory("first_place").HostMemory("count").HostMemory("strides").HostMemory("records"),
+    TableKernel<ListKeys, false>);
 TF_SPARSE_INDEX_KERNEL("TfSparseRestoreKeys", HostMemory("records"),
                        TableKernel<RestoreKeys, true>);
 TF_SPARSE_INDEX_KERNEL("TfSparseIncludeKeys", HostMemory("keys").HostMemory("fit"),
                        TableKernel<IncludeKeys, true>);
 TF_SPARSE_INDEX_KERNEL("TfSparseDropKeys", HostMemory("keys"), TableKernel<DropKeys, true>);
+TF_SPARSE_INDEX_KERNEL("TfSparseAgeKeys", HostMemory("updates").HostMemory("date"),
+                       TableKernel<AgeKeys, true>);
 
 }  // namespace
 }  // namespace tf_sparse

@@ -70,6 +70,7 @@ class LockedVariables {
     return absl::OkStatus();
   }
 
+  tensorflow::Var* variable(int i) { return variables_[i].get(); }
   tensorflow::Tensor& tensor(int i) { return *variables_[i]->tensor(); }
 
   std::vector<VariableSpec> Specs() {

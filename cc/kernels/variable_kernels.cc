@@ -2,6 +2,7 @@
 // writes.
 
 #include <cstring>
+#include <vector>
 
 #include "cc/cpu/apply.h"
 #include "cc/cpu/huge_pages.h"
@@ -10,6 +11,7 @@
 #include "cc/kernels/guarded.h"
 #include "cc/kernels/launch.h"
 #include "cc/kernels/locked_variables.h"
+#include "cc/kernels/traffic_kernels.h"
 #include "cc/kernels/turn_kernels.h"
 #include "cc/kernels/write_call.h"
 #include "cc/ops/shapes.h"
@@ -36,6 +38,7 @@ class ApplyKernel : public GuardedKernel {
  public:
   explicit ApplyKernel(OpKernelConstruction* context) : GuardedKernel(context) {
     OP_REQUIRES_OK(context, ReadApplyAttributes(context, kForm, &inputs_));
+    OP_REQUIRES_OK(context, context->GetAttr("counted_rows", &counted_rows_));
   }
 
   absl::Status Run(OpKernelContext* context) const override {
@@ -47,6 +50,8 @@ class ApplyKernel : public GuardedKernel {
       TF_RETURN_IF_ERROR(
           slices.Read(context, inputs_.table, inputs_.slices, call.table().rows, team));
     }
+    CountTraffic(call.variables.variable(0), call.table().rows, counted_rows_,
+                 kSparse ? &slices.ids : nullptr);
     if (call.writes_nothing()) return absl::OkStatus();
     TF_RETURN_IF_ERROR(call.variables.PrepareToWrite(context, kSparse, Copy<kSparse>));
     if (kSparse) {
@@ -61,6 +66,7 @@ class ApplyKernel : public GuardedKernel {
 
  private:
   ApplyInputs inputs_;
+  std::vector<int64_t> counted_rows_;
 };
 
 // Lets a graph that was traced for a GPU write rows on a CPU. Other graphs use the stock op.
@@ -108,6 +114,8 @@ REGISTER_KERNEL_BUILDER(Name("TfSparseWriteRows").Device("CPU"), WriteRowsKernel
 REGISTER_KERNEL_BUILDER(Name("TfSparseUseHugePages").Device("CPU"), UseHugePagesKernel);
 REGISTER_KERNEL_BUILDER(Name("TfSparseTakeTurn").Device("CPU"), TakeTurnKernel);
 REGISTER_KERNEL_BUILDER(Name("TfSparseEndTurn").Device("CPU"), EndTurnKernel);
+TF_SPARSE_KERNEL("TfSparseWatchTraffic", PlainKernel<WatchTraffic>);
+TF_SPARSE_KERNEL("TfSparseReadTraffic", PlainKernel<ReadTraffic>);
 
 }  // namespace
 }  // namespace tf_sparse

@@ -107,17 +107,21 @@ REGISTER_OP("TfSparseAdmitKeys")
 // Forgets all keys and their state. `ledger` has the fields of a Ledger, in order.
 REGISTER_OP("TfSparseClearKeys").TF_SPARSE_TABLE.Input("ledger: int64").SetShapeFn(NoOutputs);
 
-// The fields of the Ledger, how many keys are held and how many wait, and a place beyond all held.
+// The fields of the Ledger, how many keys are held and how many wait, a place beyond all held, and
+// the fields of KeyTraffic.
 REGISTER_OP("TfSparseKeyLedger")
     .TF_SPARSE_TABLE.Output("ledger: int64")
     .SetShapeFn(OutputsOfRank<1>);
 
-// The key, count, date and place of up to `count` held or waiting keys, from a place on.
+// The key, count, date and place of up to `count` held or waiting keys, from a place on. With a
+// stride, it looks only at places that far apart.
 REGISTER_OP("TfSparseListKeys")
     .TF_SPARSE_TABLE.Input("first_place: int64")
     .Input("count: int64")
+    .Input("strides: N * int64")
     .Output("records: int64")
     .Attr("waiting: bool")
+    .Attr("N: int >= 0 = 0")
     .SetShapeFn(OutputsOfRank<2>);
 
 // KeyTable::Restore for each of such records. Their rows are started as those of new keys are.
@@ -134,6 +138,12 @@ REGISTER_OP("TfSparseIncludeKeys")
     .SetShapeFn(tensorflow::shape_inference::ScalarShape);
 
 REGISTER_OP("TfSparseDropKeys").TF_SPARSE_TABLE.Input("keys: int64").SetShapeFn(NoOutputs);
+
+// Ends up to two `updates` without adding a key, and then expires the keys dated `date` or earlier.
+REGISTER_OP("TfSparseAgeKeys")
+    .TF_SPARSE_TABLE.Input("updates: int64")
+    .Input("date: int64")
+    .SetShapeFn(NoOutputs);
 
 }  // namespace
 }  // namespace tf_sparse

@@ -97,12 +97,14 @@ absl::Status ScoreShape(InferenceContext* context) {
       .Attr("num_states: int >= 0")                           \
       .Attr("num_hyperparameters: int >= 0")                  \
       .Attr("T: {float}")                                     \
+      .Attr("counted_rows: list(int) = []")                   \
       .Attr("table: string = ''")
 
 // Merges the gradient's rows by id and applies `rule` (see core/rules.h) once to each row named.
 // `states` holds the rule's slots and then its row state, if any. `table` is for messages.
 // A float16 or bfloat16 variable needs `rounding`, a vector of the arguments of
-// RoundingNoise::Make.
+// RoundingNoise::Make. `counted_rows` has the first row and the end of each table for which the
+// call counts as an update in TfSparseReadTraffic.
 REGISTER_OP("TfSparseApplyRows")
     .Input("variable: resource")
     .Input("states: num_states * resource")
@@ -302,6 +304,24 @@ REGISTER_OP("TfSparseWriteRows")
     .Input("values: T")
     .Attr("T: {half, bfloat16, float, double, int64}")
     .SetShapeFn(tensorflow::shape_inference::NoOutputs);
+
+// Until its tensor is freed, the CPU's apply ops in this process count their tables' distinct rows.
+// With `by_row` they also count how many updates have each row.
+REGISTER_OP("TfSparseWatchTraffic")
+    .Input("by_row: bool")
+    .Output("watch: variant")
+    .SetIsStateful()
+    .SetShapeFn(tensorflow::shape_inference::ScalarShape);
+
+// Returns RowTraffic::Totals (cpu/row_traffic.h) of the table that begins at `first_row`, and the
+// counts of so many rows from there on.
+REGISTER_OP("TfSparseReadTraffic")
+    .Input("variable: resource")
+    .Input("first_row: int64")
+    .Input("count: int64")
+    .Output("totals: int64")
+    .Output("by_row: int64")
+    .SetShapeFn(tensorflow::shape_inference::UnknownShape);
 
 // Waits until nobody in this process has a turn at any of the tables, which go by any numbers. The
 // turn lasts until TfSparseEndTurn, or until its tensor is freed. The stock MutexLock would cost a

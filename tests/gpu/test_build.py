@@ -28,14 +28,14 @@ def test_every_op_of_a_step_has_a_gpu_kernel():
     for kernel in kernels.get_all_registered_kernels().kernel:
         if kernel.op.startswith("TfSparse"):
             devices.setdefault(kernel.op, set()).add(kernel.device_type)
-    for op in ("UseHugePages", "TakeTurn", "EndTurn"):
+    for op in ("UseHugePages", "TakeTurn", "EndTurn", "WatchTraffic", "ReadTraffic"):
         assert devices.pop(f"TfSparse{op}") == {"CPU"}
     assert devices.pop("TfSparseCudaProblem") == {"GPU"}
     # Keys are sorted out on the host, and stock ops make and search a table on a GPU.
     on_host = "Compare", "KeyOwners", "Nearest", "NoteDrawn", "Occurrences", "Reserve", "UniqueKeys"
     for op in on_host:
         assert devices.pop(f"TfSparse{op}") == {"CPU"}
-    assert len(devices) == 28 and all(kinds == {"CPU", "GPU"} for kinds in devices.values())
+    assert len(devices) == 29 and all(kinds == {"CPU", "GPU"} for kinds in devices.values())
 
 
 def test_the_index_of_a_table_on_a_gpu_takes_and_gives_only_host_memory():
@@ -49,7 +49,7 @@ def test_the_index_of_a_table_on_a_gpu_takes_and_gives_only_host_memory():
                 names = {arg.name for arg in (*signature.input_arg, *signature.output_arg)}
                 on_device[op] = names - set(kernel.host_memory_arg)
     assert on_device.pop("TfSparseReadKeys") == {"found"}
-    assert len(on_device) == 14 and not any(on_device.values())
+    assert len(on_device) == 15 and not any(on_device.values())
 
 
 @built_with_cuda

@@ -1,8 +1,9 @@
-"""Unseeded shuffles, second threads and keys that change rows, on the chief of a cluster."""
+"""Shuffles, second threads, keys that change rows and a monitor, on the chief of a cluster."""
 
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import keras
+import monitored
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -78,3 +79,16 @@ def test_asynchronous_pushes_reach_no_other_keys_row(cluster):
     trainer.fit(data, steps_per_epoch=40, verbose=0)
     assert layer.stats()["evicted"] == 160 - 16
     np.testing.assert_array_equal(layer.get_rows(layer.keys())[:, 0], layer.keys())
+
+
+def test_a_monitors_figures_are_a_dictionarys(cluster, tmp_path):
+    """A day's batches are all the same, since the workers' pushes come in any order."""
+    model, layer = monitored.build(cluster.strategy)
+    trainer = ParameterServerTrainer(model, cluster.strategy)
+
+    def fit(ids, monitor):
+        return trainer.fit(lambda: monitored.dataset(ids), 1, len(ids), [monitor], verbose=0)
+
+    monitored.check_days(
+        layer, fit, tmp_path, lambda day, n: monitored.batches(day, 1).repeat(n, 0)
+    )

@@ -56,6 +56,7 @@ def step():
         "hyperparameters": [np.array(0.5)] * count,
         "rounding": [np.arange(4)] * (variable.dtype != tf.float32),
         "rule": rule,
+        "counted_rows": [0, 2, 2, ROWS],
     }
 
 
@@ -174,7 +175,10 @@ KEY_CALLS = {
     "admit_keys": lambda: indexed(ids=keys(), occurrences=np.arange(4), ends=ends()),
     "clear_keys": lambda: one_table(ledger=np.array([2, 1, 9, 3, 2, 1])),
     "key_ledger": one_table,
-    "list_keys": lambda: one_table(first_place=np.array(0), count=np.array(2), waiting=flag()),
+    "list_keys": lambda: one_table(
+        first_place=np.array(0), count=np.array(2), strides=[np.array(2)] * flag(), waiting=flag()
+    ),
+    "age_keys": lambda: one_table(updates=np.array(2), date=np.array(5)),
     "restore_keys": lambda: one_table(records=np.arange(16).reshape(4, 4) % 5, waiting=flag()),
     "include_keys": lambda: one_table(keys=np.array([4, 8, 4, -1]), only_check=flag()),
     "drop_keys": lambda: one_table(keys=np.array([8, 9])),
@@ -207,6 +211,8 @@ VALID_CALLS = {
         "ids": np.array([3, 0, ROWS, 5]),
         "values": random.choice([ones(4, WIDTH), ones()]),
     },
+    "watch_traffic": lambda: {"by_row": np.array(flag())},
+    "read_traffic": lambda: {"variable": table(), "first_row": np.array(1), "count": np.array(2)},
     "use_huge_pages": lambda: {"variable": table()},
 }
 # These take no tensor that could be damaged. tables/test_turns.py has the last two.

@@ -16,8 +16,9 @@ def owner(key, shards):
 class Reference:
     """Each key has a date and a count. A held one also has the occurrences since its admission."""
 
-    def __init__(self, limits, min_count, ttl, eviction):
+    def __init__(self, limits, min_count, ttl, eviction, ttl_unit="updates"):
         self.limits, self.min_count, self.ttl, self.eviction = limits, min_count, ttl, eviction
+        self.by_periods, self.periods, self.period_of = ttl_unit == "periods", 0, {}
         self.held, self.waiting, self.applied = {}, {}, {}
         self.clock, self.tallies = 0, collections.Counter()
 
@@ -33,7 +34,7 @@ class Reference:
             return
         self.clock += 1
         for key, occurrences in collections.Counter(keys).items():
-            was_held = key in self.held
+            was_held, self.period_of[key] = key in self.held, self.periods
             count = occurrences + (self.held.get(key) or self.waiting.pop(key, (0, 0)))[1]
             if was_held or count >= self.min_count:
                 self.held[key] = self.clock, count
@@ -42,11 +43,21 @@ class Reference:
                 self.tallies["admitted"] += not was_held
             else:
                 self.waiting[key] = self.clock, count
-        for known in (self.held, self.waiting) if self.ttl else ():
-            for key in [key for key, (date, _) in known.items() if date <= self.clock - self.ttl]:
+        if self.ttl and not self.by_periods:
+            self._expire(lambda key, date: date <= self.clock - self.ttl)
+        self.trim(set(keys))
+
+    def _expire(self, is_stale):
+        for known in self.held, self.waiting:
+            for key in [key for key, (date, _) in known.items() if is_stale(key, date)]:
                 del known[key]
                 self.tallies["expired"] += known is self.held
-        self.trim(set(keys))
+
+    def next_period(self, count=1):
+        """Returns how many held keys have gone."""
+        self.periods, before = self.periods + count, len(self.held)
+        self._expire(lambda key, _: self.periods - 1 - self.period_of[key] >= self.ttl)
+        return before - len(self.held)
 
     def trim(self, protected=()):
         for shard, limit in enumerate(self.limits):
@@ -59,10 +70,10 @@ class Reference:
                     self.tallies["evicted"] += known is self.held
 
     def drop(self, keys):
-        for key in keys:
-            self.held.pop(key, None)
-            self.waiting.pop(key, None)
+        """Returns how many of them were held or waiting."""
+        return sum(bool(self.held.pop(key, 0) or self.waiting.pop(key, 0)) for key in keys)
 
     def stats(self):
         tallies = {name: self.tallies[name] for name in ("admitted", "expired", "evicted")}
+        tallies |= {"periods": self.periods} if self.by_periods else {}
         return {"held": len(self.held), "waiting": len(self.waiting), **tallies}

@@ -70,7 +70,7 @@ class BackupAndRestore(SavingCallback):
         resume_fit_at(self.model, None)  # or a later `fit` would start there too
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        self._back_up(self._epoch, self._is_due_after(batch), asks_now=False, logs=logs)
+        self._back_up(self._epoch, self._rhythm.is_due_after(batch), asks_now=False, logs=logs)
         if self._saved_to_exit:
             self._termination.exit()
 

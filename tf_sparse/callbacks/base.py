@@ -1,4 +1,4 @@
-"""What the callbacks that save checkpoints share."""
+"""What our callbacks share."""
 
 import contextlib
 import uuid
@@ -24,20 +24,40 @@ Logs: TypeAlias = dict[str, Any] | None
 restored: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 
+class Rhythm:
+    """Counts batches for an argument that is either "epoch" or a number of batches."""
+
+    def __init__(self, argument: str, value: str | int) -> None:
+        if value != "epoch" and not (arguments.is_integer(value) and int(value) > 0):
+            raise ValueError(
+                f'`{argument}` must be "epoch" or a positive integer. Received: {value!r}'
+            )
+        self._period = None if value == "epoch" else int(value)
+        self.batch, self._since_due = -1, 0
+
+    def begin_epoch(self) -> None:
+        self.batch = -1
+
+    def is_due_after(self, batch: int) -> bool:
+        """Counts the batches up to this one, and returns whether enough have passed."""
+        self._since_due += batch - self.batch  # several, with `steps_per_execution`
+        self.batch = batch
+        if self._period is None or self._since_due < self._period:
+            return False
+        self._since_due = 0
+        return True
+
+
 class SavingCallback(keras.callbacks.Callback):
-    """Counts batches for `save_freq`, and tells a new run from one that is being resumed.
+    """Saves by `save_freq`, and tells a new run from one that is being resumed.
 
     A `fit` resumes a run if BackupAndRestore restores it, or if its `initial_epoch` is above 0.
     """
 
     def __init__(self, save_freq: str | int) -> None:
         super().__init__()
-        if save_freq != "epoch" and not (arguments.is_integer(save_freq) and int(save_freq) > 0):
-            raise ValueError(
-                f'`save_freq` must be "epoch" or a positive integer. Received: {save_freq!r}'
-            )
-        self.save_freq = save_freq
-        self._epoch = self._batch = self._unsaved = 0
+        self.save_freq, self._rhythm = save_freq, Rhythm("save_freq", save_freq)
+        self._epoch = 0
         self._is_first_epoch = self._has_diverged = False
 
     @property
@@ -56,7 +76,8 @@ class SavingCallback(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if self._is_first_epoch and epoch == 0 and self.model not in restored:
             history.runs[self.model] = uuid.uuid4().hex
-        self._epoch, self._batch, self._is_first_epoch = epoch, -1, False
+        self._epoch, self._is_first_epoch = epoch, False
+        self._rhythm.begin_epoch()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         restored.discard(self.model)
@@ -80,12 +101,3 @@ class SavingCallback(keras.callbacks.Callback):
         """Saves a checkpoint of the current run, or raises a NanError."""
         run = history.runs.get(self.model) or ""
         save(self.model, path, self._verbose, Occasion(run, epoch, score, self._has_diverged))
-
-    def _is_due_after(self, batch: int) -> bool:
-        """Counts the batches up to this one, and returns whether `save_freq` asks for a save."""
-        self._unsaved += batch - self._batch  # several, with `steps_per_execution`
-        self._batch = batch
-        if self.save_freq == "epoch" or self._unsaved < int(self.save_freq):
-            return False
-        self._unsaved = 0
-        return True

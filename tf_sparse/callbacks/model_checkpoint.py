@@ -127,7 +127,7 @@ class ModelCheckpoint(SavingCallback):
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._join_run()
-        if self._is_due_after(batch):
+        if self._rhythm.is_due_after(batch):
             self._note_loss(logs)
             self._save_if_wanted(self._score(logs), always=not self.save_best_only)
 

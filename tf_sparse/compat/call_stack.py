@@ -121,6 +121,11 @@ def drawing_for_tensorboard() -> bool:
     return any(_callers(keras.callbacks.TensorBoard))
 
 
+def projecting_for_tensorboard() -> bool:
+    """Whether a `TensorBoard` callback with `embeddings_freq` is running. It asks no layer."""
+    return any(board.embeddings_freq for board in _callers(keras.callbacks.TensorBoard))
+
+
 def drawing_an_image() -> bool:
     """Whether `TensorBoard` is making an image of a weight, which fails for one without rows."""
     return any(_frames_named("_log_weight_as_image"))

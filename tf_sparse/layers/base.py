@@ -38,6 +38,10 @@ _UNSEEN = (
     "because that layer was not part of the model at `compile`. Create it in the model's "
     "`__init__`, or call `compile` once the model is built."
 )
+_NOT_PROJECTED = (
+    "TensorBoard's `embeddings_freq` does not show '{}', and saves all its rows to no purpose. Use "
+    "tf_sparse.callbacks.TableMonitor(log_dir, projector=10_000) instead."
+)
 
 
 class Given(NamedTuple):
@@ -141,6 +145,7 @@ class TableLayer(StockOptions):
         return list({id(v): v for v in [*shards, *self.weights]}.values())
 
     def save_own_variables(self, store: keras_store.Store) -> None:
+        self._warn_if_projected()
         if self._tables.stacks:
             keras_store.save(self._entries(), store)
 
@@ -162,7 +167,13 @@ class TableLayer(StockOptions):
         keras_store.load(entries, store)
 
     def get_config(self) -> dict[str, Any]:
+        self._warn_if_projected()
         return {**super().get_config(), "wire_dtype": self.wire_dtype}
+
+    def _warn_if_projected(self) -> None:
+        """Keras's callback comes here to draw the model's graph, and to save its weights."""
+        if call_stack.projecting_for_tensorboard():
+            warnings.warn(_NOT_PROJECTED.format(self.name), stacklevel=1)
 
     @property
     def supports_masking(self) -> bool:

@@ -161,9 +161,9 @@ class DistEmbeddingCollection(TableLayer):
         """`DistEmbedding.set_rows`, for the table of this name."""
         rows_of.set_rows(self._built_tables(), self._known(name), ids, rows)
 
-    def reset_rows(self, name: str, ids: ArrayLike) -> None:
+    def reset_rows(self, name: str, ids: ArrayLike) -> int:
         """`DistEmbedding.reset_rows`, for the table of this name."""
-        rows_of.reset_rows(self._built_tables(), self._known(name), ids)
+        return rows_of.reset_rows(self._built_tables(), self._known(name), ids)
 
     @tf.autograph.experimental.do_not_convert
     def keys(self, name: str) -> np.ndarray:
@@ -204,6 +204,10 @@ class DistEmbeddingCollection(TableLayer):
     def stats(self, name: str) -> dict[str, int]:
         """`DynamicEmbedding.stats`, for the table of this name."""
         return rows_of.statistics(self._built_tables(), self._known(name))
+
+    def next_period(self, name: str) -> int:
+        """`DynamicEmbedding.next_period`, for the table of this name."""
+        return rows_of.next_period(self._built_tables(), self._known(name))
 
     def _table_of(self, feature: str) -> TableOptions:
         """Returns the options of a feature's table, with the feature's combiner."""

@@ -51,6 +51,8 @@ class DynamicEmbedding(SingleTableLayer):
         min_count: How often a key must occur in updates to get a row. Until then it waits.
         ttl: Forgets a key that is left untouched for this many consecutive updates. Only an update
             that has some key for this table counts.
+        ttl_unit: With `"periods"`, `ttl` counts whole periods instead, such as days. Call
+            `next_period` to end each.
         eviction: Which key gives way to a new one in a full shard: `"lru"`, the one that was
             updated longest ago, or `"lfu"`, the one that has occurred least often.
         unknown: What a key reads that is not held: `"zeros"`, or with `"learned"` one row that all
@@ -77,6 +79,7 @@ class DynamicEmbedding(SingleTableLayer):
         *,
         min_count: int = 1,
         ttl: int | None = None,
+        ttl_unit: str = "updates",
         eviction: str = "lru",
         unknown: str = "zeros",
         keep_strings: bool = False,
@@ -124,9 +127,18 @@ class DynamicEmbedding(SingleTableLayer):
     def stats(self) -> dict[str, int]:
         """Returns how many keys are `held` and `waiting`. Every worker must call this.
 
-        It also has how many were ever `admitted`, `expired` and `evicted`.
+        It also has how many were ever `admitted`, `expired` and `evicted`, and with
+        `ttl_unit="periods"` how many `periods` have ended.
         """
         return rows_of.statistics(self._built_tables(), TABLE)
+
+    def next_period(self) -> int:
+        """Ends a period, and forgets the keys that none of the last `ttl` periods has touched.
+
+        It needs `ttl_unit="periods"`, and returns how many held keys have expired. Every worker
+        must call this.
+        """
+        return rows_of.next_period(self._built_tables(), TABLE)
 
     @tf.autograph.experimental.do_not_convert
     def call(

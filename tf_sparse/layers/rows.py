@@ -92,8 +92,8 @@ def set_rows(tables: TableSet, table: str, ids: Any, rows: ArrayLike) -> None:
         warnings.warn(warning, stacklevel=3)
 
 
-def reset_rows(tables: TableSet, table: str, ids: ArrayLike) -> None:
-    """Makes the ids and their optimizer state what they were before any training."""
+def reset_rows(tables: TableSet, table: str, ids: ArrayLike) -> int:
+    """Makes the ids and their state what they were before any training, and counts those known."""
     (stack, span), processes = tables.find(table), tables.processes
     with tables.transport.between_steps([span.storage]):
         with processes.together():
@@ -104,10 +104,27 @@ def reset_rows(tables: TableSet, table: str, ids: ArrayLike) -> None:
             stock_state.resetter(optimizer, stack.shards[0], span)
             for optimizer in span.storage.stock_optimizers
         ]
+        before = span.count_known(processes)
         with turns.rewriting([span.storage], "reset_rows", whole=False):
             span.reset_rows(distinct)
             for reset in stock_resets:
                 reset(distinct)
+        return (
+            len(distinct) if span.storage.has_stable_rows else before - span.count_known(processes)
+        )
+
+
+def next_period(tables: TableSet, table: str) -> int:
+    """Ends one of the table's periods, and returns how many ids have lost their rows."""
+    span = tables.find(table)[1]
+    span.storage.require(Use.PERIODS, span.path)
+    if not tf.executing_eagerly():
+        raise ValueError(
+            f"`next_period` of '{span.path}' cannot be part of a tf.function, which would end the "
+            "period only once, while it is traced. Call it between steps."
+        )
+    with tables.transport.between_steps([span.storage]):
+        return span.next_period(tables.processes)
 
 
 def list_ids(tables: TableSet, table: str) -> np.ndarray:

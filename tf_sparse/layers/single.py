@@ -63,12 +63,13 @@ class SingleTableLayer(TableLayer):
         """
         rows_of.set_rows(self._built_tables(), TABLE, ids, rows)
 
-    def reset_rows(self, ids: ArrayLike) -> None:
+    def reset_rows(self, ids: ArrayLike) -> int:
         """Gives the ids their rows from the initializer again, and fresh optimizer state.
 
-        A dynamic table forgets the keys. Every worker must call this, with the same ids.
+        A dynamic table forgets the keys. It returns how many distinct ids had a row or were waiting
+        for one. Every worker must call this, with the same ids.
         """
-        rows_of.reset_rows(self._built_tables(), TABLE, ids)
+        return rows_of.reset_rows(self._built_tables(), TABLE, ids)
 
     @tf.autograph.experimental.do_not_convert
     def sample(

@@ -46,6 +46,7 @@ class Step:
     # For a half-precision variable: the four int64 of RoundingNoise::Make in cc/core/storage.h.
     rounding: tf.Tensor | None = None
     checked: bool = False  # whether the gradient has passed its checks, so that a GPU need not wait
+    counted_rows: Sequence[int] = ()  # the first row and the end of each table that it updates
 
 
 def apply(
@@ -118,6 +119,7 @@ def apply_kernel(
         "rounding": [] if step.rounding is None else [step.rounding],
         "rule": step.rule.name,
         "table": step.table,
+        "counted_rows": list(step.counted_rows),
         "name": step.rule.name,
     }
     if not isinstance(gradient, tf.IndexedSlices):

@@ -17,7 +17,14 @@ from typing import Annotated, Any
 import tensorflow as tf
 
 from tf_sparse.saving import files, schema
-from tf_sparse.tables.saved import FORMAT_FIELDS, Count, Positive, SavedArray
+from tf_sparse.tables.saved import (
+    FORMAT_FIELDS,
+    PERIOD_FIELDS,
+    Count,
+    Positive,
+    SavedArray,
+    Statistics,
+)
 
 FORMAT, VERSION, FILE_NAME = "tf_sparse checkpoint", 3, "manifest.json"
 # The name of the folder that holds the bundles, and the name that it had in version 1.
@@ -249,6 +256,8 @@ def _absent_fields(version: int, kind: type) -> tuple[set[str], set[str]]:
         return {"strings"}, FORMAT_FIELDS
     if kind is Array:
         return set(), {"strings"}
+    if kind is Statistics:
+        return PERIOD_FIELDS if version < 3 else set(), PERIOD_FIELDS
     return set(), {"constants", "names", "layers", "ended"} if kind is Shipment else set()
 
 

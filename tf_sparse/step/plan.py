@@ -36,6 +36,18 @@ class Target(Destination):
         """Whether weight decay applies to only some of its stack's tables."""
         return len(set(self.decays)) > 1
 
+    def counted_rows(self, decays: bool) -> list[int]:
+        """Returns the bounds of the tables that decay, or that do not, if the rule counts for them.
+
+        tables/traffic.py says what it counts. Where rows change hands, their index does that.
+        """
+        if self.shard is None or not self.shard.storage.has_stable_rows:
+            return []
+        runs = self.shard.storage.layout.runs(self.shard.index)
+        if self.decays_in_part:
+            runs = [run for run in runs if self.decays[run.section] == decays]
+        return [bound for run in runs for bound in (run.start, run.start + len(run.rows))]
+
 
 class WeightGradient(NamedTuple):
     """What one replica's tape gave for one weight. A stack with all its shards is one weight."""

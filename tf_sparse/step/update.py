@@ -362,7 +362,8 @@ def _apply_rule(
         if target.decays_in_part:
             parts = decay.split(target, gradient, plan.mode)
         for decays, part in parts:
-            step = replace(step, weight_decay=(plan.weight_decay or 0.0) if decays else 0.0)
+            rate = (plan.weight_decay or 0.0) if decays else 0.0
+            step = replace(step, weight_decay=rate, counted_rows=target.counted_rows(decays))
             written.append(apply(step, variable, target.states, part))
     if target.constraint:
         rounding = rounding_key(target, clock.step, Writing.CONSTRAINT)

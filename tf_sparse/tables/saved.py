@@ -6,7 +6,7 @@ of its held keys with their records. The annotations are the schema that saving/
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -26,6 +26,8 @@ RECORDS = "records"
 STRINGS = "strings"
 # The fields that say which format a table has. The earliest checkpoints lack them.
 FORMAT_FIELDS = {"keyed", "census"}
+# The fields of `Statistics` that a table without periods need not have.
+PERIOD_FIELDS = {"periods", "period_ends"}
 
 
 class Piece(NamedTuple):
@@ -51,6 +53,9 @@ class Statistics:
     limits: list[Count]
     held: list[Count]
     waiting: list[Count]
+    # The fields of `Periods`, in keyed/periods.py.
+    periods: Count = 0
+    period_ends: list[Count] = field(default_factory=list)
 
 
 def _is_dtype(name: str) -> bool:

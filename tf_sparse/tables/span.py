@@ -18,6 +18,7 @@ from tf_sparse.tables.pieces import as_ids, pieces, read_variable_rows, write_va
 from tf_sparse.tables.saved import Piece, SavedArray, Tensors
 from tf_sparse.tables.served import ServedArray
 from tf_sparse.tables.storage import Storage
+from tf_sparse.tables.traffic import Usage
 
 if TYPE_CHECKING:
     from tf_sparse.tables.keras_store import Entries
@@ -68,6 +69,15 @@ class Span(abc.ABC):
     def statistics(self, processes: Processes) -> dict[str, int]:
         """Returns what a layer's `stats` reports. Every process must call this."""
         return {"held": len(self.list_ids(processes))}
+
+    def count_known(self, processes: Processes) -> int:
+        """Returns how many ids have a row or wait for one. Every process must call this."""
+        found = self.statistics(processes)
+        return found["held"] + found.get("waiting", 0)
+
+    def next_period(self, processes: Processes) -> int:
+        """Ends a period, and returns how many ids lose their rows. Every process must call."""
+        raise NotImplementedError
 
     def check_can_set(self, ids: np.ndarray) -> None:  # noqa: B027
         """Raises unless all these distinct ids can have a row at once."""
@@ -153,6 +163,37 @@ class Span(abc.ABC):
     def loader(self, saved: SavedArray) -> Loader:
         """Returns the object that checks a saved array which `fits` the table, and writes it."""
         return RowLoader(saved, self)
+
+    # For a monitor. The defaults suit a kind where every id has a row, and nothing is counted.
+
+    def distinct_shards(self) -> list[int]:
+        """Returns the shards that have a part of the table. Of copies, it is only the first."""
+        partition = self.section.partition
+        return [shard for shard in range(partition.shards) if partition.rows_of(shard)]
+
+    def usage(self, shard: int) -> Usage:
+        """Returns the figures of one of the `distinct_shards` that is local."""
+        return Usage(len(self.section.rows_of(shard)))
+
+    def local_sample(self, count: int) -> Iterator[Rows]:
+        """Yields this process's part of at most so many rows from all over the table."""
+        size = self.shape[0]
+        ids = np.random.default_rng(0).choice(size, min(count, size), replace=False)
+        first = self.storage.variables.get(0)
+        for variable, rows, _ in self.local_rows(ids):
+            if self.section.copies == 1 or variable is first:
+                yield variable, rows
+
+    def local_counts(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields the ids of the local `distinct_shards` in pieces, with how frequent each is."""
+        for shard in filter(self.storage.variables.__contains__, self.distinct_shards()):
+            ids = self.section.rows_of(shard)
+            for piece in pieces(len(ids)):
+                part = ids[piece.start : piece.stop]
+                yield np.arange(part.start, part.stop, part.step), self._counts_at(shard, piece)
+
+    def _counts_at(self, shard: int, places: range) -> np.ndarray:
+        return np.zeros(len(places), np.int64)
 
     # What all kinds share.
 

@@ -50,6 +50,7 @@ class Use(enum.Enum):
     VARIABLES = "reading or writing its variable"
     WHOLE_TABLE = "`get_table` or `set_table`"
     LISTING = "`keys` or `stats`"
+    PERIODS = "`next_period`"
     STOCK_OPTIMIZER = "a stock optimizer"
     STOCK_LOSS_SCALING = "keras.optimizers.LossScaleOptimizer"
     SWAPPED_AVERAGES = "SwapEMAWeights"

@@ -45,12 +45,21 @@ def move(run, other, folder, through_keras):
 
 
 @pytest.mark.parametrize(
-    ("min_count", "ttl", "eviction"),
-    [(1, None, "lru"), (1, 7, "lfu"), (2, None, "lfu"), (3, 12, "lru"), (5, None, "lru")],
+    ("min_count", "ttl", "eviction", "ttl_unit"),
+    [
+        (1, None, "lru", "updates"),
+        (1, 7, "lfu", "updates"),
+        (2, None, "lfu", "updates"),
+        (3, 12, "lru", "updates"),
+        (5, None, "lru", "updates"),
+        (1, 1, "lru", "periods"),
+        (2, 4, "lfu", "periods"),
+    ],
 )
-def test_admission_ttl_and_eviction(tmp_path, min_count, ttl, eviction):
+def test_admission_ttl_and_eviction(tmp_path, min_count, ttl, eviction, ttl_unit):
     random = np.random.default_rng([min_count, ttl or 0])
-    rules, capacity = {"min_count": min_count, "ttl": ttl, "eviction": eviction}, 40
+    rules = {"min_count": min_count, "ttl": ttl, "eviction": eviction, "ttl_unit": ttl_unit}
+    capacity = 40
     run = Run(capacity, 1, **rules)
     reference, refusals = Reference([capacity], **rules), 0
     for number in range(1, 401):
@@ -64,8 +73,9 @@ def test_admission_ttl_and_eviction(tmp_path, min_count, ttl, eviction):
             with pytest.raises(tf.errors.InvalidArgumentError, match="Raise its `capacity`"):
                 run.update(keys)
         if number % 23 == 0:
-            reference.drop(keys[:4])
-            run.layer.reset_rows(keys[:4])
+            assert run.layer.reset_rows([*keys[:4], 1]) == reference.drop([*keys[:4], 1])
+        while ttl_unit == "periods" and random.random() < 0.25:  # so some have no update
+            assert run.layer.next_period() == reference.next_period()
         if number % 80 == 0:
             capacity += random.choice([0, 0, 7])
             before, run = run, Run(capacity, int(random.integers(1, 4)), **rules)

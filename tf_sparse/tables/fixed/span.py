@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
+from tf_sparse.ops import library
 from tf_sparse.ops.mode import Mode
 from tf_sparse.tables import given_rows
 from tf_sparse.tables.encodings import Encoding
@@ -18,6 +19,7 @@ from tf_sparse.tables.fixed.served import FixedArray
 from tf_sparse.tables.pieces import beside, part_of, pieces, read_variable_rows, write_variable_rows
 from tf_sparse.tables.saved import Piece, SavedArray, Tensors
 from tf_sparse.tables.span import Rows, Span
+from tf_sparse.tables.traffic import Usage
 
 if TYPE_CHECKING:
     from tf_sparse.tables.fixed.storage import FixedStorage
@@ -76,6 +78,25 @@ class FixedSpan(Span):
 
     def entries(self, name: str) -> RowEntries:
         return RowEntries(name, [self])
+
+    # For a monitor.
+
+    def usage(self, shard: int) -> Usage:
+        (updates, distinct), _ = self._traffic(shard, range(0))
+        return super().usage(shard)._replace(updates=updates, distinct=distinct)
+
+    def _counts_at(self, shard: int, places: range) -> np.ndarray:
+        return self._traffic(shard, places)[1]
+
+    def _traffic(self, shard: int, places: range) -> list[np.ndarray]:
+        """Returns the outputs of TfSparseReadTraffic for some of the table's rows in a shard."""
+        variable = self.storage.variables[shard]
+        if library.is_on_gpu(variable):
+            return [np.zeros(2, np.int64), np.zeros(len(places), np.int64)]
+        first = self.storage.layout.runs(shard)[self.table_index].start + places.start
+        with tf.init_scope(), tf.device(variable.device):
+            found = library.kernels.tf_sparse_read_traffic(variable.handle, first, len(places))
+        return [part.numpy() for part in found]
 
     # By range.
 

@@ -26,7 +26,8 @@ class FixedStorage(Storage):
 
     has_stable_rows = True
     refusals: ClassVar[Mapping[Use, str]] = {
-        Use.LISTING: "'{path}' has no keys, because it is not a tf_sparse.DynamicTable."
+        Use.LISTING: "'{path}' has no keys, because it is not a tf_sparse.DynamicTable.",
+        Use.PERIODS: "'{path}' has no periods, because it is not a tf_sparse.DynamicTable.",
     }
     size_remedy = "For raw ids of any size, tf_sparse.DynamicEmbedding holds only those that occur."
     shard_class = FixedShard

@@ -1,11 +1,11 @@
 """A dynamic table, or one array of its optimizer state, in Keras's files.
 
 Both have the entries "rows" and "keys". The table's keys come as whole records, and it also has the
-records of the "waiting" keys, and its statistics as "totals" and "shards". If it keeps strings,
-those are in "string_lengths" and "string_bytes".
+records of the "waiting" keys, and its statistics as "totals" and "shards". Once a period has ended,
+the totals go on with the number of periods and their ends. If it keeps strings, those are in
+"string_lengths" and "string_bytes".
 """
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -24,7 +24,22 @@ from tf_sparse.tables.saved import Statistics
 if TYPE_CHECKING:
     from tf_sparse.tables.keyed.span import KeyedSpan
 
-_TOTALS = 5  # how many fields of the statistics are not by shard
+_TOTALS = "seed", "clock", "admitted", "expired", "evicted"
+_BY_SHARD = "limits", "held", "waiting"
+
+
+def _as_arrays(statistics: Statistics) -> list[np.ndarray]:
+    totals = [getattr(statistics, name) for name in _TOTALS]
+    totals += [statistics.periods, *statistics.period_ends] if statistics.periods else []
+    by_shard = [getattr(statistics, name) for name in _BY_SHARD]
+    return [np.array(totals, np.int64), np.array(by_shard, np.int64)]
+
+
+def _from_arrays(totals: Any, by_shard: Any) -> Statistics:
+    totals, by_shard = np.asarray(totals).tolist(), np.asarray(by_shard).tolist()
+    periods, *ends = totals[len(_TOTALS) :] or [0]
+    fields = zip((*_TOTALS, *_BY_SHARD), [*totals[: len(_TOTALS)], *by_shard], strict=True)
+    return Statistics(**dict(fields), periods=periods, period_ends=ends)
 
 
 class KeyEntries(Entries):
@@ -56,9 +71,7 @@ class KeyEntries(Entries):
         if self._is_state:
             return [rows, records[:, :1]]
         waiting = [part for shard in span.owners for part in span.records(shard, length, True)]
-        fields = dataclasses.astuple(statistics)
-        numbers = [np.array(part, np.int64) for part in (fields[:_TOTALS], fields[_TOTALS:])]
-        arrays = [rows, records, np.concatenate([records[:0], *waiting]), *numbers]
+        arrays = [rows, records, np.concatenate([records[:0], *waiting]), *_as_arrays(statistics)]
         if span.keeps_strings:
             arrays += strings.packed(span.strings_of(records[:, KEY], Processes()))
         return arrays
@@ -77,8 +90,7 @@ class KeyEntries(Entries):
             lengths = np.asarray(lengths)
             if not strings.fit(lengths, len(codes), len(records)):
                 raise ValueError(f"The file's strings for '{span.path}' do not fit its keys.")
-        fields = [field for part in numbers for field in np.asarray(part).tolist()]
-        statistics = None if self._is_state else Statistics(*fields)
+        statistics = None if self._is_state else _from_arrays(*numbers)
         restoration = Restoration(span, statistics, self._in_pieces(records))
         if restoration.lost:
             raise ValueError(

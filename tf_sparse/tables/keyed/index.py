@@ -8,22 +8,42 @@ add up to the capacity. With that, a full table loads whole under any other numb
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_sparse.compat.tf.resources import declare_read_only
 from tf_sparse.ops import library
 from tf_sparse.ops.host import on_host
+from tf_sparse.tables.keyed.periods import Periods
 from tf_sparse.tables.layout import Layout
 from tf_sparse.tables.partition import Partition
 
 # The columns of a key's record.
 KEY, COUNT, DATE, PLACE = range(RECORD_FIELDS := 4)
-# Two fields of TfSparseKeyLedger, and how many it has.
-EVICTED, END_OF_PLACES, LEDGER_FIELDS = 5, 8, 9
 # A key's count stops here. See Stamp in cc/cpu/key_set.h.
 MAX_COUNT = 2**24 - 1
+
+
+class Ledger(NamedTuple):
+    """What TfSparseKeyLedger returns for one table in one shard."""
+
+    limit: int
+    seed: int
+    clock: int
+    admitted: int
+    expired: int
+    evicted: int
+    held: int
+    waiting: int
+    end_of_places: int
+    updates: int
+    distinct: int
+    occurrences: int
+    unknown: int
+
+
+END_OF_PLACES = Ledger._fields.index("end_of_places")
 
 for _op in ("DrawKeys", "FindKeys", "KeyOwners", "NoteDrawn", "ReadKeys", "UniqueKeys"):
     tf.no_gradient(f"TfSparse{_op}")
@@ -49,10 +69,11 @@ class KeyIndex:
         """`tables` are the stack's `DynamicTable`s."""
         self.variables, self.tables, self._layout = variables, tables, layout
         self.owners = [owners(section.partition) for section in layout.sections]
+        self.periods = [Periods()] * len(tables)  # the same in every process
         self._have_evicted: set[int] = set()
         rules = [
             [
-                *(table.min_count, table.ttl or 0, int(table.eviction == "lfu")),
+                *(table.min_count, table.ttl_in_updates or 0, int(table.eviction == "lfu")),
                 *(table.distribution[0], int(table.learns_unknown), int(table.keep_strings)),
             ]
             for table in tables
@@ -88,7 +109,7 @@ def all_records(handle: tf.Tensor, table: int) -> tf.Tensor:
     """Returns the records of the keys that one table holds in a shard."""
     with on_host():
         first, count = (tf.constant(number, tf.int64) for number in (0, tf.int64.max))
-    return library.kernels.tf_sparse_list_keys(handle, first, count, table, False)
+    return library.kernels.tf_sparse_list_keys(handle, first, count, [], table, False)
 
 
 def partition_for(capacity: int, shards: int) -> Partition:

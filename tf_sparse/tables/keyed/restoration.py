@@ -78,6 +78,8 @@ class Restoration:
             self._restore(records, 0, waiting=True)
         if self._statistics and self._span.options.mask_zero:  # the file's table may have had none
             self._span.drop_padding()
+        if self._statistics:  # and it may have had a longer `ttl`
+            self._span.expire_by_periods()
         self._span.storage.notify_written()
 
     def _restore(self, records: np.ndarray, kept_places: int, waiting: bool) -> None:

@@ -34,7 +34,7 @@ class KeyedSearcher(Searcher):
         def read(places: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             """Reads by key, and leaves out any that an update has dropped since it was listed."""
             count = tf.size(places, tf.int64)
-            records = kernels.tf_sparse_list_keys(handle, places[0], count, table, False)
+            records = kernels.tf_sparse_list_keys(handle, places[0], count, [], table, False)
             with on_host():
                 keys = tf.boolean_mask(records[:, KEY], records[:, PLACE] <= places[-1])
                 asked = self.span.stack_ids(keys)

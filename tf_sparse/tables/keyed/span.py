@@ -10,12 +10,13 @@ import tensorflow as tf
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.ops import checks, library
 from tf_sparse.ops.mode import BackEnd, Mode
-from tf_sparse.tables import given_rows
+from tf_sparse.tables import given_rows, turns
 from tf_sparse.tables.encodings import Encoding
 from tf_sparse.tables.initial_values import agreed_seed
 from tf_sparse.tables.keyed import index
 from tf_sparse.tables.keyed.entries import KeyEntries
-from tf_sparse.tables.keyed.index import EVICTED, KEY, LEDGER_FIELDS, PLACE, RECORD_FIELDS
+from tf_sparse.tables.keyed.index import COUNT, KEY, PLACE, RECORD_FIELDS, Ledger
+from tf_sparse.tables.keyed.periods import DATES_BETWEEN_PERIODS, Periods
 from tf_sparse.tables.keyed.restoration import KeyLoader
 from tf_sparse.tables.keyed.searcher import KeyedSearcher
 from tf_sparse.tables.keyed.served import ChangingKeyedArray, KeyedArray
@@ -23,9 +24,12 @@ from tf_sparse.tables.keyed.strings import STRING_ELEMENTS
 from tf_sparse.tables.pieces import as_ids, piece_length, pieces, read_variable_rows
 from tf_sparse.tables.saved import RECORDS, STRINGS, Piece, SavedArray, Statistics, Tensors
 from tf_sparse.tables.span import Rows, Span
+from tf_sparse.tables.traffic import Usage
 
 if TYPE_CHECKING:
     from tf_sparse.tables.keyed.storage import KeyedStorage
+
+_TALLIES = "admitted", "expired", "evicted"
 
 
 class KeyedSpan(Span):
@@ -39,6 +43,7 @@ class KeyedSpan(Span):
         self.owners = self.index.owners[table_index]  # the shards that have a part of the table
         self.local_shards = [shard for shard in self.owners if shard in storage.variables]
         self.keeps_strings = self.options.keep_strings and not storage.is_state
+        self._has_periods = self.options.ttl_unit == "periods"
 
     def _run(self, op: str, shard: int, *inputs: Any, **attributes: Any) -> Any:
         """Runs one of our ops eagerly, on this table's index in a local shard."""
@@ -46,6 +51,9 @@ class KeyedSpan(Span):
         with tf.init_scope(), tf.device(variable.device):
             kernel = getattr(library.kernels, f"tf_sparse_{op}")
             return kernel(variable.handle, *inputs, table=self.table_index, **attributes)
+
+    def _ledger(self, shard: int) -> Ledger:
+        return Ledger(*self._run("key_ledger", shard).numpy().tolist())
 
     @property
     def eviction_warning(self) -> str:
@@ -98,7 +106,9 @@ class KeyedSpan(Span):
     def records(self, shard: int, length: int, waiting: bool = False) -> Iterator[np.ndarray]:
         """Yields the records of a local shard's held or waiting keys, `length` at a time."""
         place = 0
-        while len(found := self._run("list_keys", shard, place, length, waiting=waiting).numpy()):
+        while len(
+            found := self._run("list_keys", shard, place, length, [], waiting=waiting).numpy()
+        ):
             yield found
             place = found[-1, PLACE] + 1
 
@@ -128,18 +138,27 @@ class KeyedSpan(Span):
 
     def all_statistics(self, processes: Processes) -> Statistics:
         """Returns all that a file holds of the table besides keys and rows. Every process calls."""
-        ledgers = np.zeros([len(self.owners), LEDGER_FIELDS], np.int64)
+        ledgers = np.zeros([len(self.owners), len(Ledger._fields)], np.int64)
         for shard in self.local_shards:
-            ledgers[shard - self.owners.start] = self._run("key_ledger", shard)
+            ledgers[shard - self.owners.start] = self._ledger(shard)
         totals = processes.add_up(tf.constant(ledgers)).numpy()
-        limits, seeds, clocks, *tallies, held, waiting, _ = totals.T
-        admitted, expired, evicted = (int(tally.sum()) for tally in tallies)
-        by_shard = limits.tolist(), held.tolist(), waiting.tolist()
-        return Statistics(int(seeds[0]), int(clocks.max()), admitted, expired, evicted, *by_shard)
+        by_shard = dict(zip(Ledger._fields, totals.T.tolist(), strict=True))
+        ended, last_dates = self.index.periods[self.table_index]
+        return Statistics(
+            seed=by_shard["seed"][0],
+            clock=max(by_shard["clock"]),
+            **{tally: sum(by_shard[tally]) for tally in _TALLIES},
+            limits=by_shard["limit"],
+            held=by_shard["held"],
+            waiting=by_shard["waiting"],
+            periods=ended,
+            period_ends=list(last_dates),
+        )
 
     def statistics(self, processes: Processes) -> dict[str, int]:
         found = self.all_statistics(processes)
-        tallies = {name: getattr(found, name) for name in ("admitted", "expired", "evicted")}
+        tallies = {name: getattr(found, name) for name in _TALLIES}
+        tallies |= {"periods": found.periods} if self._has_periods else {}
         return {"held": sum(found.held), "waiting": sum(found.waiting), **tallies}
 
     def list_ids(self, processes: Processes) -> np.ndarray:
@@ -154,6 +173,25 @@ class KeyedSpan(Span):
                 start += len(part)
         keys.sort()
         return keys
+
+    # For a monitor.
+
+    def usage(self, shard: int) -> Usage:
+        ledger = self._ledger(shard)
+        return Usage(*(getattr(ledger, field) for field in Usage._fields))
+
+    def local_sample(self, count: int) -> Iterator[Rows]:
+        """Looks at evenly spaced places, which hold keys of all ages, and skips the free ones."""
+        each = max(count // len(self.owners), 1)
+        for shard in self.local_shards:
+            stride = max(math.ceil(self._ledger(shard).end_of_places / each), 1)
+            records = self._run("list_keys", shard, 0, each, [stride], waiting=False)
+            yield self._rows_of(shard, records.numpy())
+
+    def local_counts(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for shard in self.local_shards:
+            for records in self.records(shard, piece_length(RECORD_FIELDS)):
+                yield records[:, KEY], records[:, COUNT]
 
     # In a checkpoint.
 
@@ -204,8 +242,10 @@ class KeyedSpan(Span):
         given_rows.of(self.storage).note_table(self.table_index)
 
     def clear(self, statistics: Statistics) -> None:
-        """Forgets all keys, and takes the seed, the clock, the tallies and the limits."""
-        tallies = [statistics.admitted, statistics.expired, statistics.evicted]
+        """Forgets all keys, and takes the seed, clock, tallies, limits and periods."""
+        periods = Periods(statistics.periods, tuple(statistics.period_ends))
+        self.index.periods[self.table_index] = periods if self._has_periods else Periods()
+        tallies = [getattr(statistics, name) for name in _TALLIES]
         for shard in self.local_shards:
             position = shard - self.owners.start
             ledger = [statistics.limits[position], statistics.seed, statistics.clock]
@@ -233,15 +273,34 @@ class KeyedSpan(Span):
         """Makes the keys held and fresh. Returns a warning if that causes the first eviction."""
         evicts = False
         for shard, mask in self._by_shard(ids):
-            before = int(self._run("key_ledger", shard)[EVICTED])
+            before = self._ledger(shard).evicted
             self._run("include_keys", shard, ids[mask], only_check=False)
-            evicts |= int(self._run("key_ledger", shard)[EVICTED]) > before
+            evicts |= self._ledger(shard).evicted > before
         warns = evicts and self.index.is_first_eviction(self.table_index)
         return self.eviction_warning if warns else None
 
     def give_strings(self, ids: np.ndarray, strings: tf.Tensor) -> None:
         for shard in self.local_shards if self.keeps_strings else []:
             self._run("offer_strings", shard, ids, strings, only_held=True)
+
+    def next_period(self, processes: Processes) -> int:
+        if not self._has_periods:
+            raise ValueError(
+                f"'{self.path}' counts its `ttl` in updates, so it has no period to end. Give it "
+                'ttl_unit="periods".'
+            )
+        before, periods = self.all_statistics(processes), self.index.periods
+        with turns.rewriting([self.storage], "next_period", whole=False):
+            periods[self.table_index] = periods[self.table_index].after_one_more(before.clock)
+            self.expire_by_periods(DATES_BETWEEN_PERIODS)
+        return self.all_statistics(processes).expired - before.expired
+
+    def expire_by_periods(self, dates: int = 0) -> None:
+        """Advances the clock by so many dates, and forgets the keys of periods beyond `ttl`."""
+        kept, expired = self.index.periods[self.table_index].within(self.options.ttl)
+        self.index.periods[self.table_index] = kept
+        for shard in self.local_shards if self._has_periods else []:
+            self._run("age_keys", shard, dates, expired)
 
     def drop_padding(self) -> None:
         """Forgets the keys of 0 and of the empty string."""

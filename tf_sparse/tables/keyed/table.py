@@ -24,7 +24,7 @@ class DynamicTable(TableOptions):
     """A table over raw ids in a `DistEmbeddingCollection`, as `DynamicEmbedding` has one.
 
     Args:
-        capacity, output_dim, embeddings_initializer, min_count, ttl, eviction, unknown,
+        capacity, output_dim, embeddings_initializer, min_count, ttl, ttl_unit, eviction, unknown,
         keep_strings, mask_zero, num_shards, combiner, table_dtype, placement,
         embeddings_regularizer, embeddings_constraint, learning_rate_scale: As in
             `DynamicEmbedding`.
@@ -41,6 +41,7 @@ class DynamicTable(TableOptions):
     dtype_rule = "ids must be integers or strings, but have dtype {}."
     placement = "host"
     track_changes = True
+    ttl_unit = "updates"  # for a pickled table that has none
 
     def __init__(
         self,
@@ -50,6 +51,7 @@ class DynamicTable(TableOptions):
         *,
         min_count: int = 1,
         ttl: int | None = None,
+        ttl_unit: str = "updates",
         eviction: str = "lru",
         unknown: str = "zeros",
         keep_strings: bool = False,
@@ -67,6 +69,7 @@ class DynamicTable(TableOptions):
         self.capacity = arguments.positive_integer("capacity", capacity, _MAX_CAPACITY)
         self.min_count = arguments.positive_integer("min_count", min_count, MAX_COUNT)
         self.ttl = None if ttl is None else arguments.positive_integer("ttl", ttl, 2**63 - 1)
+        self.ttl_unit = arguments.one_of("ttl_unit", ttl_unit, ("updates", "periods"))
         self.eviction = arguments.one_of("eviction", eviction, ("lru", "lfu"))
         self.unknown = arguments.one_of("unknown", unknown, ("zeros", "learned"))
         self.keep_strings = bool(keep_strings)
@@ -80,6 +83,10 @@ class DynamicTable(TableOptions):
     @property
     def distribution(self) -> tuple[int, float, float]:
         return key_distribution(self.embeddings_initializer, self.capacity, self.output_dim)
+
+    @property
+    def ttl_in_updates(self) -> int | None:
+        return self.ttl if self.ttl_unit == "updates" else None
 
     def placement_among(self, holders: DeviceMap) -> str:
         """Stays on the host where the holders cannot run our kernels: it has no portable form."""
@@ -104,10 +111,11 @@ class DynamicTable(TableOptions):
         return self.embeddings_regularizer is None and not self.learns_unknown
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "unknown": self.unknown, "keep_strings": self.keep_strings}
+        later = "ttl_unit", "unknown", "keep_strings"
+        return {**super().get_config(), **{name: getattr(self, name) for name in later}}
 
     def describe_start(self) -> str:
-        names = "min_count", "ttl", "eviction", "unknown", "keep_strings"
+        names = "min_count", "ttl", "ttl_unit", "eviction", "unknown", "keep_strings"
         rules = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         seed = fixed_seed(self.embeddings_initializer)
         return f"{super().describe_start()} {self.distribution}, {seed=}, by key with {rules}"
