@@ -132,7 +132,7 @@ needs_tensorflow = [f"{distribution}>={OLDEST_TENSORFLOW}"] if distribution else
 
 setup(
     setup_requires=[] if installed else needs_tensorflow,
-    install_requires=[*needs_tensorflow, KERAS, NUMPY],
+    install_requires=[*needs_tensorflow, KERAS, NUMPY, "rich"],
     ext_modules=[
         Extension(OPS, SOURCES["CORE_SOURCES"] + SOURCES["OP_SOURCES"]),
         Extension(CORE, SOURCES["PYTHON_SOURCES"]),

@@ -20,7 +20,7 @@ TREES = {module: ast.parse(path.read_text()) for module, path in FILES.items()}
 OUTSIDE_COMPAT = [module for module in FILES if not module.startswith("compat")]
 # A module may import from its part, and from any that comes later.
 PARTS = [
-    *("__main__", "__init__", "distribute", "parameter_server", "callbacks", "serving"),
+    *("__main__", "__init__", "command", "distribute", "parameter_server", "callbacks", "serving"),
     *("saving", "layers", "optimizers", "step", "transport", "tables", "cluster", "ops", "compat"),
     "arguments",
 ]

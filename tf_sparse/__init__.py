@@ -2,6 +2,9 @@
 
 from sys import modules as _modules
 
+from tf_sparse.command import quiet as _quiet  # noqa: F401
+
+# isort: split
 from tf_sparse import callbacks, distribute
 from tf_sparse.layers.collection import DistEmbeddingCollection
 from tf_sparse.layers.dynamic import DynamicEmbedding
@@ -14,6 +17,7 @@ from tf_sparse.optimizers.rules.adagrad import SparseAdagrad
 from tf_sparse.optimizers.rules.adam import SparseAdam
 from tf_sparse.optimizers.rules.ftrl import SparseFtrl
 from tf_sparse.optimizers.rules.sgd import SparseSGD
+from tf_sparse.saving.checkpoint_reader import read_checkpoint
 from tf_sparse.saving.load import load_checkpoint
 from tf_sparse.saving.save import save_checkpoint
 from tf_sparse.serving.changes import export_changes
@@ -44,6 +48,7 @@ __all__ = [
     "export_changes",
     "load_checkpoint",
     "merge_changes",
+    "read_checkpoint",
     "sampled_softmax_loss",
     "save_checkpoint",
 ]

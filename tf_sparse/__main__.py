@@ -1,4 +1,7 @@
-"""`python -m tf_sparse`: says what was built, and checks each back end on this machine."""
+"""`python -m tf_sparse`: says what was built, and checks each back end on this machine.
+
+With any argument, it is the command line of command/main.py.
+"""
 
 import importlib.metadata
 import sys
@@ -9,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse.command.main import run
 from tf_sparse.ops import _core, library
 from tf_sparse.ops.apply import Rule, SgdRule, Step, apply_kernel, apply_portably
 from tf_sparse.ops.rows import Gradient, ids_of, values_of
@@ -111,4 +115,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run() if sys.argv[1:] else main())

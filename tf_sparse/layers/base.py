@@ -26,6 +26,7 @@ from tf_sparse.step.inputs.queries import ScoredInput
 from tf_sparse.step.penalty import Penalties
 from tf_sparse.tables import keras_store
 from tf_sparse.tables.initial_values import one_row
+from tf_sparse.tables.saved import unknown_row_name
 from tf_sparse.tables.storage import Use
 from tf_sparse.tables.table import TableOptions
 
@@ -103,7 +104,7 @@ class TableLayer(StockOptions):
                 trainable=table.trainable,
                 autocast=False,
                 constraint=table.embeddings_constraint,
-                name=f"{name.replace('/', '_')}_unknown",
+                name=unknown_row_name(name),
             )
         row.learning_rate_scale = table.learning_rate_scale
         return row

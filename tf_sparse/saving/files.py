@@ -19,7 +19,7 @@ _WILDCARDS = re.compile(r"[*?\[\\]")
 # How a file system says that it has no such thing as `fsync`, as some do for folders.
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
 # What TensorFlow raises when it has read a file, and found it wrong.
-_DAMAGE = (
+DAMAGE = (
     tf.errors.DataLossError,
     tf.errors.FailedPreconditionError,
     tf.errors.InternalError,
@@ -126,20 +126,16 @@ class Bundle:
             try:
                 reader = tf.compat.v1.train.NewCheckpointReader(self._prefix)
                 return set(reader.get_variable_to_shape_map()) - {_LABEL}
-            except RuntimeError as error:  # as which this reader raises any other error
+            except (RuntimeError, tf.errors.OpError) as error:
+                # This reader's errors do not tell damage from a failure of the storage. These do.
+                self._restore({_LABEL: tf.string})
                 raise tf.errors.UnknownError(None, None, str(error)) from None
 
     def read(self, key: str, spec: tf.TensorSpec, rows: range | None = None) -> tf.Tensor:
         """Returns one tensor. With `rows`, the bundle must say that it holds just those."""
         folder, bundle = self._folder, self._name
         names = {_LABEL: tf.string, key: spec.dtype, **({} if rows is None else {_ROWS: tf.int64})}
-        with _naming_errors(folder, bundle), tf.device("CPU:0"):
-            label, tensor, *stated = tf.raw_ops.RestoreV2(
-                prefix=self._prefix,
-                tensor_names=list(names),
-                shape_and_slices=[""] * len(names),
-                dtypes=list(names.values()),
-            )
+        label, tensor, *stated = self._restore(names)
         found = range(*stated[0].numpy().tolist()) if stated else None
         fits = spec.shape.is_compatible_with(tensor.shape) and found == rows
         if label != _label(folder, bundle) or not fits:
@@ -150,6 +146,15 @@ class Bundle:
                 f"{_extent(tensor.shape, found)}, and should have {_extent(spec.shape, rows)}."
             )
         return tensor
+
+    def _restore(self, dtypes: Mapping[str, tf.DType]) -> list[tf.Tensor]:
+        with _naming_errors(self._folder, self._name), tf.device("CPU:0"):
+            return tf.raw_ops.RestoreV2(
+                prefix=self._prefix,
+                tensor_names=list(dtypes),
+                shape_and_slices=[""] * len(dtypes),
+                dtypes=list(dtypes.values()),
+            )
 
 
 @contextlib.contextmanager
@@ -183,7 +188,7 @@ def _naming_errors(folder: str, bundle: str) -> Iterator[None]:
     with naming_io_errors(data):
         try:
             yield
-        except _DAMAGE as error:
+        except DAMAGE as error:
             raise ValueError(
                 f"The checkpoint's file {data}, or its index {index}, is cut short, damaged or "
                 f"from another checkpoint: {error.message}"

@@ -74,11 +74,11 @@ def remove_unused_generations(directory: str) -> None:
     if content and not (isinstance(current, str) and current in names):
         return  # the manifest is damaged, so any of them may be the one to recover
     for name in names - {current}:
-        if _is_generation(directory, name):
+        if is_generation(directory, name):
             remove_generation(directory, name)
 
 
-def _is_generation(directory: str, name: str) -> bool:
+def is_generation(directory: str, name: str) -> bool:
     """Whether a save made the folder's entry of this name."""
     if manifest.GENERATION.fullmatch(name):
         return True
@@ -114,7 +114,7 @@ def remove_checkpoint(directory: str, only_if: Callable[[str], bool] = lambda _:
             return
         if manifest.content_in(directory) is not None:
             gfile.remove(manifest.path(directory))
-        elif not any(_is_generation(directory, name) for name in files.listing(directory)):
+        elif not any(is_generation(directory, name) for name in files.listing(directory)):
             return
         remove_unused_generations(directory)
         remove_if_empty(directory)

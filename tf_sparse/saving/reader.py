@@ -27,7 +27,7 @@ class _VariableLoader(Loader):
         self._variable = variable
 
     def write(self, read: Read) -> None:
-        values = (read(piece, self.specs(piece))[self.saved.key] for piece in self.pieces)
+        values = (read(piece, self.saved.specs(piece))[self.saved.key] for piece in self.pieces)
         if self.saved.piece_rows is None:
             self._variable.assign(next(values))
             return
@@ -48,7 +48,7 @@ class Reader:
         self, manifest: Manifest, folder: str, pairs: Sequence[tuple[Array, Holder]], verbose: bool
     ) -> None:
         self._manifest, self._folder, self._pairs, self._verbose = manifest, folder, pairs, verbose
-        self._check_files()
+        check_files(manifest, folder, [array for array, _ in pairs])
         self.loaders = {  # by the saved array's key
             array.key: to.loader(array) if isinstance(to, Span) else _VariableLoader(array, to)
             for array, to in pairs
@@ -89,9 +89,7 @@ class Reader:
             if piece.bundle == COMMON_BUNDLE:
                 tensors = {name: common.read(name, spec) for name, spec in specs.items()}
             else:
-                rows = piece.rows if self._manifest.version > 1 else None
-                with files.opened(self._folder, piece.bundle) as bundle:
-                    tensors = {name: bundle.read(name, spec, rows) for name, spec in specs.items()}
+                tensors = read_piece(self._manifest, self._folder, piece, specs)
             if array.key in tensors:
                 tensors[array.key] = _cast(tensors[array.key], array, holder)
                 bar.add(1)
@@ -102,39 +100,57 @@ class Reader:
         with files.opened(self._folder, COMMON_BUNDLE) as common:
             yield read
 
-    def _check_files(self) -> None:
-        """Compares the folder with the manifest, which in version 1 has no checksum."""
-        present, expected = files.listing(self._folder), set()
-        # This is lazy, because a damaged manifest may describe any number of bundles.
-        bundles = itertools.chain([COMMON_BUNDLE], *(array.bundles() for array, _ in self._pairs))
-        for name in itertools.chain.from_iterable(map(files.names_of, bundles)):
-            if name not in present:
-                path = tf.io.gfile.join(self._folder, name)
-                raise FileNotFoundError(f"The checkpoint's file {path} is missing.")
-            expected.add(name)
-        arrays = self._manifest.arrays
-        unread = {array.key for array in arrays} - {array.key for array, _ in self._pairs}
-        strays = {
-            name
-            for name in present - expected
-            if name.endswith(".index") and name.split("-")[0] not in unread
-            if name.startswith(("model", "optimizer"))
-        }
-        with files.opened(self._folder, COMMON_BUNDLE) as common:
-            strays |= common.keys() ^ {array.key for array in arrays if array.piece_rows is None}
-        if strays:
-            raise ValueError(
-                f"The checkpoint's {FILE_NAME} is damaged: it and the files in {self._folder} "
-                f"disagree about {min(strays)}."
-            )
-
     def _residuals(self) -> Iterator[tuple[tf.Variable, tf.Tensor]]:
         """Yields each local replica's residual with its saved values, if as many were saved."""
         for array, holder in self._pairs:
             if isinstance(holder, Residual) and array.parts == holder.part_count > 1:
                 for number, part in holder.parts().items():
-                    with files.opened(self._folder, array.part_bundle(number)) as bundle:
-                        yield part, bundle.read(array.key, tf.TensorSpec(array.shape, array.dtype))
+                    yield part, read_part(self._folder, array, number)
+
+
+def check_files(manifest: Manifest, folder: str, wanted: Sequence[Array]) -> None:
+    """Compares the folder with the manifest, which in version 1 has no checksum.
+
+    Only the `wanted` arrays must have their files.
+    """
+    present, expected = files.listing(folder), set()
+    # This is lazy, because a damaged manifest may describe any number of bundles.
+    bundles = itertools.chain([COMMON_BUNDLE], *(array.bundles() for array in wanted))
+    for name in itertools.chain.from_iterable(map(files.names_of, bundles)):
+        if name not in present:
+            path = tf.io.gfile.join(folder, name)
+            raise FileNotFoundError(f"The checkpoint's file {path} is missing.")
+        expected.add(name)
+    arrays = manifest.arrays
+    unread = {array.key for array in arrays} - {array.key for array in wanted}
+    strays = {
+        name
+        for name in present - expected
+        if name.endswith(".index") and name.split("-")[0] not in unread
+        if name.startswith(("model", "optimizer"))
+    }
+    with files.opened(folder, COMMON_BUNDLE) as common:
+        strays |= common.keys() ^ {array.key for array in arrays if array.piece_rows is None}
+    if strays:
+        raise ValueError(
+            f"The checkpoint's {FILE_NAME} is damaged: it and the files in {folder} "
+            f"disagree about {min(strays)}."
+        )
+
+
+def read_piece(
+    manifest: Manifest, folder: str, piece: Piece, specs: Mapping[str, tf.TensorSpec]
+) -> Tensors:
+    """Returns tensors of a piece that has a bundle to itself. Raises if they are damaged."""
+    rows = piece.rows if manifest.version > 1 else None
+    with files.opened(folder, piece.bundle) as bundle:
+        return {name: bundle.read(name, spec, rows) for name, spec in specs.items()}
+
+
+def read_part(folder: str, residual: Array, number: int) -> tf.Tensor:
+    """Returns one replica's part of a residual."""
+    with files.opened(folder, residual.part_bundle(number)) as bundle:
+        return bundle.read(residual.key, tf.TensorSpec(residual.shape, residual.dtype))
 
 
 def _cast(values: tf.Tensor, array: Array, holder: Holder) -> tf.Tensor:

@@ -11,7 +11,7 @@ model, so it must end with its series, or every later checkpoint would keep thos
 import dataclasses
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import keras
@@ -166,15 +166,19 @@ def read(
         if MISSING in weights:
             records += [Record(shipment, weights, {})] if set(weights) != {MISSING} else []
             continue
-        fingerprints = {}
-        if is_chief:
-            with files.opened(folder, f"shipment{number}") as bundle:
-                for at, length in enumerate(shipment.lengths):
-                    if length >= 0:
-                        spec = tf.TensorSpec([None, length], tf.int64)
-                        fingerprints[at] = bundle.read(str(at), spec).numpy()
+        fingerprints = dict(saved_fingerprints(folder, number, shipment)) if is_chief else {}
         records.append(Record(shipment, weights, fingerprints))
     return records
+
+
+def saved_fingerprints(
+    folder: str, number: int, shipment: Shipment
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields the position and the fingerprints of each tracked table of a manifest's shipment."""
+    with files.opened(folder, f"shipment{number}") as bundle:
+        for at, length in enumerate(shipment.lengths):
+            if length >= 0:
+                yield at, bundle.read(str(at), tf.TensorSpec([None, length], tf.int64)).numpy()
 
 
 def adopt(records: Iterable[Record], model: keras.Model, saved_weights: int) -> None:

@@ -14,13 +14,13 @@ before the first, and then that of each. For files 3 and 4 it holds the checksum
 """
 
 import contextlib
-import io
 import math
 import os
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from tokenize import TokenError
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.ops.host import HOST
-from tf_sparse.saving import files
+from tf_sparse.saving import drafts, files
 from tf_sparse.saving.manifest import Shipment
 
 HEADER = ("export", "number", "previous", "checksum")
@@ -172,6 +172,16 @@ def found_at(path: str) -> ChangeFile | None:
         return None
 
 
+def seems_to_be_at(path: str) -> bool:
+    """Whether a file is a change file, even a damaged one. Without an index, its suffix decides."""
+    with gfile.GFile(path, "rb") as file:
+        try:
+            names = zipfile.ZipFile(file).namelist()
+        except _DAMAGE:
+            return path.endswith(".npz")
+    return any(f"{name}.npy" in names for name in HEADER)
+
+
 def in_the_way(path: str) -> ChangeFile | None:
     """Returns the change file that writing to a path would replace. Refuses any other file."""
     if gfile.isdir(path):
@@ -227,28 +237,6 @@ def _later_file(file: ChangeFile) -> str | None:
     return None
 
 
-class _Stream(io.RawIOBase):
-    """Writes to a GFile, and hides its false claim that it can seek, which `zipfile` believes."""
-
-    def __init__(self, file: tf.io.gfile.GFile) -> None:
-        self._file = file
-
-    def write(self, content: Any) -> int:
-        self._file.write(content := bytes(content))
-        return len(content)
-
-
-@contextlib.contextmanager
-def drafted(path: str, entries: Mapping[str, Any], suffix: str = "") -> Iterator[str]:
+def drafted(path: str, entries: Mapping[str, Any], suffix: str = "") -> AbstractContextManager[str]:
     """Writes a draft beside the path, and yields its name. Deletes it unless the block moves it."""
-    folder, name = os.path.split(path)
-    draft = gfile.join(folder, f".{name}.tf_sparse-draft{suffix}")
-    gfile.makedirs(folder or ".")
-    try:
-        with gfile.GFile(draft, "wb") as file:
-            np.savez(_Stream(file), **entries)
-        files.flush(draft)
-        yield draft
-    finally:
-        if gfile.exists(draft):
-            gfile.remove(draft)
+    return drafts.drafted(path, lambda stream: np.savez(stream, **entries), suffix)

@@ -158,21 +158,21 @@ def _replaced_files(directory: str, new: str, names: list[str]) -> set[str]:
 
 def _files_of_model(directory: str) -> set[str]:
     """Returns the files of the SavedModel in a folder, and none if it has no such model."""
-    if (graphs := _graphs_in(directory)) is None:
+    if (graphs := graphs_in(directory)) is None:
         return set()
     variables = (f"variables/{name}" for name in files.listing(gfile.join(directory, "variables")))
     found = filter(_STANDARD_NAMES.fullmatch, [*files.listing(directory), *variables])
     return {*found, *(f"assets/{a.filename}" for graph in graphs for a in graph.asset_file_def)}
 
 
-def _graphs_in(directory: str) -> list[tf.compat.v1.MetaGraphDef] | None:
+def graphs_in(directory: str) -> list[tf.compat.v1.MetaGraphDef] | None:
     path = gfile.join(directory, GRAPH_FILE)
     return parse_graphs(_content(path)) if gfile.exists(path) else None
 
 
 def nodes_in(directory: str) -> Iterator[tf.compat.v1.NodeDef]:
     """Yields the ops of the SavedModel in a folder, with those of its functions."""
-    for graph in _graphs_in(directory) or []:
+    for graph in graphs_in(directory) or []:
         yield from graph.graph_def.node
         for function in graph.graph_def.library.function:
             yield from function.node_def

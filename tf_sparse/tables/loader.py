@@ -23,15 +23,9 @@ class Loader(abc.ABC):
         self.saved = saved
         self.pieces = list(filter(is_needed, saved.pieces()))  # those that this process reads
 
-    def specs(self, piece: Piece) -> dict[str, tf.TensorSpec]:
-        """Returns the tensors that a piece must have."""
-        saved = self.saved
-        shape = [len(piece.rows), *saved.shape[1:]] if saved.shape else []
-        return {saved.key: tf.TensorSpec(shape, saved.dtype)} if piece.has_values else {}
-
     def check(self, read: Read) -> None:
         for piece in self.pieces:
-            read(piece, self.specs(piece))
+            read(piece, self.saved.specs(piece))
 
     def check_size(self, skip_mismatch: bool) -> str:
         """Raises if there is no room for all that was saved. Returns a note for the report."""
@@ -55,5 +49,5 @@ class RowLoader(Loader):
 
     def write(self, read: Read) -> None:
         for piece in self.pieces:
-            self._span.write_rows(piece.rows, read(piece, self.specs(piece))[self.saved.key])
+            self._span.write_rows(piece.rows, read(piece, self.saved.specs(piece))[self.saved.key])
             self._span.storage.notify_written()

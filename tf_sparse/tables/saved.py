@@ -5,12 +5,14 @@ of its held keys with their records. The annotations are the schema that saving/
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from tf_sparse.tables.keyed.index import RECORD_FIELDS
 from tf_sparse.tables.partition import Partition
 
 Count: TypeAlias = Annotated[int, lambda value: value >= 0]
@@ -26,6 +28,8 @@ RECORDS = "records"
 STRINGS = "strings"
 # The fields that say which format a table has. The earliest checkpoints lack them.
 FORMAT_FIELDS = {"keyed", "census"}
+# The fields of `Statistics` that count keys since the table began.
+TALLIES = ("admitted", "expired", "evicted")
 # The fields of `Statistics` that a table without periods need not have.
 PERIOD_FIELDS = {"periods", "period_ends"}
 
@@ -56,6 +60,16 @@ class Statistics:
     # The fields of `Periods`, in keyed/periods.py.
     periods: Count = 0
     period_ends: list[Count] = field(default_factory=list)
+
+    def counts(self, has_periods: bool) -> dict[str, int]:
+        """Returns what a layer's `stats` does."""
+        tallies = {name: getattr(self, name) for name in (*TALLIES, *["periods"] * has_periods)}
+        return {"held": sum(self.held), "waiting": sum(self.waiting), **tallies}
+
+
+def unknown_row_name(table: str) -> str:
+    """Returns the name of the weight that is a table's learned row for unknown ids."""
+    return f"{table.replace('/', '_')}_unknown"
 
 
 def _is_dtype(name: str) -> bool:
@@ -97,6 +111,17 @@ class SavedArray:
                     part = rows[start : start + self.piece_rows]
                     yield Piece(f"{prefix}-{shard}-{number}", shard, start, part, has_values)
 
+    def specs(self, piece: Piece) -> dict[str, tf.TensorSpec]:
+        """Returns the tensors that a piece must have."""
+        count = len(piece.rows)
+        shape = [count, *self.shape[1:]] if self.shape else []
+        specs = {self.key: tf.TensorSpec(shape, self.dtype)} if piece.has_values else {}
+        if self.keyed:
+            specs[RECORDS] = tf.TensorSpec([count, RECORD_FIELDS if self.census else 1], tf.int64)
+        if self.strings and piece.has_values:
+            specs[STRINGS] = tf.TensorSpec([count], tf.string)
+        return specs
+
     def ids_in(self, tensors: Tensors, rows: range | None) -> Any:
         """Returns the id of each row of a bundle, which holds these `rows` of the array."""
         return tensors[RECORDS][:, 0] if self.keyed else rows
@@ -105,6 +130,11 @@ class SavedArray:
     def size(self) -> int:
         """The `input_dim` or the capacity of the table."""
         return sum(self.census.limits) if self.census else self.shape[0]
+
+    @property
+    def bytes(self) -> int:
+        """The size of its values."""
+        return math.prod(self.shape) * tf.as_dtype(self.dtype).size
 
     @property
     def description(self) -> str:

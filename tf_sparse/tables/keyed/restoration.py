@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_sparse.tables.initial_values import fixed_seed
 from tf_sparse.tables.keyed import index
-from tf_sparse.tables.keyed.index import KEY, PLACE, RECORD_FIELDS
+from tf_sparse.tables.keyed.index import KEY, PLACE
 from tf_sparse.tables.loader import Loader, Read
 from tf_sparse.tables.saved import RECORDS, STRINGS, Piece, SavedArray, Statistics
 
@@ -97,15 +97,8 @@ class KeyLoader(Loader):
         super().__init__(saved, lambda p: moved or span.owners[p.shard] in span.local_shards)
         self._span = span
 
-    def specs(self, piece: Piece) -> dict[str, tf.TensorSpec]:
-        shape = [len(piece.rows), RECORD_FIELDS if self.saved.census else 1]
-        specs = {**super().specs(piece), RECORDS: tf.TensorSpec(shape, tf.int64)}
-        if self.saved.strings and piece.has_values:
-            specs[STRINGS] = tf.TensorSpec(shape[:1], tf.string)
-        return specs
-
     def _records(self, read: Read, piece: Piece) -> np.ndarray:
-        return read(piece, {RECORDS: self.specs(piece)[RECORDS]})[RECORDS].numpy()
+        return read(piece, {RECORDS: self.saved.specs(piece)[RECORDS]})[RECORDS].numpy()
 
     def check(self, read: Read) -> None:
         super().check(read)
@@ -133,7 +126,7 @@ class KeyLoader(Loader):
         return f"the freshest {count - lost:,} of {count:,} keys{without}"
 
     def write(self, read: Read) -> None:
-        held = (read(piece, self.specs(piece)) for piece in self.pieces if piece.has_values)
+        held = (read(piece, self.saved.specs(piece)) for piece in self.pieces if piece.has_values)
         self._restoration.write(
             ((t[RECORDS].numpy(), t[self.saved.key].numpy(), t.get(STRINGS)) for t in held),
             (self._records(read, piece) for piece in self.pieces if not piece.has_values),

@@ -22,14 +22,12 @@ from tf_sparse.tables.keyed.searcher import KeyedSearcher
 from tf_sparse.tables.keyed.served import ChangingKeyedArray, KeyedArray
 from tf_sparse.tables.keyed.strings import STRING_ELEMENTS
 from tf_sparse.tables.pieces import as_ids, piece_length, pieces, read_variable_rows
-from tf_sparse.tables.saved import RECORDS, STRINGS, Piece, SavedArray, Statistics, Tensors
+from tf_sparse.tables.saved import RECORDS, STRINGS, TALLIES, Piece, SavedArray, Statistics, Tensors
 from tf_sparse.tables.span import Rows, Span
 from tf_sparse.tables.traffic import Usage
 
 if TYPE_CHECKING:
     from tf_sparse.tables.keyed.storage import KeyedStorage
-
-_TALLIES = "admitted", "expired", "evicted"
 
 
 class KeyedSpan(Span):
@@ -147,7 +145,7 @@ class KeyedSpan(Span):
         return Statistics(
             seed=by_shard["seed"][0],
             clock=max(by_shard["clock"]),
-            **{tally: sum(by_shard[tally]) for tally in _TALLIES},
+            **{tally: sum(by_shard[tally]) for tally in TALLIES},
             limits=by_shard["limit"],
             held=by_shard["held"],
             waiting=by_shard["waiting"],
@@ -156,10 +154,7 @@ class KeyedSpan(Span):
         )
 
     def statistics(self, processes: Processes) -> dict[str, int]:
-        found = self.all_statistics(processes)
-        tallies = {name: getattr(found, name) for name in _TALLIES}
-        tallies |= {"periods": found.periods} if self._has_periods else {}
-        return {"held": sum(found.held), "waiting": sum(found.waiting), **tallies}
+        return self.all_statistics(processes).counts(self._has_periods)
 
     def list_ids(self, processes: Processes) -> np.ndarray:
         counts = self.all_statistics(processes).held
@@ -245,7 +240,7 @@ class KeyedSpan(Span):
         """Forgets all keys, and takes the seed, clock, tallies, limits and periods."""
         periods = Periods(statistics.periods, tuple(statistics.period_ends))
         self.index.periods[self.table_index] = periods if self._has_periods else Periods()
-        tallies = [getattr(statistics, name) for name in _TALLIES]
+        tallies = [getattr(statistics, name) for name in TALLIES]
         for shard in self.local_shards:
             position = shard - self.owners.start
             ledger = [statistics.limits[position], statistics.seed, statistics.clock]

@@ -30,6 +30,7 @@ from tf_sparse.ops.rows import Candidates, Gradient
 from tf_sparse.tables.keyed.index import KeyIndex
 from tf_sparse.tables.keyed.refusals import REFUSALS
 from tf_sparse.tables.keyed.span import KeyedSpan
+from tf_sparse.tables.keyed.strings import keys_of
 from tf_sparse.tables.shard import Shard
 from tf_sparse.tables.storage import Counted, FlatIds, Storage
 from tf_sparse.tables.table import TableOptions
@@ -103,7 +104,7 @@ class KeyedStorage(Storage):
         conditions, ids = checks.check_exact(ids, name)[1], tf.reshape(ids, [-1])
         present = tf.not_equal(ids, tf.zeros([], ids.dtype)) if options.drops_zero else None
         if ids.dtype == tf.string:
-            ids = tf.strings.to_hash_bucket_fast(ids, 2**63 - 1)
+            ids = keys_of(ids)
         return FlatIds(tf.cast(ids, tf.int64), present, None, conditions)
 
     def stack_ids(self, keys: tf.Tensor, table_index: int) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""Strings in files that hold only numbers: as their lengths, and all their bytes end to end."""
+"""Strings as keys, and in files of numbers: as their lengths, and all their bytes end to end."""
 
 from collections.abc import Iterable
 
@@ -10,6 +10,10 @@ from tf_sparse.ops import texts
 # In a piece of a bounded size, a string counts as a row of this many elements.
 STRING_ELEMENTS = 16
 ENTRIES = ("string_lengths", "string_bytes")
+
+
+def keys_of(strings: tf.Tensor) -> tf.Tensor:
+    return tf.strings.to_hash_bucket_fast(strings, 2**63 - 1)
 
 
 def packed(pieces: Iterable[np.ndarray]) -> list[np.ndarray]:
