@@ -12,7 +12,8 @@ import tensorflow as tf
 
 
 def main() -> None:
-    model = tf.saved_model.load(sys.argv[1])
+    with tf.device("CPU:0"):  # on a GPU, `update` cannot change a dynamic table
+        model = tf.saved_model.load(sys.argv[1])
     predict, update = model.signatures["predict"], model.signatures["update"]
     specs = predict.structured_input_signature[1]
     for request in map(json.loads, sys.stdin):

@@ -137,6 +137,14 @@ def test_strings_and_a_learned_row_open_and_go_on_being_shipped(tmp_path):
     assert server.best([[1.0, 0]]).numpy().tolist() == [[b"new", larger, b"a", b""]]
 
 
+def test_a_merged_file_merges_again_for_its_export(tmp_path):
+    folder = FORMATS / "3/merged"
+    tf_sparse.merge_changes([folder / "1-2.npz", folder / "3.npz"], tmp_path / "1-3.npz")
+    server = tf.saved_model.load(folder / "export")
+    assert exported.update(server, tmp_path / "1-3.npz") == (True, 3)
+    assert server.serve(np.int64([1, 2, 3])).numpy().tolist() == [[0], [2], [3]]
+
+
 def stored_by_key(checkpoint):
     """Yields the keys and rows of each dynamic table and its state, read without our loader."""
     manifest = json.loads((checkpoint / "manifest.json").read_text())

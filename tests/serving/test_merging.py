@@ -323,14 +323,28 @@ def test_memory_follows_the_result_and_not_the_files(tmp_path):
     assert peak < 8 * (tmp_path / "merged.npz").stat().st_size
 
 
-@pytest.mark.parametrize("run", [(1,), (1, 2), (2,)], ids=str)
-def test_an_export_of_an_earlier_version_refuses_a_merged_file(tmp_path, run):
+def test_files_of_an_earlier_version_merge_and_its_export_refuses_the_result(tmp_path):
     folder = FORMATS / "2/shipment"
-    merge_changes([folder / f"{number}.npz" for number in run], tmp_path / "merged.npz")
+    paths, merged = [folder / "1.npz", folder / "2.npz"], [tmp_path / name for name in "abc"]
+    for run, path in zip([paths, paths[:1], paths[1:]], merged, strict=True):
+        merge_changes(run, path)
+    for table in "table0", "table1", "table3", "table4":
+        np.testing.assert_equal(replayed(merged[:1], table), replayed(paths, table))
+
     server = Session(folder / "first")
-    for number in 1, 2:
+    for number, path in enumerate(paths, 1):
         before = predict(server, EVERY_ID)
-        with pytest.raises(tf.errors.InvalidArgumentError):
-            update(server, tmp_path / "merged.npz")
+        for refused in merged:
+            with pytest.raises(tf.errors.InvalidArgumentError, match="Shapes"):
+                update(server, refused)
         np.testing.assert_equal(predict(server, EVERY_ID), before)
-        assert update(server, folder / f"{number}.npz") == (True, number)
+        assert update(server, path) == (True, number)
+
+
+def replayed(paths, table):
+    """Returns the last row of each id, or None if it was dropped."""
+    rows = {}
+    for entries in map(np.load, paths):
+        rows |= dict.fromkeys(entries.get(f"{table}_dropped", []))
+        rows |= zip(entries[f"{table}_ids"], entries[f"{table}_rows"], strict=True)
+    return rows
