@@ -2,7 +2,7 @@
 
 from sys import modules as _modules
 
-from tf_sparse.command import quiet as _quiet  # noqa: F401
+from tf_sparse.command import startup as _startup  # noqa: F401
 
 # isort: split
 from tf_sparse import callbacks, distribute

@@ -1,6 +1,7 @@
 """The command line: its arguments, its errors and its exit status."""
 
 import argparse
+import gc
 import json
 import os
 import signal
@@ -89,6 +90,8 @@ def main(arguments: Sequence[str]) -> int:
 
 def run() -> int:
     """Runs `main` in a process that does nothing else."""
+    gc.freeze()  # so that no collection searches all that was imported
+    gc.enable()
     tf.config.set_visible_devices([], "GPU")  # or it would take the memory of a training job's
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to delete a draft
     return main(sys.argv[1:])
