@@ -146,6 +146,8 @@ def test_dynamic_tables_match_their_twin(cluster, tmp_path, grads_to_wait):
     twins.assert_alike(dynamic_twins.outcome(model), dynamic_twins.outcome(twin, False), 1e-6)
 
     tf_sparse.save_checkpoint(model, tmp_path / "checkpoint")
+    helpers.assert_read_alike(tmp_path / "checkpoint", model)
+    assert tf_sparse.read_checkpoint(tmp_path / "checkpoint").step == trainer.version
     for strategy in (None, cluster.strategy):
         moved = dynamic_twins.build(optimizer, strategy, num_shards=3)
         tf_sparse.load_checkpoint(moved, tmp_path / "checkpoint")

@@ -115,6 +115,18 @@ def assert_same_weights(model, twin, tolerance=0.0):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance)
 
 
+def assert_read_alike(checkpoint, model):
+    """Compares each table that `read_checkpoint` finds with the model's layer of that name."""
+    reader = tf_sparse.read_checkpoint(checkpoint)
+    reader.check()
+    assert reader.tables
+    for name, table in reader.tables.items():
+        layer, *within = name.split("/")
+        ids, rows = map(np.concatenate, zip(*reader.rows(name), strict=True))
+        assert len(set(ids)) == len(ids) == table.rows
+        np.testing.assert_array_equal(rows, model.get_layer(layer).get_rows(*within, ids))
+
+
 def assert_refused_whole(fault, options, mode):
     """The gradient of the scalar needs no lookup, and so could be applied before one fails."""
     layer, scalar = tf_sparse.DistEmbedding(10, 4, **options), tf.Variable(1.0)

@@ -18,7 +18,15 @@ import row_cases
 import twins
 import two_towers
 from clusters import LIMIT, results
-from helpers import fit, mirrored, run_python, small_model, whole_weights, write_ratings
+from helpers import (
+    assert_read_alike,
+    fit,
+    mirrored,
+    run_python,
+    small_model,
+    whole_weights,
+    write_ratings,
+)
 from sampling import EVERY_CASE
 from twins import trained_twin, twin
 
@@ -258,6 +266,7 @@ def test_files(tmp_path):
         twins.assert_alike([found["loaded"], found["doubled"]], [whole, whole * 2], 0)
 
     tf_sparse.load_checkpoint(tables, tmp_path / "tables")
+    assert_read_alike(tmp_path / "tables", tables)
     outcome = collection_twins.outcome(tables)
     twins.assert_alike(outcome, collection_twins.separate(case, 2))
     twins.assert_plain_export(tmp_path / "tables_export", collection_twins.data()[0], outcome[-1])
@@ -316,6 +325,7 @@ def test_dynamic_tables(tmp_path):
     twin, moved = dynamic_twins.churning(num_shards=2), dynamic_twins.churning()
     dynamic_twins.train_on(dynamic_twins.train_on(twin, 0), 1)
     tf_sparse.load_checkpoint(moved, tmp_path / "dynamic")
+    assert_read_alike(tmp_path / "dynamic", moved)
     keys, rows, stats = dynamic_twins.contents(twin)
     for found, errors in (worker["dynamic_files:"] for worker in workers):
         np.testing.assert_equal(found, dynamic_twins.contents(moved))
