@@ -8,6 +8,7 @@ import keras
 
 import tf_sparse
 from benchmarks.common.contender import REST_SECONDS
+from benchmarks.common.stopwatch import Stopwatch
 from benchmarks.common.workloads import LEARNING_RATE
 from benchmarks.compiled.models import NETWORKS, Network
 from benchmarks.fit.on_tensorflow import repeated
@@ -17,16 +18,6 @@ SIDES = {
     "stock Keras": (keras.layers.Embedding, keras.optimizers.Adagrad),
 }
 STEPS = 10  # that are timed together: one epoch of `fit`
-
-
-class Stopwatch(keras.callbacks.Callback):
-    """Times an epoch's steps, and leaves out the start of `fit`."""
-
-    def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
-        self._start = time.perf_counter()
-
-    def on_epoch_end(self, epoch: int, logs: object = None) -> None:
-        self.milliseconds = 1000 * (time.perf_counter() - self._start) / STEPS
 
 
 def median_steps(network: Network, rounds: int) -> dict[tuple[str, bool], float]:

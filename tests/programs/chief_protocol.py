@@ -110,6 +110,20 @@ def test_synchronous_pushes_may_be_allowed_some_staleness(cluster):
     assert answers == [(True, 0), (True, 1), (True, 1), (True, 2), (False, 2)]
 
 
+@pytest.mark.parametrize("rules", [{}, {"max_staleness": 5}, {"grads_to_wait": 2}], ids=str)
+def test_a_push_with_nan_is_accepted_counted_and_left_out(cluster, rules):
+    trainer, model = trainer_of(
+        cluster, lambda: tf_sparse.SparseSGD(1.0, skip_non_finite=True), **rules
+    )
+    good, steps = gradients([0], [1], [1.0, 1.0]), 2 // rules.get("grads_to_wait", 1)
+    trainer.push(good, 0)
+    for bad in gradients([0], [1], [1.0, np.nan]), gradients([0], [1], [1.0, 1.0], size=np.inf):
+        assert trainer.push(bad, 0) == (True, steps - 1)
+    assert trainer.push(good, 0) == (True, steps)
+    assert model.state() == ([-steps, 0, 0, -steps, 0, 0], [-steps, -steps])
+    assert model.optimizer.skipped_steps == 2
+
+
 @pytest.mark.parametrize("grads_to_wait", [1, 2])
 def test_a_bad_push_changes_nothing_anywhere(cluster, grads_to_wait):
     trainer, model = trainer_of(cluster, grads_to_wait=grads_to_wait)

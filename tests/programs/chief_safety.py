@@ -1,6 +1,7 @@
 """Shuffles, second threads, keys that change rows and a monitor, on the chief of a cluster."""
 
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 
 import keras
 import monitored
@@ -19,12 +20,12 @@ def unseeded():
     tf.random.set_seed(None)
 
 
-def trainer_of(cluster, table):
+def trainer_of(cluster, table, **options):
     """A step on one example makes its row its label."""
     with cluster.strategy.scope():
         ids, layer = keras.Input((), dtype="int64"), table()
         model = keras.Model(ids, layer(ids))
-        model.compile(tf_sparse.SparseSGD(0.5), keras.losses.MeanSquaredError("sum"))
+        model.compile(tf_sparse.SparseSGD(0.5, **options), keras.losses.MeanSquaredError("sum"))
     return ParameterServerTrainer(model, cluster.strategy), layer
 
 
@@ -66,6 +67,16 @@ def test_no_step_is_scheduled_or_pushed_during_another_threads_turn(cluster):
             held_off = [threads.submit(action) for action in actions]
             assert not wait(held_off, 0.5).done and trainer.version == 2
     assert trainer.version == 4
+
+
+def test_fit_skips_a_bad_batch_and_admits_none_of_its_keys(cluster):
+    table = partial(tf_sparse.DynamicEmbedding, 16, 1, "zeros")
+    trainer, layer = trainer_of(cluster, table, skip_non_finite=True)
+    examples = np.array([3, 4]), np.array([[3.0], [np.nan]], "float32")
+    trainer.fit(lambda: tf.data.Dataset.from_tensor_slices(examples).batch(1), 1, 6, verbose=0)
+    skipped = trainer.model.optimizer.skipped_steps  # which depends on each worker's share
+    assert skipped in (2, 3) and trainer.version == 6 - skipped
+    assert layer.keys().tolist() == [3] and np.isfinite(layer.get_rows([3]))
 
 
 def test_asynchronous_pushes_reach_no_other_keys_row(cluster):

@@ -3,6 +3,7 @@
 import functools
 import warnings
 
+import bad_batches
 import gpu_models as models
 import keras
 import numpy as np
@@ -18,6 +19,7 @@ from gpu_models import (
     outcome,
 )
 from helpers import assert_refused_whole, mirrored
+from sampling import EVERY_CASE
 from tensorflow.python.framework.config import disable_op_determinism
 from twins import assert_alike
 
@@ -63,6 +65,13 @@ def test_training_each_kind_of_table(kind, form):
     assert_nothing_follows_the_table(steps)
     if form == "kernels" and kind != "double":
         assert steps.most("copies to host") <= copies_of_keras() + 1 + COPIES_OF_KINDS.get(kind, 0)
+
+
+@pytest.mark.parametrize("gpus", [1, 2] if EVERY_CASE else [1])
+def test_bad_batches_are_skipped(gpus):
+    strategy = stand_in.mirrored() if gpus > 1 else None
+    outcomes = bad_batches.run_and_twin(functools.partial(tf_sparse.SparseSGD, 0.1), strategy)
+    bad_batches.assert_as_if_never_seen(*outcomes)
 
 
 @pytest.mark.parametrize("option", OPTIONS)

@@ -20,7 +20,7 @@ import tf_sparse
 pytestmark = pytest.mark.usefixtures("no_faults")
 # What a step copies to the host besides its learning rate and number, as docs/gpus.md lists it.
 COPIES_OF_OPTIONS = {
-    **dict.fromkeys(["clipnorm", "clipvalue", "global_clipnorm", "ema"], 1),
+    **dict.fromkeys(["clipnorm", "clipvalue", "global_clipnorm", "ema", "skipping"], 1),
     "ema_overwrite": 2,
     "accumulation": 3,
 }

@@ -62,6 +62,7 @@ OPTIONS = {
     "ema": lambda: SparseSGD(0.1, use_ema=True, ema_momentum=0.5),
     "ema_overwrite": lambda: SparseSGD(0.1, use_ema=True, ema_overwrite_frequency=2),
     "accumulation": lambda: SparseAdagrad(0.1, gradient_accumulation_steps=2),
+    "skipping": lambda: SparseSGD(0.1, skip_non_finite=True),
     "loss_scale": lambda: LossScaleOptimizer(SparseSGD(0.1)),
 }
 WITH_INTEGER_STATE = {"per_row", "ema", "ema_overwrite", "accumulation"}

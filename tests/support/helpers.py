@@ -50,8 +50,8 @@ def stepper(optimizer, variables, mode):
     return step if mode == "eager" else tf.function(step, jit_compile=mode == "xla")
 
 
-def ops_of_fit(model, inputs, labels):
-    """The types of the ops that a step of `fit` needs."""
+def noted_graphs(model):
+    """Returns a list that will get each graph in which the model's `train_step` is traced."""
     graphs, train_step = [], model.train_step
 
     def noting_its_graph(data):
@@ -59,6 +59,12 @@ def ops_of_fit(model, inputs, labels):
         return train_step(data)
 
     model.train_step = noting_its_graph
+    return graphs
+
+
+def ops_of_fit(model, inputs, labels):
+    """The types of the ops that a step of `fit` needs."""
+    graphs = noted_graphs(model)
     model.fit(inputs, labels, verbose=0, shuffle=False)
     return ops_of(types.SimpleNamespace(graph=graphs[-1]))
 

@@ -81,11 +81,13 @@ def agree(
     destinations: Sequence[tf.Tensor],
     conditions: Sequence[checks.Check],
     subject: int,
-) -> list[Route]:
+    vote: tf.Tensor | None = None,
+) -> tuple[list[Route], tf.Tensor | None]:
     """Returns a route for each vector in `destinations`, which has each item's worker.
 
     It takes one collective. All raise if any worker's `conditions` fail, or if they differ in
-    `subject`, a number that stands for the lookup or the update at hand.
+    `subject`, a number that stands for the lookup or the update at hand. If each gives a
+    boolean `vote`, the second result is whether all of those are true.
     """
     count, size = collectives.count, len(destinations)
     positions = [tf.dynamic_partition(tf.range(tf.size(to)), to, count) for to in destinations]
@@ -93,8 +95,9 @@ def agree(
         [[0 if i == worker else tf.size(split[i]) for split in positions] for i in range(count)]
     )
     failed = tf.cast(~checks.all_hold(conditions), tf.int32)
-    unused = [0] * (-(2 * size + 2) % _HEADER_WIDTH)
-    common = tf.concat([[failed, subject, *unused], tf.reduce_max(sent, 0)], 0)
+    voted = 1 if vote is None else tf.cast(vote, tf.int32)
+    unused = [0] * (-(2 * size + 3) % _HEADER_WIDTH)
+    common = tf.concat([[failed, subject, voted, *unused], tf.reduce_max(sent, 0)], 0)
     header = tf.cast(tf.concat([tf.tile(common[None], [count, 1]), sent], 1), tf.int64)
     header = tf.cast(collectives.all_to_all(header[:, None])[:, 0], tf.int32)
     failures, subjects = header[:, 0], header[:, 1]
@@ -115,10 +118,12 @@ def agree(
     ]
     with tf.control_dependencies(checks.enforce(agreed)):
         columns = tf.unstack(header[:, -2 * size :], axis=1)
-    return [
+        is_unanimous = None if vote is None else tf.reduce_min(header[:, 2]) > 0
+    routes = [
         Route(worker, split, received, padded_size(tf.reduce_max(longest)))
         for split, longest, received in zip(positions, columns[:size], columns[size:], strict=True)
     ]
+    return routes, is_unanimous
 
 
 def swap(collectives: Collectives, grids: Sequence[tf.Tensor]) -> list[tf.Tensor]:

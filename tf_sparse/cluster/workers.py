@@ -93,7 +93,7 @@ class Workers(Processes):
 
         def conversation(collectives: Collectives) -> list[list[tf.Tensor]]:
             nothing = [tf.zeros([0], tf.int32)]
-            (route,) = agree(collectives, self.index, nothing, conditions, digest(subject))
+            (route,), _ = agree(collectives, self.index, nothing, conditions, digest(subject))
             with tf.control_dependencies([route.overflow]):  # which exists once all have agreed
                 mine = [tf.identity(part) for part in question]
             asked = swap(collectives, dict.fromkeys(others, texts.serialized(mine)), mine)

@@ -19,6 +19,7 @@ from tf_sparse.optimizers.records import State
 from tf_sparse.optimizers.state import StatefulOptimizer, build_once, is_table, state_of
 from tf_sparse.step import update
 from tf_sparse.step.options.averaging import check_swappable
+from tf_sparse.step.options.skipping import Skipping
 from tf_sparse.step.plan import UpdatePlan, WeightGradient
 from tf_sparse.tables import trainers, turns
 from tf_sparse.tables.shard import Shard, Weight, name_of, shards_of, stack_of
@@ -38,6 +39,10 @@ _TIED = (
 _READ_AGAIN = (
     "'{}' has an `embeddings_regularizer` and is looked up in a loop or a branch, which does not "
     'work with duplicates="mean". Look it up outside, or use the optimizer\'s `l2`.'
+)
+_OVERWRITTEN = (
+    "Keras overwrites '{}' with its gradient, as for float8, before `skip_non_finite` can judge "
+    "the step. Leave that option out, and wrap the optimizer in tf_sparse.LossScaleOptimizer."
 )
 
 Receiver: TypeAlias = Callable[[list[WeightGradient]], None]
@@ -59,6 +64,7 @@ class SparseOptimizer(StatefulOptimizer):
         duplicates: str,
         l2: float,
         compression: compressions.Compression | None,
+        skip_non_finite: bool,
         **kwargs: Any,
     ) -> None:
         if not callable(learning_rate):
@@ -78,6 +84,24 @@ class SparseOptimizer(StatefulOptimizer):
             self._state.warn_once(
                 "`compression` has an effect only under the mirrored and multi-worker strategies.",
             )
+        if skip_non_finite:
+            device, warn = self.step_counter().device, self._state.warn_once
+            self._state.skipping = Skipping(self.name, device, topology.has_servers, warn)
+
+    @property
+    def skip_non_finite(self) -> bool:
+        return self._state.skipping is not None
+
+    @property
+    def skipped_steps(self) -> int | tf.Tensor:
+        """How many steps `skip_non_finite` has skipped: an `int`, or in a `tf.function` a tensor.
+
+        It counts from when this object was made. No file holds it, and loading leaves it as it is.
+        """
+        if self._state.skipping is None:
+            return 0
+        count = self._state.skipping.count.read_value()
+        return int(count) if tf.executing_eagerly() else count
 
     def _rule(self, is_table: bool, step: tf.Tensor) -> Rule:
         """Returns the arithmetic of a step, whose number is a float64 scalar that starts at 1."""
@@ -88,6 +112,7 @@ class SparseOptimizer(StatefulOptimizer):
             **super().get_config(),
             **{name: getattr(self, name) for name in ("duplicates", "l2", *self.rule_options)},
             "compression": keras.saving.serialize_keras_object(self.compression),
+            **({"skip_non_finite": True} if self.skip_non_finite else {}),
         }
 
     @tf.autograph.experimental.do_not_convert
@@ -135,6 +160,9 @@ class SparseOptimizer(StatefulOptimizer):
         if any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in callbacks):
             for variable in var_list:
                 check_swappable(variable)  # or it would fail only after an epoch
+        for variable in var_list if self.skip_non_finite else []:
+            if getattr(variable, "overwrite_with_gradient", False):
+                raise ValueError(_OVERWRITTEN.format(name_of(variable)))
         super().build(var_list)
         for table in tables:
             if getattr(table, "regularizer", None):
@@ -189,6 +217,7 @@ def plan_of(optimizer: SparseOptimizer) -> UpdatePlan:
         use_ema=optimizer.use_ema,
         ema_overwrite_frequency=optimizer.ema_overwrite_frequency if optimizer.use_ema else None,
         compression=optimizer.compression,
+        skipping=optimizer._state.skipping,
     )
 
 

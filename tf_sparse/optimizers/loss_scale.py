@@ -1,11 +1,15 @@
 """Dynamic loss scaling that leaves sparse gradients sparse."""
 
+import math
 from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
 
+from tf_sparse.ops import finite
 from tf_sparse.ops.rows import Gradient, values_of
+from tf_sparse.optimizers.state import StatefulOptimizer, state_of
+from tf_sparse.step.options.skipping import step_if
 from tf_sparse.tables import keras_store
 
 
@@ -23,16 +27,29 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     The arguments are Keras's.
     """
 
+    @property
+    def skipped_steps(self) -> int | tf.Tensor:
+        """The inner optimizer's. With its `skip_non_finite`, that counts this one's skips too."""
+        return getattr(self.inner_optimizer, "skipped_steps", 0)
+
     def check_finite(self, grads: Sequence[Gradient | None]) -> tf.Tensor:
-        finite = [tf.reduce_all(tf.math.is_finite(values_of(g))) for g in grads if g is not None]
+        values = [tf.convert_to_tensor(values_of(g)) for g in grads if g is not None]
+        is_finite = finite.all_below(values, math.inf)
         context = tf.distribute.get_replica_context()
         if context is None or context.num_replicas_in_sync == 1:
-            return tf.reduce_all(finite)
-        failures = context.merge_call(
-            lambda strategy, failed: strategy.reduce("SUM", failed, axis=None),
-            args=(tf.cast(~tf.reduce_all(finite), tf.float32),),
-        )
-        return tf.equal(failures, 0)
+            return self._noted(is_finite)
+
+        def of_all_replicas(strategy: tf.distribute.Strategy, failed: tf.Tensor) -> tf.Tensor:
+            return self._noted(tf.equal(strategy.reduce("SUM", failed, axis=None), 0))
+
+        return context.merge_call(of_all_replicas, args=(tf.cast(~is_finite, tf.float32),))
+
+    def _noted(self, is_finite: tf.Tensor) -> tf.Tensor:
+        """Has the inner optimizer count a step that is skipped before it gets there."""
+        inner = self.inner_optimizer
+        if isinstance(inner, StatefulOptimizer):
+            step_if(is_finite, state_of(inner).skipping, lambda: None)
+        return is_finite
 
     def _scaling_variables(self) -> list[keras.Variable]:
         """Returns the variables less the inner optimizer's, which store themselves."""

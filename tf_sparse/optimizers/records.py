@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_sparse.cluster.compression import Residual
 from tf_sparse.ops.host import placed
 from tf_sparse.optimizers.row_state import StackState
+from tf_sparse.step.options.skipping import Skipping
 from tf_sparse.step.plan import Target
 from tf_sparse.tables import given_rows
 from tf_sparse.tables.shard import Weight, name_of
@@ -37,6 +38,7 @@ class State:
     stacks: dict[Stack, StackState] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
     pending: weakref.WeakSet[PendingGradients] = field(default_factory=weakref.WeakSet)
+    skipping: Skipping | None = None
 
     def of_stack(self, stack: Stack) -> StackState:
         """Returns the optimizer's state for a stack, which from now on hears of given rows."""

@@ -116,16 +116,17 @@ class Pushes:
         """
         plan = plan_of(self._optimizer)
         outgoing = map(self._share_of, update.merge_gradients(plan, weights))
-        arrived = update.send(plan, [[part] for part in outgoing]).updates
+        arrived, _, is_sound = update.send(plan, [[part] for part in outgoing])
         with tf.device(self._device):
             version = tf.identity(version)
+            is_sound = None if is_sound is None else tf.identity(is_sound)
         parts = [
             (rows.ids_of(u.gradient), rows.values_of(u.gradient), u.occurrences) for u in arrived
         ]
-        tensors = [tensor for part in parts for tensor in part if tensor is not None]
+        tensors = [tensor for part in (*parts, [is_sound]) for tensor in part if tensor is not None]
         with tf.control_dependencies([version, *tensors]):
             with tf.device(self._device):
-                answer = self._receive(plan, arrived, version)
+                answer = self._receive(plan, arrived, version, is_sound)
             accepted, version, staleness = (tf.gather(answer, i) for i in range(3))
             return accepted > 0, version, staleness
 
@@ -137,7 +138,13 @@ class Pushes:
         share = rows.values_of(part.gradient) / self.rules.grads_to_wait
         return dataclasses.replace(part, gradient=rows.with_values(part.gradient, share))
 
-    def _receive(self, plan: UpdatePlan, updates: update.Updates, version: tf.Tensor) -> tf.Tensor:
+    def _receive(
+        self,
+        plan: UpdatePlan,
+        updates: update.Updates,
+        version: tf.Tensor,
+        is_sound: tf.Tensor | None,
+    ) -> tf.Tensor:
         """Judges a push that has arrived, and keeps or applies it. Returns the answer as a vector.
 
         TensorFlow frees the lock if the step fails, or if its worker is lost.
@@ -150,20 +157,24 @@ class Pushes:
             if self.rules.limit is not None:
                 accepted &= staleness <= self.rules.limit
             slowdown = tf.maximum(staleness, 1) if self.rules.staleness_modulation else None
+            used = accepted
+            if plan.skipping:  # a skipped push is accepted, or its batch would be tried for ever
+                used &= is_sound
+                _run_if(accepted & ~used, plan.skipping.note)
             if self._rooms:
-                _run_if(accepted, lambda: self._keep(plan, updates))
+                _run_if(used, lambda: self._keep(plan, updates))
             elif self._takes_turns:
-                _run_if(accepted, lambda: update.check_and_write(plan, updates, slowdown=slowdown))
+                _run_if(used, lambda: update.check_and_write(plan, updates, slowdown=slowdown))
             else:
                 clock, counter = Clock.read(plan, slowdown), plan.step_counter
-                counter.assign_add(tf.cast(accepted, counter.dtype), read_value=False)
+                counter.assign_add(tf.cast(used, counter.dtype), read_value=False)
             parts = accepted, version_of(self._optimizer), staleness
         with tf.control_dependencies(_stateful_ops(first)):
             freed = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
         with tf.control_dependencies([freed]):  # one tensor is one message to the worker
             answer = tf.identity(tf.stack([tf.cast(part, tf.int64) for part in parts]))
         if not self._takes_turns:  # each server writes without the lock
-            _run_if(accepted, lambda: update.write(plan, updates, clock))
+            _run_if(used, lambda: update.write(plan, updates, clock))
         return answer
 
     def _keep(self, plan: UpdatePlan, updates: update.Updates) -> None:

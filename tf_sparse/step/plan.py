@@ -12,10 +12,11 @@ from tf_sparse.ops.mode import Mode
 from tf_sparse.ops.rows import Gradient
 from tf_sparse.step.options.accumulation import Accumulator
 from tf_sparse.step.options.averaging import MovingAverage
+from tf_sparse.step.options.skipping import Skipping
 from tf_sparse.tables.shard import Weight
 from tf_sparse.tables.table import Constraint
 from tf_sparse.transport.base import Transport
-from tf_sparse.transport.messages import Destination
+from tf_sparse.transport.messages import Destination, SendOptions
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +79,13 @@ class UpdatePlan:
     use_ema: bool
     ema_overwrite_frequency: int | None  # None without `use_ema`
     compression: Compression | None
+    skipping: Skipping | None  # None without `skip_non_finite`
 
     @property
     def clip_limit(self) -> float:
         return self.clipvalue or self.clipnorm or self.global_clipnorm or 0.0
+
+    @property
+    def send_options(self) -> SendOptions:
+        for_means, judges = self.duplicates == "mean", self.skipping is not None
+        return SendOptions(for_means, self.compression, self.loss_scale, judges)

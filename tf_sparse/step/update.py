@@ -1,7 +1,7 @@
 """Takes a step's gradients to their rows. `run` lists the stages, and pushes call the same ones.
 
 merge     sums the gradient rows of equal ids, if they have to travel
-send      brings them to their variables: see transport/
+send      brings them to their variables, and for `skip_non_finite` judges them: see transport/
 check     makes sure that every update is valid before any is written
 resolve   lets each storage turn its ids into rows
 options   accumulates, unscales and clips
@@ -24,13 +24,14 @@ from tf_sparse.ops.rows import Gradient
 from tf_sparse.step.clock import Clock, Writing, divides, rounding_key
 from tf_sparse.step.options import clipping, decay
 from tf_sparse.step.options.constraints import constrain
+from tf_sparse.step.options.skipping import step_if
 from tf_sparse.step.plan import Target, UpdatePlan, WeightGradient
 from tf_sparse.tables import turns
 from tf_sparse.tables.shard import stack_of
 from tf_sparse.tables.stack import Stack
 from tf_sparse.tables.storage import Counted, Storage, Use
 from tf_sparse.tables.table import acts_on_each_row
-from tf_sparse.transport.messages import Delivery, Outgoing, SendOptions, Update
+from tf_sparse.transport.messages import Delivery, Outgoing, Update
 
 Updates: TypeAlias = Sequence[Update[Target]]
 
@@ -41,12 +42,12 @@ def run(plan: UpdatePlan, weights: Sequence[WeightGradient]) -> None:
 
     def for_all_replicas(strategy: tf.distribute.Strategy | None, gathered: Sequence[Any]) -> None:
         parts = [strategy.experimental_local_results(g) if strategy else [g] for g in gathered]
-        updates, residuals = send(plan, parts)
+        updates, residuals, is_sound = send(plan, parts)
         storages = list({u.target.storage: None for u in updates if u.target.storage})
         # A gradient that needs no check here exists only once an earlier one has passed.
         arrived = tf.group([tensor for update in updates for tensor in _sparse_tensors(update)])
         with turns.of_update(storages, after=arrived), tf.control_dependencies([arrived]):
-            check_and_write(plan, updates, residuals)
+            step_if(is_sound, plan.skipping, lambda: check_and_write(plan, updates, residuals))
 
     context = tf.distribute.get_replica_context()
     if plan.transport.topology.strategy is None or context is None:
@@ -187,8 +188,7 @@ def _merge_by_id(target: Target, slices: tf.IndexedSlices, occurrences: tf.Tenso
 
 def send(plan: UpdatePlan, outgoing: Sequence[Sequence[Outgoing[Target]]]) -> Delivery[Target]:
     """Takes each gradient from each local replica, and returns what this process must write."""
-    options = SendOptions(plan.duplicates == "mean", plan.compression, plan.loss_scale)
-    return plan.transport.send(outgoing, options)
+    return plan.transport.send(outgoing, plan.send_options)
 
 
 def _sparse_tensors(update: Update[Target]) -> list[tf.Tensor]:

@@ -6,6 +6,8 @@ import tensorflow as tf
 
 from tf_sparse.cluster.devices import DeviceMap
 from tf_sparse.cluster.topology import Topology
+from tf_sparse.ops import finite
+from tf_sparse.ops.picked import Picked
 from tf_sparse.transport.base import Transport
 from tf_sparse.transport.messages import ByReplica, D, Delivery, SendOptions, Update
 
@@ -22,6 +24,15 @@ class LocalTransport(Transport):
         super().__init__(Topology(strategy, devices))
 
     def send(self, outgoing: Sequence[ByReplica[D]], options: SendOptions) -> Delivery[D]:
-        return Delivery(
-            [Update(o.destinations[0], o.gradient, o.occurrences, o.checked) for (o,) in outgoing]
-        )
+        updates = [
+            Update(o.destinations[0], o.gradient, o.occurrences, o.checked) for (o,) in outgoing
+        ]
+        is_sound = finite.are_sound(list(map(_values, updates))) if options.judges else None
+        return Delivery(updates, is_sound=is_sound)
+
+
+def _values(update: Update[D]) -> finite.Values:
+    """Returns the numbers of an update, without forcing a copy of picked rows."""
+    if not isinstance(update.gradient, tf.IndexedSlices):
+        return update.gradient
+    return Picked.behind(update.gradient, update.target.gradient_shape[0]) or update.gradient.values

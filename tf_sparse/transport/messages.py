@@ -86,6 +86,7 @@ class SendOptions(NamedTuple):
     for_means: bool  # whether it divides by how often each id occurred
     compression: Compression | None
     loss_scale: float
+    judges: bool  # whether it must be told if the gradients are sound
 
 
 class Update(NamedTuple, Generic[D]):
@@ -104,3 +105,5 @@ class Delivery(NamedTuple, Generic[D]):
     updates: list[Update[D]]
     # What compression's residuals must hold, once the updates have passed their checks.
     residuals: Sequence[tuple[tf.Variable, tf.Tensor]] = ()
+    # If asked for: whether every replica's gradients are sound. It is the same in all processes.
+    is_sound: tf.Tensor | None = None

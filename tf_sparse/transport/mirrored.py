@@ -14,8 +14,9 @@ from tf_sparse.cluster.devices import DeviceMap
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.cluster.topology import Topology
 from tf_sparse.compat.keras import keras_loops
-from tf_sparse.ops import checks
-from tf_sparse.ops.host import HOST, placed
+from tf_sparse.ops import checks, finite
+from tf_sparse.ops.host import HOST, on_host, placed
+from tf_sparse.ops.rows import values_of
 from tf_sparse.tables.shard import backing, stack_of
 from tf_sparse.transport import arrivals
 from tf_sparse.transport.arrivals import Arrived, StackGradients
@@ -44,7 +45,9 @@ class MirroredTransport(Transport):
             if stack := stack_of(parts[0].weight):
                 is_counted = parts[0].destinations[0].needs_occurrences(options.for_means)
                 tables.append(StackGradients(stack, parts, is_counted))
-        arrived = self._send_to_owners(tables) if tables else []
+        merged = [part.gradient.values for table in tables for part in table.parts]
+        is_sound = finite.are_sound(merged) if options.judges else None
+        arrived, is_sound = self._send_to_owners(tables, is_sound) if tables else ([], is_sound)
         copied = [table for table in tables if table.stack.storage.layout.copied_rows]
         shares = list(map(_share_of, others))
         shares += [Share(None, arrivals.replicated_rows(table), []) for table in copied]
@@ -58,10 +61,19 @@ class MirroredTransport(Transport):
         totals = {t.stack: s.gradients[0] for t, s in zip(copied, sums[len(others) :], strict=True)}
         for table, rows in zip(tables, arrived, strict=True):
             updates += arrivals.updates_of(table, rows, totals.get(table.stack))
-        return Delivery(updates, residuals)
+        if options.judges:  # every process has the same sums, and so needs no word about them
+            are_sums_sound = finite.are_sound([values_of(s.gradients[0]) for s in sums])
+            with on_host():
+                is_sound &= are_sums_sound
+        return Delivery(updates, residuals, is_sound)
 
-    def _send_to_owners(self, tables: Sequence[StackGradients]) -> list[Arrived]:
-        """Returns the rows that this process's shards are due, once the conditions have held."""
+    def _send_to_owners(
+        self, tables: Sequence[StackGradients], is_sound: tf.Tensor | None
+    ) -> tuple[list[Arrived], tf.Tensor | None]:
+        """Returns the rows that this process's shards are due, once the conditions have held.
+
+        If it is given `is_sound`, it also returns whether that is true in every process.
+        """
         arrived = []
         for table in tables:
             ids, rows, counts = Arrived.join(table.parts)
@@ -71,7 +83,7 @@ class MirroredTransport(Transport):
                     encoded.append(table.stack.gradient_wire.encode(matrix))
             ids = checks.once_held(table.conditions, ids)
             arrived.append(Arrived(ids, rows._replace(matrices=encoded), counts))
-        return arrived
+        return arrived, is_sound
 
 
 def _share_of(parts: Sequence[Outgoing[D]]) -> Share:

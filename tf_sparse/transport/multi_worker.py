@@ -40,7 +40,7 @@ class MultiWorkerTransport(MirroredTransport):
         flags = [tf.is_tensor(request.training) or repr(request.training) for request in requests]
 
         def ask(collectives: Collectives) -> list[Picked]:
-            routes = self._agree(collectives, ids, conditions, ("lookup", flags))
+            routes, _ = self._agree(collectives, ids, conditions, ("lookup", flags))
             asked = swap(collectives, list(map(Route.grid, routes, words)))
             grids, for_overflow = [], []
             for request, route, sent, received in zip(requests, routes, words, asked, strict=True):
@@ -51,7 +51,9 @@ class MultiWorkerTransport(MirroredTransport):
 
         return self._workers.exchange(ask)
 
-    def _send_to_owners(self, tables: Sequence[StackGradients]) -> list[Arrived]:
+    def _send_to_owners(
+        self, tables: Sequence[StackGradients], is_sound: tf.Tensor | None
+    ) -> tuple[list[Arrived], tf.Tensor | None]:
         merged = list(map(_of_all_local_replicas, tables))
         ids = [(table.stack, part.ids) for table, part in zip(tables, merged, strict=True)]
         conditions = [condition for table in tables for condition in table.conditions]
@@ -61,8 +63,9 @@ class MultiWorkerTransport(MirroredTransport):
             encoded = table.stack.gradient_wire.encode(part.sums)
             columns.append([to_words(part.ids), encoded, *counts])
 
-        def send(collectives: Collectives) -> list[Arrived]:
-            routes = self._agree(collectives, ids, conditions, ("gradient", *map(len, columns)))
+        def send(collectives: Collectives) -> tuple[list[Arrived], tf.Tensor | None]:
+            purpose = "gradient", is_sound is None, *map(len, columns)
+            routes, are_all_sound = self._agree(collectives, ids, conditions, purpose, is_sound)
             pairs = list(zip(routes, columns, strict=True))
             grids = iter(swap(collectives, [route.grid(c) for route, sent in pairs for c in sent]))
             arrived = []
@@ -71,7 +74,7 @@ class MultiWorkerTransport(MirroredTransport):
                 matrix = words.values()
                 occurrences = counts[0].values() if counts else tf.ones_like(matrix)
                 arrived.append(Arrived(from_words(matrix), rows, occurrences[:, 0]))
-            return arrived
+            return arrived, are_all_sound
 
         return self._workers.exchange(send)
 
@@ -81,14 +84,15 @@ class MultiWorkerTransport(MirroredTransport):
         ids: Sequence[tuple[Stack, tf.Tensor]],
         conditions: Sequence[Check],
         purpose: object,
-    ) -> list[Route]:
-        """Returns the route of each stack's ids to their owners. Workers that differ all raise."""
+        vote: tf.Tensor | None = None,
+    ) -> tuple[list[Route], tf.Tensor | None]:
+        """Does `agree` for the way of each stack's ids to their owners."""
         owners = [
             stack.storage.devices.process_of(stack.storage.shard_of(wanted, stack.shards[0].index))
             for stack, wanted in ids
         ]
         subject = digest([purpose, *(stack.number for stack, _ in ids)])
-        return agree(collectives, self._workers.index, owners, conditions, subject)
+        return agree(collectives, self._workers.index, owners, conditions, subject, vote)
 
 
 def _answer(request: Request, words: tf.Tensor) -> tf.Tensor:

@@ -12,7 +12,7 @@ from tf_sparse.cluster.leftovers import ShardList
 from tf_sparse.cluster.topology import Topology
 from tf_sparse.cluster.wire import Wire
 from tf_sparse.compat.tf.strategies import cluster_of, partitions_variables
-from tf_sparse.ops import library, rows
+from tf_sparse.ops import finite, library, rows
 from tf_sparse.tables.shard import stack_of
 from tf_sparse.tables.storage import Storage
 from tf_sparse.transport.base import Transport
@@ -63,7 +63,8 @@ class ServerTransport(Transport):
                 gradient = tf.nest.map_structure(tf.identity, gradient, expand_composites=True)
                 counts = None if counts is None else tf.identity(counts)
             updates.append(Update(target, gradient, counts, part.checked))
-        return Delivery(updates)
+        given = [rows.values_of(part.gradient) for (part,) in outgoing]
+        return Delivery(updates, is_sound=finite.are_sound(given) if options.judges else None)
 
     @contextlib.contextmanager
     def between_steps(self, storages: Iterable[Storage]) -> Iterator[None]:

@@ -59,7 +59,7 @@ class SparseAdagrad(SparseOptimizer):
         epsilon_inside_sqrt: False divides by `sqrt(h) + epsilon`, as PyTorch and FBGEMM do.
         row_wise: Whether to keep one `h` for each row, with `h += mean(g^2)`, which nearly halves
             the memory. It applies to embedding tables and to matrices that no layer owns.
-        duplicates, l2, compression, **kwargs: As in `SparseAdam`.
+        duplicates, l2, compression, skip_non_finite, **kwargs: As in `SparseAdam`.
     """
 
     stock_name = "adagrad"
@@ -76,9 +76,10 @@ class SparseAdagrad(SparseOptimizer):
         duplicates: str = "sum",
         l2: float = 0.0,
         compression: Compression | None = None,
+        skip_non_finite: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, duplicates, l2, compression, **kwargs)
+        super().__init__(learning_rate, duplicates, l2, compression, skip_non_finite, **kwargs)
         self.initial_accumulator_value = arguments.number(
             "initial_accumulator_value", initial_accumulator_value
         )

@@ -80,6 +80,8 @@ class SparseAdam(SparseOptimizer):
         l2: Adds `l2 * w` to `g`, for every variable.
         compression: `tf_sparse.distribute.Float16()`, `TopK` or `Threshold`, for the dense
             gradients that replicas exchange.
+        skip_non_finite: Whether to skip a whole step, on all replicas, if any gradient holds NaN,
+            inf or a magnitude of 1e15 or more. `skipped_steps` counts them, and the first warns.
         **kwargs: The options of `keras.Optimizer`, such as `clipnorm` and `weight_decay`.
     """
 
@@ -98,9 +100,10 @@ class SparseAdam(SparseOptimizer):
         duplicates: str = "sum",
         l2: float = 0.0,
         compression: Compression | None = None,
+        skip_non_finite: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, duplicates, l2, compression, **kwargs)
+        super().__init__(learning_rate, duplicates, l2, compression, skip_non_finite, **kwargs)
         self.beta_1 = arguments.number("beta_1", beta_1, below=1)
         self.beta_2 = arguments.number("beta_2", beta_2, below=1)
         self.epsilon = arguments.number("epsilon", epsilon)

@@ -99,7 +99,8 @@ class SparseFtrl(SparseOptimizer):
         l2_regularization_strength: `l2` in the formula.
         l2_shrinkage_regularization_strength: `shrinkage`, a penalty that does not enter `n`.
         beta: Lowers the rate of weights that have had few updates.
-        duplicates, l2, compression, **kwargs: As in `SparseAdam`. That `l2` adds `l2 * w` to `g`.
+        duplicates, l2, compression, skip_non_finite, **kwargs: As in `SparseAdam`. That `l2` adds
+            `l2 * w` to `g`.
     """
 
     stock_name = "ftrl"
@@ -118,11 +119,12 @@ class SparseFtrl(SparseOptimizer):
         duplicates: str = "sum",
         l2: float = 0.0,
         compression: Compression | None = None,
+        skip_non_finite: bool = False,
         **kwargs: Any,
     ) -> None:
         if not callable(learning_rate):
             arguments.positive_number("learning_rate", learning_rate)
-        super().__init__(learning_rate, duplicates, l2, compression, **kwargs)
+        super().__init__(learning_rate, duplicates, l2, compression, skip_non_finite, **kwargs)
         if not (arguments.is_real(learning_rate_power) and -np.inf < learning_rate_power <= 0):
             raise ValueError(
                 "`learning_rate_power` must be a number that is 0 or less. "

@@ -33,7 +33,7 @@ class SparseSGD(SparseOptimizer):
         learning_rate: A number, a Keras schedule or a callable.
         momentum: From 0, which keeps no state, to 1.
         nesterov: Whether to use Nesterov's momentum.
-        duplicates, l2, compression, **kwargs: As in `SparseAdam`.
+        duplicates, l2, compression, skip_non_finite, **kwargs: As in `SparseAdam`.
     """
 
     stock_name = "sgd"
@@ -48,9 +48,10 @@ class SparseSGD(SparseOptimizer):
         duplicates: str = "sum",
         l2: float = 0.0,
         compression: Compression | None = None,
+        skip_non_finite: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, duplicates, l2, compression, **kwargs)
+        super().__init__(learning_rate, duplicates, l2, compression, skip_non_finite, **kwargs)
         self.momentum = arguments.number("momentum", momentum, at_most=1)
         self.nesterov = bool(nesterov)
 
