@@ -26,6 +26,7 @@ if path := os.environ.get("STAND_IN_GPU"):  # for gpu/test_stand_in.py
 tf.config.set_logical_device_configuration(CPU, [tf.config.LogicalDeviceConfiguration()] * 3)
 
 thrift.apply()
+thrift.reserve_stack(pytest.CallInfo.from_call.__func__)  # which runs each test and fixture
 
 # A shell makes its background jobs ignore Ctrl-C, which some tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -87,7 +87,8 @@ def _serve(listener):
     gc.disable()
     for name in PRELOADED:
         importlib.import_module(name)
-    importlib.import_module("thrift").apply()
+    (thrift := importlib.import_module("thrift")).apply()
+    thrift.reserve_stack(_run)
     gc.enable()
     # The input closes when the process that started this one ends, however it does.
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:

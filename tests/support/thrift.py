@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import gc
+import threading
 from unittest import mock
 
 import tensorflow as tf
@@ -18,11 +19,22 @@ def apply():
     gc.freeze()
     atexit.register(gc.freeze)  # or the exit would free every graph, which is slow
 
+    reserve_stack(threading.Thread._bootstrap_inner)  # each replica traces in a thread
+
     tf.data.Options = _options_without_autotuning
 
     # Each op would keep the Python stack that made it, for TensorFlow to add to error messages.
     if not EVERY_CASE:
         ops._create_c_op = functools.partial(ops._create_c_op, extract_traceback=False)
+
+
+def reserve_stack(function):
+    """Makes Python keep all the frames below a call of `function` in one block of memory.
+
+    Its own blocks have 16 KiB, and it maps and unmaps one whenever the stack crosses a boundary,
+    which tracing does all the time. A frame too large for them gets a block with room to spare.
+    """
+    function.__code__ = function.__code__.replace(co_stacksize=2**16)
 
 
 def _options_without_autotuning(make=tf.data.Options):
