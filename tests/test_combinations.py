@@ -15,12 +15,13 @@ import pytest
 import tensorflow as tf
 from drawn_models import KEYS, SHAPE, Product, draw, draw_batch, exact_rows, pick
 from plain_model import ROWS, PlainModel
+from sampling import EVERY_CASE
 from session import Session
 
 import tf_sparse
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist", "ignore:.*whole table")
-DRAWS = int(os.environ.get("COMBINATIONS", "12"))
+DRAWS = int(os.environ.get("COMBINATIONS", "12" if EVERY_CASE else "6"))
 EVERY_ID = np.arange(ROWS).reshape(SHAPE)
 # Steps that run beside a change of rows use only the ids below this, and the change the others.
 APART = ROWS - 3

@@ -41,6 +41,7 @@ def test_rows_are_rounded_once_each_way(wire_dtype):
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.only_in_ci
 def test_a_collection_on_the_wire_stays_near_its_twin():
     model = collection_twins.build("adagrad", mirrored(2), wire_dtype="float16")
     collection_twins.fit(model, 2)

@@ -91,6 +91,7 @@ def test_model_beats_the_baseline_and_is_served(tmp_path):
     assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.only_in_ci
 def test_bfloat16_tables_end_within_a_percent_of_float32():
     train, test = movielens.split(ratings.sample())
     errors = []

@@ -10,13 +10,11 @@ import time
 import cuda
 import pytest
 from gpu_core import PINNED_MEMORY, ROOT, compile_all
-from sampling import EVERY_CASE
 
 from benchmarks.gpu import plan
 from benchmarks.gpu.part import FAILED, NOT_RUN, PASSED, Part, Settings
 from benchmarks.gpu.runner import Runner, Stage
 
-only_in_ci = pytest.mark.skipif(not EVERY_CASE, reason="runs with TF_SPARSE_EVERY_CASE=1")
 # The budget is no part of these tests, and a busy machine must not use it up.
 ON_STAND_IN = "--stand-in", "--brief", "--rounds=1", "--minutes=120"
 
@@ -43,7 +41,7 @@ def having(status, parts):
     return {name for name, results in parts.items() if status in results.values()}
 
 
-@only_in_ci
+@pytest.mark.only_in_ci
 def test_it_runs_to_its_end_on_the_stand_in(folder):
     status, report, parts = command(folder, *ON_STAND_IN)
     assert status == 0 and not having(FAILED, parts), report
@@ -55,7 +53,7 @@ def test_it_runs_to_its_end_on_the_stand_in(folder):
     assert "stock Keras / tf_sparse" in report
 
 
-@only_in_ci
+@pytest.mark.only_in_ci
 def test_a_broken_kernel_fails_it_and_later_parts_still_run(folder, tmp_path):
     """The copy has no tf_sparse, and importing TensorFlow or Keras there is an error."""
     for name in ("benchmarks", "build_support", "cc"):
@@ -85,7 +83,7 @@ def test_without_a_card_it_says_so(tmp_path):
     assert having(PASSED, parts) == {"machine"} and len(parts) == len(plan.PARTS)
 
 
-@only_in_ci
+@pytest.mark.only_in_ci
 def test_what_only_a_card_runs_compiles(tmp_path):
     try:
         nvcc = cuda.find().nvcc
@@ -127,7 +125,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-@only_in_ci
+@pytest.mark.only_in_ci
 def test_a_part_goes_on_after_a_crash_a_hang_and_an_error(run):
     results = run("trouble.checks", patience=5, seconds=600)
     assert [result.status for result in results.values()] == [FAILED, FAILED, FAILED, PASSED]
@@ -137,7 +135,7 @@ def test_a_part_goes_on_after_a_crash_a_hang_and_an_error(run):
     assert not state or "zombie" in state
 
 
-@only_in_ci
+@pytest.mark.only_in_ci
 def test_what_does_not_fit_the_budget_is_not_run(run):
     results = run("trouble.endless", patience=600, seconds=2)
     assert results and all(r.status == NOT_RUN and "not fit" in r.text for r in results.values())

@@ -120,7 +120,7 @@ def test_slices(monkeypatch, rule, back_end):
 
 @every_rule
 @every_back_end
-@pytest.mark.sampled(back_end=["op", "op on a GPU", "portable"])
+@pytest.mark.sampled(back_end=["op", "op on a GPU"])
 def test_dense_gradients(monkeypatch, rule, back_end):
     shapes = [(37,), (2, 3, 4, 5)]
     if has_kernel(back_end) or EVERY_CASE:

@@ -102,19 +102,10 @@ def test_a_slow_step_holds_no_later_one_back():
     assert ended[:18] == sizes[1:19] and sorted(ended) == sizes
 
 
-# Runs an example with its tasks forked. That of several workers is tested with new interpreters.
-WITH_FORKED_TASKS = """
-import runpy, sys, forks, local_cluster
-local_cluster.Cluster.launch = lambda _, command, env: forks.Process(command[1:], env=env)
-del sys.argv[0]
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-
-
 def test_example(tmp_path):
     script = HERE.parents[1] / "examples/parameter_server.py"
     arguments = script, write_ratings(tmp_path), "--output", tmp_path
-    output = as_chief(tmp_path, "-c", WITH_FORKED_TASKS, *arguments)
+    output = as_chief(tmp_path, "-c", clusters.WITH_FORKED_TASKS, *arguments)
     assert "2 servers and 2 workers; 60 updates" in output
     assert float(re.search(r"Test RMSE: (\S+)", output)[1]) < 0.5
     assert (tmp_path / "serving/saved_model.pb").exists()

@@ -18,6 +18,7 @@ import tensorflow as tf
 import twins
 import two_towers
 from helpers import all_rows
+from sampling import also_in_ci
 
 import tf_sparse
 from tf_sparse.distribute import ParameterServerTrainer
@@ -70,7 +71,7 @@ def test_retrieval_on_the_chief_and_on_a_worker(cluster):
     assert coordinator.schedule(draw).fetch().tolist() == [7, 7]
 
 
-@pytest.mark.parametrize("grads_to_wait", [1, 2])
+@pytest.mark.parametrize("grads_to_wait", [1, *also_in_ci(2)])
 def test_a_negative_expires_and_strings_are_kept(cluster, grads_to_wait):
     model = searched.recommender(cluster.strategy)
     model.items.set_rows(["dead"], np.ones((1, searched.WIDTH)))
@@ -85,7 +86,11 @@ def test_a_negative_expires_and_strings_are_kept(cluster, grads_to_wait):
     ("build", "data"),
     [
         (lambda strategy: twins.build("adam", strategy), twins.data()),
-        (lambda strategy: collection_twins.build("adam", strategy), collection_twins.data()),
+        pytest.param(
+            lambda strategy: collection_twins.build("adam", strategy),
+            collection_twins.data(),
+            marks=pytest.mark.only_in_ci,
+        ),
     ],
     ids=["layers", "collection"],
 )
@@ -128,7 +133,7 @@ def test_synchronous_fit_matches_its_twin(cluster, tmp_path, monkeypatch, build,
     twins.assert_plain_export(tmp_path / "export", data[0], expected)
 
 
-@pytest.mark.parametrize("grads_to_wait", [1, 2])
+@pytest.mark.parametrize("grads_to_wait", [2, *also_in_ci(1)])
 def test_dynamic_tables_match_their_twin(cluster, tmp_path, grads_to_wait):
     """Each worker has the same batch, and a push from another version is rejected."""
 
@@ -209,7 +214,7 @@ def batches():
     return tf.data.Dataset.from_tensor_slices(helpers.examples()).batch(8)
 
 
-@pytest.mark.parametrize("run", [1, 7])
+@pytest.mark.parametrize("run", [7, *also_in_ci(1)])
 def test_logs_count_each_batch_once_though_some_are_recomputed(cluster, capsys, run):
     model = counting_model(cluster.strategy, steps_per_execution=run)
     trainer = ParameterServerTrainer(model, cluster.strategy, max_staleness=0)
@@ -279,7 +284,7 @@ def test_a_bad_id_ends_fit_and_a_callback_may(cluster):
     assert history["staleness"][0] > 0
 
 
-@pytest.mark.parametrize("grads_to_wait", [1, 2])
+@pytest.mark.parametrize("grads_to_wait", [1, *also_in_ci(2)])
 def test_a_killed_worker_is_replaced(cluster, grads_to_wait):
     model = counting_model(cluster.strategy)
     trainer = ParameterServerTrainer(model, cluster.strategy, grads_to_wait)

@@ -16,12 +16,14 @@ from gpu_models import (
     by_keras_file,
     by_weights_file,
 )
+from sampling import EVERY_CASE
 from twins import assert_alike
 
 import tf_sparse
 
 pytestmark = pytest.mark.usefixtures("no_faults")
 MIB = 2**20
+UNLIKE_IN_STORAGE = ["plain", "sharded", "half", "host", "collection"]
 
 
 def by_arrays(model, fresh, folder):
@@ -51,7 +53,7 @@ def everything(model):
     ("kinds", "ways"),
     [
         (KINDS, [by_checkpoint, by_keras_file, by_weights_file]),
-        (FIXED_KINDS, [by_arrays, by_tensorflow]),
+        (FIXED_KINDS if EVERY_CASE else UNLIKE_IN_STORAGE, [by_arrays, by_tensorflow]),
     ],
     ids=["all", "fixed"],
 )
@@ -106,6 +108,7 @@ def test_a_host_table_stays_off_the_gpu(shards, form, tmp_path):
     assert counters["largest allocation"] < MIB / 4
 
 
+@pytest.mark.only_in_ci  # keys_on_stand_in.py ships from one GPU
 def test_changes_ship_from_the_gpus(tmp_path):
     exported.ship_for_two_days(exported.changing(stand_in.mirrored()), tmp_path)
     exported.assert_shipped(tmp_path)

@@ -19,7 +19,7 @@ from gpu_models import (
     outcome,
 )
 from helpers import assert_refused_whole, mirrored
-from sampling import EVERY_CASE
+from sampling import EVERY_CASE, also_in_ci
 from tensorflow.python.framework.config import disable_op_determinism
 from twins import assert_alike
 
@@ -102,6 +102,8 @@ def test_unpooled_lookups_only_copy_rows():
 
 def test_two_gpus(form):
     kinds = "plain", "sharded_bags", "host", "collection", "dynamic"
+    if form == "portable" and not EVERY_CASE:  # which is slow to trace
+        kinds = "plain", "host"
     with stand_in.mirrored().scope():
         model = models.build(kinds, OPTIONS["global_clipnorm"]())
     assert [w.value.device[-5:] for w in model.get_layer("plain").weights] == ["GPU:0", "GPU:1"]
@@ -131,8 +133,7 @@ def test_a_second_gpu_that_cannot_run_the_kernels(holds_a_shard, monkeypatch):
     assert_alike(outcome(model), on_cpu(("plain",), "adam"))
 
 
-@pytest.mark.parametrize("gpus", [1, 2])
-@pytest.mark.sampled
+@pytest.mark.parametrize("gpus", [1, *also_in_ci(2)])  # keys_on_stand_in.py searches on two
 def test_searches_and_negatives(gpus, form):
     strategy = stand_in.mirrored() if gpus == 2 else tf.distribute.get_strategy()
     searched.assert_right(searched.asked_in_a_step(strategy))

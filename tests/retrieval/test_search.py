@@ -53,6 +53,7 @@ def test_ties_and_exclusions(kind, metric):
 
 @pytest.mark.parametrize("kind", ["shards", "float64", "keys"])
 @pytest.mark.parametrize("metric", ["dot", "cosine", "l2"])
+@pytest.mark.sampled
 def test_many_blocks_of_rows_and_of_queries(kind, metric):
     """Every row is there twice. They are far from 0, where a careless distance would drown."""
     random = np.random.default_rng(0)

@@ -7,6 +7,7 @@ import searched
 import shipped
 import tensorflow as tf
 from helpers import cpus, mirrored
+from sampling import EVERY_CASE
 from searched import KEYS, WIDTH, WORDS, vectors
 
 import tf_sparse
@@ -18,7 +19,7 @@ STRATEGIES = {
 }
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", STRATEGIES if EVERY_CASE else ["mirrored", "one device"])
 def test_in_one_process(strategy):
     searched.assert_right(searched.asked_in_a_step(strategy := STRATEGIES[strategy]()))
     searched.assert_negatives_expired(searched.trained(strategy))
@@ -66,7 +67,8 @@ def on_a_worker(strategy, folder):
 
 
 def test_across_workers(tmp_path):
-    (workers,) = clusters.on_workers(on_a_worker, count=3, arguments=[tmp_path]).values()
+    count = 3 if EVERY_CASE else 2
+    (workers,) = clusters.on_workers(on_a_worker, count=count, arguments=[tmp_path]).values()
     in_steps, eagerly, refusals, trained = zip(*workers, strict=True)
     for found in in_steps, eagerly:
         searched.assert_right(

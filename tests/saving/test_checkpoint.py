@@ -5,6 +5,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import ROWS, assert_same_weights, fit, small_model
+from sampling import also_in_ci
 
 from tf_sparse import (
     DistEmbedding,
@@ -39,10 +40,9 @@ def saved(folder, **sharding):
 @pytest.mark.parametrize(
     ("saved_as", "loaded_as"),
     [
-        ({}, {"num_shards": 5}),
         ({"num_shards": 4}, {"num_shards": 6}),
-        ({"num_shards": 3}, {"partition": [1, 1, 9]}),
         ({"num_shards": 2, "partition": "range"}, {}),
+        *also_in_ci(({}, {"num_shards": 5}), ({"num_shards": 3}, {"partition": [1, 1, 9]})),
     ],
     ids=str,
 )

@@ -11,6 +11,7 @@ import exported
 import pytest
 import tensorflow as tf
 from helpers import assert_same_weights, run_python, small_model
+from sampling import EVERY_CASE
 
 from tf_sparse import load_checkpoint, save_checkpoint
 from tf_sparse.saving import contents, files, folder
@@ -158,7 +159,9 @@ def test_verbose_false_is_silent(tmp_path, monkeypatch, capsys):
         assert bool(capsys.readouterr().out) == verbose
 
 
-@pytest.mark.parametrize(("workers", "kills"), [(1, 15), (2, 8)])
+@pytest.mark.parametrize(
+    ("workers", "kills"), [(1, 15), (2, 8)] if EVERY_CASE else [(1, 6), (2, 4)]
+)
 def test_killed_saves_leave_one_whole_checkpoint_and_need_room_for_two(tmp_path, workers, kills):
     if workers > 1:
         clusters.require_a_network()

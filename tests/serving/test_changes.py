@@ -16,6 +16,7 @@ import pytest
 import tensorflow as tf
 from exported import EVERY_ID, assert_as_fresh, changing, predict, update
 from helpers import mirrored
+from sampling import also_in_ci
 from session import Session
 from shipped import around, holds, rows_of, server_of, train
 
@@ -30,7 +31,9 @@ from tf_sparse.tables import turns
 pytestmark = pytest.mark.filterwarnings("ignore:.* is full")
 
 
-@pytest.mark.parametrize(("table_dtype", "shards"), [(None, 1), ("int4", 3), ("float16", 2)])
+@pytest.mark.parametrize(
+    ("table_dtype", "shards"), [(None, 1), ("int4", 3), *also_in_ci(("float16", 2))]
+)
 def test_after_many_rounds_a_server_answers_as_a_fresh_export(tmp_path, table_dtype, shards):
     model, files = changing(shards=shards), [tmp_path / f"{day}.npz" for day in range(25)]
     train(model, 0)
@@ -50,6 +53,7 @@ def test_after_many_rounds_a_server_answers_as_a_fresh_export(tmp_path, table_dt
         np.testing.assert_equal(*exported.without_the_plugin(tmp_path, jobs))
 
 
+@pytest.mark.only_in_ci  # transport/test_multi_worker.py ships from replicas too
 def test_under_a_mirrored_strategy(tmp_path):
     exported.ship_for_two_days(changing(mirrored(2)), tmp_path)
     exported.assert_shipped(tmp_path)

@@ -39,7 +39,7 @@ def check(kind, way, **options):
 
 @every_kind
 @pytest.mark.parametrize("way", [way for way in WAYS if way not in DENSE_WAYS])
-@pytest.mark.sampled(kind=["plain"], way=["twice", "cond in a loop", "nested function"])
+@pytest.mark.sampled(kind=["plain"], way=["cond in a loop"])
 def test_one_step(kind, way):
     check(kind, way)
 

@@ -18,6 +18,7 @@ from helpers import (
     stepper,
 )
 from reference import Reference
+from sampling import EVERY_CASE
 
 from tf_sparse import (
     DistEmbedding,
@@ -339,6 +340,7 @@ def test_multi_optimizer():
 @pytest.mark.filterwarnings("ignore:.*whole table")
 def test_sharded_table_matches_its_twin(name):
     model, twin = (small_model(SparseAdam(0.05, **OPTIONS[name]), num_shards=n) for n in (3, 1))
+    twin.run_eagerly = not EVERY_CASE  # its few steps take less time than tracing would
     fit(model), fit(twin)
     assert_same_weights(model, twin, 1e-6)
 

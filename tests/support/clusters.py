@@ -15,6 +15,13 @@ import pytest
 
 WORKER = Path(__file__).parents[1] / "programs/worker.py"
 LIMIT = 900  # against hangs
+# `python -c WITH_FORKED_TASKS EXAMPLE ARGUMENTS` runs an example with its tasks forked.
+WITH_FORKED_TASKS = """
+import runpy, sys, forks, local_cluster
+local_cluster.Cluster.launch = lambda _, command, env: forks.Process(command[1:], env=env)
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def require_a_network():

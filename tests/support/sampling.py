@@ -2,6 +2,9 @@
 
 Each value of each parameter is still run, but not each combination of values. The mark's keywords
 name values whose cases all run: `sampled(back_end=["op"])` keeps every case of that back end.
+
+The mark `only_in_ci` and the function `also_in_ci` set cases aside by hand. They are for costly
+combinations of features that the remaining cases exercise one by one.
 """
 
 import collections
@@ -11,13 +14,21 @@ import random
 EVERY_CASE = os.environ.get("TF_SPARSE_EVERY_CASE") == "1"
 
 
+def also_in_ci(*cases):
+    """Returns the cases if every case is to run, and otherwise none: `[a, *also_in_ci(b, c)]`."""
+    return cases if EVERY_CASE else ()
+
+
 def left_out(items):
     """Returns those of pytest's items that are not to run."""
-    grids = collections.defaultdict(list)
+    if EVERY_CASE:
+        return []
+    grids, spare = collections.defaultdict(list), []
     for item in items:
-        if not EVERY_CASE and (mark := item.get_closest_marker("sampled")):
+        if item.get_closest_marker("only_in_ci"):
+            spare.append(item)
+        elif mark := item.get_closest_marker("sampled"):
             grids[item.path, item.originalname].append((item, mark.kwargs))
-    spare = []
     for grid in grids.values():
         kept = covering([item.callspec.params for item, _ in grid], grid[0][1])
         spare += [item for number, (item, _) in enumerate(grid) if number not in kept]

@@ -27,7 +27,7 @@ from helpers import (
     whole_weights,
     write_ratings,
 )
-from sampling import EVERY_CASE
+from sampling import EVERY_CASE, also_in_ci
 from twins import trained_twin, twin
 
 import tf_sparse
@@ -39,13 +39,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
     ("count", "setup", "chief", "cases"),
     [
         (2, "subclass", True, twins.CASES if EVERY_CASE else ["adagrad"]),
-        (3, "plain", False, ["adam"]),
+        pytest.param(3, "plain", False, ["adam"], marks=pytest.mark.only_in_ci),
         (2, "two_devices", False, ["sgd"]),
     ],
     ids=["chief and worker", "three workers", "two devices each"],
 )
 def test_fit_matches_its_twin(tmp_path, count, setup, chief, cases):
-    tables = ["many_tables:adam"] if setup == "two_devices" else []
+    tables = also_in_ci("many_tables:adam") if setup == "two_devices" else []
     workers = results(tmp_path, count, setup, *(f"train:{c}" for c in cases), *tables, chief=chief)
     for scenario in tables:
         twins.assert_alike(workers[0][scenario], collection_twins.separate("adam", 2))
@@ -63,22 +63,30 @@ def test_fit_matches_its_twin(tmp_path, count, setup, chief, cases):
 
 
 @pytest.mark.parametrize(
-    ("count", "setup", "replicas"), [(2, "plain", 2), (3, "plain", 3), (2, "two_devices", 4)]
+    ("count", "setup", "replicas", "share"),
+    [(2, "plain", 2, 0), (3, "plain", 3, 1), (2, "two_devices", 4, 2)],
 )
-def test_compression(tmp_path, count, setup, replicas):
+def test_compression(tmp_path, count, setup, replicas, share):
+    """The three clusters share out the scenarios, except in CI, where each runs them all."""
+
+    def chosen(*values):
+        return values if EVERY_CASE else values[share::3]
+
     before = compressed.Run(mirrored(2), compressed.MODES["top"])
     before.step(lambda replica: compressed.gradients(replica, 3))
     tf_sparse.save_checkpoint(before.model, tmp_path / "residuals")
 
-    scenarios = [f"compression:{mode}" for mode in compressed.MODES]
-    others = "poisoned:top", "poisoned:threshold", "wire:float16", "wire:bfloat16", "residuals:"
-    workers = results(tmp_path, count, setup, *scenarios, *others)
-    for mode, scenario in zip(compressed.MODES, scenarios, strict=True):
+    modes, poisoned = chosen(*compressed.MODES), chosen("top", "threshold")
+    dtypes = chosen("float16", "bfloat16")
+    scenarios = [f"compression:{mode}" for mode in modes]
+    others = [*(f"poisoned:{mode}" for mode in poisoned), *(f"wire:{dtype}" for dtype in dtypes)]
+    workers = results(tmp_path, count, setup, *scenarios, *others, "residuals:")
+    for mode, scenario in zip(modes, scenarios, strict=True):
         compressed.assert_as_expected(mode, [worker[scenario] for worker in workers], replicas)
     for worker in workers:
-        for mode in ("top", "threshold"):
+        for mode in poisoned:
             compressed.assert_poison_is_seen_and_not_kept(worker[f"poisoned:{mode}"])
-        for dtype in ("float16", "bfloat16"):
+        for dtype in dtypes:
             compressed.assert_rounded(worker[f"wire:{dtype}"], dtype, replicas)
         np.testing.assert_equal(*worker["residuals:"])
 
@@ -145,18 +153,22 @@ def test_two_towers_with_tied_outputs_and_ftrl(routes):
         twins.assert_alike(worker["towers:ftrl"], expected)
 
 
-def test_steps_per_execution(tmp_path):
+@pytest.mark.parametrize("count", [3, *also_in_ci(2)])
+def test_steps_per_execution(tmp_path, count):
     """Three does not divide the four batches, of which the last leaves a worker idle."""
-    for worker in results(tmp_path, 2, "plain", "steps_per_execution:adam"):
+    for worker in results(tmp_path, count, "plain", "steps_per_execution:adam"):
         weights, loss = worker["steps_per_execution:adam"]
         twins.assert_alike(weights, twin("adam"))
         assert loss == pytest.approx(twins.evaluated(trained_twin("adam"), "adam"), rel=1e-5)
 
 
+COMPOSED = ["weighted", *also_in_ci("regularized")]
+
+
 @pytest.fixture(scope="module")
 def two_workers(tmp_path_factory):
     scenarios = ["differing:", "replicated_start:", "concurrent:", "idle_after_a_failed_step:"]
-    scenarios += ["unequal:4,2", "unequal:0,3", "composed:weighted", "composed:regularized"]
+    scenarios += ["unequal:4,2", "unequal:0,3", *(f"composed:{kind}" for kind in COMPOSED)]
     scenarios += ["rows:sharded", "rows:replicated", "keeps_checkpoints:", "terminated:"]
     folder = tmp_path_factory.mktemp("two_workers")
     return [
@@ -202,7 +214,7 @@ def test_every_batch_of_unequal_datasets_is_trained_on(two_workers, lengths):
         assert np.all(np.isfinite(losses))
 
 
-@pytest.mark.parametrize("kind", ["weighted", "regularized"])
+@pytest.mark.parametrize("kind", COMPOSED)
 def test_lookups_in_a_loop_and_a_branch(two_workers, kind):
     for worker in two_workers:
         np.testing.assert_equal(
@@ -304,9 +316,11 @@ def test_lost_worker_ends_the_job_and_the_restart_catches_up(tmp_path, fate):
 
 
 def test_example(tmp_path):
+    """In CI each worker is a new interpreter, as it is for a user."""
     clusters.require_a_network()
     script = Path(__file__).parents[2] / "examples/multi_worker.py"
-    output = run_python(script, write_ratings(tmp_path), "--output", tmp_path)
+    forked = [] if EVERY_CASE else ["-c", clusters.WITH_FORKED_TASKS]
+    output = run_python(*forked, script, write_ratings(tmp_path), "--output", tmp_path)
     assert "2 replicas; this worker held 15 of 30 movies" in output
     assert float(re.search(r"Test RMSE: (\S+)", output)[1]) < 0.5
     assert (tmp_path / "serving/saved_model.pb").exists()
@@ -315,7 +329,7 @@ def test_example(tmp_path):
 def test_dynamic_tables(tmp_path):
     lone = dynamic_twins.train_on(dynamic_twins.churning(num_shards=3), 0)
     tf_sparse.save_checkpoint(lone, tmp_path / "dynamic")
-    optimizers = list(dynamic_twins.OPTIMIZERS) if EVERY_CASE else ["adagrad"]
+    optimizers = also_in_ci(*dynamic_twins.OPTIMIZERS)  # the other two scenarios train as well
     scenarios = [f"dynamic:{optimizer}" for optimizer in optimizers]
     workers = results(tmp_path, 2, "plain", *scenarios, "dynamic_files:", "ships:")
     for optimizer, scenario in zip(optimizers, scenarios, strict=True):

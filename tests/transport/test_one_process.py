@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 import twins
 from helpers import cpus, examples, fit, mirrored, slices, small_model
+from sampling import EVERY_CASE, also_in_ci
 from twins import twin
 
 import tf_sparse
@@ -33,7 +34,7 @@ STRATEGIES = {
         ("central", "adagrad"),
     ],
 )
-@pytest.mark.sampled(strategy=["mirrored2"])
+@pytest.mark.sampled
 def test_fit_matches_its_twin(strategy, case):
     twins.assert_alike(twins.trained(case, STRATEGIES[strategy]()), twin(case))
 
@@ -43,8 +44,7 @@ def test_fit_matches_its_twin(strategy, case):
     [
         (None, "adagrad"),
         ("mirrored2", "adam"),
-        ("one_device", "adam"),
-        ("central", "adagrad"),
+        *also_in_ci(("one_device", "adam"), ("central", "adagrad")),
     ],
 )
 def test_collection_matches_separate_layers(strategy, case):
@@ -53,7 +53,7 @@ def test_collection_matches_separate_layers(strategy, case):
     twins.assert_alike(collection_twins.outcome(model), collection_twins.separate(case, 2))
 
 
-@pytest.mark.parametrize("strategy", [None, "mirrored3", "one_device", "central"])
+@pytest.mark.parametrize("strategy", [None, "central", *also_in_ci("mirrored3", "one_device")])
 def test_joined_features_and_scores_match_separate_rows(strategy):
     model = fused_twins.build(strategy and STRATEGIES[strategy]())
     twins.assert_alike(fused_twins.trained(model), fused_twins.twin())
@@ -88,6 +88,7 @@ def test_collections_files_load_under_any_plan(tmp_path):
     ]
     for strategy, load in loaders:
         other = collection_twins.build("adagrad", strategy, replanned=True)
+        other.run_eagerly = not (strategy or EVERY_CASE)  # which takes less time than tracing
         other.optimizer.build(other.trainable_weights)
         load(other)
         collection_twins.fit(other, 1)
@@ -112,7 +113,7 @@ def test_copies_of_a_half_precision_table_round_alike():
         np.testing.assert_array_equal(shard.numpy()[:20], layer.get_table("b"))
 
 
-@pytest.mark.parametrize("case", ["adam", "sgd"])
+@pytest.mark.parametrize("case", ["sgd", *also_in_ci("adam")])
 def test_custom_loop_matches_its_twin(case):
     twins.assert_alike(
         twins.custom_loop(case, STRATEGIES["mirrored2"]()), twins.custom_loop(case, None)
@@ -124,7 +125,7 @@ def test_custom_loop_matches_its_twin(case):
     [
         ("adam", STRATEGIES["central"]),
         ("adagrad", lambda: mirrored(2)),
-        ("sgd", lambda: mirrored(3)),
+        *also_in_ci(("sgd", lambda: mirrored(3))),
     ],
 )
 def test_steps_per_execution(case, strategy):
@@ -246,7 +247,7 @@ def test_files_move_between_strategies(tmp_path):
     tf_sparse.save_checkpoint(plain, tmp_path / "checkpoint")
     two = twins.build("adagrad", STRATEGIES["mirrored2"]())
     tf_sparse.load_checkpoint(two, tmp_path / "checkpoint")
-    for resumed in (plain, central, two):
+    for resumed in (central, *also_in_ci(plain, two)):
         twins.fit(resumed, "adagrad", 2)
         twins.assert_alike(twins.outcome(resumed, "adagrad"), twin("adagrad"))
 

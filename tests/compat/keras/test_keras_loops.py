@@ -34,6 +34,7 @@ def trained(strategy, form, count):
 @pytest.mark.parametrize(
     ("form", "count"), [("ragged", 1), ("dense", 1), ("ragged", 4), ("sparse", 5), ("dense", 4)]
 )
+@pytest.mark.sampled
 def test_fit_on_two_replicas_matches_its_twin(form, count):
     twins.assert_alike([trained(mirrored(2), form, count)], [trained(None, form, count)])
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 import twins
 from dynamic_twins import churning, contents, train_on
 from helpers import mirrored
+from sampling import EVERY_CASE, also_in_ci
 
 import tf_sparse
 from tf_sparse.saving import contents as saved_contents
@@ -52,7 +53,7 @@ def accumulating():
 def test_a_resumed_run_ends_bit_for_bit(tmp_path):
     """It stops in the middle of an accumulated update."""
     model = train_on(train_on(accumulating(), 0), 1)
-    routes = through_checkpoint, through_weights, through_keras
+    routes = through_checkpoint, through_keras, *also_in_ci(through_weights)
     resumed = {route.__name__: route(model, accumulating, tmp_path) for route in routes}
     for day in (2, 3):
         expected = contents(train_on(model, day))
@@ -67,7 +68,7 @@ def test_training_goes_on_under_another_sharding_and_capacity(tmp_path):
     others = [through(model, make, tmp_path) for through in (through_checkpoint, through_weights)]
     np.testing.assert_equal([contents(other) for other in others], [contents(model)] * 2)
     keys, rows, stats = contents(train_on(model, 1))
-    for other in others:
+    for other in others if EVERY_CASE else others[1:]:
         other_keys, other_rows, other_stats = contents(train_on(other, 1))
         assert other_stats == stats
         twins.assert_alike(other_keys + other_rows, keys + rows)
@@ -190,7 +191,7 @@ def test_files_without_keys_are_refused(tmp_path, save, remedy):
         save(filled(5)[0], str(tmp_path / "file"))
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("replicas", [2, *also_in_ci(1)])
 def test_an_export_serves_the_held_keys(tmp_path, replicas):
     strategy = mirrored(replicas) if replicas > 1 else None
     model = cases.build(tf_sparse.SparseAdam, strategy, capacity=10**7, num_shards=replicas)

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from dynamic_twins import step
 from key_reference import Reference
+from sampling import also_in_ci
 
 import tf_sparse
 from tf_sparse.cluster.processes import Processes
@@ -49,11 +50,10 @@ def move(run, other, folder, through_keras):
     [
         (1, None, "lru", "updates"),
         (1, 7, "lfu", "updates"),
-        (2, None, "lfu", "updates"),
         (3, 12, "lru", "updates"),
-        (5, None, "lru", "updates"),
         (1, 1, "lru", "periods"),
         (2, 4, "lfu", "periods"),
+        *also_in_ci((2, None, "lfu", "updates"), (5, None, "lru", "updates")),
     ],
 )
 def test_admission_ttl_and_eviction(tmp_path, min_count, ttl, eviction, ttl_unit):

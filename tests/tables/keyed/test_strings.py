@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import shipped
 import tensorflow as tf
+from sampling import also_in_ci
 from searched import WORDS, keys_of, vectors
 
 import tf_sparse
@@ -33,7 +34,7 @@ def held(layer):
     return sorted(strings)
 
 
-@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("shards", [3, *also_in_ci(1)])
 def test_each_held_key_has_its_string_and_no_other_key_has_one(shards):
     model, layer = model_of(capacity=21, min_count=2, ttl=5, num_shards=shards)
     random = np.random.default_rng(0)

@@ -74,6 +74,7 @@ WAYS = {
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(("rule", "shards"), [("adam", 1), ("adagrad", 2), ("sgd", 1)])
+@pytest.mark.sampled
 def test_each_way_of_calling(way, rule, shards):
     options, call = WAYS[way]
     layers = pair(num_shards=shards, **options)
