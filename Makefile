@@ -45,6 +45,7 @@ bazel-test: sanitize $(VENV)/installed
 benchmark: $(VENV)/installed $(PEERS)/installed $(TFRA)/installed
 	$(BIN)/python -m benchmarks.fit --peers-python $(abspath $(PEERS))/bin/python
 	$(BIN)/python -m benchmarks.compiled
+	$(BIN)/python -m benchmarks.skipping
 	$(BIN)/python -m benchmarks.updates --peers-python $(abspath $(PEERS))/bin/python
 	$(BIN)/python -m benchmarks.tables --peers-python $(abspath $(PEERS))/bin/python
 	$(BIN)/python -m benchmarks.dynamic --tfra-python $(abspath $(TFRA))/bin/python

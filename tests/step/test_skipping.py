@@ -118,6 +118,26 @@ def test_a_gradient_that_reaches_no_row_costs_no_step():
     assert optimizer.skipped_steps == 1
 
 
+def test_tables_are_judged_by_their_own_columns_of_a_concatenation():
+    layers = [tf_sparse.DistEmbedding(2, 2, "zeros", combiner="sum") for _ in range(2)]
+    for layer in layers:
+        layer.build()
+    weights, optimizer = [layer.weights[0] for layer in layers], SparseSGD(skip_non_finite=True)
+
+    @tf.function
+    def step(factors):
+        with tf.GradientTape() as tape:
+            found = [layer(tf.constant([[1]])) for layer in layers]
+            loss = tf.concat([*found, tf.ones([1, 2])], 1) * factors
+        optimizer.apply(tape.gradient(loss, weights), weights)
+
+    counts = []
+    for column in (1, 2, 4):  # the last is of no table
+        step(tf.one_hot([column], 6, np.nan, 1.0))
+        counts.append(optimizer.skipped_steps)
+    assert counts == [1, 2, 2]
+
+
 def test_a_score_is_judged_by_its_gradient_times_its_query():
     layer = tf_sparse.DistEmbedding(4, 2, "zeros")
     layer.build()

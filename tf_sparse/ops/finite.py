@@ -1,9 +1,9 @@
 """Says whether gradients hold NaN, inf or huge numbers, and copies no picked row to find out."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-import numpy as np
 import tensorflow as tf
 
 from tf_sparse.ops.host import on_host, placed
@@ -17,13 +17,17 @@ Values: TypeAlias = tf.Tensor | Picked
 LIMIT = 1e15
 
 
-def all_below(gradients: Sequence[Values], limit: float) -> tf.Tensor:
+def all_below(tensors: Sequence[tf.Tensor], limit: float) -> tf.Tensor:
     """Whether every number's magnitude is below `limit`, which that of NaN never is."""
-    return tf.reduce_all([tf.reduce_all(_magnitudes(values) < limit) for values in gradients])
+    answers = []
+    for tensor in tensors:
+        with placed(tensor.device):
+            answers.append(tf.reduce_all(tf.abs(_widened(tensor)) < limit))
+    return tf.reduce_all(answers)
 
 
 def are_sound(gradients: Sequence[Values]) -> tf.Tensor:
-    """Returns `all_below(gradients, LIMIT)` on the host, mostly from one quick pass.
+    """Whether the gradients are below `LIMIT`, as a scalar on the host. One pass mostly tells.
 
     A small sum of squares settles it. A large one may come from a row that nothing picks, such as
     that of a key which read zeros, so only then is each number looked at.
@@ -41,35 +45,48 @@ def are_sound(gradients: Sequence[Values]) -> tf.Tensor:
         with on_host():
             return tf.constant(True)
 
+    def one_by_one() -> tf.Tensor:
+        return all_below([*tensors, *_sizes_of_rows(picked)], LIMIT)
+
     with on_host():
-        is_small = tf.identity(is_small)
-        return tf.cond(is_small, settled, lambda: all_below(gradients, LIMIT))
+        return tf.cond(tf.identity(is_small), settled, one_by_one)
 
 
 def _widened(values: tf.Tensor) -> tf.Tensor:
     return tf.cast(values, compute_dtype(values.dtype))
 
 
-def _magnitudes(values: Values) -> tf.Tensor:
-    """Returns the magnitude of each number, or for picked rows that of each one's largest."""
-    if not isinstance(values, Picked):
-        with placed(values.device):
-            return tf.abs(_widened(values))
-    peaks = []
-    for matrix in values.matrices:
-        with placed(matrix.device):  # a maximum may pass over a NaN
-            magnitudes = tf.where(tf.math.is_nan(matrix), np.inf, tf.abs(matrix))
-            peaks.append(tf.reduce_max(magnitudes, -1, keepdims=True))
-    return tf.abs(values._replace(matrices=peaks).values_portably())
+def _source(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns the tensor of which this is a view. Many tables may view one concatenation."""
+    while tf.is_symbolic_tensor(tensor) and tensor.op.type in ("Identity", "Reshape"):
+        tensor = tensor.op.inputs[0]
+    return tensor
 
 
 def _half_of_squares(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Returns half the sum of the squares. Tensors that are views of one source count once."""
-    halves = {}
-    for tensor in tensors:
-        while tf.is_symbolic_tensor(tensor) and tensor.op.type in ("Identity", "Reshape"):
-            tensor = tensor.op.inputs[0]
-        if id(tensor) not in halves:
-            with placed(tensor.device):
-                halves[id(tensor)] = tf.cast(tf.nn.l2_loss(_widened(tensor)), tf.float32)
-    return tf.add_n(list(halves.values()))
+    """Returns half the sum of the squares, in which each source counts once."""
+    halves = []
+    for source in {id(source): source for source in map(_source, tensors)}.values():
+        with placed(source.device):
+            halves.append(tf.cast(tf.nn.l2_loss(_widened(source)), tf.float32))
+    return tf.add_n(halves)
+
+
+def _sizes_of_rows(picked: Sequence[Picked]) -> Iterator[tf.Tensor]:
+    """Yields the sum of each row's magnitudes, where a maximum could pass over a NaN.
+
+    A step pays even for the ops of a branch that it does not take, so parts with the same matrices
+    share theirs.
+    """
+    groups = defaultdict(list)
+    for rows in picked:
+        sources = [(id(_source(matrix)), matrix.shape[-1] or id(rows)) for matrix in rows.matrices]
+        groups[rows.scales is None, *sources].append(rows)
+    for group in groups.values():
+        sums = []
+        for matrix in group[0].matrices:
+            with placed(matrix.device):
+                sums.append(tf.reduce_sum(tf.abs(matrix), -1, keepdims=True))
+        picks = tf.concat([rows.picks for rows in group], 0)
+        scales = [rows.scales for rows in group if rows.scales is not None]
+        yield Picked(sums, picks, tf.concat(scales, 0) if scales else None).values_portably()
