@@ -111,6 +111,14 @@ def test_what_no_update_has_shown_is_nan_in_the_logs_and_absent_from_the_events(
     assert monitored.projected(tmp_path) == {}
 
 
+def test_a_table_that_cannot_be_counted_is_named_and_projects_its_first_ids(tmp_path):
+    model = model_of(tf_sparse.DistEmbedding(9, 2, name="t"), keras.optimizers.SGD())
+    with pytest.warns(UserWarning, match="cannot count the ids of 't', because a stock optimizer"):
+        logs = logs_of(model, [[8]], TableMonitor(tmp_path, projector=2))
+    assert math.isnan(logs["t/distinct_ids"][0]) and logs["t/bytes"] == [9 * 2 * 4]
+    assert monitored.projected(tmp_path)["t"][0] == [["0", "0"], ["1", "0"]]
+
+
 def test_a_nan_row_shows_in_the_norms(tmp_path):
     layer = tf_sparse.DistEmbedding(3, 2, name="t", weights=[[[1, 1], [1, 1], [np.nan, 1]]])
     logs_of(model_of(layer), [[1]], TableMonitor(tmp_path))

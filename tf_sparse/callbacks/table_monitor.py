@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -18,6 +19,10 @@ from tf_sparse.tables.span import Span
 
 # The folder within `log_dir`, which TensorBoard shows as a run beside Keras's "train".
 _RUN = "tables"
+_UNCOUNTED = (
+    "TableMonitor cannot count the ids of '{}', because {}. So that has no `distinct_ids` or "
+    "`traffic_imbalance`, and the projector gets its lowest ids."
+)
 
 
 class _Reading(NamedTuple):
@@ -99,6 +104,9 @@ class TableMonitor(keras.callbacks.Callback):
         if self.log_dir is not None and not self._is_written:
             self._write(reading)
         figures, self._logged = self._figures(reading, self._logged), reading.usage
+        for name, _, span in reading.tables:
+            if reason := span.why_uncounted():
+                warnings.warn(_UNCOUNTED.format(name, reason), stacklevel=1)
         if logs is not None:
             logs.update({name: math.nan if x is None else x for name, x in figures.items()})
 

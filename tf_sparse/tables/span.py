@@ -175,6 +175,10 @@ class Span(abc.ABC):
         """Returns the figures of one of the `distinct_shards` that is local."""
         return Usage(len(self.section.rows_of(shard)))
 
+    def why_uncounted(self) -> str:
+        """Says why `usage` and `local_counts` miss the table's updates, if they do."""
+        return ""
+
     def local_sample(self, count: int) -> Iterator[Rows]:
         """Yields this process's part of at most so many rows from all over the table."""
         size = self.shape[0]

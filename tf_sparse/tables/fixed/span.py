@@ -85,6 +85,14 @@ class FixedSpan(Span):
         (updates, distinct), _ = self._traffic(shard, range(0))
         return super().usage(shard)._replace(updates=updates, distinct=distinct)
 
+    def why_uncounted(self) -> str:
+        storage = self.storage
+        if any(map(library.is_on_gpu, storage.variables.values())):
+            return "it is on a GPU, where counting would hold a step up"
+        if storage.stock_optimizers:
+            return "a stock optimizer trains it"
+        return "it is float64" if storage.dtype == tf.float64 else ""
+
     def _counts_at(self, shard: int, places: range) -> np.ndarray:
         return self._traffic(shard, places)[1]
 
