@@ -20,9 +20,12 @@ def test_ratings_come_in_order_of_time_with_ids_of_any_size(tmp_path):
 def test_later_periods_are_predicted_from_the_checkpoint_and_by_the_server(tmp_path):
     columns = np.loadtxt(write_ratings(tmp_path), np.int64) * [10**15, 2**32, 1]
     np.savetxt(tmp_path / "u.data", np.c_[columns, np.arange(len(columns))], "%d", "\t")
-    options = "--periods", 3, "--epochs", 5, "--users", 64, "--movies", 64, "--output", tmp_path
+    options = "--periods", 4, "--epochs", 5, "--users", 64, "--movies", 64, "--output", tmp_path
     output = run_python(Path(daily_retraining.__file__), tmp_path / "u.data", *options)
     errors = {name: float(error) for name, error in re.findall(r"periods, (\w+): (\S+)", output)}
     assert errors["dynamic"] < 0.5  # untrained, it is 1.1
     assert errors["served"] == pytest.approx(errors["dynamic"], abs=0.002)
-    assert re.search(r"\n +3 .* 58 +58 +\d+\n", output) and (tmp_path / "retraining.png").exists()
+    assert (
+        re.search(r"\n +4 .* 58 +58 +0% +\d+\n", output) and (tmp_path / "retraining.png").exists()
+    )
+    assert "server lacked 2 files" in output and "After forgetting 1 user: none" in output
