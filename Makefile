@@ -46,6 +46,7 @@ benchmark: $(VENV)/installed $(PEERS)/installed $(TFRA)/installed
 	$(BIN)/python -m benchmarks.fit --peers-python $(abspath $(PEERS))/bin/python
 	$(BIN)/python -m benchmarks.compiled
 	$(BIN)/python -m benchmarks.skipping
+	$(BIN)/python -m benchmarks.monitoring
 	$(BIN)/python -m benchmarks.updates --peers-python $(abspath $(PEERS))/bin/python
 	$(BIN)/python -m benchmarks.tables --peers-python $(abspath $(PEERS))/bin/python
 	$(BIN)/python -m benchmarks.dynamic --tfra-python $(abspath $(TFRA))/bin/python

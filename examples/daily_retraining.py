@@ -42,8 +42,8 @@ class Outcome(NamedTuple):
 
 
 def dynamic(ids: keras.KerasTensor, name: str, capacity: int, ttl: int) -> keras.KerasTensor:
-    options = {"ttl": ttl, "ttl_unit": "periods", "name": name}
-    return tf_sparse.DynamicEmbedding(capacity, WIDTH + 1, **options)(ids)
+    table = tf_sparse.DynamicEmbedding(capacity, WIDTH + 1, ttl=ttl, ttl_unit="periods", name=name)
+    return table(ids)
 
 
 def hashed(ids: keras.KerasTensor, name: str, capacity: int) -> keras.KerasTensor:

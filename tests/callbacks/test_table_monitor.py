@@ -119,6 +119,17 @@ def test_a_table_that_cannot_be_counted_is_named_and_projects_its_first_ids(tmp_
     assert monitored.projected(tmp_path)["t"][0] == [["0", "0"], ["1", "0"]]
 
 
+def test_a_skipped_step_is_counted_and_its_ids_are_not():
+    optimizer = tf_sparse.LossScaleOptimizer(tf_sparse.SparseSGD(skip_non_finite=True), 1.0)
+    model = model_of(tf_sparse.DistEmbedding(9, 2, name="t"), optimizer)
+    ids, labels = np.array([1, 1, 2, 3]), np.array([1, 1, np.nan, 1])
+    with pytest.warns(UserWarning, match="skipped a step"):
+        logs = model.fit(
+            ids, labels, 2, verbose=0, shuffle=False, callbacks=[TableMonitor()]
+        ).history
+    assert (logs["skipped_steps"], logs["t/distinct_ids"]) == ([1], [1])
+
+
 def test_a_nan_row_shows_in_the_norms(tmp_path):
     layer = tf_sparse.DistEmbedding(3, 2, name="t", weights=[[[1, 1], [1, 1], [np.nan, 1]]])
     logs_of(model_of(layer), [[1]], TableMonitor(tmp_path))

@@ -13,12 +13,14 @@ from numpy.typing import ArrayLike
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.compat.keras.models import child_layers
 from tf_sparse.layers.base import TableLayer, tables_of
+from tf_sparse.optimizers.base import SparseOptimizer
 from tf_sparse.tables.pieces import read_variable_rows
 from tf_sparse.tables.shard import Shard
 from tf_sparse.tables.span import Span
 from tf_sparse.tables.stack import Stack
 from tf_sparse.tables.storage import Use
 from tf_sparse.tables.traffic import Usage
+from tf_sparse.tables.trainers import wrapped_by
 
 SAMPLED_ROWS = 1024
 
@@ -123,7 +125,16 @@ def bytes_by_row(optimizers: Sequence[keras.Optimizer], span: Span) -> int:
 
 
 def optimizers_of(model: keras.Model, tables: Sequence[Watched]) -> list[keras.Optimizer]:
-    """Returns the compiled optimizer, and any other that has trained one of the tables."""
+    """Returns the compiled optimizer, any other that has trained a table, and those they wrap."""
     found = [getattr(model, "optimizer", None)]
     found += [optimizer for table in tables for optimizer in table.span.storage.optimizers]
+    for optimizer in found:  # which grow meanwhile
+        found += wrapped_by(optimizer)
     return [one for one in dict.fromkeys(found) if isinstance(one, keras.Optimizer)]
+
+
+def skipped_steps(optimizers: Sequence[keras.Optimizer]) -> dict[str, float]:
+    """Returns the most that one has skipped, as a figure, if any has `skip_non_finite`."""
+    ours = (one for one in optimizers if isinstance(one, SparseOptimizer))
+    counts = [one.skipped_steps for one in ours if one.skip_non_finite]
+    return {"skipped_steps": max(counts)} if counts else {}

@@ -134,7 +134,7 @@ class TableMonitor(keras.callbacks.Callback):
         self, reading: _Reading, before: Mapping[Span, np.ndarray]
     ) -> dict[str, float | None]:
         optimizers = health.optimizers_of(self.model, reading.tables)
-        figures: dict[str, float | None] = {}
+        figures: dict[str, float | None] = {**health.skipped_steps(optimizers)}
         for (name, _, span), norms in zip(reading.tables, reading.norms, strict=True):
             row_bytes = health.bytes_by_row(optimizers, span)
             own = health.figures_of(span, reading.usage[span], before.get(span), norms, row_bytes)
