@@ -7,11 +7,22 @@
 #include <algorithm>
 #include <cstdint>
 #include <map>
+#include <memory>
 
 #include "cc/cpu/pages.h"
 #include "cc/cpu/sort_ids.h"
 
 namespace tf_sparse {
+
+// How many updates have had each row. They take memory only where a row has been in one.
+struct RowCounts {
+  explicit RowCounts(int64_t rows) : rows(rows), values(MakePages<uint32_t>(rows)) {}
+
+  void Raise(int64_t row) { values[row] += values[row] < UINT32_MAX; }
+
+  const int64_t rows;
+  const Pages<uint32_t> values;
+};
 
 class RowTraffic {
  public:
@@ -19,21 +30,15 @@ class RowTraffic {
     int64_t updates = 0, distinct = 0;  // the latter summed over the updates
   };
 
-  // Begins to count for each of so many rows how many updates have it, or with 0 stops.
-  void CountEachOf(int64_t rows) {
-    if (rows == rows_) return;
-    by_row_ = rows > 0 ? MakePages<uint32_t>(rows) : nullptr;
-    rows_ = rows;
-  }
-
   // Counts an update for the table that has the rows [first, end), below 2^31. Without `ids`, the
-  // update is dense.
-  void Add(int64_t first, int64_t end, const SortedIds* ids) {
+  // update is dense. If there are `counts`, it raises that of each of its rows.
+  void Add(int64_t first, int64_t end, const SortedIds* ids, RowCounts* counts) {
+    if (counts != nullptr && end > counts->rows) counts = nullptr;
     Totals& totals = by_table_[first];
     ++totals.updates;
     if (ids == nullptr) {
       totals.distinct += end - first;
-      for (int64_t row = first; row < std::min(end, rows_); ++row) Raise(row);
+      for (int64_t row = first; counts && row < end; ++row) counts->Raise(row);
       return;
     }
     const auto first_from = [ids](int64_t row) {
@@ -46,9 +51,9 @@ class RowTraffic {
     for (int32_t i = 1; i < count; ++i) distinct += entries[i].key != entries[i - 1].key;
     totals.distinct += distinct;
     constexpr int32_t kAhead = 16;
-    for (int32_t i = 0; end <= rows_ && i < count; ++i) {
-      if (kAhead < count - i) __builtin_prefetch(&by_row_[entries[i + kAhead].key], 1);
-      if (i == 0 || entries[i].key != entries[i - 1].key) Raise(entries[i].key);
+    for (int32_t i = 0; counts && i < count; ++i) {
+      if (kAhead < count - i) __builtin_prefetch(&counts->values[entries[i + kAhead].key], 1);
+      if (i == 0 || entries[i].key != entries[i - 1].key) counts->Raise(entries[i].key);
     }
   }
 
@@ -57,14 +62,10 @@ class RowTraffic {
     return found == by_table_.end() ? Totals() : found->second;
   }
 
-  int64_t OfRow(int64_t row) const { return row < rows_ ? by_row_[row] : 0; }
+  std::weak_ptr<RowCounts> by_row;  // they belong to whoever wants them
 
  private:
-  void Raise(int64_t row) { by_row_[row] += by_row_[row] < UINT32_MAX; }
-
   std::map<int64_t, Totals> by_table_;  // by its first row
-  Pages<uint32_t> by_row_;
-  int64_t rows_ = 0;
 };
 
 }  // namespace tf_sparse

@@ -21,6 +21,8 @@ using tensorflow::OpKernelContext;
 using tensorflow::Tensor;
 
 constexpr int kRuleFields = 8, kLedgerFields = 6, kRecordFields = 4;
+// So that a sample of a table that has shrunk costs no pass over all its places.
+constexpr int64_t kLongestSearch = 1024;
 
 absl::Status Reserve(OpKernelContext* context) {
   struct PageAllocator : tensorflow::Allocator {
@@ -122,9 +124,12 @@ absl::Status ListKeys(TableCall& call) {
   std::vector<int64_t> fields;
   for (int64_t place = std::max<int64_t>(first, 0); place < set.end() && listed < count;
        place += stride) {
-    const Record& record = set[place];
+    const int64_t last = std::min(place + std::min(stride, kLongestSearch), set.end()) - 1;
+    int64_t at = place;
+    while (at < last && set[at].is_free()) ++at;
+    const Record& record = set[at];
     if (record.is_free()) continue;
-    fields.insert(fields.end(), {record.key, record.stamp.count(), record.stamp.date(), place});
+    fields.insert(fields.end(), {record.key, record.stamp.count(), record.stamp.date(), at});
     ++listed;
   }
   return SetOutput(call.context, 0, fields, tensorflow::TensorShape({listed, kRecordFields}));

@@ -2,9 +2,9 @@
 #ifndef TF_SPARSE_CC_KERNELS_TRAFFIC_KERNELS_H_
 #define TF_SPARSE_CC_KERNELS_TRAFFIC_KERNELS_H_
 
-#include <algorithm>
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -17,29 +17,58 @@
 
 namespace tf_sparse {
 
-// Updates in this process are counted for as long as one of these lives.
+// Updates in this process are counted for as long as one of these lives. Counts by row begin with
+// the first watch that wants them, and are freed with the last.
 class Watch {
  public:
-  explicit Watch(bool by_row) : by_row_(by_row) { ++all, of_rows += by_row_; }
-  ~Watch() { --all, of_rows -= by_row_; }
+  explicit Watch(bool by_row) : by_row_(by_row) {
+    const std::lock_guard lock(shared().mutex);
+    ++shared().all, shared().by_row += by_row_;
+  }
 
-  static inline std::atomic<int> all{0}, of_rows{0};
+  ~Watch() {
+    const std::lock_guard lock(shared().mutex);
+    --shared().all, shared().by_row -= by_row_;
+    if (shared().by_row == 0) shared().counts.clear();
+  }
+
+  static bool Any() { return shared().all > 0; }
+
+  // Returns new counts for so many rows, or null if no watch wants any.
+  static std::shared_ptr<RowCounts> NewCounts(int64_t rows) {
+    const std::lock_guard lock(shared().mutex);
+    if (shared().by_row == 0) return nullptr;
+    return shared().counts.emplace_back(std::make_shared<RowCounts>(rows));
+  }
 
  private:
+  struct Shared {
+    std::mutex mutex;
+    std::atomic<int> all{0};
+    int by_row = 0;
+    std::vector<std::shared_ptr<RowCounts>> counts;
+  };
+
+  static Shared& shared() {
+    static auto* const state = new Shared;
+    return *state;
+  }
+
   const bool by_row_;
 };
 
 // Counts an update of a locked variable. `bounds` has the first row and the end of each table.
 inline void CountTraffic(tensorflow::Var* variable, int64_t rows,
                          const std::vector<int64_t>& bounds, const SortedIds* ids) {
-  if (Watch::all == 0 || bounds.empty() || rows > kMaxIds) return;
+  if (!Watch::Any() || bounds.empty() || rows > kMaxIds) return;
   auto& registry = VariableRegistry<RowTraffic>::Get();
   std::shared_ptr<RowTraffic> traffic = registry.Find(variable);
   if (!traffic) registry.Add(variable, traffic = std::make_shared<RowTraffic>());
-  traffic->CountEachOf(Watch::of_rows > 0 ? rows : 0);
+  std::shared_ptr<RowCounts> counts = traffic->by_row.lock();
+  if (!counts) traffic->by_row = counts = Watch::NewCounts(rows);
   for (size_t i = 0; i + 1 < bounds.size(); i += 2) {
     const int64_t first = bounds[i], end = bounds[i + 1];
-    if (0 <= first && first < end && end <= rows) traffic->Add(first, end, ids);
+    if (0 <= first && first < end && end <= rows) traffic->Add(first, end, ids, counts.get());
   }
 }
 
@@ -78,7 +107,10 @@ inline absl::Status ReadTraffic(tensorflow::OpKernelContext* context) {
   TF_RETURN_IF_ERROR(SetOutput<int64_t>(context, 0, {updates, distinct}));
   TF_RETURN_IF_ERROR(AllocateKeptOutput(context, 1, {count}));
   int64_t* const by_row = Output<int64_t>(context, 1);
-  for (int64_t i = 0; i < count; ++i) by_row[i] = traffic->OfRow(first + i);
+  const std::shared_ptr<RowCounts> counts = traffic->by_row.lock();
+  for (int64_t i = 0; i < count; ++i) {
+    by_row[i] = counts && first + i < counts->rows ? counts->values[first + i] : 0;
+  }
   return absl::OkStatus();
 }
 

@@ -114,7 +114,7 @@ REGISTER_OP("TfSparseKeyLedger")
     .SetShapeFn(OutputsOfRank<1>);
 
 // The key, count, date and place of up to `count` held or waiting keys, from a place on. With a
-// stride, it looks only at places that far apart.
+// stride, it takes only the first key that it soon finds in each run of so many places.
 REGISTER_OP("TfSparseListKeys")
     .TF_SPARSE_TABLE.Input("first_place: int64")
     .Input("count: int64")

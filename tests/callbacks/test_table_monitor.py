@@ -42,11 +42,17 @@ def test_the_figures_are_a_dictionarys(tmp_path, replicas):
 def on_a_worker(strategy, folder):
     worker = strategy.cluster_resolver.task_id
     check_with(strategy, folder / str(worker), is_chief=worker == 0)
+    with strategy.scope():
+        model = model_of(tf_sparse.DistEmbedding(9, 2, name="t"))
+    with pytest.raises(ValueError, match="needs the same `every` and `projector`"):
+        logs_of(model, [[1, 2]], TableMonitor(folder / "0/refused", projector=worker))
+    logs_of(model, [[1, 2]], TableMonitor(None if worker else folder / "0/alone"))
 
 
 def test_on_two_workers_only_the_chief_writes(tmp_path):
     clusters.on_workers(on_a_worker, arguments=[tmp_path])
     assert [path.name for path in tmp_path.iterdir()] == ["0"]
+    assert events_in(tmp_path / "0/alone")[1]["t/distinct_ids"] == 2
 
 
 def model_of(layer, optimizer=None, dtype="int64", **options):
@@ -146,14 +152,25 @@ def test_the_sample_is_bounded_and_from_all_over_the_table(kind):
     assert np.histogram(norms, 10, (0, len(ids)))[0].min() > 60
 
 
-def test_tables_of_one_name_are_told_apart():
+def test_a_table_that_has_shrunk_still_has_a_sample():
+    ids = np.arange(50_000)
+    model = model_of(layer := tf_sparse.DynamicEmbedding(len(ids), 1, "ones", name="t"))
+    layer.set_rows(ids, np.ones([len(ids), 1]))
+    layer.reset_rows(np.delete(ids, 12_345))
+    layer.trainable = False
+    assert logs_of(model, [[1]])["t/norm_max"] == [1]
+
+
+def test_tables_have_names_that_a_checkpoints_reader_takes(tmp_path):
     def tower(name):
         return keras.Sequential([tf_sparse.DistEmbedding(9, 1, name="ids")], name=name)
 
     ids, shared = keras.Input((), dtype="int64"), tf_sparse.DistEmbedding(9, 1, name="shared")
     around = keras.Sequential([shared])
     model = keras.Model(ids, [tower("user")(ids), tower("item")(ids), shared(ids), around(ids)])
-    assert {table.name for table in health.tables_in(model)} == {"user/ids", "item/ids", "shared"}
+    names = [table.name for table in health.tables_in(model)]
+    tf_sparse.save_checkpoint(model, tmp_path)
+    assert names == list(tf_sparse.read_checkpoint(tmp_path).tables) and len(names) == 3
 
 
 def test_tensorboards_projector_serves_the_rows_with_their_strings(tmp_path):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import keras
@@ -137,7 +138,25 @@ def test_merged_files_show_their_range_and_a_folder_its_gaps(inspect, tmp_path):
     for path in paths[1:4]:
         path.unlink()
     gap = {"series": inspect(tmp_path / "export")[0]["series"], "first_number": 3, "number": 4}
-    assert inspect(tmp_path)[0]["gaps"] == [gap]
+    facts = inspect(tmp_path, status=1)[0]
+    assert facts["gaps"] == [gap] and "lacks change files 3 to 4" in facts["problem"]
+    paths[0].unlink(), (tmp_path / "merged.npz").unlink()
+    assert inspect(tmp_path, status=1)[0]["gaps"] == [{**gap, "first_number": 1}]
+    with zipfile.ZipFile(paths[4], "a") as file, file.open("allow_pickle.npy", "w") as extra:
+        np.save(extra, False)  # as NumPy before 2.2 wrote it
+    assert inspect(paths[4])[0]["whole"]
+
+
+def test_two_different_files_of_one_number_are_named(inspect, tmp_path):
+    ids, layer = keras.Input((), dtype="int64"), tf_sparse.DistEmbedding(9, 2)
+    tf_sparse.export(model := keras.Model(ids, layer(ids)), tmp_path / "export", updatable=True)
+    tf_sparse.save_checkpoint(model, tmp_path / "before")
+    for number in (1, 2):
+        model = keras.Model(ids, (layer := tf_sparse.DistEmbedding(9, 2))(ids))
+        tf_sparse.load_checkpoint(model, tmp_path / "before")
+        layer.set_rows([0], [[number, 0]])
+        tf_sparse.export_changes(model, tmp_path / f"changes/{number}.npz")
+    assert "2.npz are from different runs" in inspect(tmp_path / "changes", status=1)[0]["problem"]
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,8 @@ def test_a_dynamic_table_has_its_keys_strings_and_unknown_row(tmp_path):
     np.testing.assert_array_equal(reader.row("words", "zero\0"), values[1])
     np.testing.assert_array_equal(reader.row("words", keys[5]), rows[5])
     assert reader.row("words", "never seen") is None
+    for some in {int(keys[5])}, np.array([keys[5]], object):
+        assert joined(reader.rows("words", some))[0].tolist() == [keys[5]]
     np.testing.assert_array_equal(reader.unknown_row("words"), layer.get_rows(["never seen"])[0])
 
     layer.set_rows([12345], [[1, 2, 3]])

@@ -205,6 +205,19 @@ def test_a_nan_in_any_other_variable_is_refused_by_name(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_dense_weights_nan_is_named_before_a_tables(tmp_path):
+    table, head = tf_sparse.DistEmbedding(5, 4, num_shards=2), keras.layers.Dense(1, name="head")
+    model = lookup_in(lambda ids: head(table(ids)))
+    tf_sparse.export(model, tmp_path / "export", updatable=True)
+    tf_sparse.save_checkpoint(model, tmp_path / "checkpoint")
+    table.set_rows([3], [[np.nan] * 4])
+    head.bias.assign([np.nan])
+    writers = tf_sparse.export, tf_sparse.export_changes, tf_sparse.save_checkpoint
+    for write, name in zip(writers, ("export", "1.npz", "checkpoint"), strict=True):
+        with pytest.raises(ValueError, match="'head/bias' holds NaN"):
+            write(model, tmp_path / name)
+
+
 def test_a_write_from_another_thread_waits_for_the_export(tmp_path, monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 8)
     model = lookup_in(layer := tf_sparse.DistEmbedding(8, 2, "ones", num_shards=2))

@@ -53,10 +53,10 @@ class Dictionary:
     def __init__(self, copies=1):
         self.users = Reference([SIZES["users"] // SHARDS] * SHARDS, **RULES)
         self.copies = copies
-        self.updates_with = {name: collections.Counter() for name in ("items", "hours")}
 
     def figures_after(self, ids, layer):
         """Trains on some batches, and returns what a monitor should say of those."""
+        self.updates_with = {name: collections.Counter() for name in ("items", "hours")}
         by_shard, unknown = collections.defaultdict(collections.Counter), 0
         for batch in ids:
             items, hours, users = (batch[:, 2 * i : 2 * i + 2].ravel().tolist() for i in range(3))

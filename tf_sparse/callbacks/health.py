@@ -1,8 +1,7 @@
 """Measures a model's tables for `TableMonitor`, at a cost that does not depend on their size."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import keras
@@ -11,11 +10,11 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.cluster.processes import Processes
-from tf_sparse.compat.keras.models import child_layers
-from tf_sparse.layers.base import TableLayer, tables_of
 from tf_sparse.optimizers.base import SparseOptimizer
+from tf_sparse.saving import table_names
+from tf_sparse.saving.contents import contents_of
 from tf_sparse.tables.pieces import read_variable_rows
-from tf_sparse.tables.shard import Shard
+from tf_sparse.tables.shard import Shard, stack_of
 from tf_sparse.tables.span import Span
 from tf_sparse.tables.stack import Stack
 from tf_sparse.tables.storage import Use
@@ -34,30 +33,15 @@ class Watched(NamedTuple):
 
 
 def tables_in(model: keras.Model) -> list[Watched]:
-    """Returns each built table under the shortest end of its path that no other table has."""
-    found: dict[Span, tuple[tuple[str, ...], Stack]] = {}
-    for layer, path in _table_layers(model, ()):
-        for stack in tables_of(layer).stacks:
-            for span in stack.spans:
-                table = (span.section.name,) if span.section.name else ()
-                found.setdefault(span, (path + table or (layer.name,), stack))
-    endings = Counter(path[start:] for path, _ in found.values() for start in range(len(path)))
-    tables, taken = [], Counter[str]()
-    for span, (path, stack) in found.items():
-        shortest_first = (path[start:] for start in reversed(range(len(path))))
-        name = "/".join(next((end for end in shortest_first if endings[end] == 1), path))
-        taken[name] += 1  # the layers of a subclassed model may share a name
-        tables.append(Watched(name + f"#{taken[name]}" * (taken[name] > 1), stack, span))
+    """Returns each built table. A collection's name is left out where that leaves no doubt."""
+    contents, tables = contents_of(model, None), []
+    arrays = table_names.by_name(contents.weights)
+    for name, array in arrays.items():
+        is_clear = array.table and table_names.meant_by(array.table, arrays) == [name]
+        stack, span = stack_of(contents.variables[array.key]), contents.holders[array.key]
+        assert stack and isinstance(span, Span)
+        tables.append(Watched(array.table if array.table and is_clear else name, stack, span))
     return tables
-
-
-def _table_layers(
-    layer: keras.Layer, path: tuple[str, ...]
-) -> Iterator[tuple[TableLayer, tuple[str, ...]]]:
-    if isinstance(layer, TableLayer):
-        yield layer, path
-    for child in child_layers(layer):
-        yield from _table_layers(child, (*path, child.name))
 
 
 def usage_of(tables: Sequence[Watched], processes: Processes) -> dict[Span, np.ndarray]:

@@ -13,7 +13,8 @@ import tensorflow as tf
 from tf_sparse import arguments
 from tf_sparse.callbacks import health, projector
 from tf_sparse.callbacks.base import Logs, Rhythm
-from tf_sparse.saving.contents import between_steps, transport_of
+from tf_sparse.cluster.processes import Processes
+from tf_sparse.saving.contents import between_steps, storages_of, transport_of
 from tf_sparse.tables import traffic
 from tf_sparse.tables.span import Span
 
@@ -49,7 +50,7 @@ class TableMonitor(keras.callbacks.Callback):
     callback before any that should see the figures.
 
     Args:
-        log_dir: If given, the chief writes event files to the folder "tables" in there. Their
+        log_dir: If the chief has one, it writes event files to the folder "tables" in there. Their
             steps are the optimizer's `iterations`, which go on from a checkpoint.
         every: `"epoch"`, or after how many batches to write to TensorBoard too. The logs get the
             figures at the end of each epoch either way.
@@ -72,6 +73,8 @@ class TableMonitor(keras.callbacks.Callback):
         self.log_dir = None if log_dir is None else os.fspath(log_dir)
         self.every, self.projector = every, int(projector)
         self.async_safe = every == "epoch"  # then Keras need not wait for each batch's logs
+        self._watched: list[health.Watched] = []
+        self._has_events = False  # whether the chief writes any
         self._watch: object = None
         self._writer: tf.summary.SummaryWriter | None = None
         # The usage when the figures last went to the logs, and to TensorBoard.
@@ -81,6 +84,7 @@ class TableMonitor(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         with between_steps(self.model) as processes:
+            self._has_events = self._agree(processes)
             tables = self._tables() if self.model.built else health.tables_in(self.model)
             self._logged = self._written = health.usage_of(tables, processes) if tables else {}
             with processes.together():
@@ -101,7 +105,7 @@ class TableMonitor(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         reading = self._read()
-        if self.log_dir is not None and not self._is_written:
+        if self._has_events and not self._is_written:
             self._write(reading)
         figures, self._logged = self._figures(reading, self._logged), reading.usage
         for name, _, span in reading.tables:
@@ -119,10 +123,19 @@ class TableMonitor(keras.callbacks.Callback):
             self._writer.close()
         self._watch = self._writer = None
 
+    def _agree(self, processes: Processes) -> bool:
+        """Returns whether the chief has a `log_dir`, and raises if the workers would lose step."""
+        if len(set(processes.texts(f"{self.every} {self.projector}"))) > 1:
+            raise ValueError("Every worker's TableMonitor needs the same `every` and `projector`.")
+        return bool(processes.integers([int(self.log_dir is not None)])[0][0])
+
     def _tables(self) -> list[health.Watched]:
-        if not (tables := health.tables_in(self.model)):
+        """Returns the model's tables, which it names again only when they have changed."""
+        if not (storages := storages_of(self.model)):
             raise ValueError(f"TableMonitor finds no table of tf_sparse's in '{self.model.name}'.")
-        return tables
+        if set(storages) != {table.span.storage for table in self._watched}:
+            self._watched = health.tables_in(self.model)
+        return self._watched
 
     def _read(self) -> _Reading:
         tables = self._tables()

@@ -36,7 +36,8 @@ def inspect(path: str, quick: bool) -> Facts:
         if gfile.isdir(path) and (entries := list(_entries(path, quick))):
             return _facts_of_folder(path, entries, quick)
         found = foreign.what_is(path)
-    raise ValueError(found or f"{path} is not a checkpoint, an export or a change file.")
+        hint = " Nor is anything directly in it, so try the folders there." * gfile.isdir(path)
+    raise ValueError(found or f"{path} is not a checkpoint, an export or a change file.{hint}")
 
 
 def _kind_of(path: str) -> str | None:
@@ -138,19 +139,38 @@ def _entries(directory: str, quick: bool) -> Iterator[Facts]:
 
 
 def _facts_of_folder(path: str, entries: list[Facts], quick: bool) -> Facts:
-    problem = next(filter(None, (entry["problem"] for entry in entries)), None)
+    gaps = list(_gaps(entries))
+    problems = [entry["problem"] for entry in entries if entry["problem"]]
+    for gap in gaps:
+        lacking = change_file.named(range(gap["first_number"], gap["number"] + 1))
+        problems.append(f"{path} lacks {lacking}, which a server needs after a restart.")
+    problem = next(itertools.chain(problems, _forks(entries)), None)
     whole = False if problem else None if quick else True
     facts = {"path": path, "kind": "folder", "whole": whole, "problem": problem}
-    return facts | {"entries": entries, "gaps": list(_gaps(entries))}
+    return facts | {"entries": entries, "gaps": gaps}
+
+
+def _forks(entries: list[Facts]) -> Iterator[str]:
+    """Yields a message for each two sound files of a series that disagree about a number."""
+    first_with: dict[tuple[int, int], change_file.ChangeFile] = {}
+    for file in (change_file.ChangeFile(entry["path"]) for entry in _sound_files(entries)):
+        for number, checksum in file.checksums.items():
+            other = first_with.setdefault((file.export, number), file)
+            if other.checksums[number] != checksum:
+                yield f"{other.path} and {file.path} are from different runs of one series."
+
+
+def _sound_files(entries: list[Facts]) -> list[Facts]:
+    return [entry for entry in entries if entry["kind"] == "change file" and not entry["problem"]]
 
 
 def _gaps(entries: list[Facts]) -> Iterator[Facts]:
-    """Yields the runs of numbers that a series lacks between its sound files in a folder."""
-    sound = (entry for entry in entries if entry["kind"] == "change file" and not entry["problem"])
+    """Yields the runs of numbers that a series lacks before its last sound file in a folder."""
+    sound = _sound_files(entries)
     runs = sorted((entry["series"], entry["first_number"], entry["number"]) for entry in sound)
     for series, group in itertools.groupby(runs, lambda run: run[0]):
-        reached = next(group)[2]
-        for _, first, last in group:  # noqa: B031
+        reached = 0
+        for _, first, last in group:
             if first > reached + 1:
                 yield {"series": series, "first_number": reached + 1, "number": first - 1}
             reached = max(reached, last)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse.saving import files, folder, foreign, shipments, slots
+from tf_sparse.saving import files, folder, foreign, shipments, slots, table_names
 from tf_sparse.saving.manifest import Array, Manifest
 from tf_sparse.saving.reader import check_files, read_part, read_piece
 from tf_sparse.tables.row_files import IdsAndRows
@@ -64,8 +64,7 @@ class CheckpointReader:
     def __init__(self, directory: str, manifest: Manifest) -> None:
         self.directory, self.manifest = directory, manifest
         self._data = tf.io.gfile.join(directory, manifest.generation)
-        arrays = [array for array in manifest.model if array.piece_rows and len(array.shape) == 2]
-        self._arrays = dict(zip(_distinct_names(arrays), arrays, strict=True))
+        self._arrays = table_names.by_name(manifest.model)
         self.tables = {
             name: self._rows_of(name).describe(self._unknown_row_of(array) is not None)
             for name, array in self._arrays.items()
@@ -107,9 +106,7 @@ class CheckpointReader:
 
     def full_name(self, name: str) -> str:
         """Returns the name in `tables` that a user means, which may have more in front."""
-        if name in self._arrays:
-            return name
-        fitting = [full for full in self._arrays if f"/{full}".split("#")[0].endswith(f"/{name}")]
+        fitting = table_names.meant_by(name, self._arrays)
         if len(fitting) == 1:
             return fitting[0]
         cause = "several tables that are" if fitting else "no table that is"
@@ -183,20 +180,3 @@ class CheckpointReader:
                 "read, which is what a running job's next save does. Try again, or read a "
                 "checkpoint that is kept for longer."
             ) from None
-
-
-def _distinct_names(tables: Sequence[Array]) -> list[str]:
-    """Returns a name for each table, by the rule in `CheckpointReader`."""
-
-    def name_of(table: Array, with_models: bool) -> str:
-        path = table.full_name.removesuffix(table.name) + table.path
-        layers = path.split("/")[:-1] or [path]
-        return "/".join([*(layers if with_models else layers[-1:]), *filter(None, [table.table])])
-
-    counts = collections.Counter(name_of(table, False) for table in tables)
-    names = [name_of(table, counts[name_of(table, False)] > 1) for table in tables]
-    counts = collections.Counter(names)
-    return [
-        f"{name}#{names[: place + 1].count(name)}" if counts[name] > 1 else name
-        for place, name in enumerate(names)
-    ]

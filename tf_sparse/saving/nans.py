@@ -1,4 +1,8 @@
-"""Finds NaN, or inf, in values that are on their way to a file, and says where it is."""
+"""Finds NaN, or inf, in values that are on their way to a file, and says where it is.
+
+Callers look at the dense weights before the tables. A NaN in those has spread to every row of a
+batch, and the advice to reset some rows would then mislead.
+"""
 
 import numpy as np
 import tensorflow as tf

@@ -70,12 +70,12 @@ class Snapshot:
 
     def dump(self) -> Iterator[Dumped]:
         """Yields the bundles that this process saves. Each is emptied when the next is read."""
+        if self._processes.is_chief:  # first, for the reason in nans.py
+            yield Dumped(COMMON_BUNDLE, self._common)
         for array, span in self._tables:
             for piece, tensors in span.dump(array):
                 yield Dumped(piece.bundle, tensors, piece.rows)
                 tensors.clear()  # so that only one piece is in memory
-        if self._processes.is_chief:
-            yield Dumped(COMMON_BUNDLE, self._common)
         for key, array in self._arrays.items():
             if isinstance(holder := self.holders[key], Residual) and holder.part_count > 1:
                 for number, part in holder.parts().items():

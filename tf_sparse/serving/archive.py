@@ -62,11 +62,10 @@ class Archive:
             )
 
     def check_variables(self) -> None:
-        """Refuses a NaN, and a variable whose direct use by an endpoint would spoil the export."""
+        """Refuses a table's NaN, and a variable whose direct use would spoil the export."""
         tables = self._tables
         served = {id(variable) for array in tables.arrays for variable in array.variables}
-        sources = {source.span: source for source in sources_of(self._model)} | tables.sources
-        for source in sources.values():
+        for source in self._sources():
             for shard in source.stack.shards:
                 if id(shard.variable) not in self._used.keys() - served:
                     continue
@@ -81,16 +80,19 @@ class Archive:
         for variable in self._used.values() if tables.updatable else []:
             if variable.trainable and id(variable) not in known:
                 raise shipping.outside_the_model(variable.name.split(":")[0])
-        self._refuse_nans(sources.values(), served | self._used.keys())
+        saved = served | self._used.keys()  # as they are; copied rows were checked on the way
+        for source in self._sources():
+            if any(id(shard.variable) in saved for shard in source.stack.shards):
+                for ids in pieces(*source.span.shape):
+                    nans.refuse(source.name, source.span.read(ids), ids, NOTHING_WRITTEN)
 
-    def _refuse_nans(self, sources: Iterable[Source], saved: set[int]) -> None:
-        """Checks the variables that are saved as they are. Copied rows were checked on the way."""
-        checked = set()
-        for source in sources:
-            shards = {id(shard.variable) for shard in source.stack.shards}
-            checked |= shards
-            for ids in pieces(*source.span.shape) if shards & saved else []:
-                nans.refuse(source.name, source.span.read(ids), ids, NOTHING_WRITTEN)
+    def _sources(self) -> Iterable[Source]:
+        """Returns the model's tables, and any others that an endpoint uses."""
+        of_model = {source.span: source for source in sources_of(self._model)}
+        return (of_model | self._tables.sources).values()
+
+    def refuse_nan_outside_tables(self) -> None:
+        checked = {id(s.variable) for source in self._sources() for s in source.stack.shards}
         named = [(v.path, v.value) for v in self._model.variables if not isinstance(v, Shard)]
         named += [(v.name.split(":")[0], v) for v in self._used.values()]
         for name, variable in named:

@@ -100,6 +100,7 @@ class ChangeFile(Mapping[str, np.ndarray]):
             raise FileNotFoundError(f"There is no change file at {path}.")
         with self._opened() as archive:
             self.forms = {n.removesuffix(".npy"): _form_of(archive, n) for n in archive.namelist()}
+            self.forms.pop("allow_pickle", None)  # which NumPy before 2.2 took for an array
             if not self.forms.keys() >= set(HEADER):
                 raise ValueError(f"it lacks {sorted(set(HEADER) - self.forms.keys())}")
             header = export, number, previous, own = [_entry_of(archive, name) for name in HEADER]

@@ -120,17 +120,17 @@ def _entries(
     with processes.together():
         sizes = [(t.source.name, t.size, bool(t.listed)) for tables in arrays for t in tables]
         shipping.check_size(holders, sizes)
+        for position, values in weights.items():
+            nans.refuse(holders[position].path, values, None, _NOT_WRITTEN)
     entries = {}
     for index, tables in enumerate(arrays):
         entries[change_file.table_entry(index, "rows")] = _rows(tables)
         for field in tables[0].listed:
             values = np.concatenate([table.listed[field] for table in tables])
             entries[change_file.table_entry(index, field)] = values
-    with processes.together():
-        for position, values in weights.items():
-            nans.refuse(holders[position].path, values, None, _NOT_WRITTEN)
-            stored = change_file.stored_dtype(tf.as_dtype(values.dtype)).as_numpy_dtype
-            entries[change_file.weight_entry(position)] = values.view(stored)
+    for position, values in weights.items():
+        stored = change_file.stored_dtype(tf.as_dtype(values.dtype)).as_numpy_dtype
+        entries[change_file.weight_entry(position)] = values.view(stored)
     return entries
 
 

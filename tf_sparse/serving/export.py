@@ -67,6 +67,8 @@ def export(
             tables.check_names(sources_of(model))
             if updatable:
                 shipping.check_can_begin(model, tables)
+            if processes.is_chief:
+                archive.refuse_nan_outside_tables()
 
         def write(folder: str) -> None:
             archive.write(folder, transport.topology.save_options())

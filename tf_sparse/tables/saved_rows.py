@@ -87,10 +87,15 @@ class SavedRows:
 
     def _checked_ids(self, ids: Any) -> np.ndarray:
         """Returns the distinct ids or keys, in ascending order."""
-        saved, given = self._saved, np.asarray(ids).ravel()
-        if saved.keyed and given.dtype.kind in "OSU":
-            with tf.device(HOST):  # NumPy's strings have lost any zeros at their ends
-                given = keys_of(tf.constant(np.asarray(ids, object).ravel(), tf.string)).numpy()
+        saved, ids = self._saved, list(ids) if isinstance(ids, set | frozenset) else ids
+        given = np.asarray(ids).ravel()
+        if given.dtype.kind in "OSU":
+            values = np.asarray(ids, object).ravel()  # NumPy's strings lose zeros at their ends
+            if saved.keyed and all(isinstance(value, str | bytes) for value in values):
+                with tf.device(HOST):
+                    given = keys_of(tf.constant(values, tf.string)).numpy()
+            else:
+                given = np.array(values.tolist())
         if given.size and given.dtype.kind not in "iu":
             kinds = "integers or strings" if saved.keyed else "integers"
             raise TypeError(f"The ids of '{self._name}' must be {kinds}. Received: {given.dtype}")

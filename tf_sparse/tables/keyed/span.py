@@ -176,7 +176,7 @@ class KeyedSpan(Span):
         return Usage(*(getattr(ledger, field) for field in Usage._fields))
 
     def local_sample(self, count: int) -> Iterator[Rows]:
-        """Looks at evenly spaced places, which hold keys of all ages, and skips the free ones."""
+        """Takes a key from each of some equal runs of places, and so gets keys of all ages."""
         each = max(count // len(self.owners), 1)
         for shard in self.local_shards:
             stride = max(math.ceil(self._ledger(shard).end_of_places / each), 1)
