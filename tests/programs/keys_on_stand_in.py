@@ -3,6 +3,7 @@
 import dynamic_twins
 import exported
 import keras
+import monitored
 import numpy as np
 import pytest
 import searched
@@ -164,3 +165,19 @@ def test_a_capacity_beyond_the_gpus_memory_is_refused():
         with pytest.raises(tf.errors.ResourceExhaustedError, match=r"=65,536.* 4 MiB .*host"):
             DynamicEmbedding(2**16, 16, placement="auto").build()
         DynamicEmbedding(2**16, 16).build()
+
+
+def test_a_monitor_and_periods_work_on_a_gpu_and_a_fixed_table_there_is_named(tmp_path):
+    users = DynamicEmbedding(9, 2, "ones", ttl=1, ttl_unit="periods", placement="auto", name="u")
+    ids = keras.Input((), dtype="int64")
+    model = keras.Model(ids, users(ids) + tf_sparse.DistEmbedding(9, 2, "ones", name="i")(ids))
+    model.compile(tf_sparse.SparseSGD(0.0), "mse", jit_compile=False)
+    monitor = tf_sparse.callbacks.TableMonitor(tmp_path, projector=1)
+    with pytest.warns(UserWarning, match="cannot count the ids of 'i', because it is on a GPU"):
+        logs = model.fit(
+            np.array([3, 5, 5]), np.ones([3, 2]), callbacks=[monitor], verbose=0
+        ).history
+    assert devices_of(model) == ["GPU:0"] * 2 and np.isnan(logs["i/distinct_ids"])
+    assert logs["u/distinct_ids"] == [2] and logs["u/norm_max"] == logs["i/norm_max"] == [2**0.5]
+    assert monitored.projected(tmp_path)["u"][0] == [["5", "2"]]
+    assert [users.next_period(), users.next_period()] == [0, 2]
