@@ -396,3 +396,20 @@ def test_the_gradient_of_an_op_is_told_from_other_ops():
     traced(body)
     assert origins["Sin"] == (False, False, None) and origins["Exp"] == (True, False, None)
     assert origins["Cos"] == (False, True, "layer") and origins["AddN"] == (False, True, None)
+
+
+@probes("projecting_for_tensorboard")
+@pytest.mark.parametrize("frequency", [0, 1])
+def test_tensorboard_asks_a_layer_for_its_config_and_is_seen_to_project(tmp_path, frequency):
+    answers = []
+
+    class Asked(keras.layers.Identity):
+        def get_config(self):
+            answers.append(call_stack.projecting_for_tensorboard())
+            return super().get_config()
+
+    ids = keras.Input(())
+    keras.callbacks.TensorBoard(tmp_path, embeddings_freq=frequency).set_model(
+        keras.Model(ids, Asked()(ids))
+    )
+    assert set(answers) == {bool(frequency)} and not call_stack.projecting_for_tensorboard()
