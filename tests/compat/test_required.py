@@ -175,7 +175,8 @@ def test_every_attribute_of_a_private_object_is_checked():
             elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
                 used |= {name.value for name in node.args[1:2] if isinstance(name, ast.Constant)}
     public = {name for kind in PUBLIC for name in dir(kind)}
-    public |= {"go_backwards", "return_sequences", "weight_decay"}  # documented arguments
+    # Documented arguments:
+    public |= {"embeddings_freq", "go_backwards", "return_sequences", "weight_decay"}
     public |= {"attrs", "fget", "hex", "parameters"}  # of h5py and Python
     public |= {"meta_graphs", "SerializeToString"}  # of protobuf messages
     public |= {"graph_options", "rewrite_options", "python_function"}  # and of a tf.function
