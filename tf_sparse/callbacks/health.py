@@ -14,6 +14,7 @@ from tf_sparse.optimizers.base import SparseOptimizer
 from tf_sparse.saving import table_names
 from tf_sparse.saving.contents import contents_of
 from tf_sparse.tables.pieces import read_variable_rows
+from tf_sparse.tables.saved import TALLIES
 from tf_sparse.tables.shard import Shard, stack_of
 from tf_sparse.tables.span import Span
 from tf_sparse.tables.stack import Stack
@@ -78,7 +79,7 @@ def figures_of(
     figures: dict[str, float | None] = {}
     if Use.LISTING not in span.storage.refusals:
         figures |= {"held": held, "fill": held / span.shape[0]}
-        for tally in ("waiting", "admitted", "expired", "evicted"):
+        for tally in ("waiting", *TALLIES):
             figures[tally] = int(np.sum(getattr(current, tally)))
         figures["unknown_share"] = _ratio(np.sum(since.unknown), np.sum(since.occurrences))
         if has_several_shards:

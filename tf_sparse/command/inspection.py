@@ -152,12 +152,9 @@ def _facts_of_folder(path: str, entries: list[Facts], quick: bool) -> Facts:
 
 def _forks(entries: list[Facts]) -> Iterator[str]:
     """Yields a message for each two sound files of a series that disagree about a number."""
-    first_with: dict[tuple[int, int], change_file.ChangeFile] = {}
-    for file in (change_file.ChangeFile(entry["path"]) for entry in _sound_files(entries)):
-        for number, checksum in file.checksums.items():
-            other = first_with.setdefault((file.export, number), file)
-            if other.checksums[number] != checksum:
-                yield f"{other.path} and {file.path} are from different runs of one series."
+    sound = (change_file.ChangeFile(entry["path"]) for entry in _sound_files(entries))
+    for one, other, _ in change_file.disagreements(sound):
+        yield f"{one.path} and {other.path} are from different runs of one series."
 
 
 def _sound_files(entries: list[Facts]) -> list[Facts]:

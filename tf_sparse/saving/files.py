@@ -115,6 +115,17 @@ def write(
     flush(*(tf.io.gfile.join(folder, name) for name in names_of(bundle)))
 
 
+def restore(prefix: str, dtypes: Mapping[str, tf.DType]) -> list[tf.Tensor]:
+    """Reads these tensors of any TensorFlow bundle onto the host, and checks their checksums."""
+    with tf.device("CPU:0"):
+        return tf.raw_ops.RestoreV2(
+            prefix=prefix,
+            tensor_names=list(dtypes),
+            shape_and_slices=[""] * len(dtypes),
+            dtypes=list(dtypes.values()),
+        )
+
+
 class Bundle:
     """A bundle that is ready to be read. Get one from `opened`."""
 
@@ -148,13 +159,8 @@ class Bundle:
         return tensor
 
     def _restore(self, dtypes: Mapping[str, tf.DType]) -> list[tf.Tensor]:
-        with _naming_errors(self._folder, self._name), tf.device("CPU:0"):
-            return tf.raw_ops.RestoreV2(
-                prefix=self._prefix,
-                tensor_names=list(dtypes),
-                shape_and_slices=[""] * len(dtypes),
-                dtypes=list(dtypes.values()),
-            )
+        with _naming_errors(self._folder, self._name):
+            return restore(self._prefix, dtypes)
 
 
 @contextlib.contextmanager

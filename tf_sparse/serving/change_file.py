@@ -19,7 +19,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from tokenize import TokenError
 from typing import Any, NamedTuple
@@ -192,6 +192,16 @@ def in_the_way(path: str) -> ChangeFile | None:
     if (older := found_at(path)) is None:
         raise FileExistsError(f"{path} exists and is not a change file. Choose another path.")
     return older
+
+
+def disagreements(given: Iterable[ChangeFile]) -> Iterator[tuple[ChangeFile, ChangeFile, int]]:
+    """Yields two files of one export, and a number for which they have different checksums."""
+    witnesses: dict[tuple[int, int], ChangeFile] = {}
+    for file in given:
+        for number, checksum in file.checksums.items():
+            other = witnesses.setdefault((file.export, number), file)
+            if other.checksums[number] != checksum:
+                yield other, file, number
 
 
 def named(numbers: range) -> str:

@@ -84,17 +84,14 @@ def _in_order(given: Sequence[ChangeFile]) -> tuple[list[ChangeFile], list[Chang
 
 def _joined_checksums(given: Sequence[ChangeFile]) -> dict[int, int]:
     """Returns the files' `checksums` together. Raises if two have different ones for a number."""
-    witnesses: dict[int, ChangeFile] = {}
-    for file in given:
-        for number, checksum in file.checksums.items():
-            if (other := witnesses.setdefault(number, file)).checksums[number] != checksum:
-                raise _misfit(
-                    other,
-                    file,
-                    f"disagree about change file {number}. It was written twice, by "
-                    "a job that resumed from an earlier checkpoint. Leave out the stale files.",
-                )
-    return {number: file.checksums[number] for number, file in witnesses.items()}
+    for one, other, number in change_file.disagreements(given):
+        raise _misfit(
+            one,
+            other,
+            f"disagree about change file {number}. It was written twice, by a job that resumed "
+            "from an earlier checkpoint. Leave out the stale files.",
+        )
+    return {number: checksum for file in given for number, checksum in file.checksums.items()}
 
 
 def _misfit(one: ChangeFile, other: ChangeFile, reason: str) -> ValueError:

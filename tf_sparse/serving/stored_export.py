@@ -119,11 +119,9 @@ class StoredExport:
 
     def _restore(self, key: str, dtype: tf.DType) -> None:
         prefix = self._prefix
-        with files.naming_io_errors(prefix), tf.device(HOST):
+        with files.naming_io_errors(prefix):
             try:
-                tf.raw_ops.RestoreV2(
-                    prefix=prefix, tensor_names=[key], shape_and_slices=[""], dtypes=[dtype]
-                )
+                files.restore(prefix, {key: dtype})
             except files.DAMAGE as error:
                 raise ValueError(
                     f"The export's file {prefix}.data-*, or its index {prefix}.index, is missing, "

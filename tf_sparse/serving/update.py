@@ -173,9 +173,7 @@ def _conditions(
     `known` and `begun` are the history: all but its last entry, and that entry.
     """
     number, last = entries["number"], tf.size(known, tf.int64) - 1
-    before = (
-        number - tf.size(chain, tf.int64) + 1
-    )  # the number of the file that `chain` begins with
+    before = number - tf.size(chain, tf.int64) + 1  # of the file that `chain` begins with
     # Each checksum depends on all earlier ones, so comparing the latest that both have is enough.
     shared = tf.clip_by_value(number, 0, last)
     in_chain = tf.gather(chain, tf.clip_by_value(shared - before, 0, number - before))

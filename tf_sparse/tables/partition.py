@@ -52,6 +52,9 @@ class Partition:
     def whole(cls, rows: int, shard: int) -> "Partition":
         return cls(rows, shard + 1, (0,) * (shard + 1) + (rows,) if shard else None)
 
+    def shards_with_rows(self) -> list[int]:
+        return [shard for shard in range(self.shards) if self.rows_of(shard)]
+
     def rows_of(self, shard: int) -> range:
         if shard >= self.shards:
             return range(0)

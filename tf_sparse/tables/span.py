@@ -168,8 +168,7 @@ class Span(abc.ABC):
 
     def distinct_shards(self) -> list[int]:
         """Returns the shards that have a part of the table. Of copies, it is only the first."""
-        partition = self.section.partition
-        return [shard for shard in range(partition.shards) if partition.rows_of(shard)]
+        return self.section.partition.shards_with_rows()
 
     def usage(self, shard: int) -> Usage:
         """Returns the figures of one of the `distinct_shards` that is local."""

@@ -121,7 +121,7 @@ def partition_for(capacity: int, shards: int) -> Partition:
 
 def owners(partition: Partition) -> range:
     """Returns the shards that hold any of the table. They are consecutive."""
-    shards = [shard for shard in range(partition.shards) if partition.rows_of(shard)]
+    shards = partition.shards_with_rows()
     return range(shards[0], shards[-1] + 1)
 
 
