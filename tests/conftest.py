@@ -16,7 +16,7 @@ import thrift
 
 # For the programs that tests start.
 ROOT = Path(__file__).parents[1]
-SUPPORT = [ROOT / "tests/support", ROOT / "examples", ROOT / "build_support"]
+SUPPORT = [ROOT, ROOT / "tests/support", ROOT / "examples", ROOT / "build_support"]
 os.environ["PYTHONPATH"] = os.pathsep.join(map(str, SUPPORT))
 
 if path := os.environ.get("STAND_IN_GPU"):  # for gpu/test_stand_in.py
