@@ -1,0 +1,159 @@
+"""A collection's tables: how they are stacked, and the methods that take one's name."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
+
+from tf_sparse.compat.keras.models import child_layers
+from tf_sparse.layers import rows as rows_of
+from tf_sparse.layers.base import TableLayer
+from tf_sparse.layers.table_set import Stacking
+from tf_sparse.tables import keras_store
+from tf_sparse.tables.layout import Section
+from tf_sparse.tables.planner import MAX_REPLICATED_ROWS, Demand, Plan, section_of
+from tf_sparse.tables.shard import Shard
+from tf_sparse.tables.table import TableOptions
+
+# Tables share a stack only if they agree in these, and in their kind, width and dtype.
+_SHARED_OPTIONS = (
+    "embeddings_regularizer",
+    "embeddings_constraint",
+    "learning_rate_scale",
+    "trainable",
+)
+# Below this, a replicated table costs a step too little to warn of.
+_NOTICEABLE_BYTES = 1 << 20
+
+
+class NamedTablesLayer(TableLayer):
+    """A layer with any number of tables, each of which has a name. A subclass defines `call`."""
+
+    @property
+    def plan(self) -> Plan:
+        """Each table's `sharding` and `devices`. It can be read before any memory is taken."""
+        tables = self._tables
+        holders = {place: tables.holder_count(place) for place in ("auto", "host")}
+        demands = {}
+        for name, table in tables.options.items():
+            placement = tables.placement_of(table)
+            rows, on_host = table.partition_over(holders[placement]), placement == "host"
+            sizes = table.output_dim, tables.dtype_of(table).size
+            demands[name] = Demand(table.sharding, rows, *sizes, on_host, table.may_be_copied)
+        # A copy on another parameter server would be no nearer to a worker.
+        copies = not tables.transport.topology.has_servers
+        return Plan(demands, holders["auto"], holders["host"], copies)
+
+    def _stacking(self) -> Stacking:
+        """Groups the tables into stacks, in a way that no plan changes, so that files do not."""
+        plan = self.plan
+        stacks: dict[Hashable, dict[str, Section]] = defaultdict(dict)
+        for name in plan:
+            table = self._tables.options[name]
+            config = TableOptions.get_config(table)
+            shared = repr([table.placement, *(config[option] for option in _SHARED_OPTIONS)])
+            likeness = table.storage_class, table.output_dim, self._tables.dtype_of(table), shared
+            key = likeness if table.may_share_a_stack else name
+            stacks[key][name] = section_of(plan, name)
+            _warn_if_large_and_replicated(name, table, plan)
+        return {f"embeddings{index}": stack for index, stack in enumerate(stacks.values())}
+
+    def _known(self, table: str) -> str:
+        if not isinstance(table, str) or table not in self._tables.options:
+            raise ValueError(
+                f"Layer '{self.name}' has no table {table!r}, but only "
+                f"{list(self._tables.options)}."
+            )
+        return table
+
+    def get_table(self, name: str) -> np.ndarray:
+        """Returns a copy of one whole table, in id order. Every worker must call this."""
+        return self._get_table(self._known(name))
+
+    def set_table(self, name: str, array: ArrayLike) -> None:
+        """Overwrites one whole table with an array in id order. Every worker must call this."""
+        self._set_table(self._known(name), array, f"Table '{name}'")
+
+    def get_rows(self, name: str, ids: ArrayLike) -> np.ndarray:
+        """`DistEmbedding.get_rows`, for the table of this name."""
+        return rows_of.get_rows(self._built_tables(), self._known(name), ids)
+
+    def set_rows(self, name: str, ids: ArrayLike, rows: ArrayLike) -> None:
+        """`DistEmbedding.set_rows`, for the table of this name."""
+        rows_of.set_rows(self._built_tables(), self._known(name), ids, rows)
+
+    def reset_rows(self, name: str, ids: ArrayLike) -> int:
+        """`DistEmbedding.reset_rows`, for the table of this name."""
+        return rows_of.reset_rows(self._built_tables(), self._known(name), ids)
+
+    @tf.autograph.experimental.do_not_convert
+    def keys(self, name: str) -> np.ndarray:
+        """`DynamicEmbedding.keys`, for the table of this name."""
+        return self._retrieval(self._known(name)).keys()
+
+    @tf.autograph.experimental.do_not_convert
+    def strings(self, name: str, keys: Any) -> np.ndarray:
+        """`DynamicEmbedding.strings`, for the table of this name."""
+        return self._retrieval(self._known(name)).strings(keys)
+
+    @tf.autograph.experimental.do_not_convert
+    def contains(self, name: str, keys: Any) -> Any:
+        """`DistEmbedding.contains`, for the table of this name."""
+        return self._retrieval(self._known(name)).contains(keys)
+
+    @tf.autograph.experimental.do_not_convert
+    def sample(
+        self, name: str, count: Any, power: float = 0.0, seed: Any = None, counts: Any = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """`DistEmbedding.sample`, for the table of this name."""
+        return self._retrieval(self._known(name)).sample(count, power, seed, counts)
+
+    @tf.autograph.experimental.do_not_convert
+    def top_k(
+        self, name: str, queries: Any, k: int | tf.Tensor, exclude: Any = None, metric: str = "dot"
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """`DistEmbedding.top_k`, for the table of this name."""
+        return self._retrieval(self._known(name)).top_k(queries, k, exclude, metric)
+
+    @tf.autograph.experimental.do_not_convert
+    def rank(
+        self, name: str, queries: Any, labels: Any, exclude: Any = None, metric: str = "dot"
+    ) -> tf.Tensor:
+        """`DistEmbedding.rank`, for the table of this name."""
+        return self._retrieval(self._known(name)).rank(queries, labels, exclude, metric)
+
+    def stats(self, name: str) -> dict[str, int]:
+        """`DynamicEmbedding.stats`, for the table of this name."""
+        return rows_of.statistics(self._built_tables(), self._known(name))
+
+    def next_period(self, name: str) -> int:
+        """`DynamicEmbedding.next_period`, for the table of this name."""
+        return rows_of.next_period(self._built_tables(), self._known(name))
+
+    def _entries(self) -> list[keras_store.Entries]:
+        tables = self._built_tables()
+        entries = [tables.find(name)[1].entries(_store_key(name)) for name in tables.options]
+        inner = {id(weight) for layer in child_layers(self) for weight in layer.weights}
+        added = [w for w in self.weights if id(w) not in inner and not isinstance(w, Shard)]
+        return entries + keras_store.numbered(added)  # unknown rows, and a subclass's
+
+
+def _warn_if_large_and_replicated(name: str, table: TableOptions, plan: Plan) -> None:
+    size = max(plan[name].bytes_by_device)
+    is_large = table.size > MAX_REPLICATED_ROWS and size >= _NOTICEABLE_BYTES
+    if is_large and section_of(plan, name).copies > 1:
+        warnings.warn(
+            f"Table '{name}' is replicated, so every step sums a gradient for the whole table "
+            f'({size / 2**20:,.0f} MiB) over the replicas. With sharding="auto" or "rows" a step '
+            "costs only the rows that it touches.",
+            stacklevel=2,
+        )
+
+
+def _store_key(table: str) -> str:
+    """Returns a table's name in a Keras file, escaped because HDF5 takes a slash for a folder."""
+    return "table " + table.replace("%", "%25").replace("/", "%2F")
