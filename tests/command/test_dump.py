@@ -12,7 +12,8 @@ import tensorflow as tf
 import tf_sparse
 from tf_sparse.command.main import main
 from tf_sparse.saving import contents
-from tf_sparse.tables import pieces, row_files
+from tf_sparse.tables import pieces
+from tf_sparse.tables.row_files import arrays
 
 FORMATS = Path(__file__).parents[1] / "fixtures/formats"
 WORDS = [f"größe{'!' * n}".encode() for n in range(20)]
@@ -84,7 +85,7 @@ def test_every_format_version(tmp_path):
     [
         (b"new york", ".vec", "white space"),
         (b"zero\0", ".npz", "the zero at its end"),
-        (b"x" * (row_files.LONGEST_IN_NPZ + 1), ".npz", "at most 1,024 bytes"),
+        (b"x" * (arrays.LONGEST_IN_NPZ + 1), ".npz", "at most 1,024 bytes"),
     ],
     ids=["space", "zero", "long"],
 )

@@ -15,8 +15,8 @@ from tf_sparse.cluster.processes import Processes
 from tf_sparse.saving import history
 from tf_sparse.saving.contents import transport_of
 from tf_sparse.saving.manifest import Score
-from tf_sparse.saving.nans import NanError
 from tf_sparse.saving.save import Occasion, save
+from tf_sparse.tables.nans import NanError
 
 Logs: TypeAlias = dict[str, Any] | None
 

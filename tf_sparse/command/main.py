@@ -53,8 +53,8 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "file",
         metavar="FILE",
-        help="its suffix chooses the format: .npz has `ids` and `rows`, .npy the rows of the ids "
-        "from 0 on, .vec is word2vec's text and .txt is GloVe's",
+        help="its suffix chooses the format: .parquet has `id` and `vector`, .npz `ids` and "
+        "`rows`, .npy the rows of the ids from 0 on, .vec is word2vec's text and .txt is GloVe's",
     )
     command.add_argument(
         "--keys", action="store_true", help="write the int64 keys of a table that keeps strings"
@@ -81,7 +81,7 @@ def main(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         print("tf_sparse: Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
-    except (OSError, ValueError, MemoryError, tf.errors.OpError) as error:
+    except (OSError, ValueError, MemoryError, ImportError, tf.errors.OpError) as error:
         problem = one_line(error)
     if problem:
         print(f"tf_sparse: {problem}", file=sys.stderr)

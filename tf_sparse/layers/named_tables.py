@@ -1,8 +1,9 @@
 """A collection's tables: how they are stacked, and the methods that take one's name."""
 
+import os
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.compat.keras.models import child_layers
+from tf_sparse.layers import row_files
 from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers.base import TableLayer
 from tf_sparse.layers.table_set import Stacking
@@ -89,6 +91,69 @@ class NamedTablesLayer(TableLayer):
     def reset_rows(self, name: str, ids: ArrayLike) -> int:
         """`DistEmbedding.reset_rows`, for the table of this name."""
         return rows_of.reset_rows(self._built_tables(), self._known(name), ids)
+
+    def import_rows(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        *,
+        vocabulary: Iterable[Any] | None = None,
+        strings: bool | None = None,
+    ) -> int:
+        """Gives each id in a file its row in one table, as `DistEmbedding.import_rows` does.
+
+        Args:
+            name: The table's name.
+            path: A `.parquet`, `.npz`, `.npy`, `.vec` or `.txt` file, or a folder of Parquet parts.
+            vocabulary: For a `Table`, the word or raw id that each id stands for.
+            strings: Whether the ids in a text file are strings, even if they look like integers.
+
+        Returns:
+            How many rows were written.
+
+        Raises:
+            ValueError: If there is no such table, or the file is bad or does not fit it.
+            OSError: If the file cannot be read.
+            ImportError: For Parquet, if pyarrow is not installed.
+
+        Example:
+            >>> import tempfile, numpy as np, tf_sparse
+            >>> layer = tf_sparse.DistEmbeddingCollection({"users": tf_sparse.Table(9, 2)})
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     np.savez(f"{folder}/users.npz", ids=[7], rows=[[1, 2]])
+            ...     layer.import_rows("users", f"{folder}/users.npz")
+            1
+        """
+        tables, name = self._built_tables(), self._known(name)
+        return row_files.import_rows(tables, name, path, vocabulary, strings)
+
+    def export_rows(
+        self, name: str, path: str | os.PathLike[str], *, strings: bool | None = None
+    ) -> int:
+        """Writes one table's ids and rows to a file, as `DistEmbedding.export_rows` does.
+
+        Args:
+            name: The table's name.
+            path: A `.parquet`, `.npz`, `.npy`, `.vec` or `.txt` file.
+            strings: Whether to write kept strings in place of the keys, as is the default.
+
+        Returns:
+            How many rows were written.
+
+        Raises:
+            ValueError: If there is no such table, if a row has NaN or inf, or if the format cannot
+                hold the ids.
+            OSError: If the file cannot be written.
+            ImportError: For Parquet, if pyarrow is not installed.
+
+        Example:
+            >>> import tempfile, tf_sparse
+            >>> layer = tf_sparse.DistEmbeddingCollection({"users": tf_sparse.Table(9, 2)})
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     layer.export_rows("users", f"{folder}/users.npy")
+            9
+        """
+        return row_files.export_rows(self._built_tables(), self._known(name), path, strings)
 
     @tf.autograph.experimental.do_not_convert
     def keys(self, name: str) -> np.ndarray:

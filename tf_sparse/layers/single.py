@@ -1,6 +1,7 @@
 """What the layers with one table and one input share."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,7 +11,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_sparse.arguments import DTypeLike
-from tf_sparse.layers import masks
+from tf_sparse.layers import masks, row_files
 from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers.base import TableLayer
 from tf_sparse.layers.table_set import Stacking
@@ -70,6 +71,82 @@ class SingleTableLayer(TableLayer):
         for one. Every worker must call this, with the same ids.
         """
         return rows_of.reset_rows(self._built_tables(), TABLE, ids)
+
+    def import_rows(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        vocabulary: Iterable[Any] | None = None,
+        strings: bool | None = None,
+    ) -> int:
+        """Gives each id in a file its row, as `set_rows` does, and leaves the other rows alone.
+
+        The whole file is checked before the first row is written, and memory does not grow with
+        its size. A dynamic table admits the keys at once, and evicts none. Every worker must call
+        this, with the same file.
+
+        Args:
+            path: The file, whose suffix names the format: `.parquet` (columns `id` and `vector`;
+                it may be a folder of parts), `.npz` (`ids` and `rows`), `.npy` (a whole fixed
+                table), or `.vec` or `.txt` (the text of word2vec, fastText and GloVe).
+            vocabulary: For a fixed table, the word or raw id that each id stands for, as
+                `get_vocabulary()` lists them. The file's other words are left out.
+            strings: Whether the ids in a text file are strings, even if they look like integers.
+                By default they are if the table keeps strings, or if most are not integers.
+
+        Returns:
+            How many rows were written.
+
+        Raises:
+            ValueError: If the file is malformed, has NaN or inf, or does not fit the table. The
+                message names the line, row or column, and the table is as it was.
+            OSError: If the file cannot be read.
+            ImportError: For Parquet, if pyarrow is not installed.
+
+        Example:
+            >>> import pathlib, tempfile, tf_sparse
+            >>> folder = tempfile.TemporaryDirectory()
+            >>> path = pathlib.Path(folder.name, "words.txt")
+            >>> _ = path.write_text("cat 1 2\\ndog 3 4\\n")
+            >>> layer = tf_sparse.DistEmbedding(2, 2, "zeros")
+            >>> layer.import_rows(path, vocabulary=["[UNK]", "dog"])
+            1
+            >>> layer.get_table().tolist()
+            [[0.0, 0.0], [3.0, 4.0]]
+            >>> folder.cleanup()
+        """
+        return row_files.import_rows(self._built_tables(), TABLE, path, vocabulary, strings)
+
+    def export_rows(self, path: str | os.PathLike[str], *, strings: bool | None = None) -> int:
+        """Writes the ids that have a row, and those rows as float32, to a file.
+
+        The file appears, or replaces an earlier one, only once it is complete. Memory does not
+        grow with the table. Every worker must call this, and the chief writes.
+
+        Args:
+            path: The file, whose suffix names one of the formats of `import_rows`.
+            strings: Whether to write the kept strings in place of the keys. By default a table
+                with `keep_strings` does.
+
+        Returns:
+            How many rows were written.
+
+        Raises:
+            ValueError: If a row has NaN or inf, or if the format cannot hold the ids.
+            OSError: If the file cannot be written.
+            ImportError: For Parquet, if pyarrow is not installed.
+
+        Example:
+            >>> import pathlib, tempfile, tf_sparse
+            >>> folder = tempfile.TemporaryDirectory()
+            >>> path = pathlib.Path(folder.name, "words.txt")
+            >>> layer = tf_sparse.DynamicEmbedding(10, 2, keep_strings=True)
+            >>> layer.set_rows(["cat"], [[0.5, 2]])
+            >>> layer.export_rows(path), path.read_text()
+            (1, 'cat 0.5 2\\n')
+            >>> folder.cleanup()
+        """
+        return row_files.export_rows(self._built_tables(), TABLE, path, strings)
 
     @tf.autograph.experimental.do_not_convert
     def sample(

@@ -19,7 +19,7 @@ import tensorflow as tf
 from tf_sparse.saving import files, folder, foreign, shipments, slots, table_names
 from tf_sparse.saving.manifest import Array, Manifest
 from tf_sparse.saving.reader import check_files, read_part, read_piece
-from tf_sparse.tables.row_files import IdsAndRows
+from tf_sparse.tables.row_files.base import IdsAndRows
 from tf_sparse.tables.saved import COMMON_BUNDLE, unknown_row_name
 from tf_sparse.tables.saved_rows import SavedRows
 

@@ -1,7 +1,6 @@
 """Bundles: TensorFlow's checkpoint files, each an index and a data file with checksums."""
 
 import contextlib
-import errno
 import os
 import re
 import tempfile
@@ -10,14 +9,14 @@ from collections.abc import Iterator, Mapping
 import keras
 import tensorflow as tf
 
+from tf_sparse.tables.disk import descriptor_of, flush, is_local
+
 # Each bundle holds the names of its folder and file, so that one from elsewhere is noticed.
 _LABEL = "label"
 # A piece also holds the start, stop and step of its rows.
 _ROWS = "rows"
 # TensorFlow takes a bundle's path for a pattern when it reads, and has no way to escape these.
 _WILDCARDS = re.compile(r"[*?\[\\]")
-# How a file system says that it has no such thing as `fsync`, as some do for folders.
-_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
 # What TensorFlow raises when it has read a file, and found it wrong.
 DAMAGE = (
     tf.errors.DataLossError,
@@ -44,10 +43,6 @@ def checked_path(directory: str | os.PathLike[str]) -> str:
     return path
 
 
-def is_local(path: str) -> bool:
-    return not re.match(r"[a-zA-Z][a-zA-Z0-9.]*://", path)
-
-
 def names_of(bundle: str) -> list[str]:
     return [f"{bundle}.index", f"{bundle}.data-00000-of-00001"]
 
@@ -56,30 +51,6 @@ def listing(folder: str) -> set[str]:
     with naming_io_errors(folder):
         names = tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []
     return {name.rstrip("/") for name in names}
-
-
-def flush(*paths: str) -> None:
-    """Waits until the disk has these files or folders, where the file system can tell.
-
-    Without that, a power cut could keep a manifest and lose its data. A disk's error is raised.
-    """
-    for path in paths:
-        if is_local(path) and os.access(path, os.R_OK):  # an object store has it once it is closed
-            with descriptor_of(path) as descriptor:
-                try:
-                    os.fsync(descriptor)
-                except OSError as error:
-                    if error.errno not in _CANNOT_SYNC:
-                        raise
-
-
-@contextlib.contextmanager
-def descriptor_of(path: str) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
-from tf_sparse.saving import files
+from tf_sparse.tables import disk
 
 
 class _FolderLock:
@@ -38,7 +38,7 @@ def reading(directory: str) -> AbstractContextManager[None]:
 @contextlib.contextmanager
 def _holding(directory: str, mode: int) -> Iterator[None]:
     """Holds the folder's lock among threads, and an `flock` of this mode among processes."""
-    is_local = files.is_local(directory)
+    is_local = disk.is_local(directory)
     name = os.path.realpath(directory) if is_local else directory.rstrip("/")
     with _guard:
         folder = _locks.setdefault(name, _FolderLock())
@@ -52,7 +52,7 @@ def _holding(directory: str, mode: int) -> Iterator[None]:
         folder.is_held = True
         if is_local:
             with contextlib.suppress(OSError):  # the folder is missing, or cannot be locked
-                descriptor = stack.enter_context(files.descriptor_of(directory))
+                descriptor = stack.enter_context(disk.descriptor_of(directory))
                 fcntl.flock(descriptor, mode)
                 # Closing is not enough, because a child that was forked meanwhile shares the lock.
                 stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)

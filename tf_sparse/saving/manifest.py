@@ -17,6 +17,7 @@ from typing import Annotated, Any
 import tensorflow as tf
 
 from tf_sparse.saving import files, schema
+from tf_sparse.tables import disk
 from tf_sparse.tables.saved import (
     FORMAT_FIELDS,
     PERIOD_FIELDS,
@@ -180,9 +181,9 @@ class Manifest:
         draft = tf.io.gfile.join(directory, self.generation, FILE_NAME)
         with tf.io.gfile.GFile(draft, "w") as file:
             file.write(json.dumps({**content, "checksum": _checksum(content)}, indent=1))
-        files.flush(draft, tf.io.gfile.join(directory, self.generation))
+        disk.flush(draft, tf.io.gfile.join(directory, self.generation))
         tf.io.gfile.rename(draft, path(directory), overwrite=True)
-        files.flush(directory, tf.io.gfile.join(directory, ".."))
+        disk.flush(directory, tf.io.gfile.join(directory, ".."))
 
     @classmethod
     def read(cls, directory: str) -> "Manifest":

@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from tf_sparse.cluster.compression import Residual
 from tf_sparse.cluster.processes import Processes
-from tf_sparse.saving import contents, nans, optimizers
+from tf_sparse.saving import contents, optimizers
 from tf_sparse.saving.manifest import Array
+from tf_sparse.tables import nans
 from tf_sparse.tables.saved import COMMON_BUNDLE, Tensors
 from tf_sparse.tables.span import Span
 

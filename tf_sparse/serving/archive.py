@@ -11,11 +11,11 @@ import keras
 import tensorflow as tf
 
 from tf_sparse.compat.tf.saved_models import new_trackable, owners_of_captures
-from tf_sparse.saving import nans
 from tf_sparse.serving import draft, shipping, update
 from tf_sparse.serving.endpoints import Endpoint
 from tf_sparse.serving.sources import NOTHING_WRITTEN, Source, sources_of
 from tf_sparse.serving.tables import ServedTables
+from tf_sparse.tables import nans
 from tf_sparse.tables.pieces import pieces
 from tf_sparse.tables.shard import Shard
 from tf_sparse.tables.span import Span

@@ -28,8 +28,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.ops.host import HOST
-from tf_sparse.saving import drafts, files
+from tf_sparse.saving import files
 from tf_sparse.saving.manifest import Shipment
+from tf_sparse.tables import disk
 
 HEADER = ("export", "number", "previous", "checksum")
 # A file goes to a server in one protobuf message. That has less than 2 GiB, with names and shapes.
@@ -250,4 +251,4 @@ def _later_file(file: ChangeFile) -> str | None:
 
 def drafted(path: str, entries: Mapping[str, Any], suffix: str = "") -> AbstractContextManager[str]:
     """Writes a draft beside the path, and yields its name. Deletes it unless the block moves it."""
-    return drafts.drafted(path, lambda stream: np.savez(stream, **entries), suffix)
+    return disk.drafted(path, lambda stream: np.savez(stream, **entries), suffix)

@@ -14,12 +14,12 @@ import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.ops.host import HOST
-from tf_sparse.saving import files, nans, shipments
+from tf_sparse.saving import shipments
 from tf_sparse.saving.contents import Holder, check_built, storages_of, transport_of
 from tf_sparse.saving.shipments import Record, identity_of
 from tf_sparse.serving import change_file, shipping
 from tf_sparse.serving.sources import Source, begin_reading, sources_of
-from tf_sparse.tables import encodings, turns
+from tf_sparse.tables import disk, encodings, nans, turns
 from tf_sparse.tables.span import Span
 
 _NOT_WRITTEN = "No change file was written."
@@ -91,7 +91,7 @@ def _publish(path: str, entries: Mapping[str, np.ndarray], record: Record) -> No
                 shipments.keep(record)
             raise
     try:
-        files.flush(os.path.dirname(path) or ".")
+        disk.flush(os.path.dirname(path) or ".")
     except OSError as error:
         error.add_note(f"{path} is in place, and counts as change file {record.shipment.number}.")
         raise

@@ -24,7 +24,7 @@ import tensorflow as tf
 
 from tf_sparse.compat.tf.saved_models import parse_graphs
 from tf_sparse.saving import files
-from tf_sparse.tables import turns
+from tf_sparse.tables import disk, turns
 
 GRAPH_FILE = "saved_model.pb"
 _STANDARD_NAMES = re.compile(
@@ -95,7 +95,7 @@ class _Draft:
         gfile.makedirs(self._new)
         write(self._new)
         names = _files_in(self._new)
-        files.flush(*(gfile.join(self._new, name) for name in names), *_folders(self._new, names))
+        disk.flush(*(gfile.join(self._new, name) for name in names), *_folders(self._new, names))
 
     def has_arrived(self) -> bool:
         return not gfile.exists(gfile.join(self._new, GRAPH_FILE))
@@ -106,17 +106,17 @@ class _Draft:
             os.rename(self._new, self._directory)
         else:
             self._move_files_in()
-        files.flush(self._directory, *_ancestors(self._directory))
+        disk.flush(self._directory, *_ancestors(self._directory))
 
     def _move_files_in(self) -> None:
         directory, names = self._directory, _graph_last(_files_in(self._new))
         replaced = _replaced_files(directory, self._new, names)
         with gfile.GFile(self._journal, "w") as file:
             file.write(json.dumps(names))
-        files.flush(self._journal, self._work)
+        disk.flush(self._journal, self._work)
         _move(directory, self._old, reversed(_graph_last(replaced)))
         _move(self._new, directory, names[:-1])
-        files.flush(*_folders(self._old, replaced), *_folders(directory, names))
+        disk.flush(*_folders(self._old, replaced), *_folders(directory, names))
         _move(self._new, directory, names[-1:])
 
     def clear(self) -> None:
@@ -137,7 +137,7 @@ class _Draft:
         _move(self._directory, self._new, _existing(self._directory, moved))
         replaced = _graph_last(_files_in(self._old))
         _move(self._old, self._directory, replaced)
-        files.flush(*_folders(self._directory, replaced))
+        disk.flush(*_folders(self._directory, replaced))
         if gfile.exists(self._directory) and not _files_in(self._directory):
             gfile.rmtree(self._directory)  # the export made it, or the work folder would be in it
 

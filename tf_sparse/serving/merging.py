@@ -9,10 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.ops.host import HOST
-from tf_sparse.saving import files
 from tf_sparse.serving import change_file
 from tf_sparse.serving.change_file import ChangeFile, named, table_entry
-from tf_sparse.tables import merged_changes
+from tf_sparse.tables import disk, merged_changes
 from tf_sparse.tables.merged_changes import MergedChanges
 
 
@@ -58,7 +57,7 @@ def merge_changes(paths: Iterable[str | os.PathLike[str]], path: str | os.PathLi
     with change_file.drafted(path, entries, f"-{uuid.uuid4().hex}") as draft:
         _check_free_to_write(path, given, checksums)  # again, since merging takes a while
         tf.io.gfile.rename(draft, path, overwrite=True)
-    files.flush(os.path.dirname(path) or ".")
+    disk.flush(os.path.dirname(path) or ".")
     return max(checksums)
 
 

@@ -12,10 +12,9 @@ from tf_sparse.compat.keras.models import all_layers
 from tf_sparse.layers.base import TableLayer, tables_of
 from tf_sparse.layers.table_set import TableSet
 from tf_sparse.ops.host import HOST
-from tf_sparse.saving import nans
 from tf_sparse.saving.history import require_loaded_whole
 from tf_sparse.saving.optimizers import StepWatch, known_to
-from tf_sparse.tables import turns
+from tf_sparse.tables import nans, turns
 from tf_sparse.tables.encodings import Encoding, encode_checked
 from tf_sparse.tables.pieces import pieces
 from tf_sparse.tables.span import Span

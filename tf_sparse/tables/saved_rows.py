@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from tf_sparse.ops.host import HOST
 from tf_sparse.tables.keyed.index import KEY
-from tf_sparse.tables.keyed.strings import STRING_ELEMENTS, keys_of
+from tf_sparse.tables.keyed.strings import STRING_ELEMENTS, keys_of, require_all
 from tf_sparse.tables.loader import Read
 from tf_sparse.tables.pieces import pieces
-from tf_sparse.tables.row_files import IdsAndRows
+from tf_sparse.tables.row_files.base import IdsAndRows
 from tf_sparse.tables.saved import RECORDS, STRINGS, Piece, SavedArray
 
 
@@ -164,14 +164,7 @@ class SavedRows:
             yield ids, self._for_user(values[some])
 
     def _strings(self, keys: np.ndarray, texts: tf.Tensor, places: np.ndarray) -> np.ndarray:
-        """Returns the keys' strings, and raises if one has none. It is then stored with b""."""
         with tf.device(HOST):
-            strings = tf.gather(texts, places)
-            lacking = keys[keys_of(strings).numpy() != keys]
-        if len(lacking):
-            raise ValueError(
-                f"In '{self._name}', key {lacking[0]} has no string, because it has not occurred "
-                "as one since the table began to keep them. Ask for the keys instead, with "
-                "`strings=False` or `dump --keys`."
-            )
-        return strings.numpy()
+            strings = tf.gather(texts, places).numpy()
+        require_all(self._name, keys, strings)
+        return strings

@@ -66,6 +66,10 @@ class Span(abc.ABC):
         """Returns the ids that have a row, in ascending order. Every process must call this."""
         return range(self.shape[0])
 
+    def id_pieces(self, processes: Processes, elements: int) -> Iterator[range | np.ndarray]:
+        """Yields those ids in pieces, for which each counts as so many elements, in any order."""
+        return pieces(self.shape[0], elements)
+
     def statistics(self, processes: Processes) -> dict[str, int]:
         """Returns what a layer's `stats` reports. Every process must call this."""
         return {"held": len(self.list_ids(processes))}
@@ -81,6 +85,16 @@ class Span(abc.ABC):
 
     def check_can_set(self, ids: np.ndarray) -> None:  # noqa: B027
         """Raises unless all these distinct ids can have a row at once."""
+
+    def check_can_hold(self, ids: np.ndarray) -> None:  # noqa: B027
+        """Raises if one of these valid ids can never have a row."""
+
+    def count_new(self, ids: np.ndarray) -> np.ndarray:
+        """Counts for each shard the distinct ids that would need a new row in this process."""
+        return np.zeros(self.storage.layout.shards, np.int64)
+
+    def reserve(self, new: np.ndarray, processes: Processes) -> None:  # noqa: B027
+        """Raises unless the ids of `count_new` fit beside the others. Every process must call."""
 
     def take_in(self, ids: np.ndarray) -> str | None:
         """Prepares distinct ids for rows that a user gives. May return a warning for that user."""
@@ -120,6 +134,10 @@ class Span(abc.ABC):
 
     def give_strings(self, ids: np.ndarray, strings: tf.Tensor) -> None:  # noqa: B027
         """With `keep_strings`, keeps the strings of those ids that have a row."""
+
+    def strings_of(self, keys: np.ndarray, processes: Processes) -> Iterator[np.ndarray]:
+        """With `keep_strings`, yields the strings of the chief's ids. Every process must call."""
+        raise NotImplementedError
 
     def served_shape(self) -> str:
         """Says what no change file can alter. Checkpoints store the text, so it never changes."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -91,11 +92,15 @@ class KeyedSpan(Span):
         shards = self.shards_of(keys)
         return ((shard, mask) for shard in self.local_shards if (mask := shards == shard).any())
 
+    def _find(self, shard: int, keys: np.ndarray) -> np.ndarray:
+        """Returns the row that each key has in a local shard, or a negative number."""
+        variable, asked = self.index.variables[shard], self.stack_ids(keys)
+        with tf.device(variable.device):
+            return library.kernels.tf_sparse_find_keys(variable.handle, asked).numpy()
+
     def local_rows(self, ids: np.ndarray) -> Iterator[tuple[tf.Variable, np.ndarray, np.ndarray]]:
         for shard, mask in self._by_shard(ids):
-            variable, asked = self.index.variables[shard], self.stack_ids(ids[mask])
-            with tf.device(variable.device):
-                found = library.kernels.tf_sparse_find_keys(variable.handle, asked).numpy()
+            found = self._find(shard, ids[mask])
             mask[mask] = found >= 0
             yield self.storage.variables[shard], found[found >= 0], mask
 
@@ -156,16 +161,18 @@ class KeyedSpan(Span):
     def statistics(self, processes: Processes) -> dict[str, int]:
         return self.all_statistics(processes).counts(self._has_periods)
 
-    def list_ids(self, processes: Processes) -> np.ndarray:
-        counts = self.all_statistics(processes).held
-        keys, start = np.empty(sum(counts), np.int64), 0
-        for shard, count in zip(self.owners, counts, strict=True):
-            parts = list(pieces(count, RECORD_FIELDS))
-            listed = self.records(shard, len(parts[0]) if parts else 1)
-            for part in parts:
+    def id_pieces(self, processes: Processes, elements: int) -> Iterator[np.ndarray]:
+        for shard, count in zip(self.owners, self.all_statistics(processes).held, strict=True):
+            listed = self.records(shard, min(count, piece_length(elements)))
+            for part in pieces(count, elements):
                 local = next(listed)[:, KEY] if shard in self.local_shards else np.zeros(len(part))
-                keys[start : start + len(part)] = processes.add_up(tf.constant(local, tf.int64))
-                start += len(part)
+                yield processes.add_up(tf.constant(local, tf.int64)).numpy()
+
+    def list_ids(self, processes: Processes) -> np.ndarray:
+        keys, start = np.empty(self.statistics(processes)["held"], np.int64), 0
+        for part in self.id_pieces(processes, RECORD_FIELDS):
+            keys[start : start + len(part)] = part
+            start += len(part)
         keys.sort()
         return keys
 
@@ -252,11 +259,38 @@ class KeyedSpan(Span):
         for shard, mask in self._by_shard(records[:, KEY]):
             self._run("restore_keys", shard, records[mask], waiting=waiting)
 
-    def check_can_set(self, ids: np.ndarray) -> None:
+    def check_can_hold(self, ids: np.ndarray) -> None:
         if self.options.mask_zero and 0 in ids:
             raise ValueError(
                 f"'{self.path}' has mask_zero=True, so 0 and \"\" are padding, with no row."
             )
+
+    def count_new(self, ids: np.ndarray) -> np.ndarray:
+        counts = super().count_new(ids)
+        for shard, mask in self._by_shard(ids):
+            counts[shard] = np.count_nonzero(self._find(shard, ids[mask]) < 0)
+        return counts
+
+    def reserve(self, new: np.ndarray, processes: Processes) -> None:
+        """A table without any key also moves its shards' limits, as a load does, if it must."""
+        found, capacity = self.all_statistics(processes), self.shape[0]
+        new = processes.add_up(tf.constant(new)).numpy()[self.owners]
+        needed = new + found.held
+        if np.all(needed <= found.limits):
+            return
+        rooms = [len(self.section.rows_of(shard)) for shard in self.owners]
+        fits_in_all = needed.sum() <= capacity
+        if fits_in_all and np.all(needed <= rooms) and not any([*found.held, *found.waiting]):
+            self.clear(replace(found, limits=index.limits_for(capacity, needed.tolist())))
+            return
+        raise ValueError(
+            f"'{self.path}' has capacity={capacity:,} and holds {sum(found.held):,} keys, so "
+            f"{'one of its shards' if fits_in_all else 'it'} has no room for {new.sum():,} new "
+            "ones. Raise the capacity, or forget some keys with `reset_rows`."
+        )
+
+    def check_can_set(self, ids: np.ndarray) -> None:
+        self.check_can_hold(ids)
         for shard, mask in self._by_shard(ids):
             if not self._run("include_keys", shard, ids[mask], only_check=True):
                 raise ValueError(

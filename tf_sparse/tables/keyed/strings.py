@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.ops import texts
+from tf_sparse.ops.host import HOST
 
 # In a piece of a bounded size, a string counts as a row of this many elements.
 STRING_ELEMENTS = 16
@@ -14,6 +15,18 @@ ENTRIES = ("string_lengths", "string_bytes")
 
 def keys_of(strings: tf.Tensor) -> tf.Tensor:
     return tf.strings.to_hash_bucket_fast(strings, 2**63 - 1)
+
+
+def require_all(table: str, keys: np.ndarray, strings: np.ndarray) -> None:
+    """Raises if one of the keys has no string. It is then stored with b""."""
+    with tf.device(HOST):
+        lacking = keys[keys_of(tf.constant(strings, tf.string)).numpy() != keys]
+    if len(lacking):
+        raise ValueError(
+            f"In '{table}', key {lacking[0]} has no string, because it has not occurred as one "
+            "since the table began to keep them. Ask for the keys instead, with `strings=False` "
+            "or `dump --keys`."
+        )
 
 
 def packed(pieces: Iterable[np.ndarray]) -> list[np.ndarray]:
