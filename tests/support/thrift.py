@@ -4,10 +4,13 @@ import atexit
 import contextlib
 import functools
 import gc
+import sys
 import threading
+import typing
 from unittest import mock
 
 import tensorflow as tf
+from keras.src.trainers.epoch_iterator import EpochIterator
 from sampling import EVERY_CASE
 from tensorflow.python.framework import ops
 
@@ -23,9 +26,14 @@ def apply():
 
     tf.data.Options = _options_without_autotuning
 
-    # Each op would keep the Python stack that made it, for TensorFlow to add to error messages.
+    # TensorFlow often asks whether a value fits a protocol, whose members 3.11 lists every time.
+    if sys.version_info < (3, 12):
+        typing._get_protocol_attrs = functools.cache(typing._get_protocol_attrs)
+
     if not EVERY_CASE:
+        # Each op would keep the Python stack that made it, for TensorFlow's error messages.
         ops._create_c_op = functools.partial(ops._create_c_op, extract_traceback=False)
+        EpochIterator._enumerate_iterator = _steps_without_a_spare_iterator
 
 
 def reserve_stack(function):
@@ -42,6 +50,18 @@ def _options_without_autotuning(make=tf.data.Options):
     options = make()
     options.autotune.enabled = False
     return options
+
+
+def _steps_without_a_spare_iterator(epochs, steps=EpochIterator._enumerate_iterator):
+    """Keras ends an epoch by making an iterator, which it uses only with `steps_per_epoch`.
+
+    Under a strategy an iterator costs more than a small epoch's steps.
+    """
+    vars(epochs).pop("_get_iterator", None)
+    for step in steps(epochs):
+        if epochs.steps_per_epoch is None:
+            epochs._get_iterator = tuple
+        yield step
 
 
 @contextlib.contextmanager
