@@ -63,7 +63,9 @@ def test_the_kinds_do_not_import_each_other():
 
 
 def modules_that_match(pattern):
-    return {module for module, path in FILES.items() if re.search(pattern, path.read_text())}
+    """A docstring's example is a user's code, and so does not count."""
+    example = re.compile(r"^ *(>>>|\.\.\.) .*", re.MULTILINE)
+    return {m for m, path in FILES.items() if re.search(pattern, example.sub("", path.read_text()))}
 
 
 def test_only_the_public_layers_mention_a_kind_of_table():
@@ -73,7 +75,7 @@ def test_only_the_public_layers_mention_a_kind_of_table():
         r"|keyed|census|by[\s_]key\b|(has|are|takes)_keys|tables\.fixed)|Fixed[A-Z]|\bTable\("
     )
     outside = {module for module in modules_that_match(kinds) if not module.startswith("tables")}
-    names = ("collection", "dynamic", "embedding", "feature", "named_tables", "single")
+    names = ("collection", "dynamic", "embedding", "named_tables", "single")
     layers = {f"layers.{name}" for name in names}
     assert outside == {"__init__", *layers}
 

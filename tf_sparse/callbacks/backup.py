@@ -18,6 +18,7 @@ class BackupAndRestore(SavingCallback):
 
     A model that holds NaN never replaces the backup, nor is the backup deleted after it. The same
     goes for inf in optimizer state, or in a trainable weight after a loss that was not finite.
+    :doc:`/docs/checkpoints` has more.
 
     Args:
         backup_dir: A folder for this job alone, which all workers see. It must not hold a
@@ -26,6 +27,22 @@ class BackupAndRestore(SavingCallback):
             an epoch keeps its weights and starts that epoch again.
         delete_checkpoint: Whether to delete the backup when `fit` ends. One that is kept
             makes a later `fit` resume from it too.
+
+    Raises:
+        ValueError: An argument is not valid. During `fit`, the folder holds a checkpoint that is
+            not a backup, the backup does not fit the model, or the model holds NaN.
+
+    Example:
+        >>> import keras, numpy as np, tf_sparse
+        >>> items = tf_sparse.DistEmbedding(10, 1)
+        >>> model = keras.Sequential([keras.Input((), dtype="int64"), items])
+        >>> model.compile(tf_sparse.SparseAdagrad(), "mse")
+        >>> backup = tf_sparse.callbacks.BackupAndRestore("backup", delete_checkpoint=False)
+        >>> ids, labels = np.arange(4), np.ones(4)
+        >>> model.fit(ids, labels, epochs=1, callbacks=[backup], verbose=0).epoch
+        [0]
+        >>> model.fit(ids, labels, epochs=3, callbacks=[backup], verbose=0).epoch
+        [1, 2]
     """
 
     def __init__(

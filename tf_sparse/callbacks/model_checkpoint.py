@@ -26,7 +26,7 @@ class ModelCheckpoint(SavingCallback):
 
     Only checkpoints of one run compete for `best`. Each `fit` begins a new run, unless
     `BackupAndRestore` restores it or its `initial_epoch` is above 0. A model that holds NaN is not
-    saved, nor one in which training has left inf.
+    saved, nor one in which training has left inf. :doc:`/docs/checkpoints` has more.
 
     Args:
         directory: A folder for the checkpoints, which all workers see.
@@ -38,6 +38,20 @@ class ModelCheckpoint(SavingCallback):
         max_to_keep: How many of the folder's latest checkpoints to keep, of any run, or None for
             all. The current run's best is kept beside those, and so is whatever `save_checkpoint`
             wrote.
+
+    Raises:
+        ValueError: An argument is not valid. During `fit`, the monitored value is not a scalar, or
+            the model holds NaN.
+
+    Example:
+        >>> import keras, numpy as np, os, tf_sparse
+        >>> items = tf_sparse.DistEmbedding(10, 1)
+        >>> model = keras.Sequential([keras.Input((), dtype="int64"), items])
+        >>> model.compile(tf_sparse.SparseAdagrad(0.1), "mse")
+        >>> saver = tf_sparse.callbacks.ModelCheckpoint("run", monitor="loss", max_to_keep=2)
+        >>> _ = model.fit(np.arange(4), np.ones(4), epochs=3, callbacks=[saver], verbose=0)
+        >>> sorted(os.listdir("run"))
+        ['checkpoint-000002', 'checkpoint-000003']
     """
 
     def __init__(
@@ -64,7 +78,14 @@ class ModelCheckpoint(SavingCallback):
 
     @property
     def latest(self) -> str | None:
-        """The folder of the latest checkpoint, for `load_checkpoint`, or None."""
+        """The folder of the latest checkpoint, for `load_checkpoint`, or None.
+
+        Example:
+            This goes on from the class's example.
+
+            >>> tf_sparse.callbacks.ModelCheckpoint("run").latest
+            'run/checkpoint-000003'
+        """
         return next(reversed(self._manifests()), None)
 
     @property
@@ -72,6 +93,12 @@ class ModelCheckpoint(SavingCallback):
         """The folder of the run's earliest checkpoint with the best value of `monitor`, or None.
 
         Before this callback has been in a `fit`, the run is that of the latest checkpoint.
+
+        Example:
+            This goes on from the class's example.
+
+            >>> tf_sparse.load_checkpoint(model, saver.best).skipped
+            []
         """
         return self._best_of(self._scores_of(self._last_run)[1])
 

@@ -37,17 +37,8 @@ class _Reading(NamedTuple):
 class TableMonitor(keras.callbacks.Callback):
     """Reports each table's health to `fit`'s logs and to TensorBoard. Every worker must pass it.
 
-    >>> import keras, numpy as np, tf_sparse
-    >>> users = tf_sparse.DistEmbedding(10, 1, name="users")
-    >>> model = keras.Sequential([keras.Input((), dtype="int64"), users])
-    >>> model.compile(tf_sparse.SparseAdagrad(), "mse")
-    >>> ids, labels = np.array([7, 7, 9, 2]), np.ones(4)
-    >>> logs = model.fit(ids, labels, epochs=2, callbacks=[TableMonitor()], verbose=0).history
-    >>> logs["users/distinct_ids"], logs["users/bytes"]
-    ([3.0, 3.0], [80, 80])
-
-    docs/on-call.md explains each figure. In the logs, one that nothing has shown is NaN. Put this
-    callback before any that should see the figures.
+    :doc:`/docs/on-call` explains each figure. In the logs, one that nothing has shown is NaN. Put
+    this callback before any that should see the figures.
 
     Args:
         log_dir: If the chief has one, it writes event files to the folder "tables" in there. Their
@@ -56,6 +47,21 @@ class TableMonitor(keras.callbacks.Callback):
             figures at the end of each epoch either way.
         projector: How many of each table's most frequent rows to write for TensorBoard's
             projector, when `fit` ends.
+
+    Raises:
+        ValueError: An argument is not valid, or needs a `log_dir`. During `fit`, the model has none
+            of our tables, or the workers differ in `every` or `projector`.
+
+    Example:
+        >>> import keras, numpy as np, tf_sparse
+        >>> users = tf_sparse.DistEmbedding(10, 1, name="users")
+        >>> model = keras.Sequential([keras.Input((), dtype="int64"), users])
+        >>> model.compile(tf_sparse.SparseAdagrad(), "mse")
+        >>> ids, labels = np.array([7, 7, 9, 2]), np.ones(4)
+        >>> monitor = tf_sparse.callbacks.TableMonitor()
+        >>> logs = model.fit(ids, labels, epochs=2, callbacks=[monitor], verbose=0).history
+        >>> logs["users/distinct_ids"], logs["users/bytes"]
+        ([3.0, 3.0], [80, 80])
     """
 
     def __init__(

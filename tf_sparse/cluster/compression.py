@@ -32,6 +32,13 @@ class Float16(Compression):
 
     Each weight's gradient is first scaled by a power of two, so that neither it nor its sum over
     the replicas can leave float16's range.
+
+    This is a value for an optimizer's `compression`. :doc:`/docs/sending-less` says when it pays.
+
+    Example:
+        >>> import tf_sparse
+        >>> tf_sparse.SparseAdam(compression=tf_sparse.distribute.Float16()).compression
+        Float16()
     """
 
 
@@ -50,11 +57,21 @@ class Sparsifier(Compression):
 class TopK(Sparsifier):
     """Each replica sends only the largest entries of each dense gradient.
 
+    This is a value for an optimizer's `compression`. :doc:`/docs/sending-less` says when it pays.
+
     Args:
         fraction: Of a weight's n entries, `ceil(fraction * n)` are sent. Among equal magnitudes the
             earlier go first.
         error_feedback: Whether a replica keeps what it did not send, and adds it to its next
             gradient. Otherwise that is lost.
+
+    Raises:
+        ValueError: `fraction` is not above 0 and at most 1.
+
+    Example:
+        >>> import tf_sparse
+        >>> tf_sparse.SparseAdam(compression=tf_sparse.distribute.TopK(0.01)).compression
+        TopK(fraction=0.01, error_feedback=True)
     """
 
     fraction: float
@@ -78,10 +95,20 @@ class TopK(Sparsifier):
 class Threshold(Sparsifier):
     """Each replica sends only those entries of its dense gradients that are large enough.
 
+    This is a value for an optimizer's `compression`. :doc:`/docs/sending-less` says when it pays.
+
     Args:
         magnitude: The least that is sent. Keras has divided a replica's gradient by the number of
             replicas before it is judged.
         error_feedback: As in `TopK`.
+
+    Raises:
+        ValueError: `magnitude` is not a finite number from 0 up.
+
+    Example:
+        >>> import tf_sparse
+        >>> tf_sparse.SparseAdam(compression=tf_sparse.distribute.Threshold(0.001)).compression
+        Threshold(magnitude=0.001, error_feedback=True)
     """
 
     magnitude: float

@@ -25,12 +25,31 @@ class MultiWorkerMirroredStrategy(
 ):
     """TensorFlow's strategy, under which Keras 3's `fit`, `evaluate` and `predict` work.
 
+    It has the methods of `tf.distribute.MultiWorkerMirroredStrategy`. Make it before any other use
+    of TensorFlow. :doc:`/docs/distributed` describes the cluster, and how to keep it private.
+
     Args:
         cluster_resolver: As in TensorFlow. The default reads `TF_CONFIG`.
         communication_options: As in TensorFlow. Leave its `timeout_seconds` alone: it costs a
             sleeping thread for every collective.
         timeout: How many seconds a worker waits for the others in a step before it raises. Allow
             for whatever one of them does alone between steps.
+
+    Raises:
+        ValueError: `timeout` is not a number above 0.
+
+    Example:
+        Each of two workers runs this, with its own `TF_CONFIG`.
+
+        >>> import keras, numpy as np, tf_sparse
+        >>> strategy = tf_sparse.distribute.MultiWorkerMirroredStrategy()
+        >>> with strategy.scope():
+        ...     layer = tf_sparse.DistEmbedding(1000, 1)
+        ...     model = keras.Sequential([keras.Input((), dtype="int64"), layer])
+        ...     model.compile(tf_sparse.SparseAdagrad(), "mse")
+        >>> _ = model.fit(np.arange(8), np.ones(8), batch_size=4, verbose=0)
+        >>> [tuple(shard.shape) for shard in layer.weights], layer.get_table().shape
+        ([(500, 1)], (1000, 1))
     """
 
     def __init__(

@@ -23,40 +23,35 @@ from tf_sparse.tables.table import TableOptions
 class DistEmbeddingCollection(NamedTablesLayer):
     """Looks up many features in many tables, with the same few ops however many there are.
 
-    >>> from tf_sparse import Table
-    >>> collection = DistEmbeddingCollection(
-    ...     tables={"users": Table(1000, 8), "items": Table(5000, 8, combiner="mean")},
-    ...     features={"user": "users", "item": "items", "history": "items"},
-    ... )
-    >>> history = tf.ragged.constant([[7, 4999, 7], []])
-    >>> found = collection({"user": [3, 5], "item": [7, 9], "history": history})
-    >>> {name: tuple(rows.shape) for name, rows in found.items()}
-    {'user': (2, 8), 'item': (2, 8), 'history': (2, 8)}
-
-    Each feature gets what a `DistEmbedding` with its table's options would give it. The call's
-    `weights` are a dict too, for any of the features that have a `combiner`, and so are its
-    `queries`, for any that have none. A call may leave features out, and a step may make several
-    calls, as two towers do.
-
-    With `output="concat"` or `"stack"` the rows come as one tensor, in the order of `features`, and
-    each feature must give one row for each example. The ids may be one matrix, with a column for
-    each feature. Together those are the fastest form:
-
-    >>> tables = {"user": Table(1000, 8), "item": Table(5000, 8), "hour": Table(24, 8)}
-    >>> DistEmbeddingCollection(tables, output="stack")([[3, 7, 23], [5, 9, 0]]).shape
-    TensorShape([2, 3, 8])
-
-    Tables of one width and dtype are stacked into one variable on each device. Under a strategy a
-    planner decides which rows go where: print `plan` to see it.
+    Each feature gets what a `DistEmbedding` with its table's options would give it. Tables of one
+    width and dtype are stacked into one variable on each device, and under a strategy a planner
+    decides which rows go where. :doc:`/docs/many-tables` has more.
 
     Args:
-        tables: A dict from names to `Table`s and `DynamicTable`s.
+        tables: A dict from names to tables, each a `Table` or a `DynamicTable`.
         features: A dict from the name of each feature to that of its table, or to a `Feature`. By
             default each table has one feature of the same name.
         output: `"dict"` gives a tensor for each feature, `"concat"` one of [batch, sum of widths],
-            and `"stack"` one of [batch, features, width].
+            and `"stack"` one of [batch, features, width]. Those two are in the order of
+            `features`, and need each feature to give one row for each example.
         wire_dtype: As in `DistEmbedding`, for all the tables.
         **kwargs: The arguments of `keras.Layer`.
+
+    Raises:
+        ValueError: An argument is not valid, a feature names no table, or `"stack"` is asked of
+            features of different widths.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> from tf_sparse import DistEmbeddingCollection, Table
+        >>> collection = DistEmbeddingCollection(
+        ...     tables={"users": Table(1000, 8), "items": Table(5000, 8, combiner="mean")},
+        ...     features={"user": "users", "item": "items", "history": "items"},
+        ... )
+        >>> history = tf.ragged.constant([[7, 4999, 7], []])
+        >>> found = collection({"user": [3, 5], "item": [7, 9], "history": history})
+        >>> {name: tuple(rows.shape) for name, rows in found.items()}
+        {'user': (2, 8), 'item': (2, 8), 'history': (2, 8)}
     """
 
     _features: dict[str, Feature]
@@ -160,6 +155,34 @@ class DistEmbeddingCollection(NamedTablesLayer):
         queries: Mapping[str, AnyTensor] | None = None,
         queries_mask: Mapping[str, AnyTensor] | None = None,
     ) -> dict[str, AnyTensor] | tf.Tensor:
+        """Looks features up. As with any Keras layer, write `collection(features)`.
+
+        A call may leave features out, and a step may make several calls, as two towers do.
+
+        Args:
+            features: A dict with each feature's ids, or one matrix with a column for each feature.
+                A matrix with `output="concat"` or `"stack"` is the fastest form.
+            weights: A dict with a weight for each id, for any features that have a `combiner`.
+            training: As in `DynamicEmbedding.call`.
+            queries: A dict of queries, as in `DistEmbedding.call`, for any features that have no
+                `combiner`. It needs a dict of features and `output="dict"`.
+            queries_mask: The masks of the queries, which Keras passes by itself.
+
+        Returns:
+            A dict with a tensor for each given feature, or one tensor, as `output` says.
+
+        Raises:
+            TypeError: Ids have a type that their table does not take, or `weights` or `queries`
+                is not a dict.
+            ValueError: A feature is unknown, or the shapes do not fit.
+            tf.errors.InvalidArgumentError: An id is outside a table that refuses such ids.
+
+        Example:
+            >>> from tf_sparse import DistEmbeddingCollection, Table
+            >>> tables = {"user": Table(1000, 8), "item": Table(5000, 8), "hour": Table(24, 8)}
+            >>> DistEmbeddingCollection(tables, output="stack")([[3, 7, 23], [5, 9, 0]]).shape
+            TensorShape([2, 3, 8])
+        """
         given = self._inputs_of(features, weights or {}, queries or {})
         if self._output == "dict":
             # In the order of the stacked rows, so that the update can sort each table's ids apart.

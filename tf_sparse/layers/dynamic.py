@@ -27,21 +27,8 @@ _REFUSED = {
 class DynamicEmbedding(SingleTableLayer):
     """An embedding for any int64 or string, with no vocabulary, and a row for each key.
 
-    >>> import tf_sparse
-    >>> layer = DynamicEmbedding(1_000_000, 4, min_count=2)
-    >>> with tf.GradientTape() as tape:
-    ...     loss = tf.reduce_sum(layer([-7, 2**62, -7], training=True))
-    >>> tf_sparse.SparseAdam().apply(tape.gradient(loss, layer.weights), layer.weights)
-    >>> layer.keys().tolist(), layer.stats()
-    ([-7], {'held': 1, 'waiting': 1, 'admitted': 1, 'expired': 0, 'evicted': 0})
-
     A lookup never changes the table: only an update that one of tf_sparse's optimizers applies
-    counts, admits, refreshes or evicts keys. By default a key that is not held reads zeros, and a
-    gradient that was taken at those is dropped. While a table with `min_count=1` is being trained,
-    under a tape or with `training=True`, such a key instead reads the row that it will start with.
-
-    Ids may be dense, ragged or, with a `combiner`, sparse, and a call may have `queries`, as
-    for `DistEmbedding`. A string's key is `tf.strings.to_hash_bucket_fast(string, 2**63 - 1)`.
+    counts, admits, refreshes or evicts keys. :doc:`/docs/raw-ids` has the rules.
 
     Args:
         capacity: The most keys that are held. Host memory grows only as keys are added.
@@ -51,8 +38,8 @@ class DynamicEmbedding(SingleTableLayer):
         min_count: How often a key must occur in updates to get a row. Until then it waits.
         ttl: Forgets a key that is left untouched for this many consecutive updates. Only an update
             that has some key for this table counts.
-        ttl_unit: With `"periods"`, `ttl` counts whole periods instead, such as days. Call
-            `next_period` to end each.
+        ttl_unit: With `"periods"`, `ttl` counts whole periods, such as days, and not `"updates"`.
+            Call `next_period` to end each.
         eviction: Which key gives way to a new one in a full shard: `"lru"`, the one that was
             updated longest ago, or `"lfu"`, the one that has occurred least often.
         unknown: What a key reads that is not held: `"zeros"`, or with `"learned"` one row that all
@@ -69,6 +56,18 @@ class DynamicEmbedding(SingleTableLayer):
             `DistEmbedding`.
         embeddings_constraint: Must treat each row by itself, as `MaxNorm(axis=1)` does.
         **kwargs: The arguments of `keras.Layer`.
+
+    Raises:
+        ValueError: An argument is not valid, or is one that only `DistEmbedding` has.
+
+    Example:
+        >>> import tensorflow as tf, tf_sparse
+        >>> layer = tf_sparse.DynamicEmbedding(1_000_000, 4, min_count=2)
+        >>> with tf.GradientTape() as tape:
+        ...     loss = tf.reduce_sum(layer([-7, 2**62, -7], training=True))
+        >>> tf_sparse.SparseAdam().apply(tape.gradient(loss, layer.weights), layer.weights)
+        >>> layer.keys().tolist(), layer.stats()
+        ([-7], {'held': 1, 'waiting': 1, 'admitted': 1, 'expired': 0, 'evicted': 0})
     """
 
     def __init__(
@@ -113,30 +112,72 @@ class DynamicEmbedding(SingleTableLayer):
         """Returns the held keys as int64, in ascending order. Every worker must call this.
 
         In a `tf.function` they are a tensor, and in an export's endpoint those that it serves.
+
+        Example:
+            >>> import tf_sparse
+            >>> layer = tf_sparse.DynamicEmbedding(100, 1)
+            >>> layer.set_rows([2**40, -5], [[1.0], [2.0]])
+            >>> layer.keys().tolist()
+            [-5, 1099511627776]
         """
         return self._retrieval(TABLE).keys()
 
     @tf.autograph.experimental.do_not_convert
     def strings(self, keys: Any) -> np.ndarray:
-        """With `keep_strings`, returns each key's string as bytes, or b"" if it is not held.
+        """Finds the strings that keys came from. Every worker must call this.
 
-        In a `tf.function` they are a tensor. Every worker must call this.
+        Args:
+            keys: Keys of any shape, such as those that the method of that name returns.
+
+        Returns:
+            An array with each key's string as bytes, which is empty if the key is not held. In a
+            `tf.function` it is a tensor.
+
+        Raises:
+            ValueError: The layer was made without `keep_strings=True`.
+
+        Example:
+            >>> import tf_sparse
+            >>> layer = tf_sparse.DynamicEmbedding(100, 1, keep_strings=True)
+            >>> layer.set_rows(["cat"], [[1.0]])
+            >>> layer.strings(layer.keys()).tolist()
+            [b'cat']
         """
         return self._retrieval(TABLE).strings(keys)
 
     def stats(self) -> dict[str, int]:
-        """Returns how many keys are `held` and `waiting`. Every worker must call this.
+        """Counts the table's keys. Every worker must call this.
 
-        It also has how many were ever `admitted`, `expired` and `evicted`, and with
-        `ttl_unit="periods"` how many `periods` have ended.
+        Returns:
+            A dict of how many keys are `held` and `waiting`, and how many were ever `admitted`,
+            `expired` and `evicted`. With `ttl_unit="periods"` it has how many `periods` have ended.
+
+        Example:
+            >>> import tf_sparse
+            >>> layer = tf_sparse.DynamicEmbedding(100, 1)
+            >>> layer.set_rows([4, 8], [[1.0], [2.0]])
+            >>> layer.stats()["held"]
+            2
         """
         return rows_of.statistics(self._built_tables(), TABLE)
 
     def next_period(self) -> int:
         """Ends a period, and forgets the keys that none of the last `ttl` periods has touched.
 
-        It needs `ttl_unit="periods"`, and returns how many held keys have expired. Every worker
-        must call this.
+        Every worker must call this.
+
+        Returns:
+            How many held keys have expired.
+
+        Raises:
+            ValueError: `ttl_unit` is not `"periods"`, or the call is in a `tf.function`.
+
+        Example:
+            >>> import tf_sparse
+            >>> layer = tf_sparse.DynamicEmbedding(100, 1, ttl=1, ttl_unit="periods")
+            >>> layer.set_rows([4], [[1.0]])
+            >>> layer.next_period(), layer.next_period()
+            (0, 1)
         """
         return rows_of.next_period(self._built_tables(), TABLE)
 
@@ -149,5 +190,31 @@ class DynamicEmbedding(SingleTableLayer):
         queries: AnyTensor | None = None,
         queries_mask: AnyTensor | None = None,
     ) -> AnyTensor:
+        """Looks keys up. As with any Keras layer, write `layer(keys)` and not `layer.call(keys)`.
+
+        By default a key that is not held reads zeros, and a gradient that was taken at those is
+        dropped. While a table with `min_count=1` is being trained, under a tape or with
+        `training=True`, such a key instead reads the row that it will start with.
+
+        Args:
+            inputs: Integers or strings, which may be dense, ragged or, with a `combiner`, sparse. A
+                string's key is `tf.strings.to_hash_bucket_fast(string, 2**63 - 1)`.
+            training: Whether the call is part of training. Keras's `fit` passes it by itself.
+            weights, queries, queries_mask: As in `DistEmbedding.call`.
+
+        Returns:
+            A row for each key, or with a `combiner` for each bag, or with `queries` a score for
+            each key.
+
+        Raises:
+            TypeError: The keys are neither numbers nor strings.
+            ValueError: The shapes do not fit, `reverse` is given, or the call is compiled by XLA.
+
+        Example:
+            >>> import tf_sparse
+            >>> layer = tf_sparse.DynamicEmbedding(100, 2, "ones")
+            >>> layer(["new"]).numpy().tolist(), layer(["new"], training=True).numpy().tolist()
+            ([[0.0, 0.0]], [[1.0, 1.0]])
+        """
         given = Given(self.name, TABLE, self._table, inputs, weights, queries)
         return self._look_up([given], training)[self.name]

@@ -22,33 +22,8 @@ from tf_sparse.tables.fixed.table import Table
 class DistEmbedding(SingleTableLayer):
     """`keras.layers.Embedding` whose cost follows the batch, and whose table can be sharded.
 
-    >>> layer = DistEmbedding(1000, 4, num_shards=3)
-    >>> layer([[1, 2], [999, 1]]).shape
-    TensorShape([2, 2, 4])
-    >>> layer.get_table().shape, [tuple(shard.shape) for shard in layer.weights]
-    ((1000, 4), [(334, 4), (333, 4), (333, 4)])
-
-    Ids may have any rank and any integer type, and may be ragged. Floats pass only when they are
-    whole and small enough to be exact: below 2^24 in float32.
-
-    With a `combiner`, each bag along the last axis gives one row. Bags may be ragged, sparse, or
-    padded with 0 under `mask_zero`, and `layer(ids, weights)` takes a weight for each id:
-
-    >>> bags = DistEmbedding(10, 2, "ones", combiner="sum", mask_zero=True)
-    >>> bags([[4, 7, 0], [0, 0, 0]], weights=[[1, 0.5, 9], [9, 9, 9]]).numpy().tolist()
-    [[1.5, 1.5], [0.0, 0.0]]
-
-    `layer(ids, queries=q)` gives the dot product of each query with the rows of its ids, and copies
-    no row out to do so. Ids of shape [..., K] take queries of shape [..., output_dim]:
-
-    >>> layer([[1, 2, 3], [999, 1, 0]], queries=tf.ones([2, 4])).shape
-    TensorShape([2, 3])
-
-    For tied weights, `layer(hidden, reverse=True)` multiplies by the transposed table, and so gives
-    a logit for every id. The logits keep the mask of `hidden`, or take the call's `mask`:
-
-    >>> layer(tf.ones([5, 4]), reverse=True).shape
-    TensorShape([5, 1000])
+    Train it with one of tf_sparse's optimizers, such as `SparseAdam`. `DistEmbedding.call`
+    describes what the layer takes, and :doc:`/docs/from-keras` how it differs from Keras's.
 
     Args:
         input_dim: The number of rows. Ids run from 0 to `input_dim - 1`.
@@ -67,8 +42,9 @@ class DistEmbedding(SingleTableLayer):
             divisor, as an empty bag has, gives zeros. Ids of rank 1 are bags of one.
         table_dtype: `"bfloat16"` or `"float16"` halves the table. Gradients, optimizer state and
             arithmetic stay in float32, and our optimizers round each update stochastically.
-        placement: `"host"` keeps the table, its state and its ops on the CPU while other layers use
-            GPUs. It then has one shard for each worker.
+            By default the table has the dtype of the layer's variables.
+        placement: `"auto"` puts the table where the model runs. `"host"` keeps it, its state and
+            its ops on the CPU while other layers use GPUs. It then has one shard for each worker.
         wire_dtype: `"bfloat16"` or `"float16"` halves the rows and gradients that travel between
             replicas, or to and from parameter servers. They are summed in float32.
         weights: An initial table, as an array or a list of one array.
@@ -81,6 +57,17 @@ class DistEmbedding(SingleTableLayer):
         track_changes: Whether `tf_sparse.export_changes` ships only the rows that have changed, and
             not the whole table. A training step costs the same either way.
         **kwargs: The arguments of `keras.Layer`.
+
+    Raises:
+        ValueError: An argument is not valid, or asks for Keras's LoRA or quantization.
+
+    Example:
+        >>> import tf_sparse
+        >>> layer = tf_sparse.DistEmbedding(1000, 4, num_shards=3)
+        >>> layer([[1, 2], [999, 1]]).shape
+        TensorShape([2, 2, 4])
+        >>> [tuple(shard.shape) for shard in layer.weights]
+        [(334, 4), (333, 4), (333, 4)]
     """
 
     def __init__(
@@ -110,7 +97,18 @@ class DistEmbedding(SingleTableLayer):
 
     @property
     def embeddings(self) -> keras.Variable:
-        """The table's variable, if it has one shard."""
+        """The table's variable, if it has one shard.
+
+        Raises:
+            AttributeError: The layer is not built, or its table has several shards.
+
+        Example:
+            >>> import tf_sparse
+            >>> layer = tf_sparse.DistEmbedding(10, 4)
+            >>> layer.build()
+            >>> layer.embeddings.shape
+            TensorShape([10, 4])
+        """
         if not self._tables.stacks:
             raise AttributeError(f"Build layer '{self.name}' before using its `embeddings`.")
         if not self._tables.stacks[0].storage.is_one_variable:
@@ -125,11 +123,32 @@ class DistEmbedding(SingleTableLayer):
         """Returns a copy of the whole table, in id order. Every worker must call this.
 
         A bfloat16 table gives float32.
+
+        Example:
+            >>> import tf_sparse
+            >>> tf_sparse.DistEmbedding(1000, 4, num_shards=3).get_table().shape
+            (1000, 4)
         """
         return self._get_table(TABLE)
 
     def set_table(self, array: ArrayLike) -> None:
-        """Overwrites the whole table with an array in id order. Every worker must call this."""
+        """Overwrites the whole table, and leaves the optimizer's state as it is.
+
+        Every worker must call this.
+
+        Args:
+            array: Real numbers of shape [input_dim, output_dim], in id order.
+
+        Raises:
+            ValueError: The array has another shape, or a value is too large for `table_dtype`.
+
+        Example:
+            >>> import tf_sparse
+            >>> layer = tf_sparse.DistEmbedding(3, 1, num_shards=2)
+            >>> layer.set_table([[10.0], [11.0], [12.0]])
+            >>> layer([2, 0]).numpy().tolist()
+            [[12.0], [10.0]]
+        """
         self._set_table(TABLE, array, f"Layer '{self.name}'")
 
     @tf.autograph.experimental.do_not_convert
@@ -147,6 +166,41 @@ class DistEmbedding(SingleTableLayer):
         queries: AnyTensor | None = None,
         queries_mask: AnyTensor | None = None,
     ) -> AnyTensor:
+        """Looks ids up. As with any Keras layer, write `layer(ids)` and not `layer.call(ids)`.
+
+        Args:
+            inputs: Ids of any rank and any integer type, which may be ragged. Floats pass only when
+                they are whole and small enough to be exact: below 2^24 in float32. With a
+                `combiner`, the last axis holds bags, which may be ragged, sparse, or padded with 0
+                under `mask_zero`.
+            weights: With a `combiner`, a weight for each id.
+            reverse: Whether to multiply by the transposed table, for tied weights. `inputs` are
+                then floats of shape [..., output_dim].
+            mask: With `reverse`, the mask for the logits. By default they keep that of `inputs`.
+            queries: Floats of shape [..., output_dim] to score ids of shape [..., K] with. No row
+                is copied out to do so.
+            queries_mask: The mask of the queries, which Keras passes by itself.
+
+        Returns:
+            A row for each id, or with a `combiner` for each bag. With `queries` it is the dot
+            product of each query with the rows of its ids, and with `reverse` a logit for every id.
+
+        Raises:
+            TypeError: The ids are not numbers.
+            ValueError: The shapes do not fit, or the arguments do not go together.
+            tf.errors.InvalidArgumentError: An id is out of range, and `out_of_range` is `"error"`.
+
+        Example:
+            >>> import tensorflow as tf, tf_sparse
+            >>> bags = tf_sparse.DistEmbedding(10, 2, "ones", combiner="sum", mask_zero=True)
+            >>> bags([[4, 7, 0], [0, 0, 0]], weights=[[1, 0.5, 9], [9, 9, 9]]).numpy().tolist()
+            [[1.5, 1.5], [0.0, 0.0]]
+            >>> layer = tf_sparse.DistEmbedding(1000, 4)
+            >>> layer([[1, 2, 3], [999, 1, 0]], queries=tf.ones([2, 4])).shape
+            TensorShape([2, 3])
+            >>> layer(tf.ones([5, 4]), reverse=True).shape
+            TensorShape([5, 1000])
+        """
         if not reverse:
             given = Given(self.name, TABLE, self._table, inputs, weights, queries)
             return self._look_up([given])[self.name]

@@ -11,19 +11,23 @@ _THE_TABLES = "the table's"
 class Feature:
     """An entry of a collection's `features` that pools otherwise than its table says.
 
-    So one table can serve a pooled history, and candidates that each keep their own row:
-
-    >>> from tf_sparse import DistEmbeddingCollection, Table
-    >>> features = {"history": Feature("items", combiner="mean"), "candidates": "items"}
-    >>> collection = DistEmbeddingCollection({"items": Table(100, 8)}, features)
-    >>> found = collection({"history": [[1, 2, 3]], "candidates": [[4, 5]]})
-    >>> tuple(found["history"].shape), tuple(found["candidates"].shape)
-    ((1, 8), (1, 2, 8))
+    With it, one table can serve a pooled history, and candidates that each keep their own row.
 
     Args:
         table: The name of the table.
         combiner: `"sum"`, `"mean"`, `"sqrtn"`, or None for a row for each id. If it is left out,
             the table's applies.
+
+    Raises:
+        ValueError: `table` is not a string, or `combiner` is none of those.
+
+    Example:
+        >>> from tf_sparse import DistEmbeddingCollection, Feature, Table
+        >>> features = {"history": Feature("items", combiner="mean"), "candidates": "items"}
+        >>> collection = DistEmbeddingCollection({"items": Table(100, 8)}, features)
+        >>> found = collection({"history": [[1, 2, 3]], "candidates": [[4, 5]]})
+        >>> tuple(found["history"].shape), tuple(found["candidates"].shape)
+        ((1, 8), (1, 2, 8))
     """
 
     table: str

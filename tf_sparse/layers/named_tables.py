@@ -37,7 +37,14 @@ class NamedTablesLayer(TableLayer):
 
     @property
     def plan(self) -> Plan:
-        """Each table's `sharding` and `devices`. It can be read before any memory is taken."""
+        """A `Plan` of where each table's rows go. It can be read before any memory is taken.
+
+        Example:
+            >>> from tf_sparse import DistEmbeddingCollection, Table
+            >>> layer = DistEmbeddingCollection({"items": Table(100, 8, num_shards=2)})
+            >>> layer.plan["items"].sharding
+            'rows'
+        """
         tables = self._tables
         holders = {place: tables.holder_count(place) for place in ("auto", "host")}
         demands = {}
@@ -73,23 +80,90 @@ class NamedTablesLayer(TableLayer):
         return table
 
     def get_table(self, name: str) -> np.ndarray:
-        """Returns a copy of one whole table, in id order. Every worker must call this."""
+        """Returns a copy of one whole table, as `DistEmbedding.get_table` does.
+
+        Args:
+            name: The table's name.
+
+        Raises:
+            ValueError: No fixed table has this name.
+
+        Example:
+            >>> from tf_sparse import DistEmbeddingCollection, Table
+            >>> layer = DistEmbeddingCollection({"items": Table(100, 8)})
+            >>> layer.get_table("items").shape
+            (100, 8)
+        """
         return self._get_table(self._known(name))
 
     def set_table(self, name: str, array: ArrayLike) -> None:
-        """Overwrites one whole table with an array in id order. Every worker must call this."""
+        """Overwrites one whole table, as `DistEmbedding.set_table` does.
+
+        Args:
+            name: The table's name.
+            array: As in `DistEmbedding.set_table`.
+
+        Raises:
+            ValueError: No fixed table has this name. That method lists the other errors.
+
+        Example:
+            >>> from tf_sparse import DistEmbeddingCollection, Table
+            >>> layer = DistEmbeddingCollection({"items": Table(2, 1)})
+            >>> layer.set_table("items", [[1.0], [2.0]])
+        """
         self._set_table(self._known(name), array, f"Table '{name}'")
 
     def get_rows(self, name: str, ids: ArrayLike) -> np.ndarray:
-        """`DistEmbedding.get_rows`, for the table of this name."""
+        """Returns a copy of some rows of one table, as `DistEmbedding.get_rows` does.
+
+        Args:
+            name: The table's name.
+            ids: As in `DistEmbedding.get_rows`.
+
+        Raises:
+            ValueError: No table has this name. That method lists the other errors.
+
+        Example:
+            >>> from tf_sparse import DistEmbeddingCollection, Table
+            >>> layer = DistEmbeddingCollection({"items": Table(3, 1, weights=[[1], [3], [2]])})
+            >>> layer.get_rows("items", [2, 0]).tolist()
+            [[2.0], [1.0]]
+        """
         return rows_of.get_rows(self._built_tables(), self._known(name), ids)
 
     def set_rows(self, name: str, ids: ArrayLike, rows: ArrayLike) -> None:
-        """`DistEmbedding.set_rows`, for the table of this name."""
+        """Overwrites some rows of one table, as `DistEmbedding.set_rows` does.
+
+        Args:
+            name: The table's name.
+            ids, rows: As in `DistEmbedding.set_rows`.
+
+        Raises:
+            ValueError: No table has this name. That method lists the other errors.
+
+        Example:
+            >>> from tf_sparse import DistEmbeddingCollection, Table
+            >>> layer = DistEmbeddingCollection({"items": Table(100, 2)})
+            >>> layer.set_rows("items", [7], [[1.0, 2.0]])
+        """
         rows_of.set_rows(self._built_tables(), self._known(name), ids, rows)
 
     def reset_rows(self, name: str, ids: ArrayLike) -> int:
-        """`DistEmbedding.reset_rows`, for the table of this name."""
+        """Resets some rows of one table and returns how many, as `DistEmbedding.reset_rows` does.
+
+        Args:
+            name: The table's name.
+            ids: As in `DistEmbedding.reset_rows`.
+
+        Raises:
+            ValueError: No table has this name. That method lists the other errors.
+
+        Example:
+            >>> from tf_sparse import DistEmbeddingCollection, Table
+            >>> layer = DistEmbeddingCollection({"items": Table(100, 2)})
+            >>> layer.reset_rows("items", [7, 7, 9])
+            2
+        """
         return rows_of.reset_rows(self._built_tables(), self._known(name), ids)
 
     def import_rows(
@@ -157,46 +231,159 @@ class NamedTablesLayer(TableLayer):
 
     @tf.autograph.experimental.do_not_convert
     def keys(self, name: str) -> np.ndarray:
-        """`DynamicEmbedding.keys`, for the table of this name."""
+        """Returns the keys that one dynamic table holds, as `DynamicEmbedding.keys` does.
+
+        Args:
+            name: The table's name.
+
+        Raises:
+            ValueError: No dynamic table has this name.
+
+        Example:
+            >>> from tf_sparse import DistEmbeddingCollection, DynamicTable
+            >>> layer = DistEmbeddingCollection({"users": DynamicTable(9, 1)})
+            >>> layer.set_rows("users", [8, 4], [[1.0], [2.0]])
+            >>> layer.keys("users").tolist()
+            [4, 8]
+        """
         return self._retrieval(self._known(name)).keys()
 
     @tf.autograph.experimental.do_not_convert
     def strings(self, name: str, keys: Any) -> np.ndarray:
-        """`DynamicEmbedding.strings`, for the table of this name."""
+        """Returns the strings of one table's keys, as `DynamicEmbedding.strings` does.
+
+        Args:
+            name: The table's name.
+            keys: As in `DynamicEmbedding.strings`.
+
+        Raises:
+            ValueError: No table has this name. That method lists the other errors.
+
+        Example:
+            >>> from tf_sparse import DistEmbeddingCollection, DynamicTable
+            >>> layer = DistEmbeddingCollection({"users": DynamicTable(9, 1, keep_strings=True)})
+            >>> layer.set_rows("users", ["ada"], [[1.0]])
+            >>> layer.strings("users", layer.keys("users")).tolist()
+            [b'ada']
+        """
         return self._retrieval(self._known(name)).strings(keys)
 
     @tf.autograph.experimental.do_not_convert
     def contains(self, name: str, keys: Any) -> Any:
-        """`DistEmbedding.contains`, for the table of this name."""
+        """Returns which ids have a row in one table, as `DistEmbedding.contains` does.
+
+        Args:
+            name: The table's name.
+            keys: As in `DistEmbedding.contains`.
+
+        Raises:
+            ValueError: No table has this name. That method lists the other errors.
+
+        Example:
+            >>> from tf_sparse import DistEmbeddingCollection, Table
+            >>> layer = DistEmbeddingCollection({"items": Table(100, 2)})
+            >>> layer.contains("items", [99, 100]).tolist()
+            [True, False]
+        """
         return self._retrieval(self._known(name)).contains(keys)
 
     @tf.autograph.experimental.do_not_convert
     def sample(
         self, name: str, count: Any, power: float = 0.0, seed: Any = None, counts: Any = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """`DistEmbedding.sample`, for the table of this name."""
+        """Returns random ids of one table and their probabilities, as `DistEmbedding.sample` does.
+
+        Args:
+            name: The table's name.
+            count, power, seed, counts: As in `DistEmbedding.sample`.
+
+        Raises:
+            ValueError: No table has this name. That method lists the other errors.
+
+        Example:
+            >>> from tf_sparse import DistEmbeddingCollection, Table
+            >>> layer = DistEmbeddingCollection({"items": Table(4, 2)})
+            >>> ids, probabilities = layer.sample("items", 2)
+            >>> probabilities.numpy().tolist()
+            [0.25, 0.25]
+        """
         return self._retrieval(self._known(name)).sample(count, power, seed, counts)
 
     @tf.autograph.experimental.do_not_convert
     def top_k(
         self, name: str, queries: Any, k: int | tf.Tensor, exclude: Any = None, metric: str = "dot"
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """`DistEmbedding.top_k`, for the table of this name."""
+        """Returns the ids and scores of one table's best rows, as `DistEmbedding.top_k` does.
+
+        Args:
+            name: The table's name.
+            queries, k, exclude, metric: As in `DistEmbedding.top_k`.
+
+        Raises:
+            ValueError: No table has this name. That method lists the other errors.
+
+        Example:
+            >>> from tf_sparse import DistEmbeddingCollection, Table
+            >>> layer = DistEmbeddingCollection({"items": Table(3, 1, weights=[[1], [3], [2]])})
+            >>> ids, scores = layer.top_k("items", [[1.0]], 2)
+            >>> ids.numpy().tolist()
+            [[1, 2]]
+        """
         return self._retrieval(self._known(name)).top_k(queries, k, exclude, metric)
 
     @tf.autograph.experimental.do_not_convert
     def rank(
         self, name: str, queries: Any, labels: Any, exclude: Any = None, metric: str = "dot"
     ) -> tf.Tensor:
-        """`DistEmbedding.rank`, for the table of this name."""
+        """Returns each label's place among one table's rows, as `DistEmbedding.rank` does.
+
+        Args:
+            name: The table's name.
+            queries, labels, exclude, metric: As in `DistEmbedding.rank`.
+
+        Raises:
+            ValueError: No table has this name. That method lists the other errors.
+
+        Example:
+            >>> from tf_sparse import DistEmbeddingCollection, Table
+            >>> layer = DistEmbeddingCollection({"items": Table(3, 1, weights=[[1], [3], [2]])})
+            >>> layer.rank("items", [[1.0]], labels=[0]).numpy().tolist()
+            [3.0]
+        """
         return self._retrieval(self._known(name)).rank(queries, labels, exclude, metric)
 
     def stats(self, name: str) -> dict[str, int]:
-        """`DynamicEmbedding.stats`, for the table of this name."""
+        """Returns the counts of one dynamic table's keys, as `DynamicEmbedding.stats` does.
+
+        Args:
+            name: The table's name.
+
+        Raises:
+            ValueError: No dynamic table has this name.
+
+        Example:
+            >>> from tf_sparse import DistEmbeddingCollection, DynamicTable
+            >>> layer = DistEmbeddingCollection({"users": DynamicTable(9, 1)})
+            >>> layer.stats("users")["held"]
+            0
+        """
         return rows_of.statistics(self._built_tables(), self._known(name))
 
     def next_period(self, name: str) -> int:
-        """`DynamicEmbedding.next_period`, for the table of this name."""
+        """Ends a period and returns how many keys expired, as `DynamicEmbedding.next_period` does.
+
+        Args:
+            name: The table's name.
+
+        Raises:
+            ValueError: No table has this name. That method lists the other errors.
+
+        Example:
+            >>> from tf_sparse import DistEmbeddingCollection, DynamicTable
+            >>> users = DynamicTable(9, 1, ttl=30, ttl_unit="periods")
+            >>> DistEmbeddingCollection({"users": users}).next_period("users")
+            0
+        """
         return rows_of.next_period(self._built_tables(), self._known(name))
 
     def _entries(self) -> list[keras_store.Entries]:

@@ -28,11 +28,6 @@ def sampled_softmax_loss(
 ) -> tf.Tensor:
     """Returns each label's cross-entropy among its own row and some rows that are drawn at random.
 
-    >>> from tf_sparse import DistEmbedding
-    >>> items = DistEmbedding(1_000_000, 8)
-    >>> sampled_softmax_loss(items, tf.ones([2, 8]), [7, 999_999]).shape
-    TensorShape([2])
-
     A logit is a query's dot product with a row. All the queries share the negatives. Each
     negative's logit is less the log of its expected count, and is left out where it is the label.
     So with many negatives this approaches the softmax over the whole table. Unlike
@@ -47,11 +42,23 @@ def sampled_softmax_loss(
         queries: Floats of shape [..., width].
         labels: Ids of shape [...]. Padding gives a loss of 0.
         negatives: How many rows to draw, with replacement.
-        power, counts, seed: As in the layer's `sample`.
-        table: For a collection, the name of the table.
+        power, counts, seed: As in `DistEmbedding.sample`.
+        table: For a collection of several tables, the name of one.
 
     Returns:
         A loss for each label, in float32 under any mixed precision.
+
+    Raises:
+        TypeError: `layer` is not one of ours, or the queries or the labels are ragged, sparse, or
+            symbolic Keras tensors.
+        ValueError: A shape or another argument is not valid, or the call is part of an export.
+        tf.errors.InvalidArgumentError: A label is out of range for a table that refuses such ids.
+
+    Example:
+        >>> import tensorflow as tf, tf_sparse
+        >>> items = tf_sparse.DistEmbedding(10_000, 8)
+        >>> tf_sparse.sampled_softmax_loss(items, tf.ones([2, 8]), labels=[7, 9_999]).shape
+        TensorShape([2])
     """
     negatives, table = arguments.positive_integer("negatives", negatives), _chosen(layer, table)
     retrieval = layer._retrieval(table)

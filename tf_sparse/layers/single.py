@@ -48,27 +48,72 @@ class SingleTableLayer(TableLayer):
         return {TABLE: {TABLE: Section(self._table.partition_over(holders))}}
 
     def get_rows(self, ids: ArrayLike) -> np.ndarray:
-        """Returns a copy of the row of each id. Every worker must call this, with any ids.
+        """Reads some rows outside a step. Every worker must call this, with any ids.
 
-        A key that a dynamic table does not hold reads zeros, or its learned `unknown` row. A
-        bfloat16 table gives float32.
+        A key that a dynamic table does not hold reads zeros, or its learned `unknown` row.
+
+        Args:
+            ids: Ids of any shape. A dynamic table takes strings too.
+
+        Returns:
+            A NumPy array with a copy of each id's row. A bfloat16 table gives float32.
+
+        Raises:
+            TypeError: The ids have a type that the table does not take.
+            ValueError: An id is outside a fixed table.
+
+        Example:
+            >>> import tf_sparse
+            >>> tf_sparse.DistEmbedding(10, 2, "ones").get_rows([7, 3]).tolist()
+            [[1.0, 1.0], [1.0, 1.0]]
         """
         return rows_of.get_rows(self._built_tables(), TABLE, ids)
 
     def set_rows(self, ids: ArrayLike, rows: ArrayLike) -> None:
         """Overwrites the row of each id, and leaves the optimizer's state as it is.
 
-        FTRL starts from the weights that change. A repeated id gets its last row. A dynamic table
-        admits the keys that it does not hold, and evicts others if it must. Every worker must call
-        this, with the same arguments.
+        FTRL starts from the weights that change. A dynamic table admits the keys that it does not
+        hold, and evicts others if it must. Every worker must call this, with the same arguments.
+
+        Args:
+            ids: As in `get_rows`. A repeated id gets its last row.
+            rows: Real numbers in the shape of the ids, with one more axis of `output_dim`.
+
+        Raises:
+            TypeError: The ids have a type that the table does not take.
+            ValueError: An id is outside a fixed table, a dynamic table is given its padding or more
+                keys than it can hold, the rows do not fit, or the workers' arguments differ.
+
+        Example:
+            >>> import tf_sparse
+            >>> layer = tf_sparse.DynamicEmbedding(100, 2)
+            >>> layer.set_rows(["cat"], [[1.0, 2.0]])
+            >>> layer.get_rows(["cat", "dog"]).tolist()
+            [[1.0, 2.0], [0.0, 0.0]]
         """
         rows_of.set_rows(self._built_tables(), TABLE, ids, rows)
 
     def reset_rows(self, ids: ArrayLike) -> int:
         """Gives the ids their rows from the initializer again, and fresh optimizer state.
 
-        A dynamic table forgets the keys. It returns how many distinct ids had a row or were waiting
-        for one. Every worker must call this, with the same ids.
+        A dynamic table forgets the keys. Every worker must call this, with the same ids.
+
+        Args:
+            ids: As in `get_rows`, or a set.
+
+        Returns:
+            How many distinct ids had a row or were waiting for one.
+
+        Raises:
+            TypeError: The ids have a type that the table does not take.
+            ValueError: An id is outside a fixed table, or the workers' ids differ.
+
+        Example:
+            >>> import tf_sparse
+            >>> layer = tf_sparse.DistEmbedding(10, 1, "ones")
+            >>> layer.set_rows([7], [[5.0]])
+            >>> layer.reset_rows([7, 7]), layer.get_rows([7]).tolist()
+            (1, [[1.0]])
         """
         return rows_of.reset_rows(self._built_tables(), TABLE, ids)
 
@@ -152,19 +197,35 @@ class SingleTableLayer(TableLayer):
     def sample(
         self, count: Any, power: float = 0.0, seed: Any = None, counts: Any = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Draws ids with replacement, and returns them with the probability of each in one draw.
+        """Draws ids with replacement, for example as negatives. See :doc:`/docs/retrieval`.
 
-        It never draws padding, and changes nothing. If there is nothing to draw, the probabilities
-        are 0. A lookup of the returned tensor itself trains the rows, but does not admit, count or
-        refresh their keys. Every worker must call this, and each replica gets draws of its own.
+        It never draws padding, and changes nothing. A lookup of the returned tensor itself trains
+        the rows, but does not admit, count or refresh their keys. Every worker must call this, and
+        each replica gets draws of its own.
 
         Args:
             count: How many ids to draw, or the shape to draw them in.
             power: An id is drawn in proportion to its count to this power, so uniformly by default.
+                It may be from 0 to 16.
             seed: An integer gives the same draws at every call, and a `keras.random.SeedGenerator`
                 new ones. By default they follow TensorFlow's global seed.
             counts: For a `power` on a fixed table, a number for each id, in the order of the ids.
-                A dynamic table draws among its held keys, by the counts that it keeps.
+                Without them its draws are uniform. A dynamic table draws among its held keys, by
+                the counts that it keeps.
+
+        Returns:
+            The ids, and the probability of each in one draw, which is 0 if there was none to draw.
+
+        Raises:
+            ValueError: An argument is not valid, a dynamic table is given `counts`, or the call is
+                part of an export.
+
+        Example:
+            >>> import tf_sparse
+            >>> layer = tf_sparse.DistEmbedding(4, 2)
+            >>> ids, probabilities = layer.sample(2, power=1, counts=[0, 0, 0, 5])
+            >>> ids.numpy().tolist(), probabilities.numpy().tolist()
+            ([3, 3], [1.0, 1.0])
         """
         return self._retrieval(TABLE).sample(count, power, seed, counts)
 
@@ -172,12 +233,10 @@ class SingleTableLayer(TableLayer):
     def top_k(
         self, queries: Any, k: int | tf.Tensor, exclude: Any = None, metric: str = "dot"
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the ids and scores of each query's best `k` rows, best first, by an exact search.
+        """Finds each query's best `k` rows by an exact search. Every worker must call this.
 
-        Of equal scores, the lower id comes first. Padding is never returned. If fewer than `k` rows
-        remain, the rest score -inf and have the id -1. With `keep_strings` the ids are strings. The
-        scores have no gradient. In an export's endpoint this searches the served table. Every
-        worker must call this.
+        Padding is never returned, and the scores have no gradient. In an export's endpoint this
+        searches the served table.
 
         Args:
             queries: Floats of shape [..., output_dim].
@@ -185,6 +244,22 @@ class SingleTableLayer(TableLayer):
             exclude: For each query the ids not to return, as lists, a ragged tensor, or an array
                 that is padded with any id that has no row, such as -1 or "".
             metric: `"dot"`, `"cosine"`, or `"l2"` for the negated Euclidean distance.
+
+        Returns:
+            The ids and their scores, each of shape [..., k], best first. Of equal scores, the lower
+            id comes first. If fewer than `k` rows remain, the rest score -inf and have the id -1.
+            With `keep_strings` the ids are strings, and those of the rest are empty.
+
+        Raises:
+            TypeError: The queries are ragged, sparse, or a symbolic Keras tensor.
+            ValueError: A shape, `k` or `metric` is not valid, or the call is compiled by XLA.
+
+        Example:
+            >>> import tf_sparse
+            >>> layer = tf_sparse.DistEmbedding(4, 1, weights=[[1.0], [4.0], [2.0], [3.0]])
+            >>> ids, scores = layer.top_k([[10.0]], 2, exclude=[[1]])
+            >>> ids.numpy().tolist(), scores.numpy().tolist()
+            ([[3, 2]], [[30.0, 20.0]])
         """
         return self._retrieval(TABLE).top_k(queries, k, exclude, metric)
 
@@ -192,19 +267,52 @@ class SingleTableLayer(TableLayer):
     def rank(
         self, queries: Any, labels: Any, exclude: Any = None, metric: str = "dot"
     ) -> tf.Tensor:
-        """Returns each label's place among all the rows for its query, from 1, as float32.
+        """Finds each label's place among all the rows for its query. Every worker must call this.
 
         Each tie counts half a place. Excluded ids do not count, though a label always does. One
-        that is not held, is padding or scores NaN comes after all the others. The arguments are
-        those of `top_k`, with one label for each query. Every worker must call this.
+        that is not held, is padding or scores NaN comes after all the others.
+
+        Args:
+            queries: Floats of shape [..., output_dim].
+            labels: One id for each query.
+            exclude, metric: As in `top_k`.
+
+        Returns:
+            A float32 tensor in the shape of the labels, in which the best place is 1.
+
+        Raises:
+            TypeError: The queries or the labels are ragged, sparse, or symbolic Keras tensors.
+            ValueError: A shape or `metric` is not valid, or the call is under XLA or in an export.
+            tf.errors.InvalidArgumentError: A label is outside a fixed table that refuses such ids.
+
+        Example:
+            >>> import tf_sparse
+            >>> layer = tf_sparse.DistEmbedding(4, 1, weights=[[1.0], [4.0], [2.0], [2.0]])
+            >>> layer.rank([[1.0], [1.0]], labels=[1, 2]).numpy().tolist()
+            [1.0, 2.5]
         """
         return self._retrieval(TABLE).rank(queries, labels, exclude, metric)
 
     @tf.autograph.experimental.do_not_convert
     def contains(self, keys: Any) -> Any:
-        """Returns which ids have a row and are not padding: an array, or for a tensor a tensor.
+        """Tells which ids have a row and are not padding. Every worker must call this.
 
-        It works in an export's endpoint too. Every worker must call this.
+        It works in an export's endpoint too.
+
+        Args:
+            keys: Ids of any shape. They may be out of range.
+
+        Returns:
+            A boolean for each id: in a tensor if the ids are one or if the call is in a
+            `tf.function`, and otherwise in a NumPy array.
+
+        Raises:
+            TypeError: The ids have a type that the table does not take.
+
+        Example:
+            >>> import tf_sparse
+            >>> tf_sparse.DistEmbedding(10, 2, mask_zero=True).contains([0, 9, 10]).tolist()
+            [False, True, False]
         """
         return self._retrieval(TABLE).contains(keys)
 

@@ -90,16 +90,24 @@ def merge_portably(slices: tf.IndexedSlices, rows: int | tf.Tensor, table: str) 
 def deduplicate(slices: tf.IndexedSlices) -> tf.IndexedSlices:
     """Sums the rows of `slices` that have the same id.
 
-    >>> merged = deduplicate(tf.IndexedSlices(tf.constant([1.0, 2.0, 4.0]), tf.constant([7, 3, 7])))
-    >>> merged.indices.numpy().tolist(), merged.values.numpy().tolist()
-    ([3, 7], [2.0, 5.0])
-
     Args:
         slices: A `tf.IndexedSlices` of floats. Its ids must not be negative, and must be below
             `dense_shape[0]` if it has a `dense_shape`.
 
     Returns:
         Slices of the same dtypes and `dense_shape`, with distinct ids in ascending order.
+
+    Raises:
+        TypeError: `slices` is not a `tf.IndexedSlices`.
+        ValueError: The values are not floats, or there is not one integer id for each row.
+        tf.errors.InvalidArgumentError: An id is out of range.
+
+    Example:
+        >>> import tensorflow as tf, tf_sparse
+        >>> slices = tf.IndexedSlices(tf.constant([1.0, 2.0, 4.0]), tf.constant([7, 3, 7]))
+        >>> merged = tf_sparse.deduplicate(slices)
+        >>> merged.indices.numpy().tolist(), merged.values.numpy().tolist()
+        ([3, 7], [2.0, 5.0])
     """
     if not isinstance(slices, tf.IndexedSlices):
         raise TypeError(f"`slices` must be a tf.IndexedSlices. Received: {type(slices).__name__}")

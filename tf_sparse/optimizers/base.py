@@ -53,8 +53,15 @@ LearningRate: TypeAlias = (
 
 
 class SparseOptimizer(StatefulOptimizer):
-    """The base of our optimizers. A subclass has state in `_slots` and arithmetic in `_rule`."""
+    """The base class of our four optimizers, which is a `keras.Optimizer`. You do not import it.
 
+    Example:
+        >>> import keras, tf_sparse
+        >>> isinstance(tf_sparse.SparseSGD(), keras.Optimizer)
+        True
+    """
+
+    # A subclass has its state in `_slots`, and its arithmetic in `_rule`.
     trains_shards = True
     rule_options: ClassVar[Sequence[str]]  # the names of a subclass's arguments, for its config
 
@@ -90,6 +97,13 @@ class SparseOptimizer(StatefulOptimizer):
 
     @property
     def skip_non_finite(self) -> bool:
+        """Whether the optimizer was made with `skip_non_finite=True`. It cannot be changed.
+
+        Example:
+            >>> import tf_sparse
+            >>> tf_sparse.SparseAdam().skip_non_finite
+            False
+        """
         return self._state.skipping is not None
 
     @property
@@ -97,6 +111,13 @@ class SparseOptimizer(StatefulOptimizer):
         """How many steps `skip_non_finite` has skipped: an `int`, or in a `tf.function` a tensor.
 
         It counts from when this object was made. No file holds it, and loading leaves it as it is.
+
+        Example:
+            >>> import tensorflow as tf, tf_sparse
+            >>> optimizer = tf_sparse.SparseSGD(skip_non_finite=True)
+            >>> optimizer.apply([tf.constant([float("nan")])], [tf.Variable([1.0])])
+            >>> optimizer.skipped_steps
+            1
         """
         if self._state.skipping is None:
             return 0
@@ -119,7 +140,29 @@ class SparseOptimizer(StatefulOptimizer):
     def apply(
         self, grads: Sequence[Gradient | None], trainable_variables: Sequence[Weight] | None = None
     ) -> None:
-        """Updates the variables. Each gradient is a tensor, a `tf.IndexedSlices` or None."""
+        """Takes one step. It checks every gradient before it writes anything.
+
+        Keras's `fit` and `apply_gradients` call this.
+
+        Args:
+            grads: A tensor, a `tf.IndexedSlices` or None for each variable.
+            trainable_variables: The variables, with all the shards of each table. By default they
+                are those that the optimizer was built with.
+
+        Raises:
+            ValueError: The gradients do not fit the variables, or under a strategy the optimizer
+                was made outside its scope or is applied outside its `run`.
+            tf.errors.InvalidArgumentError: An id is out of range.
+
+        Example:
+            >>> import tensorflow as tf, tf_sparse
+            >>> layer = tf_sparse.DistEmbedding(3, 1, "zeros")
+            >>> with tf.GradientTape() as tape:
+            ...     loss = tf.reduce_sum(layer([2, 2]))
+            >>> tf_sparse.SparseSGD(0.5).apply(tape.gradient(loss, layer.weights), layer.weights)
+            >>> layer.get_table().tolist()
+            [[0.0], [0.0], [-1.0]]
+        """
         if len(grads) == 0:
             return
         topology, context = self._state.transport.topology, tf.distribute.get_replica_context()

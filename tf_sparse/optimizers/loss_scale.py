@@ -17,19 +17,43 @@ from tf_sparse.tables import keras_store
 class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     """`keras.optimizers.LossScaleOptimizer`, with a check for inf that reads only the given rows.
 
-    Keras's check allocates a whole table at every step, and sees one replica only; here all skip
-    a step together. Under the `mixed_float16` policy `compile`
-    adds Keras's wrapper unless the optimizer is already wrapped, so pass this one yourself:
+    Keras's check allocates a whole table at every step, and sees one replica only; here all skip a
+    step together. Under the `mixed_float16` policy `compile` adds Keras's wrapper unless the
+    optimizer is already wrapped, so pass this one yourself.
 
-    >>> import tf_sparse
-    >>> optimizer = tf_sparse.LossScaleOptimizer(tf_sparse.SparseAdam())
+    Args:
+        inner_optimizer: The optimizer that takes the steps.
+        initial_scale: What the loss is multiplied by at first. A step whose gradients are not
+            finite is skipped, and halves the scale.
+        dynamic_growth_steps: After how many finite steps in a row the scale doubles.
+        name: The optimizer's name.
+        **kwargs: Only for loading older configs. Give options such as `clipnorm` to the inner
+            optimizer.
 
-    The arguments are Keras's.
+    Raises:
+        ValueError: It is given an option that belongs to the inner optimizer.
+
+    Example:
+        >>> import keras, tf_sparse
+        >>> model = keras.Sequential([tf_sparse.DistEmbedding(100, 8, dtype="mixed_float16")])
+        >>> model.compile(tf_sparse.LossScaleOptimizer(tf_sparse.SparseAdam(clipnorm=1.0)), "mse")
+        >>> model.optimizer.initial_scale
+        32768.0
     """
 
     @property
     def skipped_steps(self) -> int | tf.Tensor:
-        """The inner optimizer's. With its `skip_non_finite`, that counts this one's skips too."""
+        """The inner optimizer's `skipped_steps`.
+
+        With its `skip_non_finite`, they include the steps that this wrapper skips. Without it they
+        are 0.
+
+        Example:
+            >>> import tf_sparse
+            >>> inner = tf_sparse.SparseAdam(skip_non_finite=True)
+            >>> tf_sparse.LossScaleOptimizer(inner).skipped_steps
+            0
+        """
         return getattr(self.inner_optimizer, "skipped_steps", 0)
 
     def check_finite(self, grads: Sequence[Gradient | None]) -> tf.Tensor:

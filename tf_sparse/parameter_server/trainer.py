@@ -28,6 +28,7 @@ class ParameterServerTrainer:
 
     A worker reads the weights at some version, computes a batch's gradients, and pushes them. The
     push's staleness is the number of updates that were applied meanwhile.
+    :doc:`/docs/parameter-servers` shows how to start the other tasks, and what happens at a fault.
 
     Args:
         model: Made and compiled in the strategy's scope, with one of tf_sparse's optimizers.
@@ -39,6 +40,25 @@ class ParameterServerTrainer:
         staleness_modulation: Whether to divide a push's learning rate by `max(1, staleness)`.
         sparse_reduction: Whether merged pushes' rows are averaged (`"mean"`), as dense gradients
             are, or added up (`"sum"`).
+
+    Raises:
+        TypeError: `model` or `strategy` is of another class.
+        ValueError: An argument is not valid, the model was made outside the strategy's scope or has
+            another optimizer, or `staleness_modulation` meets `grads_to_wait` or `SparseFtrl`.
+
+    Example:
+        The chief runs this, with the cluster in its `TF_CONFIG`.
+
+        >>> import keras, tensorflow as tf, tf_sparse
+        >>> resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        >>> strategy = tf.distribute.ParameterServerStrategy(resolver)
+        >>> with strategy.scope():
+        ...     layer = tf_sparse.DistEmbedding(1000, 1)
+        ...     model = keras.Sequential([keras.Input((), dtype="int64"), layer])
+        ...     model.compile(tf_sparse.SparseAdagrad(), "mse")
+        >>> trainer = tf_sparse.distribute.ParameterServerTrainer(model, strategy)
+        >>> def dataset_fn():
+        ...     return tf.data.Dataset.range(8).map(lambda id: (id, 1.0)).batch(4)
     """
 
     def __init__(
@@ -74,6 +94,15 @@ class ParameterServerTrainer:
         """How many updates have been applied: an `int`, or a tensor inside a `tf.function`.
 
         It is the optimizer's `iterations`, so it resumes with a checkpoint.
+
+        Raises:
+            tf.errors.UnavailableError: A parameter server has been lost.
+
+        Example:
+            This goes on from the class's example.
+
+            >>> trainer.version == int(model.optimizer.iterations)
+            True
         """
         with naming_lost_servers():
             version = version_of(self._optimizer)
@@ -93,6 +122,21 @@ class ParameterServerTrainer:
         Returns:
             Whether the push was accepted, and the version after it: a `bool` and an `int`, or
             tensors inside a `tf.function`.
+
+        Raises:
+            ValueError: The gradients do not fit the weights, or `version` is not an integer.
+            tf.errors.InvalidArgumentError: An id is out of range, or the version is yet to come.
+            tf.errors.UnavailableError: A parameter server has been lost.
+
+        Example:
+            This goes on from the class's example.
+
+            >>> before = trainer.version
+            >>> with tf.GradientTape() as tape:
+            ...     loss = tf.reduce_sum(model(tf.constant([3, 4], tf.int64), training=True))
+            >>> accepted, after = trainer.push(tape.gradient(loss, model.trainable_weights), before)
+            >>> accepted, after - before
+            (True, 1)
         """
         given = tf.convert_to_tensor(version)
         if not given.dtype.is_integer or given.shape.rank not in (0, None):
@@ -140,6 +184,21 @@ class ParameterServerTrainer:
             epochs, callbacks, initial_epoch, verbose: As in Keras.
             steps_per_epoch: How many batches make an epoch, over all workers. It is required.
             validation_data, validation_steps: The `data` and `steps` of `evaluate`.
+
+        Returns:
+            Keras's `History`.
+
+        Raises:
+            TypeError: `dataset_fn` is not a function that makes a dataset.
+            ValueError: `steps_per_epoch` is missing, or the model now has another optimizer.
+            tf.errors.UnavailableError: A parameter server has been lost.
+
+        Example:
+            This goes on from the class's example.
+
+            >>> history = trainer.fit(dataset_fn, epochs=2, steps_per_epoch=4, verbose=0).history
+            >>> sorted(history), history["rejected"]
+            (['loss', 'rejected', 'staleness'], [0.0, 0.0])
         """
         steps = arguments.positive_integer("steps_per_epoch", steps_per_epoch)
         model, coordinator = self._checked_model(), self._coordinator
@@ -177,7 +236,22 @@ class ParameterServerTrainer:
             data: A function that makes the whole `tf.data.Dataset`, whose batches the workers
                 share. A dataset itself, or a tuple of arrays, is evaluated on the chief.
             steps: At most how many batches to take.
-            callbacks, return_dict, verbose: As in Keras, but the whole is reported as one batch.
+            callbacks, verbose: As in Keras, but the whole is reported as one batch.
+            return_dict: Whether to return the results by name.
+
+        Returns:
+            The loss, or a list of it and the metrics, or with `return_dict` a dict.
+
+        Raises:
+            TypeError: `data` has none of those forms.
+            ValueError: `steps` is not a positive integer, or the model now has another optimizer.
+            tf.errors.UnavailableError: A parameter server has been lost.
+
+        Example:
+            This goes on from the class's example.
+
+            >>> list(trainer.evaluate(dataset_fn, return_dict=True, verbose=0))
+            ['loss']
         """
         evaluation = Evaluation(self._checked_model(), self._coordinator, data, steps)
         logs = evaluation.run(self._events(callbacks, verbose, 1, 1))

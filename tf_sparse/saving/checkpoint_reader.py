@@ -31,16 +31,26 @@ def read_checkpoint(directory: str | os.PathLike[str]) -> "CheckpointReader":
     """Opens what `save_checkpoint` or a callback wrote, with no model and no cluster.
 
     It reads only the manifest now, and each piece of a table when that is asked for.
+    :doc:`/docs/reading-checkpoints` also has the commands that do the same.
 
     Args:
         directory: The checkpoint's folder; any path that `tf.io.gfile` takes.
 
     Returns:
-        A reader, whose `tables` describes each table and whose `rows` and `row` read them.
+        A `CheckpointReader`, whose `tables` describes each table and whose `rows` reads them.
 
     Raises:
         FileNotFoundError: The path holds no checkpoint. The message says what it does hold.
         ValueError: The manifest is damaged, or is of a later format version.
+        OSError: The storage failed.
+
+    Example:
+        >>> import keras, tf_sparse
+        >>> items = tf_sparse.DistEmbedding(100, 2, "ones", name="items")
+        >>> model = keras.Sequential([keras.Input((), dtype="int64"), items])
+        >>> tf_sparse.save_checkpoint(model, "checkpoint")
+        >>> tf_sparse.read_checkpoint("checkpoint").row("items", 7).tolist()
+        [1.0, 1.0]
     """
     directory = files.checked_path(directory)
     with files.naming_io_errors(directory):
@@ -50,15 +60,27 @@ def read_checkpoint(directory: str | os.PathLike[str]) -> "CheckpointReader":
 
 
 class CheckpointReader:
-    """One checkpoint, under any sharding and of any format version.
+    """What `read_checkpoint` returns: one checkpoint, of any sharding and any format version.
 
-    All that it reads is checked. A missing file raises FileNotFoundError and a damaged or foreign
-    one ValueError, with the file's name. If a save has replaced the checkpoint, it raises OSError.
+    All that it reads is checked. In every method, a missing file raises FileNotFoundError and a
+    damaged or foreign one ValueError, with the file's name. If a save has replaced the checkpoint,
+    it raises OSError.
 
     Attributes:
         tables: A `TableDescription` for each table's name. That is its layer's name, and in a
             collection "layer/table". Tables that would share a name have the names of the models
             around them in front, or else "#1", "#2" and so on at the end, in the model's order.
+
+    Example:
+        >>> import keras, tf_sparse
+        >>> words = tf_sparse.DynamicTable(100, 2, "ones", unknown="learned", keep_strings=True)
+        >>> tables = tf_sparse.DistEmbeddingCollection({"words": words}, name="tables")
+        >>> tables.set_rows("words", ["cat"], [[3.0, 4.0]])
+        >>> inputs = {"words": keras.Input((), dtype="string", name="words")}
+        >>> tf_sparse.save_checkpoint(keras.Model(inputs, tables(inputs)), "checkpoint")
+        >>> reader = tf_sparse.read_checkpoint("checkpoint")
+        >>> list(reader.tables)
+        ['tables/words']
     """
 
     def __init__(self, directory: str, manifest: Manifest) -> None:
@@ -81,6 +103,18 @@ class CheckpointReader:
             ids: Some ids, keys or strings. Only those among them that have a row are yielded, each
                 once and in any order. By default all are, and ids that run from 0 in order.
             strings: Whether to yield the keys' strings, as bytes, in place of the keys.
+
+        Raises:
+            TypeError: The ids have a type that the table does not take.
+            ValueError: The name fits no table or several, an id is out of range, or `strings` is
+                asked of keys that have none.
+
+        Example:
+            This goes on from the class's example.
+
+            >>> for ids, rows in reader.rows("words", strings=True):
+            ...     print(ids.tolist(), rows.tolist())
+            [b'cat'] [[3.0, 4.0]]
         """
         name = self.full_name(name)
         with self._noticing_saves():
@@ -88,24 +122,72 @@ class CheckpointReader:
         return self._watched(self._rows_of(name).read(ids, strings))
 
     def row(self, name: str, id: int | str | bytes) -> np.ndarray | None:
-        """Returns the row of one id, key or string, or None if the table does not hold that key."""
+        """Returns the row of one id, key or string, or None if the table does not hold that key.
+
+        Args:
+            name: As in `CheckpointReader.rows`.
+            id: An integer, or a string if the table takes those.
+
+        Raises:
+            TypeError: `id` is not one id of a type that the table takes.
+            ValueError: The name fits no table or several, or the id is out of range.
+
+        Example:
+            This goes on from the class's example.
+
+            >>> reader.row("words", "cat").tolist(), reader.row("words", "dog")
+            ([3.0, 4.0], None)
+        """
         if np.ndim(id):
             raise TypeError(f"`row` takes one id. For several, use `rows`. Received: {id!r}")
         return next((rows[0] for _, rows in self.rows(name, [id])), None)
 
     def unknown_row(self, name: str) -> np.ndarray | None:
-        """Returns the row that a table with `unknown="learned"` has for other keys, or None."""
+        """Returns the row that a table with `unknown="learned"` has for other keys, or None.
+
+        Args:
+            name: As in `CheckpointReader.rows`.
+
+        Raises:
+            ValueError: The name fits no table or several.
+
+        Example:
+            This goes on from the class's example.
+
+            >>> reader.unknown_row("words").tolist()
+            [1.0, 1.0]
+        """
         array = self._unknown_row_of(self._arrays[self.full_name(name)])
         return self._common([array])[0][0] if array else None
 
     @cached_property
     def step(self) -> int | None:
-        """How often the optimizer had been applied, or None without one. Of several, the most."""
+        """How often the optimizer had been applied, or None without one. Of several, the most.
+
+        Example:
+            This goes on from the class's example, whose model has no optimizer.
+
+            >>> print(reader.step)
+            None
+        """
         counters = list(filter(slots.is_step_counter, self.manifest.optimizer))
         return max(map(int, self._common(counters)), default=None)
 
     def full_name(self, name: str) -> str:
-        """Returns the name in `tables` that a user means, which may have more in front."""
+        """Returns the name under which `tables` has a table.
+
+        Args:
+            name: The table's name, with or without those of its collection and models in front.
+
+        Raises:
+            ValueError: The name fits no table or several.
+
+        Example:
+            This goes on from the class's example.
+
+            >>> reader.full_name("words")
+            'tables/words'
+        """
         fitting = table_names.meant_by(name, self._arrays)
         if len(fitting) == 1:
             return fitting[0]
@@ -120,6 +202,17 @@ class CheckpointReader:
 
         Args:
             on_progress: Is called with the number of pieces that are done, and that of all.
+
+        Raises:
+            FileNotFoundError: A file is missing.
+            ValueError: A file is damaged, or is another checkpoint's.
+
+        Example:
+            This goes on from the class's example.
+
+            >>> reader.check(lambda done, total: print(done, "of", total))
+            1 of 2
+            2 of 2
         """
         self.check_listing()
         reads = list(self._reads())
@@ -131,7 +224,17 @@ class CheckpointReader:
                     on_progress(done, len(reads))
 
     def check_listing(self) -> None:
-        """Raises unless the files are those that the manifest lists. It reads none of a table."""
+        """Raises unless the files are those that the manifest lists. It reads none of a table.
+
+        Raises:
+            FileNotFoundError: A file is missing.
+            ValueError: A file does not fit the manifest.
+
+        Example:
+            This goes on from the class's example.
+
+            >>> reader.check_listing()
+        """
         with self._noticing_saves():
             check_files(self.manifest, self._data, self.manifest.arrays)
 

@@ -35,6 +35,7 @@ def load_checkpoint(
     A weight whose layer you named takes the saved array of that name. The rest match in order if
     the whole model fits in order. A table may have more rows than were saved, which stay as they
     are, or another `table_dtype`. Every file is checked before anything is written.
+    :doc:`/docs/checkpoints` has the rules for a model that has changed.
 
     Args:
         model: A built Keras model.
@@ -49,7 +50,25 @@ def load_checkpoint(
         verbose: Whether a large checkpoint shows progress bars.
 
     Returns:
-        A report, with lists of names in `loaded`, `skipped` and `unused`. It prints as a table.
+        A `LoadReport`, with lists of names in `loaded`, `skipped` and `unused`. It prints as a
+        table.
+
+    Raises:
+        TypeError: `model`, `directory` or `optimizer` is of another type.
+        ValueError: The model is not built or does not fit, or a file is damaged.
+        FileNotFoundError: The folder holds no checkpoint, or one of its files is missing.
+        RuntimeError: Another thread trained the model meanwhile, in steps that do not wait.
+
+    Example:
+        >>> import keras, tf_sparse
+        >>> def make_model(start, shards):
+        ...     items = tf_sparse.DistEmbedding(3, 1, start, num_shards=shards, name="items")
+        ...     return keras.Sequential([keras.Input((), dtype="int64"), items])
+        >>> tf_sparse.save_checkpoint(make_model("ones", shards=2), "checkpoint")
+        >>> model = make_model("zeros", shards=3)
+        >>> report = tf_sparse.load_checkpoint(model, "checkpoint")
+        >>> model.get_layer("items").get_table().tolist()
+        [[1.0], [1.0], [1.0]]
     """
     _build_tables_if_never_called(model)
     contents.check_built(model)

@@ -207,12 +207,22 @@ def _is_learning_rate(array: Array) -> bool:
 
 
 class LoadReport:
-    """The outcome of a load. Printing it gives a table, with the reason for each skipped array.
+    """What `load_checkpoint` returns. It prints as a table, with the reason for each skip.
 
     Attributes:
         loaded: The names of the model's and its optimizer's arrays that were loaded.
         skipped: The names of those that were left as they were.
         unused: The names of the checkpoint's arrays that went nowhere.
+
+    Example:
+        >>> import keras, tf_sparse
+        >>> def make_model(name):
+        ...     table = tf_sparse.DistEmbedding(10, 4, name=name)
+        ...     return keras.Sequential([keras.Input((), dtype="int64"), table], name="m")
+        >>> tf_sparse.save_checkpoint(make_model("users"), "saved")
+        >>> report = tf_sparse.load_checkpoint(make_model("items"), "saved", skip_mismatch=True)
+        >>> report.loaded, report.skipped, report.unused
+        ([], ['m/items/embeddings'], ['m/users/embeddings'])
     """
 
     def __init__(

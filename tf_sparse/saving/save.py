@@ -37,12 +37,28 @@ def save_checkpoint(
     Those are the compiled one, any that the model or its layers hold as attributes, and any that a
     training loop has applied to its weights. An earlier checkpoint in `directory` stays whole until
     this one is, and is then deleted. Any other files there are left alone. A model that holds NaN
-    replaces no checkpoint, and can only be saved to a new folder.
+    replaces no checkpoint, and can only be saved to a new folder. See :doc:`/docs/checkpoints`.
 
     Args:
         model: A built Keras model.
         directory: Any path that `tf.io.gfile` takes. All workers must see the same folder there.
         verbose: Whether a large checkpoint shows a progress bar.
+
+    Raises:
+        TypeError: `model` is not a Keras model, or `directory` is not a path.
+        ValueError: The model is not built, or holds NaN while the folder holds a checkpoint.
+        NotADirectoryError: `directory` is a file.
+        FileExistsError: The folder has a manifest that is damaged or is not ours.
+        FileNotFoundError: The chief cannot see the files that another worker wrote.
+        RuntimeError: Another thread trained the model meanwhile, in steps that do not wait.
+
+    Example:
+        >>> import keras, tf_sparse
+        >>> items = tf_sparse.DistEmbedding(100, 4, name="items")
+        >>> model = keras.Sequential([keras.Input((), dtype="int64"), items])
+        >>> tf_sparse.save_checkpoint(model, "checkpoint")
+        >>> list(tf_sparse.read_checkpoint("checkpoint").tables)
+        ['items']
     """
     save(model, files.checked_path(directory), verbose)
 

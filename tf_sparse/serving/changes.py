@@ -35,6 +35,7 @@ def export_changes(model: keras.Model, path: str | os.PathLike[str]) -> int:
     Every worker must call this, and the chief writes. If it fails, the next file has these changes.
 
     Call `save_checkpoint` afterwards: that is how a later process knows what has been shipped.
+    :doc:`/docs/change-files` has the whole routine.
 
     Args:
         model: A model that was exported with `updatable=True`, or that has loaded a checkpoint
@@ -45,8 +46,23 @@ def export_changes(model: keras.Model, path: str | os.PathLike[str]) -> int:
         The file's number. Each export's files count from 1, and must be applied in order.
 
     Raises:
-        ValueError: The model has changed in more than its weights, a weight holds NaN, or the file
-            would be too large for a server. Nothing is written then.
+        ValueError: The model has no updatable export or has changed in more than its weights, a
+            weight holds NaN, or the file would be too large for a server. Nothing is written then.
+        FileExistsError: `path` holds a file that a server may need, or that is no change file.
+        IsADirectoryError: `path` is a folder.
+
+    Example:
+        >>> import keras, numpy as np, tensorflow as tf, tf_sparse
+        >>> items = tf_sparse.DistEmbedding(100, 2, track_changes=True)
+        >>> model = keras.Sequential([keras.Input((), dtype="int64"), items])
+        >>> report = tf_sparse.export(model, "serving/1", updatable=True)
+        >>> server = tf.saved_model.load("serving/1")
+        >>> items.set_rows([7], [[1.0, 2.0]])
+        >>> tf_sparse.export_changes(model, "1.npz")
+        1
+        >>> _ = server.signatures["update"](**np.load("1.npz"))
+        >>> server.serve(tf.constant([7], tf.int64)).numpy().tolist()
+        [[1.0, 2.0]]
     """
     check_built(model)
     path, transport, storages = os.fspath(path), transport_of(model), storages_of(model)

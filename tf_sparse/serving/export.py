@@ -30,10 +30,12 @@ def export(
     `predict` is the same with a plain tensor for each feature's name. Across workers, every worker
     must call this, and the chief writes. An export that fails or is interrupted leaves the folder
     with its old model or the new one. A weight that holds NaN is refused.
+    :doc:`/docs/serving` shows how to serve it.
 
     Args:
         model: A built Keras model.
-        directory: Where to write; any path that `tf.io.gfile` takes and that has no `[` or `\\`.
+        directory: Where to write; any path that `tf.io.gfile` takes and that has no `[` and no
+            backslash.
         input_signature: A `tf.TypeSpec`, or a nest of them, for each argument of the model. A
             subclassed model needs it to take integer ids: Keras would assume float32.
         table_dtype: `"float16"`, `"bfloat16"`, `"int8"` or `"int4"` makes the tables smaller, and
@@ -46,8 +48,24 @@ def export(
             can call `update` can change the model.
 
     Returns:
-        A report of each table's size and largest error, which prints as a table. It is empty on
-        any worker but the chief.
+        An `ExportReport` of each table's size and largest error, which prints as a table. It is
+        empty on any worker but the chief.
+
+    Raises:
+        TypeError: `model` is not a Keras model, or `endpoints` is not a dict of such functions.
+        ValueError: The model is not built, a weight holds NaN, or an argument is not valid.
+        NotADirectoryError: `directory` is a file.
+        FileExistsError: The export would overwrite a file that is not part of a SavedModel.
+        RuntimeError: Another thread trained the model meanwhile, in steps that do not wait.
+
+    Example:
+        >>> import keras, tensorflow as tf, tf_sparse
+        >>> items = tf_sparse.DistEmbedding(100, 2, "ones")
+        >>> model = keras.Sequential([keras.Input((), dtype="int64"), items])
+        >>> report = tf_sparse.export(model, "serving/1")
+        >>> server = tf.saved_model.load("serving/1")
+        >>> server.serve(tf.constant([7], tf.int64)).numpy().tolist()
+        [[1.0, 1.0]]
     """
     check_built(model)
     transport = transport_of(model)

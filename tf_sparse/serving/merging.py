@@ -20,7 +20,7 @@ def merge_changes(paths: Iterable[str | os.PathLike[str]], path: str | os.PathLi
 
     The file holds each changed row once, as it last was, and no row or string of a key that was
     dropped. A server may have applied some of the files already. Afterwards it takes the file that
-    follows the last of them.
+    follows the last of them. :doc:`/docs/change-files` shows how to catch a server up.
 
     Args:
         paths: Change files of one export, in any order, whose numbers leave no gap. They may be
@@ -35,6 +35,19 @@ def merge_changes(paths: Iterable[str | os.PathLike[str]], path: str | os.PathLi
         ValueError: A file is missing from the run, damaged, or of another export; two files
             disagree; or the result would be too large for a server. Nothing is written then.
         FileExistsError: `path` is one of `paths`, or holds another file that may still be needed.
+        FileNotFoundError: One of `paths` does not exist.
+        TypeError: `paths` is a single path.
+
+    Example:
+        >>> import keras, tf_sparse
+        >>> items = tf_sparse.DistEmbedding(100, 2, track_changes=True)
+        >>> model = keras.Sequential([keras.Input((), dtype="int64"), items])
+        >>> report = tf_sparse.export(model, "serving/1", updatable=True)
+        >>> for day in (1, 2):
+        ...     items.set_rows([7], [[day, day]])
+        ...     number = tf_sparse.export_changes(model, f"{day}.npz")
+        >>> tf_sparse.merge_changes(["1.npz", "2.npz"], "catch-up.npz")
+        2
     """
     if isinstance(paths, str | bytes | os.PathLike):
         raise TypeError(f"`paths` must be a list of the files' paths. Received: {paths!r}")

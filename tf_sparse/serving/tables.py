@@ -22,7 +22,22 @@ _DTYPES = ("float32", "float16", "bfloat16", "int8", "int4")
 
 
 class TableReport(NamedTuple):
-    """One table as the export holds it."""
+    """One table as an export holds it. An `ExportReport` has these in its `tables`.
+
+    Attributes:
+        name: The layer's name, and for a collection's table "layer/table".
+        dtype: How the export stores the rows.
+        rows: How many rows it has.
+        bytes: Its size in the export.
+        largest_error: The most by which a served number differs from the model's.
+
+    Example:
+        >>> import keras, tf_sparse
+        >>> items = tf_sparse.DistEmbedding(100, 8, "ones", name="items")
+        >>> model = keras.Sequential([keras.Input((), dtype="int64"), items])
+        >>> tf_sparse.export(model, "serving/1", table_dtype="float16").tables["items"]
+        TableReport(name='items', dtype='float16', rows=100, bytes=1600, largest_error=0.0)
+    """
 
     name: str
     dtype: str
@@ -32,11 +47,18 @@ class TableReport(NamedTuple):
 
 
 class ExportReport:
-    """The size and the error of each exported table. Printing it gives a line for each.
+    """What `export` returns: the size and the error of each table. It prints a line for each.
 
     Attributes:
-        tables: For each table's name, its `dtype`, `rows`, `bytes` and `largest_error` in the
-            export. A collection's table is called "layer/table".
+        tables: A `TableReport` for each table's name.
+
+    Example:
+        >>> import keras, tf_sparse
+        >>> items = tf_sparse.DistEmbedding(100, 8, name="items")
+        >>> model = keras.Sequential([keras.Input((), dtype="int64"), items])
+        >>> print(tf_sparse.export(model, "serving/1"))
+        table  dtype              rows            bytes  largest error
+        items  float32             100            3,200              0
     """
 
     def __init__(self, tables: Sequence[TableReport]) -> None:

@@ -34,7 +34,19 @@ class Demand(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """What the planner has decided for one table."""
+    """What the planner has decided for one table of a `Plan`.
+
+    Attributes:
+        sharding: `"replicated"`, `"whole"` or `"rows"`, as in `Table`.
+        devices: The numbers of the devices that hold any of the table, counted over all workers.
+        bytes_by_device: How much of the table each device holds, without optimizer state.
+        on_host: Whether the table is in host memory. The devices are then workers.
+
+    Example:
+        >>> import tf_sparse
+        >>> tf_sparse.DistEmbeddingCollection({"items": tf_sparse.Table(100, 8)}).plan["items"]
+        Placement(sharding='whole', devices=(0,), bytes_by_device=(3200,), on_host=False)
+    """
 
     sharding: str
     # Those that hold any of the table, numbered over all workers. With `on_host` they are workers.
@@ -44,7 +56,15 @@ class Placement(NamedTuple):
 
 
 class Plan(Mapping[str, Placement]):
-    """Each table's placement, by its name. Printing it gives a table."""
+    """A collection's `plan`, which maps each table's name to its `Placement`.
+
+    Example:
+        >>> import tf_sparse
+        >>> print(tf_sparse.DistEmbeddingCollection({"items": tf_sparse.Table(2**20, 64)}).plan)
+        table       rows  width     MiB  sharding  devices
+        items  1,048,576     64  256.00  whole     0
+        MiB by device: 256.00
+    """
 
     def __init__(
         self, demands: Mapping[str, Demand], devices: int, hosts: int = 1, copies: bool = True
@@ -93,7 +113,16 @@ class Plan(Mapping[str, Placement]):
         self._placements[name] = Placement(sharding, devices, tuple(sizes), demand.on_host)
 
     def loads(self, on_host: bool = False) -> list[int]:
-        """Returns the bytes on each device, or on each worker's host, without optimizer state."""
+        """Returns a list of the tables' bytes on each device, without optimizer state.
+
+        Args:
+            on_host: Whether to count the tables in each worker's host memory instead.
+
+        Example:
+            >>> import tf_sparse
+            >>> tf_sparse.DistEmbeddingCollection({"items": tf_sparse.Table(100, 8)}).plan.loads()
+            [3200]
+        """
         sizes = [p.bytes_by_device for p in self._placements.values() if p.on_host == on_host]
         return [sum(table[device] for table in sizes) for device in range(self._holders[on_host])]
 

@@ -20,7 +20,7 @@ from tf_sparse.tables.saved import RECORDS, STRINGS, Piece, SavedArray
 
 @dataclass(frozen=True)
 class TableDescription:
-    """One table as a checkpoint holds it.
+    """One table as a checkpoint holds it. A `CheckpointReader` has these in its `tables`.
 
     Attributes:
         kind: `"fixed"` or `"dynamic"`.
@@ -34,6 +34,15 @@ class TableDescription:
             once one has ended.
         has_strings: Whether its keys have their strings.
         has_unknown_row: Whether it has a learned row for the keys that it does not hold.
+
+    Example:
+        >>> import keras, tf_sparse
+        >>> items = tf_sparse.DistEmbedding(100, 4, num_shards=2, name="items")
+        >>> model = keras.Sequential([keras.Input((), dtype="int64"), items])
+        >>> tf_sparse.save_checkpoint(model, "checkpoint")
+        >>> table = tf_sparse.read_checkpoint("checkpoint").tables["items"]
+        >>> table.kind, table.rows, table.bytes, table.shards
+        ('fixed', 100, 1600, 2)
     """
 
     kind: str

@@ -33,7 +33,20 @@ HeldIds: TypeAlias = range | dict[str | None, range]
 class ShardValues(np.ndarray):
     """A NumPy array of one shard's rows, which remembers the ids that they belong to.
 
-    `set_weights` compares those with its own shard's, because other rows may have the same shape.
+    A sharded layer's `get_weights` returns these. Its `set_weights` compares their ids with those
+    of its own shards, because other rows may have the same shape.
+
+    Args:
+        values: The rows.
+        held: Their ids: a range, or for a collection a dict with a range for each table's name. It
+            is kept as an attribute.
+
+    Example:
+        >>> import tf_sparse
+        >>> layer = tf_sparse.DistEmbedding(10, 4, num_shards=2)
+        >>> layer.build()
+        >>> [list(values.held) for values in layer.get_weights()]
+        [[0, 2, 4, 6, 8], [1, 3, 5, 7, 9]]
     """
 
     held: HeldIds | None

@@ -41,16 +41,10 @@ class AdagradRule:
 class SparseAdagrad(SparseOptimizer):
     """Adagrad that merges repeated ids and updates only the rows that a batch touches.
 
-    For a row with merged gradient `g`, as `keras.optimizers.Adagrad` does on a dense gradient:
+    For a row with merged gradient `g`, as `keras.optimizers.Adagrad` does on a dense gradient::
 
         h += g^2
         w -= learning_rate g / sqrt(h + epsilon)
-
-    >>> table = tf.Variable(tf.zeros([3, 1]))
-    >>> optimizer = SparseAdagrad(0.1, initial_accumulator_value=0)
-    >>> optimizer.apply([tf.IndexedSlices(tf.ones([3, 1]), [1, 1, 1])], [table])
-    >>> [round(float(row[0]), 4) for row in table.numpy()]
-    [0.0, -0.1, 0.0]
 
     Args:
         learning_rate: A number, a Keras schedule or a callable.
@@ -59,7 +53,20 @@ class SparseAdagrad(SparseOptimizer):
         epsilon_inside_sqrt: False divides by `sqrt(h) + epsilon`, as PyTorch and FBGEMM do.
         row_wise: Whether to keep one `h` for each row, with `h += mean(g^2)`, which nearly halves
             the memory. It applies to embedding tables and to matrices that no layer owns.
-        duplicates, l2, compression, skip_non_finite, **kwargs: As in `SparseAdam`.
+        duplicates, l2, compression, skip_non_finite: As in `SparseAdam`.
+        **kwargs: The :ref:`options of every Keras optimizer <keras-options>`.
+
+    Raises:
+        TypeError: `compression` is not one of ours.
+        ValueError: Another argument is not valid.
+
+    Example:
+        >>> import tensorflow as tf, tf_sparse
+        >>> table = tf.Variable(tf.zeros([3, 1]))
+        >>> optimizer = tf_sparse.SparseAdagrad(0.1, initial_accumulator_value=0)
+        >>> optimizer.apply([tf.IndexedSlices(tf.ones([3, 1]), [1, 1, 1])], [table])
+        >>> [round(float(row[0]), 4) for row in table.numpy()]
+        [0.0, -0.1, 0.0]
     """
 
     stock_name = "adagrad"

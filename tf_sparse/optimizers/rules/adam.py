@@ -53,7 +53,7 @@ class AdamRule:
 class SparseAdam(SparseOptimizer):
     """Adam that merges repeated ids and updates only the rows that a batch touches.
 
-    For a row with merged gradient `g`, at the optimizer's step `t`:
+    For a row with merged gradient `g`, at the optimizer's step `t`::
 
         m = beta_1 m + (1 - beta_1) g
         v = beta_2 v + (1 - beta_2) g^2
@@ -61,16 +61,12 @@ class SparseAdam(SparseOptimizer):
 
     That is the step of `keras.optimizers.Adam` on the dense gradient. Other rows stay as they are,
     as in `torch.optim.SparseAdam`, whereas Keras lets them drift on their momentum.
-
-    >>> table = tf.Variable(tf.zeros([3, 1]))
-    >>> SparseAdam(0.1).apply([tf.IndexedSlices(tf.ones([3, 1]), [1, 1, 1])], [table])
-    >>> [round(float(row[0]), 4) for row in table.numpy()]
-    [0.0, -0.1, 0.0]
+    :doc:`/docs/update-rules` has the order of a step, and the settings that match other libraries.
 
     Args:
         learning_rate: A number, a Keras schedule or a callable.
-        beta_1: The decay of `m`.
-        beta_2: The decay of `v`.
+        beta_1: The decay of `m`, from 0 and below 1.
+        beta_2: The decay of `v`, from 0 and below 1.
         epsilon: Keeps the divisor from zero.
         amsgrad: Whether to divide by the largest `v` so far.
         bias_correction: `"global"`, or `"per_row"` as in DGL: `t` counts the row's own updates, and
@@ -82,7 +78,19 @@ class SparseAdam(SparseOptimizer):
             gradients that replicas exchange.
         skip_non_finite: Whether to skip a whole step, on all replicas, if any gradient holds NaN,
             inf or a magnitude of 1e15 or more. `skipped_steps` counts them, and the first warns.
-        **kwargs: The options of `keras.Optimizer`, such as `clipnorm` and `weight_decay`.
+        **kwargs: The :ref:`options of every Keras optimizer <keras-options>`, such as `clipnorm`.
+
+    Raises:
+        TypeError: `compression` is not one of those three.
+        ValueError: Another argument is not valid.
+
+    Example:
+        >>> import tensorflow as tf, tf_sparse
+        >>> table = tf.Variable(tf.zeros([3, 1]))
+        >>> gradient = tf.IndexedSlices(tf.ones([3, 1]), [1, 1, 1])
+        >>> tf_sparse.SparseAdam(0.1).apply([gradient], [table])
+        >>> [round(float(row[0]), 4) for row in table.numpy()]
+        [0.0, -0.1, 0.0]
     """
 
     stock_name = "adam"

@@ -70,7 +70,7 @@ class FtrlRule:
 class SparseFtrl(SparseOptimizer):
     """FTRL that merges repeated ids and updates only the rows that a batch touches.
 
-    For a row with merged gradient `g`, and `p = -learning_rate_power`:
+    For a row with merged gradient `g`, and `p = -learning_rate_power`::
 
         z += g + 2 shrinkage w - ((n + g^2)^p - n^p) / learning_rate w
         n += g^2
@@ -81,15 +81,8 @@ class SparseFtrl(SparseOptimizer):
     step. A step at a learning rate of 0 changes nothing.
 
     A weight follows from `z` and `n` alone, so a row from the initializer loses most of its value
-    at its first update. Pretrained rows of tf_sparse's layers keep their values, whether they were
-    set, loaded without this state, or trained by an earlier optimizer: each gets the `z` with which
-    a zero gradient would leave it as it is, whatever the rate.
-
-    >>> table = tf.Variable(tf.zeros([3, 1]))
-    >>> optimizer = SparseFtrl(0.1, initial_accumulator_value=0, l1_regularization_strength=1.5)
-    >>> optimizer.apply([tf.IndexedSlices(tf.ones([4, 1]), [1, 1, 1, 2])], [table])
-    >>> [round(float(row[0]), 4) for row in table.numpy()]
-    [0.0, -0.05, 0.0]
+    at its first update. Pretrained rows of tf_sparse's layers keep their values, as
+    :doc:`/docs/update-rules` explains.
 
     Args:
         learning_rate: A number above 0, a Keras schedule or a callable.
@@ -99,8 +92,23 @@ class SparseFtrl(SparseOptimizer):
         l2_regularization_strength: `l2` in the formula.
         l2_shrinkage_regularization_strength: `shrinkage`, a penalty that does not enter `n`.
         beta: Lowers the rate of weights that have had few updates.
-        duplicates, l2, compression, skip_non_finite, **kwargs: As in `SparseAdam`. That `l2` adds
-            `l2 * w` to `g`.
+        l2: Adds `l2 * w` to `g`, as in `SparseAdam`. It is not the `l2` of the formula.
+        duplicates, compression, skip_non_finite: As in `SparseAdam`.
+        **kwargs: The :ref:`options of every Keras optimizer <keras-options>`.
+
+    Raises:
+        TypeError: `compression` is not one of ours.
+        ValueError: Another argument is not valid.
+
+    Example:
+        >>> import tensorflow as tf, tf_sparse
+        >>> table = tf.Variable(tf.zeros([3, 1]))
+        >>> optimizer = tf_sparse.SparseFtrl(
+        ...     0.1, initial_accumulator_value=0, l1_regularization_strength=1.5
+        ... )
+        >>> optimizer.apply([tf.IndexedSlices(tf.ones([4, 1]), [1, 1, 1, 2])], [table])
+        >>> [round(float(row[0]), 4) for row in table.numpy()]
+        [0.0, -0.05, 0.0]
     """
 
     stock_name = "ftrl"

@@ -16,7 +16,7 @@ from tf_sparse.optimizers.row_state import Slot
 class SparseSGD(SparseOptimizer):
     """Gradient descent that merges repeated ids and updates only the rows that a batch touches.
 
-    For a row with merged gradient `g`, as `keras.optimizers.SGD` does on a dense gradient:
+    For a row with merged gradient `g`, as `keras.optimizers.SGD` does on a dense gradient::
 
         velocity = momentum velocity - learning_rate g
         w += velocity                                   # or, with nesterov:
@@ -24,16 +24,24 @@ class SparseSGD(SparseOptimizer):
 
     Other rows and their velocity stay as they are, whereas Keras lets them coast.
 
-    >>> table = tf.Variable(tf.zeros([3, 1]))
-    >>> SparseSGD(0.5).apply([tf.IndexedSlices(tf.ones([3, 1]), [1, 1, 1])], [table])
-    >>> table.numpy().ravel().tolist()
-    [0.0, -1.5, 0.0]
-
     Args:
         learning_rate: A number, a Keras schedule or a callable.
         momentum: From 0, which keeps no state, to 1.
         nesterov: Whether to use Nesterov's momentum.
-        duplicates, l2, compression, skip_non_finite, **kwargs: As in `SparseAdam`.
+        duplicates, l2, compression, skip_non_finite: As in `SparseAdam`.
+        **kwargs: The :ref:`options of every Keras optimizer <keras-options>`.
+
+    Raises:
+        TypeError: `compression` is not one of ours.
+        ValueError: Another argument is not valid.
+
+    Example:
+        >>> import tensorflow as tf, tf_sparse
+        >>> table = tf.Variable(tf.zeros([3, 1]))
+        >>> gradient = tf.IndexedSlices(tf.ones([3, 1]), [1, 1, 1])
+        >>> tf_sparse.SparseSGD(0.5).apply([gradient], [table])
+        >>> table.numpy().ravel().tolist()
+        [0.0, -1.5, 0.0]
     """
 
     stock_name = "sgd"

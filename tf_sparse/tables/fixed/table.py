@@ -29,9 +29,19 @@ class Table(TableOptions):
             `num_shards` or `partition` is given, which means `"rows"`.
         trainable: False freezes this table, whatever the collection's `trainable` says. It then
             has no optimizer state, and costs no backward pass.
-        mask_zero, num_shards, partition, out_of_range, combiner, table_dtype, placement, weights,
-        embeddings_regularizer, embeddings_constraint, learning_rate_scale, track_changes: As in
-            `DistEmbedding`.
+        mask_zero, num_shards, partition, out_of_range, combiner: As in `DistEmbedding`.
+        table_dtype, placement, weights, track_changes: As in `DistEmbedding`.
+        embeddings_regularizer, embeddings_constraint, learning_rate_scale: As in `DistEmbedding`.
+
+    Raises:
+        ValueError: An argument is not valid, or `sharding` contradicts `num_shards` or `partition`.
+
+    Example:
+        >>> import tf_sparse
+        >>> tags = tf_sparse.Table(100, 2, "ones", combiner="sum")
+        >>> collection = tf_sparse.DistEmbeddingCollection({"tags": tags})
+        >>> collection({"tags": [[3, 5, 8]]})["tags"].numpy().tolist()
+        [[3.0, 3.0]]
     """
 
     storage_class = FixedStorage

@@ -24,11 +24,21 @@ class DynamicTable(TableOptions):
     """A table over raw ids in a `DistEmbeddingCollection`, as `DynamicEmbedding` has one.
 
     Args:
-        capacity, output_dim, embeddings_initializer, min_count, ttl, ttl_unit, eviction, unknown,
-        keep_strings, mask_zero, num_shards, combiner, table_dtype, placement,
-        embeddings_regularizer, embeddings_constraint, learning_rate_scale: As in
-            `DynamicEmbedding`.
+        capacity, output_dim, embeddings_initializer, min_count, ttl: As in `DynamicEmbedding`.
+        ttl_unit, eviction, unknown, keep_strings, mask_zero, num_shards: As in `DynamicEmbedding`.
+        combiner, table_dtype, placement, embeddings_regularizer: As in `DynamicEmbedding`.
+        embeddings_constraint, learning_rate_scale: As in `DynamicEmbedding`.
         sharding, trainable: As in `Table`, except that the sharding cannot be `"replicated"`.
+
+    Raises:
+        ValueError: An argument is not valid, or `sharding` contradicts `num_shards`.
+
+    Example:
+        >>> import tf_sparse
+        >>> words = tf_sparse.DynamicTable(1_000_000, 8, min_count=5)
+        >>> collection = tf_sparse.DistEmbeddingCollection({"words": words})
+        >>> collection({"words": ["sparse", "rows"]})["words"].shape
+        TensorShape([2, 8])
     """
 
     storage_class = KeyedStorage
