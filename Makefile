@@ -11,7 +11,7 @@ BAZEL := JAVA_HOME=$(BAZEL_HOME)/lib/jvm PYTHON=$(abspath $(BIN))/python $(BAZEL
 PEERS := .venv-peers
 TFRA := .venv-tfra
 
-.PHONY: demo test lint format sanitize bazel-test benchmark
+.PHONY: demo test lint format docs sanitize bazel-test benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/movielens.py $(RATINGS)
@@ -31,6 +31,12 @@ format: $(VENV)/installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CC_FILES)
+
+# Only a full build finds every broken link.
+docs: $(VENV)/installed
+	rm -rf build/docs
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --conf-dir docs . build/docs
+	@echo "The site begins at build/docs/index.html."
 
 sanitize: $(BAZEL_HOME)/bin/bazel
 	$(BAZEL) test --config=asan //:core_test
@@ -74,5 +80,5 @@ $(VENV)/created:
 
 $(VENV)/installed: $(VENV)/created $(BUILD_INPUTS)
 	@echo "Compiling tf_sparse, which takes a few minutes."
-	$(BIN)/python -m pip install --quiet --editable ".[examples,test,lint]"
+	$(BIN)/python -m pip install --quiet --editable ".[examples,test,lint,docs]"
 	touch $@
