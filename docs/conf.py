@@ -1,5 +1,6 @@
 """Sphinx's settings for `make docs`. The site's source folder is the repository's root."""
 
+import inspect
 import posixpath
 import re
 import shutil
@@ -9,6 +10,7 @@ from pathlib import Path
 from docutils import nodes
 from sphinx import addnodes
 from sphinx.util.docutils import SphinxRole
+from sphinx.util.inspect import stringify_signature
 
 project = html_title = "tf_sparse"
 release = metadata.version(project)
@@ -22,8 +24,6 @@ html_theme = "furo"
 html_copy_source = html_show_copyright = False
 
 add_module_names = False  # the objects that calls return are defined in private modules
-autodoc_member_order = "bysource"
-autodoc_preserve_defaults = True
 autodoc_typehints = "none"  # most say `Any`, where the docstring says what is meant
 default_role = "code-or-link"
 maximum_signature_line_length = 100
@@ -63,6 +63,13 @@ class CodeOrLink(SphinxRole):
         return [link], []
 
 
+def signature_of_layer(app, what, name, thing, options, signature, result):
+    """Shows the arguments of `__init__`, where autodoc has found those of Keras's `__new__`."""
+    if what == "class" and signature == "(*args, **kwargs)":
+        found = inspect.signature(thing.__init__.__get__(thing))
+        return stringify_signature(found, False, False), None
+
+
 def add_front_page(app, error):
     if not error and app.builder.name == "html":
         shutil.copyfile(Path(app.outdir, f"{root_doc}.html"), Path(app.outdir, "index.html"))
@@ -71,4 +78,5 @@ def add_front_page(app, error):
 def setup(app):
     app.add_role("code-or-link", CodeOrLink())
     app.connect("source-read", add_menu)
+    app.connect("autodoc-process-signature", signature_of_layer)
     app.connect("build-finished", add_front_page)

@@ -174,28 +174,20 @@ class NamedTablesLayer(TableLayer):
         vocabulary: Iterable[Any] | None = None,
         strings: bool | None = None,
     ) -> int:
-        """Gives each id in a file its row in one table, as `DistEmbedding.import_rows` does.
+        """Reads a file into one table, and returns how many rows it has set.
 
         Args:
             name: The table's name.
-            path: A `.parquet`, `.npz`, `.npy`, `.vec` or `.txt` file, or a folder of Parquet parts.
-            vocabulary: For a `Table`, the word or raw id that each id stands for.
-            strings: Whether the ids in a text file are strings, even if they look like integers.
-
-        Returns:
-            How many rows were written.
+            path, vocabulary, strings: As in `DistEmbedding.import_rows`.
 
         Raises:
-            ValueError: If there is no such table, or the file is bad or does not fit it.
-            OSError: If the file cannot be read.
-            ImportError: For Parquet, if pyarrow is not installed.
+            ValueError: No table has this name. That method lists the other errors.
 
         Example:
-            >>> import tempfile, numpy as np, tf_sparse
+            >>> import numpy as np, tf_sparse
             >>> layer = tf_sparse.DistEmbeddingCollection({"users": tf_sparse.Table(9, 2)})
-            >>> with tempfile.TemporaryDirectory() as folder:
-            ...     np.savez(f"{folder}/users.npz", ids=[7], rows=[[1, 2]])
-            ...     layer.import_rows("users", f"{folder}/users.npz")
+            >>> np.savez("users.npz", ids=[7], rows=[[1, 2]])
+            >>> layer.import_rows("users", "users.npz")
             1
         """
         tables, name = self._built_tables(), self._known(name)
@@ -204,27 +196,19 @@ class NamedTablesLayer(TableLayer):
     def export_rows(
         self, name: str, path: str | os.PathLike[str], *, strings: bool | None = None
     ) -> int:
-        """Writes one table's ids and rows to a file, as `DistEmbedding.export_rows` does.
+        """Writes one table to a file, and returns how many rows it has written.
 
         Args:
             name: The table's name.
-            path: A `.parquet`, `.npz`, `.npy`, `.vec` or `.txt` file.
-            strings: Whether to write kept strings in place of the keys, as is the default.
-
-        Returns:
-            How many rows were written.
+            path, strings: As in `DistEmbedding.export_rows`.
 
         Raises:
-            ValueError: If there is no such table, if a row has NaN or inf, or if the format cannot
-                hold the ids.
-            OSError: If the file cannot be written.
-            ImportError: For Parquet, if pyarrow is not installed.
+            ValueError: No table has this name. That method lists the other errors.
 
         Example:
-            >>> import tempfile, tf_sparse
+            >>> import tf_sparse
             >>> layer = tf_sparse.DistEmbeddingCollection({"users": tf_sparse.Table(9, 2)})
-            >>> with tempfile.TemporaryDirectory() as folder:
-            ...     layer.export_rows("users", f"{folder}/users.npy")
+            >>> layer.export_rows("users", "users.npy")
             9
         """
         return row_files.export_rows(self._built_tables(), self._known(name), path, strings)

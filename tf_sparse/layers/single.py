@@ -143,22 +143,20 @@ class SingleTableLayer(TableLayer):
             How many rows were written.
 
         Raises:
-            ValueError: If the file is malformed, has NaN or inf, or does not fit the table. The
+            ValueError: The file is malformed, has NaN or inf, or does not fit the table. The
                 message names the line, row or column, and the table is as it was.
-            OSError: If the file cannot be read.
-            ImportError: For Parquet, if pyarrow is not installed.
+            OSError: The file cannot be read.
+            ImportError: The file is Parquet, and pyarrow is not installed.
 
         Example:
-            >>> import pathlib, tempfile, tf_sparse
-            >>> folder = tempfile.TemporaryDirectory()
-            >>> path = pathlib.Path(folder.name, "words.txt")
+            >>> import pathlib, tf_sparse
+            >>> path = pathlib.Path("words.txt")
             >>> _ = path.write_text("cat 1 2\\ndog 3 4\\n")
             >>> layer = tf_sparse.DistEmbedding(2, 2, "zeros")
             >>> layer.import_rows(path, vocabulary=["[UNK]", "dog"])
             1
             >>> layer.get_table().tolist()
             [[0.0, 0.0], [3.0, 4.0]]
-            >>> folder.cleanup()
         """
         return row_files.import_rows(self._built_tables(), TABLE, path, vocabulary, strings)
 
@@ -177,19 +175,17 @@ class SingleTableLayer(TableLayer):
             How many rows were written.
 
         Raises:
-            ValueError: If a row has NaN or inf, or if the format cannot hold the ids.
-            OSError: If the file cannot be written.
-            ImportError: For Parquet, if pyarrow is not installed.
+            ValueError: A row has NaN or inf, or the format cannot hold the ids.
+            OSError: The file cannot be written.
+            ImportError: The file is Parquet, and pyarrow is not installed.
 
         Example:
-            >>> import pathlib, tempfile, tf_sparse
-            >>> folder = tempfile.TemporaryDirectory()
-            >>> path = pathlib.Path(folder.name, "words.txt")
+            >>> import pathlib, tf_sparse
+            >>> path = pathlib.Path("words.txt")
             >>> layer = tf_sparse.DynamicEmbedding(10, 2, keep_strings=True)
             >>> layer.set_rows(["cat"], [[0.5, 2]])
             >>> layer.export_rows(path), path.read_text()
             (1, 'cat 0.5 2\\n')
-            >>> folder.cleanup()
         """
         return row_files.export_rows(self._built_tables(), TABLE, path, strings)
 
