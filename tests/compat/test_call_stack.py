@@ -215,6 +215,24 @@ def test_a_stock_wrapper_stores_the_variables_of_its_optimizers():
     assert not any(ask.during(inner.state.numpy))
 
 
+@probes("overwriting_with_gradients")
+def test_an_optimizer_assigns_gradients_backwards_and_without_unscaling():
+    class Noting(keras.Variable):
+        def assign(self, value):
+            calls.append((self, value, call_stack.overwriting_with_gradients(self)))
+
+    calls, variables, gradients = [], [Noting(0.0), Noting(0.0)], [1.0, 2.0]
+    for variable in variables:
+        variable.overwrite_with_gradient = True
+    optimizer = keras.optimizers.Adam(loss_scale_factor=8.0)
+    optimizer.apply(gradients, variables)
+    variables[0].assign(3.0)
+    assert [value for _, value, _ in calls] == [2.0, 1.0, 3.0] and calls[2][2] is None
+    for _, _, (caller, pairs) in calls[:2]:
+        assert caller is optimizer
+        assert [(g, id(v)) for g, v in pairs] == [(1.0, id(variables[0])), (2.0, id(variables[1]))]
+
+
 @probes("weights_being_set")
 def test_all_the_values_of_set_weights_are_known_at_the_first():
     model = asking_model(ask := Asker(call_stack.weights_being_set))

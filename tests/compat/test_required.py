@@ -193,7 +193,8 @@ def test_every_name_that_the_call_stack_is_searched_for_is_checked():
     texts -= {"", "T", "_", "_v2", "__name__", "self", "tf_sparse.", "optree."}
     modules, paths = zip(*(place.split(":") for place in required.FRAMES), strict=True)
     names = {path.split(".")[-1] for path in paths}
-    for function in ("keras:Layer.set_weights", "keras:Model.fit"):
+    overwrite = "keras:Optimizer._overwrite_variables_directly_with_gradients"
+    for function in ("keras:Layer.set_weights", "keras:Model.fit", overwrite):
         names |= {*required.USES[function]}  # its local variables
     names |= {*required.USES["keras.src.trainers.trainer:model_supports_jit"]}
     names |= {*required.USES["tensorflow.python.eager.backprop:_gradient_function"]}

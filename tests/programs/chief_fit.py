@@ -11,6 +11,7 @@ import fused_twins
 import helpers
 import keras
 import numpy as np
+import own_twins
 import pytest
 import row_cases
 import searched
@@ -57,6 +58,23 @@ def test_joined_features_and_scores_match_separate_rows(cluster):
     twin.run_eagerly = True
     twin.fit(batches(4), verbose=0, shuffle=False)
     twins.assert_alike([model(fused_twins.data()[0])], [twin(fused_twins.data()[0])])
+
+
+@pytest.mark.parametrize(
+    "rules", [{}, *also_in_ci({"max_staleness": 0}, {"grads_to_wait": 2})], ids=str
+)
+def test_tables_with_their_own_optimizers(cluster, rules):
+    """Each `fit` is one update. Pushes that wait for each other have the same batch."""
+    model = own_twins.build(lambda: tf_sparse.SparseAdam(0.1), cluster.strategy)
+    trainer, pushes = (
+        ParameterServerTrainer(model, cluster.strategy, **rules),
+        rules.get("grads_to_wait", 1),
+    )
+    for batch in zip(*own_twins.batches(2), strict=True):
+        trainer.fit(
+            lambda _, batch=batch: tf.data.Dataset.from_tensors(batch), 1, pushes, verbose=0
+        )
+    own_twins.assert_alike(own_twins.outcome(model), own_twins.twin(2))
 
 
 def test_retrieval_on_the_chief_and_on_a_worker(cluster):

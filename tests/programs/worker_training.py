@@ -7,11 +7,12 @@ import fused_twins
 import helpers
 import keras
 import numpy as np
+import own_twins
 import row_cases
 import tensorflow as tf
 import twins
 import two_towers
-from worker_setup import CHIEF, STRATEGY, failure
+from worker_setup import CHIEF, FOLDER, STRATEGY, failure
 
 import tf_sparse
 
@@ -45,6 +46,21 @@ def many_tables(case):
 
 def fused(_):
     return fused_twins.trained(fused_twins.build(STRATEGY))
+
+
+def own_optimizers(kind):
+    """Trains for two steps, and saves for one process to take the third."""
+    heads = {
+        "stock": lambda: keras.optimizers.Adam(0.1),
+        "skipping": lambda: tf_sparse.SparseAdam(0.1, skip_non_finite=True),
+    }
+    model = own_twins.fit(own_twins.build(heads[kind], STRATEGY), 2)
+    if kind == "skipping":
+        (ids,), (labels,) = own_twins.batches(1)
+        labels[-1] = np.nan  # on the last worker alone
+        model.fit(ids, labels, own_twins.BATCH, shuffle=False, verbose=0)
+    tf_sparse.save_checkpoint(model, FOLDER / kind)
+    return own_twins.outcome(model), FOLDER / kind
 
 
 def collectives(case):

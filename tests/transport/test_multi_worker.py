@@ -12,7 +12,9 @@ import compressed
 import dynamic_twins
 import exported
 import fused_twins
+import keras
 import numpy as np
+import own_twins
 import pytest
 import row_cases
 import twins
@@ -123,8 +125,22 @@ def routes(tmp_path_factory):
         "for_another_table:",
         "towers:ftrl",
         "fused:",
+        *also_in_ci("own_optimizers:stock", "own_optimizers:skipping"),
     ]
     return results(tmp_path_factory.mktemp("routes"), 2, "plain", *scenarios)
+
+
+@pytest.mark.only_in_ci
+@pytest.mark.parametrize(
+    ("kind", "head"), [("stock", keras.optimizers.Adam), ("skipping", tf_sparse.SparseAdam)]
+)
+def test_tables_with_their_own_optimizers_train_and_resume_in_one_process(routes, kind, head):
+    for worker in routes:
+        outcome, checkpoint = worker[f"own_optimizers:{kind}"]
+        own_twins.assert_alike(outcome, own_twins.twin(2))
+    tf_sparse.load_checkpoint(model := own_twins.build(head), checkpoint)
+    own_twins.loop(model, model.optimizer, 1, 2)
+    own_twins.assert_alike(own_twins.outcome(model), own_twins.twin())
 
 
 def test_a_collections_step_makes_six_collectives(routes):

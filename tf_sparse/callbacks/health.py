@@ -13,6 +13,7 @@ from tf_sparse.cluster.processes import Processes
 from tf_sparse.optimizers.base import SparseOptimizer
 from tf_sparse.saving import table_names
 from tf_sparse.saving.contents import contents_of
+from tf_sparse.tables.owners import owners_of
 from tf_sparse.tables.pieces import read_variable_rows
 from tf_sparse.tables.saved import TALLIES
 from tf_sparse.tables.shard import Shard, stack_of
@@ -112,6 +113,7 @@ def bytes_by_row(optimizers: Sequence[keras.Optimizer], span: Span) -> int:
 def optimizers_of(model: keras.Model, tables: Sequence[Watched]) -> list[keras.Optimizer]:
     """Returns the compiled optimizer, any other that has trained a table, and those they wrap."""
     found = [getattr(model, "optimizer", None)]
+    found += [owner.optimizer for owner in owners_of(model.weights)]
     found += [optimizer for table in tables for optimizer in table.span.storage.optimizers]
     for optimizer in found:  # which grow meanwhile
         found += wrapped_by(optimizer)

@@ -71,6 +71,20 @@ def optimizer_is_applying() -> bool:
     return any(isinstance(caller, keras.Optimizer) for caller in callers)
 
 
+def overwriting_with_gradients(
+    variable: keras.Variable,
+) -> tuple[keras.Optimizer, list[tuple[Any, Any]]] | None:
+    """If an optimizer is assigning the variable its gradient, returns it and all its gradients.
+
+    Each gradient is paired with its variable. Keras assigns them one by one, from the last, with
+    the `assign` that anyone else calls.
+    """
+    frame = _frame_of(keras.Optimizer._overwrite_variables_directly_with_gradients)
+    if frame is None or (names := frame.f_locals).get("v") is not variable:
+        return None
+    return names["self"], list(zip(names["grads"], names["vars"], strict=True))
+
+
 def stock_optimizer_is_storing() -> bool:
     """Whether Keras's base class is saving or loading an optimizer's variables, as plain arrays.
 

@@ -124,6 +124,8 @@ USES = {
     "keras:layers.StringLookup.vocabulary_size": ["lookup_table"],
     "keras.src.saving.saving_lib:H5IOStore.get": ["_h5_entry_group", "_h5_entry_path"],
     "keras:Model._maybe_symbolic_build": ["reduce"],
+    "keras:Optimizer._overwrite_variables_directly_with_gradients": ["grads", "v", "vars"],
+    "keras:Optimizer.get_config": ["_learning_rate"],
     "keras:Optimizer.iterations": ["_iterations"],
     "keras:Optimizer._var_key": ["_unique_id"],
     "keras:Optimizer.exclude_from_weight_decay": ["_exclude_from_weight_decay_pattern"],

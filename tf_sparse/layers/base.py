@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import keras
 import numpy as np
@@ -20,12 +21,14 @@ from tf_sparse.layers.retrieval import Retrieval
 from tf_sparse.layers.stock import StockOptions
 from tf_sparse.layers.table_set import Stacking, TableSet
 from tf_sparse.ops import dense_xla
+from tf_sparse.optimizers import own
 from tf_sparse.step import gradient, lookup
 from tf_sparse.step.inputs.features import AnyTensor, FeatureInput, is_drawn
 from tf_sparse.step.inputs.queries import ScoredInput
 from tf_sparse.step.penalty import Penalties
 from tf_sparse.tables import keras_store
 from tf_sparse.tables.initial_values import one_row
+from tf_sparse.tables.owners import MayBeOwned
 from tf_sparse.tables.saved import unknown_row_name
 from tf_sparse.tables.storage import Use
 from tf_sparse.tables.table import TableOptions
@@ -81,6 +84,7 @@ class TableLayer(StockOptions):
         if self._tables.stacks:
             return
         self._tables.default_dtype = self.variable_dtype
+        owners = own.for_tables(self._tables.options, self._tables.transport.topology)
         self._tables.create(self.name, self._stacking())
         for index, stack in enumerate(self._tables.stacks):
             for position, shard in enumerate(stack.shards):
@@ -90,22 +94,34 @@ class TableLayer(StockOptions):
         for name, table in sorted(self._tables.options.items()):
             if table.learns_unknown:
                 self._tables.unknown_rows[name] = self._add_unknown_row(name, table)
+        self._tables.owners = owners
+        for owner in owners:
+            owner.take(self._tables.weights_of(owner.tables))
+            # Every kind of file finds the optimizer by this name.
+            setattr(self, f"_optimizer_of_{quote(owner.tables[0], safe='')}", owner.optimizer)
 
     def _add_unknown_row(self, name: str, table: TableOptions) -> keras.Variable:
         """Adds the row that ids without one share. As an ordinary weight, it is in every file."""
         tables, width = self._tables, table.output_dim
         with tf.init_scope():
             start = one_row(table.embeddings_initializer, table.size, width, tables.processes)
+        options = {
+            "shape": (1, width),
+            "initializer": lambda shape, dtype: tf.constant(start, dtype),
+            "dtype": "float32",
+            "trainable": table.trainable,
+            "autocast": False,
+            "name": unknown_row_name(name),
+        }
         with tables.transport.topology.scope():
-            row = self.add_weight(
-                shape=(1, width),
-                initializer=lambda shape, dtype: tf.constant(start, dtype),
-                dtype="float32",
-                trainable=table.trainable,
-                autocast=False,
-                constraint=table.embeddings_constraint,
-                name=unknown_row_name(name),
-            )
+            if table.optimizer is None:
+                row = self.add_weight(**options)
+            else:
+                setattr(
+                    self, f"_unknown_row_of_{quote(name, safe='')}", row := MayBeOwned(**options)
+                )
+                row.trainable = self.trainable and table.trainable
+        row.constraint = table.embeddings_constraint
         row.learning_rate_scale = table.learning_rate_scale
         return row
 

@@ -257,8 +257,7 @@ class DistEmbeddingCollection(NamedTablesLayer):
         return {
             **super().get_config(),
             "tables": [[name, TableOptions.get_config(table)] for name, table in tables],
-            "features": [[name, *as_config(f)] for name, f in self._features.items()],
-            "output": self._output,
+            **wiring_of(self),
         }
 
     @classmethod
@@ -270,6 +269,12 @@ class DistEmbeddingCollection(NamedTablesLayer):
 
 def _as_floats(given: Mapping[str, Any], argument: str) -> dict[str, Any]:
     return {name: forms.as_floats(given[name], FeatureName(name), argument) for name in given}
+
+
+def wiring_of(layer: DistEmbeddingCollection) -> dict[str, Any]:
+    """Returns the config less the tables, whose optimizers may have a schedule that has none."""
+    features = [[name, *as_config(feature)] for name, feature in layer._features.items()]
+    return {"features": features, "output": layer._output}
 
 
 def order_of_features(layer: DistEmbeddingCollection) -> list[str] | None:

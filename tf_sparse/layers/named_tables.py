@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
@@ -21,7 +22,7 @@ from tf_sparse.tables.planner import MAX_REPLICATED_ROWS, Demand, Plan, section_
 from tf_sparse.tables.shard import Shard
 from tf_sparse.tables.table import TableOptions
 
-# Tables share a stack only if they agree in these, and in their kind, width and dtype.
+# Tables share a stack only if they agree in these, and in their kind, width, dtype and optimizer.
 _SHARED_OPTIONS = (
     "embeddings_regularizer",
     "embeddings_constraint",
@@ -63,10 +64,11 @@ class NamedTablesLayer(TableLayer):
         stacks: dict[Hashable, dict[str, Section]] = defaultdict(dict)
         for name in plan:
             table = self._tables.options[name]
-            config = TableOptions.get_config(table)
+            config = TableOptions.get_config(table.without_optimizer())
             shared = repr([table.placement, *(config[option] for option in _SHARED_OPTIONS)])
             likeness = table.storage_class, table.output_dim, self._tables.dtype_of(table), shared
-            key = likeness if table.may_share_a_stack else name
+            optimizer = table.optimizer if table.trainable else None
+            key = (*likeness, optimizer) if table.may_share_a_stack else name
             stacks[key][name] = section_of(plan, name)
             _warn_if_large_and_replicated(name, table, plan)
         return {f"embeddings{index}": stack for index, stack in enumerate(stacks.values())}
@@ -78,6 +80,33 @@ class NamedTablesLayer(TableLayer):
                 f"{list(self._tables.options)}."
             )
         return table
+
+    def optimizer_of(self, name: str) -> keras.Optimizer | None:
+        """Returns the optimizer that updates a table, if the table was given one.
+
+        It is this layer's copy of the table's `optimizer`. Tables whose optimizers are equal have
+        the same copy.
+
+        Args:
+            name: The table's name.
+
+        Returns:
+            The optimizer, or None for a table that the model's optimizer trains, or that has
+            `trainable=False`.
+
+        Raises:
+            ValueError: The layer has no table of this name.
+
+        Example:
+            >>> from tf_sparse import DistEmbeddingCollection, SparseAdagrad, Table
+            >>> tables = {"items": Table(100, 8, optimizer=SparseAdagrad(0.5))}
+            >>> optimizer = DistEmbeddingCollection(tables).optimizer_of("items")
+            >>> optimizer.learning_rate = 0.25
+            >>> float(optimizer.learning_rate)
+            0.25
+        """
+        table, owners = self._known(name), self._built_tables().owners
+        return next((owner.optimizer for owner in owners if table in owner.tables), None)
 
     def get_table(self, name: str) -> np.ndarray:
         """Returns a copy of one whole table, as `DistEmbedding.get_table` does.

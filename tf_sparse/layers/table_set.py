@@ -1,7 +1,7 @@
 """The tables of one layer, and the stacks that hold them."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import keras
@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.cluster.wire import Wire
+from tf_sparse.optimizers.own import OwnOptimizer
 from tf_sparse.tables.layout import Layout, Section
 from tf_sparse.tables.span import Span
 from tf_sparse.tables.stack import Stack
@@ -27,6 +28,7 @@ class TableSet:
         self.options = {name: copy.copy(table) for name, table in tables.items()}
         self.stacks: list[Stack] = []
         self.unknown_rows: dict[str, keras.Variable] = {}  # of the tables that learn one
+        self.owners: list[OwnOptimizer] = []  # of the tables that were given an optimizer
         self.default_dtype = default_dtype
         self._wire = wire
         self._transport = current_transport()
@@ -54,6 +56,12 @@ class TableSet:
     def find(self, table: str) -> tuple[Stack, Span]:
         """Returns the stack that holds the table of this name, and the table's part of it."""
         return self._places[table]
+
+    def weights_of(self, tables: Sequence[str]) -> list[keras.Variable]:
+        """Returns the shards that hold these tables, and then their learned unknown rows."""
+        stacks = dict.fromkeys(self.find(table)[0] for table in tables)
+        rows = [self.unknown_rows[table] for table in tables if table in self.unknown_rows]
+        return [*(shard for stack in stacks for shard in stack.shards), *rows]
 
     def create(self, layer: str, stacking: Stacking) -> None:
         """Allocates and fills the stacks."""
@@ -91,6 +99,7 @@ class TableSet:
                     f"placement={self.placement_of(table)}, wire_dtype={self._wire.dtype}, "
                     f"trainable={table.trainable}, rate times {table.learning_rate_scale}, "
                     f"regularized={table.embeddings_regularizer is not None}, "
+                    f"optimizer={table.optimizer and type(table.optimizer).__name__}, "
                     f"filled from {table.describe_start()})"
                 )
 

@@ -14,15 +14,18 @@ from tf_sparse.compat import call_stack
 from tf_sparse.ops.apply import Rule
 from tf_sparse.ops.mode import Mode
 from tf_sparse.ops.rows import Gradient, no_slices
+from tf_sparse.optimizers.copies import CopiedOptimizer
 from tf_sparse.optimizers.loss_scale import LossScaleOptimizer
 from tf_sparse.optimizers.records import State
-from tf_sparse.optimizers.state import StatefulOptimizer, build_once, is_table, state_of
+from tf_sparse.optimizers.state import build_once, is_table, state_of, with_owners
 from tf_sparse.step import update
 from tf_sparse.step.options.averaging import check_swappable
 from tf_sparse.step.options.skipping import Skipping
-from tf_sparse.step.plan import UpdatePlan, WeightGradient
+from tf_sparse.step.plan import UpdatePlan, WeightGradient, Work
 from tf_sparse.tables import trainers, turns
+from tf_sparse.tables.owners import owner_of
 from tf_sparse.tables.shard import Shard, Weight, name_of, shards_of, stack_of
+from tf_sparse.tables.stack import Stack
 from tf_sparse.tables.storage import Use
 from tf_sparse.tables.table import acts_on_each_row
 from tf_sparse.transport.servers import USE_THE_TRAINER
@@ -45,14 +48,14 @@ _OVERWRITTEN = (
     "the step. Leave that option out, and wrap the optimizer in tf_sparse.LossScaleOptimizer."
 )
 
-Receiver: TypeAlias = Callable[[list[WeightGradient]], None]
+Receiver: TypeAlias = Callable[[list[Work]], None]
 _receiver: contextvars.ContextVar[Receiver | None] = contextvars.ContextVar("pushes", default=None)
 LearningRate: TypeAlias = (
     float | keras.optimizers.schedules.LearningRateSchedule | Callable[[], float | tf.Tensor]
 )
 
 
-class SparseOptimizer(StatefulOptimizer):
+class SparseOptimizer(CopiedOptimizer):
     """The base class of our four optimizers, which is a `keras.Optimizer`. You do not import it.
 
     Example:
@@ -165,27 +168,21 @@ class SparseOptimizer(StatefulOptimizer):
         """
         if len(grads) == 0:
             return
-        topology, context = self._state.transport.topology, tf.distribute.get_replica_context()
-        if (context.num_replicas_in_sync if context else 1) != topology.replica_count:
-            raise ValueError(
-                "Under a strategy, make the optimizer in `strategy.scope()` and call `apply` in "
-                "`strategy.run`."
-            )
+        check_context(self)
         if trainable_variables is None and not self.built:
             raise ValueError("Pass the variables to `apply`, or call `build(variables)` first.")
         variables = self.built_variables() if trainable_variables is None else trainable_variables
-        weights = by_weight(self, list(grads), list(variables))
-        plan = plan_of(self)
-        warn_of_whole_tables(self._state, plan, weights)
-        if not topology.has_servers:
-            update.run(plan, weights)
-        elif push := _receiver.get():
-            push(weights)
+        works = works_of(self, list(grads), list(variables))
+        if self._state.transport.topology.has_servers and (push := _receiver.get()):
+            push(works)
         else:
-            raise ValueError(USE_THE_TRAINER)
+            require_no_servers(self)
+            update.run(works)
 
     def finalize_variable_values(self, var_list: Sequence[Weight] | None) -> None:
         """With `use_ema`, overwrites the variables with their averages, as `fit` does last."""
+        for optimizer in with_owners(self)[1:]:
+            optimizer.finalize_variable_values(var_list)
         if not self.use_ema:
             return
         if not tf.executing_eagerly():
@@ -197,8 +194,7 @@ class SparseOptimizer(StatefulOptimizer):
     def build(self, var_list: Sequence[Weight]) -> None:
         """Makes the state, and refuses or warns of Keras's options that do not suit the tables."""
         tables = [variable for variable in var_list if is_table(variable)]
-        if any(map(_is_stock_loss_scaler, call_stack.calling_optimizers())):
-            self._check_stock_loss_scaling(tables)
+        check_stock_loss_scaling(self, type(self).__name__, [t for t in tables if not owner_of(t)])
         callbacks = call_stack.callbacks_of_fit() if self.use_ema else []
         if any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in callbacks):
             for variable in var_list:
@@ -214,17 +210,40 @@ class SparseOptimizer(StatefulOptimizer):
                     "step costs the whole table. That of tf_sparse.DistEmbedding does not."
                 )
 
-    def _check_stock_loss_scaling(self, tables: Sequence[Weight]) -> None:
-        """Raises if Keras's loss scaling would be wrong here, and warns if it is only slow."""
-        start = "keras.optimizers.LossScaleOptimizer, which `compile` adds under mixed_float16,"
-        remedy = f"Compile with tf_sparse.LossScaleOptimizer({type(self).__name__}(...)) instead."
-        if self._state.transport.topology.replica_count > 1:
-            raise ValueError(f"{start} cannot make all replicas skip a step together. {remedy}")
-        for storage in (table.storage for table in tables if isinstance(table, Shard)):
-            if refusal := storage.refusal(Use.STOCK_LOSS_SCALING, storage.path, start):
-                raise ValueError(f"{refusal} {remedy}")
-        if tables:
-            self._state.warn_once(f"{start} allocates a whole table at every step. {remedy}")
+
+def check_context(optimizer: SparseOptimizer) -> None:
+    """Raises unless the step runs on as many replicas as the optimizer was made for."""
+    replicas, context = (
+        optimizer._state.transport.topology.replica_count,
+        tf.distribute.get_replica_context(),
+    )
+    if (context.num_replicas_in_sync if context else 1) != replicas:
+        raise ValueError(
+            "Under a strategy, make the optimizer in `strategy.scope()` and call `apply` in "
+            "`strategy.run`."
+        )
+
+
+def require_no_servers(optimizer: SparseOptimizer) -> None:
+    if optimizer._state.transport.topology.has_servers:
+        raise ValueError(USE_THE_TRAINER)
+
+
+def check_stock_loss_scaling(
+    optimizer: SparseOptimizer, wrapped: str, tables: Sequence[Weight]
+) -> None:
+    """If Keras's loss scaling is calling, raises if it would be wrong, and warns if only slow."""
+    if not any(map(_is_stock_loss_scaler, call_stack.calling_optimizers())):
+        return
+    start = "keras.optimizers.LossScaleOptimizer, which `compile` adds under mixed_float16,"
+    remedy = f"Compile with tf_sparse.LossScaleOptimizer({wrapped}(...)) instead."
+    if optimizer._state.transport.topology.replica_count > 1:
+        raise ValueError(f"{start} cannot make all replicas skip a step together. {remedy}")
+    for storage in (table.storage for table in tables if isinstance(table, Shard)):
+        if refusal := storage.refusal(Use.STOCK_LOSS_SCALING, storage.path, start):
+            raise ValueError(f"{refusal} {remedy}")
+    if tables:
+        optimizer._state.warn_once(f"{start} allocates a whole table at every step. {remedy}")
 
 
 @contextlib.contextmanager
@@ -240,8 +259,12 @@ def handing_gradients_to(receiver: Receiver) -> Iterator[None]:
         _receiver.reset(token)
 
 
-def plan_of(optimizer: SparseOptimizer) -> UpdatePlan:
-    """Returns the settings for the next update. It is not a method, to keep it private."""
+def plan_of(optimizer: SparseOptimizer, caller: keras.Optimizer | None = None) -> UpdatePlan:
+    """Returns the settings for the next update. It is not a method, to keep it private.
+
+    A table's own optimizer takes the loss scale and the skipping from the model's, its `caller`.
+    """
+    caller = caller or optimizer
     return UpdatePlan(
         transport=optimizer._state.transport,
         mode=Mode.of_update(),
@@ -252,7 +275,7 @@ def plan_of(optimizer: SparseOptimizer) -> UpdatePlan:
         duplicates=optimizer.duplicates,
         l2=optimizer.l2,
         weight_decay=optimizer.weight_decay,
-        loss_scale=optimizer.loss_scale_factor or 1.0,
+        loss_scale=caller.loss_scale_factor or 1.0,
         accumulation_steps=optimizer.gradient_accumulation_steps,
         clipvalue=optimizer.clipvalue,
         clipnorm=optimizer.clipnorm,
@@ -260,7 +283,7 @@ def plan_of(optimizer: SparseOptimizer) -> UpdatePlan:
         use_ema=optimizer.use_ema,
         ema_overwrite_frequency=optimizer.ema_overwrite_frequency if optimizer.use_ema else None,
         compression=optimizer.compression,
-        skipping=optimizer._state.skipping,
+        skipping=caller._state.skipping if isinstance(caller, SparseOptimizer) else None,
     )
 
 
@@ -269,12 +292,26 @@ def _is_stock_loss_scaler(optimizer: keras.Optimizer) -> bool:
     return is_scaler and not isinstance(optimizer, LossScaleOptimizer)
 
 
-def by_weight(
-    optimizer: StatefulOptimizer, grads: Sequence[Gradient | None], variables: Sequence[Weight]
-) -> list[WeightGradient]:
+def works_of(
+    optimizer: SparseOptimizer,
+    grads: Sequence[Gradient | None],
+    variables: Sequence[Weight],
+    caller: keras.Optimizer | None = None,
+) -> list[Work]:
+    """Returns the optimizer's part of a step, and then those of the tables' own optimizers."""
+    works = []
+    for trainer, weights in _by_weight(optimizer, grads, variables).items():
+        works.append(Work(plan_of(trainer, caller or optimizer), weights))
+        _warn_of_whole_tables(state_of(trainer), *works[-1])
+    return works
+
+
+def _by_weight(
+    optimizer: SparseOptimizer, grads: Sequence[Gradient | None], variables: Sequence[Weight]
+) -> dict[SparseOptimizer, list[WeightGradient]]:
     """Puts the gradients of a stack's shards together, and leaves out weights that have none.
 
-    From then on, the tables that have one count as trained by the optimizer.
+    Each is listed under the optimizer that updates it, which from then on counts as its trainer.
     """
     if len(grads) != len(variables):
         raise ValueError(f"Received {len(grads)} gradients for {len(variables)} variables.")
@@ -286,7 +323,7 @@ def by_weight(
     weights = {}
     for variable in variables:  # each may be a shard's underlying `tf.Variable`
         known = (t.shard for t in state.targets.get(key(variable), []) if t.shard is not None)
-        weight = shards_of(next(known, variable))[0]
+        weight = shards_of(next(known, state.handed_on.get(key(variable), variable)))[0]
         weights[key(weight)] = weight
     by_shard = {name: [given.get(key(s)) for s in shards_of(w)] for name, w in weights.items()}
     # Keras may copy an ordinary variable's gradient into it. For a stack, True stands for any.
@@ -295,26 +332,45 @@ def by_weight(
         for name, w in weights.items()
     }
     present = optimizer.with_gradients(list(firsts.values()), list(weights.values()))
-    if optimizer.gradient_accumulation_steps:  # the rows that earlier calls added are still due
-        present += [w for name, w in weights.items() if firsts[name] is None and len(w.shape) > 0]
-    result = []
+    owners = {name: owner_of(state.handed_on.get(name)) for name in weights}
+    trainer_of = {name: owner.optimizer if owner else optimizer for name, owner in owners.items()}
+    for name, weight in weights.items():  # the rows that earlier calls added are still due
+        if (
+            trainer_of[name].gradient_accumulation_steps
+            and firsts[name] is None
+            and len(weight.shape)
+        ):
+            present.append(weight)
+    result: dict[SparseOptimizer, list[WeightGradient]] = {optimizer: []}
     for weight in present:
-        shards, gradients = shards_of(weight), by_shard[key(weight)]
-        if optimizer.gradient_accumulation_steps:
+        trainer, shards, gradients = (
+            trainer_of[key(weight)],
+            shards_of(weight),
+            by_shard[key(weight)],
+        )
+        if trainer.gradient_accumulation_steps:
             pairs = zip(gradients, shards, strict=True)
             gradients = [no_slices(s) if g is None and key(s) in given else g for g, s in pairs]
-        targets = [target for shard in shards for target in state.targets_of(key(shard), shard)]
-        result.append(WeightGradient(weight, gradients, targets))
+        targets = [t for shard in shards for t in state_of(trainer).targets_of(key(shard), shard)]
+        result.setdefault(trainer, []).append(WeightGradient(weight, gradients, targets))
         if stack := stack_of(weight):
-            is_tied, stack.tied_in = bool(stack.tied_in), []
-            if optimizer.duplicates == "mean" and (is_tied or stack.was_read_again):
-                raise ValueError((_TIED if is_tied else _READ_AGAIN).format(stack.storage.path))
-            trainers.note_trainer(stack.storage, optimizer, state.stacks[stack])
-            state.stacks[stack].take_over()
+            _note_step(trainer, stack)
     return result
 
 
-def warn_of_whole_tables(state: State, plan: UpdatePlan, weights: Sequence[WeightGradient]) -> None:
+def _note_step(optimizer: SparseOptimizer, stack: Stack) -> None:
+    """Records that the optimizer trains the stack, unless it cannot take this step's gradient."""
+    is_tied, stack.tied_in = bool(stack.tied_in), []
+    if optimizer.duplicates == "mean" and (is_tied or stack.was_read_again):
+        raise ValueError((_TIED if is_tied else _READ_AGAIN).format(stack.storage.path))
+    state = state_of(optimizer).stacks[stack]
+    trainers.note_trainer(stack.storage, optimizer, state)
+    state.take_over()
+
+
+def _warn_of_whole_tables(
+    state: State, plan: UpdatePlan, weights: Sequence[WeightGradient]
+) -> None:
     """Warns, once, of each thing that makes this update cost more than the touched rows."""
     for weight, gradients, (target, *_) in weights:
         stack = stack_of(weight)

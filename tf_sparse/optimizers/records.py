@@ -4,7 +4,7 @@ import warnings
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import keras
 import tensorflow as tf
@@ -15,6 +15,7 @@ from tf_sparse.optimizers.row_state import StackState
 from tf_sparse.step.options.skipping import Skipping
 from tf_sparse.step.plan import Target
 from tf_sparse.tables import given_rows
+from tf_sparse.tables.owners import Owner
 from tf_sparse.tables.shard import Weight, name_of
 from tf_sparse.tables.stack import Stack
 from tf_sparse.tables.storage import Storage
@@ -39,6 +40,11 @@ class State:
     warned: set[str] = field(default_factory=set)
     pending: weakref.WeakSet[PendingGradients] = field(default_factory=weakref.WeakSet)
     skipping: Skipping | None = None
+    # By `variable_key`, the weights whose gradients it hands to their tables' own optimizers.
+    handed_on: dict[Hashable, Weight] = field(default_factory=dict)
+    owner: Owner | None = None  # if it is such an optimizer itself
+    # If tables were given it: their layers' copies, and whether each stands for another one too.
+    copies: weakref.WeakKeyDictionary[Any, bool] = field(default_factory=weakref.WeakKeyDictionary)
 
     def of_stack(self, stack: Stack) -> StackState:
         """Returns the optimizer's state for a stack, which from now on hears of given rows."""

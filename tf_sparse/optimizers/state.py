@@ -23,6 +23,7 @@ from tf_sparse.step.options.accumulation import Accumulator
 from tf_sparse.step.options.averaging import CurrentAverages, MovingAverage
 from tf_sparse.step.plan import Target
 from tf_sparse.tables import keras_store, table_patterns
+from tf_sparse.tables.owners import owner_of, owners_of
 from tf_sparse.tables.plain_state import state_for_variable
 from tf_sparse.tables.shard import (
     Shard,
@@ -62,11 +63,18 @@ class StatefulOptimizer(OptimizerHooks):
     def build(self, var_list: Sequence[Weight]) -> None:
         if self.built:
             return
-        variables = list(var_list)
+        own = self._state.owner
+        variables = list(own.weights if own else var_list)
         _check_all_shards_given(variables)
+        handed_on = {self.variable_key(v): v for v in variables if owner_of(v) and not own}
+        for owner in owners_of(list(handed_on.values())):
+            owner.admit(self)
+            owner.require_all(self, variables)
+            build_once(owner.optimizer, owner.weights)
+        self._state.handed_on = handed_on
         if not self._state.transport.topology.has_servers:
             keep_freed_memory()
-        weights = without_later_shards(variables)
+        weights = [w for w in without_later_shards(variables) if owner_of(w) is own]
         for shard in (weight for weight in weights if isinstance(weight, Shard)):
             table_patterns.check_optimizer_map(self, shard.storage, shard.path)
         with outside_tracing(), self._state.transport.topology.scope():
@@ -229,6 +237,8 @@ class StatefulOptimizer(OptimizerHooks):
 
     def load_own_variables(self, store: keras_store.Store) -> None:
         """Loads our state, or that of Keras's optimizer of the same rule and options."""
+        if self._state.owner and _has_stepped(store):  # nobody else would build it in time
+            build_once(self, self._state.owner.weights)
         state, variables = self._state, self.variables
         only_ours = {id(shard) for variable in state.only_ours for shard in shards_of(variable)}
         in_keras = keras_store.numbered([v for v in variables if id(v) not in only_ours])
@@ -252,6 +262,20 @@ def build_once(optimizer: StatefulOptimizer, variables: Sequence[Weight]) -> Non
     if not optimizer.built:
         with keras.name_scope(optimizer.name, caller=optimizer):
             optimizer.build(variables)
+
+
+def with_owners(optimizer: StatefulOptimizer) -> list[Any]:
+    """Returns the optimizer, and after it those of the tables whose gradients it hands on."""
+    owners = owners_of(list(optimizer._state.handed_on.values()))
+    return [optimizer, *(owner.optimizer for owner in owners)]
+
+
+def _has_stepped(store: keras_store.Store) -> bool:
+    """Whether a file has more than a new optimizer's step counter and learning rate."""
+    names = set(store.keys())
+    if not names <= {"0", "1"}:
+        return True
+    return any(store[name].shape for name in names) or ("0" in names and store["0"][()] > 0)
 
 
 def is_table(weight: Weight) -> bool:

@@ -20,11 +20,11 @@ from tf_sparse.cluster.devices import create_plainly
 from tf_sparse.ops import library, rows
 from tf_sparse.optimizers.base import SparseOptimizer, plan_of
 from tf_sparse.optimizers.rules.ftrl import SparseFtrl
-from tf_sparse.optimizers.state import state_of
+from tf_sparse.optimizers.state import state_of, with_owners
 from tf_sparse.parameter_server.waiting import Slices, Sum
 from tf_sparse.step import update
 from tf_sparse.step.clock import Clock
-from tf_sparse.step.plan import Target, UpdatePlan, WeightGradient
+from tf_sparse.step.plan import Target, Work
 from tf_sparse.transport.messages import Outgoing
 
 
@@ -75,10 +75,14 @@ def version_of(optimizer: SparseOptimizer) -> tf.Tensor:
 
 
 class Pushes:
-    """The lock, the rules and the waiting gradients of one built optimizer's pushes."""
+    """The lock, the rules and the waiting gradients of one built optimizer's pushes.
+
+    The optimizers that tables have of their own take their steps with it, at its version.
+    """
 
     def __init__(self, optimizer: SparseOptimizer, rules: PushRules) -> None:
-        if rules.staleness_modulation and isinstance(optimizer, SparseFtrl):
+        self._all = with_owners(optimizer)
+        if rules.staleness_modulation and any(isinstance(one, SparseFtrl) for one in self._all):
             raise ValueError(
                 "`staleness_modulation` does not work with SparseFtrl, whose learning rate scales "
                 "the whole weight and not only the step. Use `max_staleness` instead."
@@ -88,18 +92,20 @@ class Pushes:
         unique = f"tf_sparse_pushes_{id(self)}"
         self._mutex = create_plainly(partial(tf.raw_ops.MutexV2, shared_name=unique), self._device)
         self.waiting = create_plainly(partial(tf.Variable, 0, trainable=False), self._device)
-        targets = state_of(optimizer).all_targets()
+        targets = {t: one.duplicates for one in self._all for t in state_of(one).all_targets()}
         self._rooms = {
-            target: create_plainly(partial(self._waiting_room, target), target.device)
+            target: create_plainly(
+                partial(self._waiting_room, target, targets[target]), target.device
+            )
             for target in (targets if rules.synchronous else [])
         }
         self._takes_turns = rules.limit is not None or not all(map(_is_atomic, targets))
         state_of(optimizer).pending.add(self)
 
-    def _waiting_room(self, target: Target) -> Slices | Sum:
+    def _waiting_room(self, target: Target, duplicates: str) -> Slices | Sum:
         if target.shard is None:
-            return Sum(target, self._optimizer.duplicates)
-        return Slices(target, self.rules.grads_to_wait, self._optimizer.duplicates)
+            return Sum(target, duplicates)
+        return Slices(target, self.rules.grads_to_wait, duplicates)
 
     def forget(self) -> None:
         """Drops the pushes that wait. Later ones overwrite the slices."""
@@ -109,24 +115,25 @@ class Pushes:
                 with tf.device(target.device):
                     room.take(None)
 
-    def push(self, weights: Sequence[WeightGradient], version: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def push(self, works: Sequence[Work], version: tf.Tensor) -> tuple[tf.Tensor, ...]:
         """Traces one push of gradients that were computed from the weights at `version`.
 
         Returns whether it was accepted, the version after it, and its staleness.
         """
-        plan = plan_of(self._optimizer)
-        outgoing = map(self._share_of, update.merge_gradients(plan, weights))
-        arrived, _, is_sound = update.send(plan, [[part] for part in outgoing])
+        outgoing = [[[self._share_of(part)] for part in update.merge_gradients(*w)] for w in works]
+        arrived, _, is_sound = update.send([work.plan for work in works], outgoing)
         with tf.device(self._device):
             version = tf.identity(version)
             is_sound = None if is_sound is None else tf.identity(is_sound)
         parts = [
-            (rows.ids_of(u.gradient), rows.values_of(u.gradient), u.occurrences) for u in arrived
+            (rows.ids_of(u.gradient), rows.values_of(u.gradient), u.occurrences)
+            for _, updates in arrived
+            for u in updates
         ]
         tensors = [tensor for part in (*parts, [is_sound]) for tensor in part if tensor is not None]
         with tf.control_dependencies([version, *tensors]):
             with tf.device(self._device):
-                answer = self._receive(plan, arrived, version, is_sound)
+                answer = self._receive(arrived, version, is_sound)
             accepted, version, staleness = (tf.gather(answer, i) for i in range(3))
             return accepted > 0, version, staleness
 
@@ -139,11 +146,7 @@ class Pushes:
         return dataclasses.replace(part, gradient=rows.with_values(part.gradient, share))
 
     def _receive(
-        self,
-        plan: UpdatePlan,
-        updates: update.Updates,
-        version: tf.Tensor,
-        is_sound: tf.Tensor | None,
+        self, arrived: Sequence[update.Part], version: tf.Tensor, is_sound: tf.Tensor | None
     ) -> tf.Tensor:
         """Judges a push that has arrived, and keeps or applies it. Returns the answer as a vector.
 
@@ -158,28 +161,30 @@ class Pushes:
                 accepted &= staleness <= self.rules.limit
             slowdown = tf.maximum(staleness, 1) if self.rules.staleness_modulation else None
             used = accepted
-            if plan.skipping:  # a skipped push is accepted, or its batch would be tried for ever
+            # A skipped push is accepted, or its batch would be tried for ever.
+            if skipping := state_of(self._optimizer).skipping:
                 used &= is_sound
-                _run_if(accepted & ~used, plan.skipping.note)
+                _run_if(accepted & ~used, skipping.note)
             if self._rooms:
-                _run_if(used, lambda: self._keep(plan, updates))
+                _run_if(used, lambda: self._keep(arrived))
             elif self._takes_turns:
-                _run_if(used, lambda: update.check_and_write(plan, updates, slowdown=slowdown))
+                _run_if(used, lambda: update.check_and_write(arrived, slowdown=slowdown))
             else:
-                clock, counter = Clock.read(plan, slowdown), plan.step_counter
-                counter.assign_add(tf.cast(used, counter.dtype), read_value=False)
+                writes = [(plan, updates, Clock.read(plan, slowdown)) for plan, updates in arrived]
+                for counter in (plan.step_counter for plan, _ in arrived):
+                    counter.assign_add(tf.cast(used, counter.dtype), read_value=False)
             parts = accepted, version_of(self._optimizer), staleness
         with tf.control_dependencies(_stateful_ops(first)):
             freed = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
         with tf.control_dependencies([freed]):  # one tensor is one message to the worker
             answer = tf.identity(tf.stack([tf.cast(part, tf.int64) for part in parts]))
         if not self._takes_turns:  # each server writes without the lock
-            _run_if(used, lambda: update.write(plan, updates, clock))
+            _run_if(used, lambda: [update.write(*each) for each in writes])
         return answer
 
-    def _keep(self, plan: UpdatePlan, updates: update.Updates) -> None:
+    def _keep(self, arrived: Sequence[update.Part]) -> None:
         """Adds the push to those that wait, and applies them all if it is the last."""
-        given = {part.target: part for part in updates}
+        given = {part.target: part for _, updates in arrived for part in updates}
         place = self.waiting.read_value()
         kept = []
         for target, room in self._rooms.items():
@@ -187,13 +192,15 @@ class Pushes:
                 kept.append(room.put(place, given.get(target)))
 
         def apply_all() -> None:
-            merged = []
+            merged = {}
             for target, room in self._rooms.items():
                 with tf.device(target.device):
-                    merged.append(room.take(given.get(target)))
+                    merged[target] = room.take(given.get(target))
+            plans = [plan_of(one, self._optimizer) for one in self._all]
+            parts = [(plan, [merged[target] for target in plan.targets]) for plan in plans]
             # If a table refuses them, all these pushes are dropped, and none is half kept.
             with tf.control_dependencies(_stateful_ops()):
-                update.check_and_write(plan, merged)
+                update.check_and_write(parts)
 
         with tf.control_dependencies(kept):
             following = (place + 1) % self.rules.grads_to_wait

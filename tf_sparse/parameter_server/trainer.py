@@ -10,8 +10,8 @@ import tensorflow as tf
 from tf_sparse import arguments
 from tf_sparse.ops import checks
 from tf_sparse.ops.rows import Gradient
-from tf_sparse.optimizers.base import SparseOptimizer, by_weight, plan_of, warn_of_whole_tables
-from tf_sparse.optimizers.state import build_once, state_of
+from tf_sparse.optimizers.base import SparseOptimizer, works_of
+from tf_sparse.optimizers.state import build_once, state_of, with_owners
 from tf_sparse.parameter_server.coordination import naming_lost_servers, take_turns_at
 from tf_sparse.parameter_server.datasets import make_share
 from tf_sparse.parameter_server.evaluation import Evaluation, Events
@@ -20,6 +20,7 @@ from tf_sparse.parameter_server.tally import Tally
 from tf_sparse.parameter_server.training import Training
 from tf_sparse.step import update
 from tf_sparse.tables import turns
+from tf_sparse.tables.storage import Storage
 from tf_sparse.transport.servers import devices_of
 
 
@@ -86,8 +87,11 @@ class ParameterServerTrainer:
         if not self.model.built:
             raise ValueError(f"Model '{self.model.name}' has no weights yet. Call it on a batch.")
         build_once(self._optimizer, self.model.trainable_weights)
-        take_turns_at(self._coordinator, state_of(self._optimizer).tables())
+        take_turns_at(self._coordinator, self._tables())
         return Pushes(self._optimizer, self._rules)
+
+    def _tables(self) -> list[Storage]:
+        return [table for one in with_owners(self._optimizer) for table in state_of(one).tables()]
 
     @property
     def version(self) -> int | tf.Tensor:
@@ -146,18 +150,17 @@ class ParameterServerTrainer:
             return self._push(list(gradients), version)
         gradients = [_as_tensors(gradient) for gradient in gradients]
         # This names a wrong shape, which the function may no longer know when it is traced.
-        weights = by_weight(self._optimizer, gradients, self.model.trainable_weights)
-        update.standardized(plan_of(self._optimizer), weights)
-        with turns.between_steps(state_of(self._optimizer).tables()), naming_lost_servers():
+        for work in works_of(self._optimizer, gradients, self.model.trainable_weights):
+            update.standardized(*work)
+        with turns.between_steps(self._tables()), naming_lost_servers():
             accepted, version = self._eager_push(gradients, version)
             return bool(accepted), int(version)
 
     def _push(self, gradients: list[Gradient | None], version: tf.Tensor) -> tuple[Any, Any]:
         """Traces a push, which raises if its version is yet to come."""
         pushes = self._pushes
-        weights = by_weight(self._optimizer, gradients, self.model.trainable_weights)
-        warn_of_whole_tables(state_of(self._optimizer), plan_of(self._optimizer), weights)
-        accepted, now, staleness = pushes.push(weights, version)
+        works = works_of(self._optimizer, gradients, self.model.trainable_weights)
+        accepted, now, staleness = pushes.push(works, version)
         message = ["A push has version ", version, ", but the servers are at ", now, "."]
         is_past = checks.Check(staleness >= 0, lambda: message)
         with tf.control_dependencies(checks.enforce([is_past])):

@@ -105,7 +105,7 @@ def _train_on(
         with (
             tf.control_dependencies([version]),
             tally.starting_from(before.counts),
-            handing_gradients_to(lambda weights: answers.append(pushes.push(weights, version))),
+            handing_gradients_to(lambda works: answers.append(pushes.push(works, version))),
         ):
             counts = tally.counts(tally.model.train_step(batch))
         if len(answers) != 1:

@@ -12,6 +12,7 @@ from tf_sparse.cluster.compression import Residual
 from tf_sparse.cluster.processes import Processes
 from tf_sparse.compat.keras.models import all_layers, child_layers
 from tf_sparse.layers.base import TableLayer, tables_of
+from tf_sparse.optimizers.copies import given_name
 from tf_sparse.saving import optimizers, slots
 from tf_sparse.saving.manifest import Array, OptimizerEntry
 from tf_sparse.saving.names import given_names
@@ -55,7 +56,7 @@ def contents_of(model: keras.Model, found: Sequence[Found] | None) -> Contents:
             result.state.append(dataclasses.replace(array, key=key))
             result.holders[key] = holder
         keys = [array.key for v in trained for array in by_variable.get(id(backing(v)), [])]
-        kind, name = optimizers.kind_of(optimizer), optimizers.given_name(optimizer)
+        kind, name = optimizers.kind_of(optimizer), given_name(optimizer)
         result.optimizers.append(OptimizerEntry(kind, attribute, name, keys, len(state)))
     return result
 

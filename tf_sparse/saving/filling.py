@@ -13,6 +13,7 @@ from tf_sparse.saving.manifest import COMPILED, Manifest, OptimizerEntry, by_opt
 from tf_sparse.saving.matching import Matching
 from tf_sparse.saving.optimizers import Found
 from tf_sparse.tables import turns
+from tf_sparse.tables.owners import owner_of
 from tf_sparse.tables.shard import shards_of
 
 Choice: TypeAlias = bool | keras.Optimizer | Sequence[keras.Optimizer]
@@ -85,6 +86,9 @@ class Filling:
             return optimizers.all_of(self._model, processes)
         known = optimizers.known_to(self._model)
         attributes = {id(optimizer): attribute for optimizer, attribute in known}
+        if given:  # a table's optimizer goes with the table
+            own = [optimizer for optimizer, _ in known if optimizers.is_of_a_table(optimizer)]
+            given = list(dict.fromkeys([*given, *own]))
         return known if given is None else [Found(o, attributes.get(id(o))) for o in given]
 
     def _unpaired(self) -> tuple[dict[int, OptimizerEntry], dict[int, OptimizerEntry]]:
@@ -148,7 +152,7 @@ class Filling:
             weights = [
                 weight
                 for weight in self._model.trainable_variables
-                if id(weight) in ids or (is_main and id(weight) not in taken)
+                if id(weight) in ids or (is_main and (id(weight) not in taken or owner_of(weight)))
             ]
             if not optimizer.built:
                 with self._model.distribute_strategy.scope(), turns.uninterrupted():
@@ -200,7 +204,7 @@ class Filling:
         every = self.contents.variables
         weights = {key for entry in saved.values() for key in entry.weights or every}
         self.unclaimed = Unclaimed(self._manifest.generation, names, weights)
-        is_trained = len(self.considered) > len(shared)
+        is_trained = sum(not optimizers.is_of_a_table(o) for o, _ in self.considered) > len(shared)
         if is_trained or any(entry.attribute != COMPILED for entry in saved.values()):
             warnings.warn(
                 f"The checkpoint's state of {', '.join(names)} went into no optimizer. To go on "

@@ -1,13 +1,13 @@
 """Finds every optimizer that trains a model, whether or not the model was compiled with it."""
 
 import gc
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import keras
 
 from tf_sparse.compat.keras.models import alive, compiled_with, trained_by
+from tf_sparse.optimizers.state import StatefulOptimizer, state_of
 from tf_sparse.saving.manifest import COMPILED
 from tf_sparse.saving.names import named_layers
 from tf_sparse.tables.shard import Shard, Weight, backing
@@ -125,11 +125,9 @@ def kind_of(optimizer: keras.Optimizer) -> str:
     return type(optimizer).__name__ + (f"({inner})" if inner else "")
 
 
-def given_name(optimizer: keras.Optimizer) -> str | None:
-    """Returns its name, unless that is a default one such as "adamw" or "sparse_adam_1"."""
-    stem = re.sub(r"_\d+$|_", "", optimizer.name).lower()
-    defaults = {kind.__name__.lower() for kind in type(optimizer).__mro__}
-    return None if stem in defaults else optimizer.name
+def is_of_a_table(optimizer: keras.Optimizer) -> bool:
+    """Whether it is a layer's optimizer for tables that were given their own."""
+    return isinstance(optimizer, StatefulOptimizer) and state_of(optimizer).owner is not None
 
 
 def _steps_of(optimizer: keras.Optimizer) -> list[int]:

@@ -24,7 +24,7 @@ import tensorflow as tf
 
 from tf_sparse.compat.keras import models, wiring
 from tf_sparse.layers.base import TableLayer, tables_of
-from tf_sparse.layers.collection import DistEmbeddingCollection, order_of_features
+from tf_sparse.layers.collection import DistEmbeddingCollection, order_of_features, wiring_of
 from tf_sparse.layers.feature import Feature, options_for
 from tf_sparse.saving import encoders
 from tf_sparse.saving.manifest import Shipment
@@ -167,7 +167,7 @@ class _Walk:
         features = [[name, name] for name in tables.options]
         is_collection = isinstance(layer, DistEmbeddingCollection)
         if isinstance(layer, DistEmbeddingCollection):
-            config = DistEmbeddingCollection.get_config(layer)
+            config = wiring_of(layer)
             features = config["features"]
             yield "output", config["output"]
             if order := order_of_features(layer):

@@ -5,6 +5,7 @@ nearest shard gets the whole gradient, numbered by stack id. Users' loops rely o
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -262,11 +263,22 @@ def _attach_slices(
     """Makes `backward` the gradient of the outputs, for the receiving shards and the `others`."""
     stack, storage = lookup.stack, lookup.stack.storage
     shards = stack.shards if stack.gets_gradients_by_row else [stack.nearest_shard()]
+    if shards[0].owner and len(shards) < len(stack.shards):
+        shards = [*shards, *(shard for shard in stack.shards if shard is not shards[0])]
+        backward = partial(_with_empty_slices, backward, len(shards) - 1)
     variables, trainable = [shard.variable for shard in shards], shards[0].trainable
     open_ids = storage.id_dtype if storage.gradient_shape()[0] is None else None
     return attach_slices(
         outputs, variables, others, backward, storage.path, trainable, open_ids, lookup.mode
     )
+
+
+def _with_empty_slices(backward: Backward, count: int, upstream: list[Any]) -> list[Any]:
+    """Gives `count` more shards a gradient, or a stock optimizer would warn that they lack one."""
+    slices, *others = backward(upstream)
+    values = tf.zeros([0, *slices.values.shape[1:]], slices.values.dtype)
+    empty = tf.IndexedSlices(values, tf.zeros([0], slices.indices.dtype), slices.dense_shape)
+    return [slices, *[empty] * count, *others]
 
 
 def _check_shapes(table: str, gradients: list[tf.Tensor], outputs: list[tf.Tensor]) -> list[Any]:

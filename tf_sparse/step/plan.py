@@ -89,3 +89,10 @@ class UpdatePlan:
     def send_options(self) -> SendOptions:
         for_means, judges = self.duplicates == "mean", self.skipping is not None
         return SendOptions(for_means, self.compression, self.loss_scale, judges)
+
+
+class Work(NamedTuple):
+    """One optimizer's part of a step. There are several if tables have their own optimizers."""
+
+    plan: UpdatePlan
+    weights: Sequence[WeightGradient]

@@ -25,52 +25,56 @@ from tf_sparse.step.clock import Clock, Writing, divides, rounding_key
 from tf_sparse.step.options import clipping, decay
 from tf_sparse.step.options.constraints import constrain
 from tf_sparse.step.options.skipping import step_if
-from tf_sparse.step.plan import Target, UpdatePlan, WeightGradient
+from tf_sparse.step.plan import Target, UpdatePlan, WeightGradient, Work
 from tf_sparse.tables import turns
 from tf_sparse.tables.shard import stack_of
 from tf_sparse.tables.stack import Stack
 from tf_sparse.tables.storage import Counted, Storage, Use
 from tf_sparse.tables.table import acts_on_each_row
-from tf_sparse.transport.messages import Delivery, Outgoing, Update
+from tf_sparse.transport.messages import ByReplica, Outgoing, Update
 
 Updates: TypeAlias = Sequence[Update[Target]]
+Part: TypeAlias = tuple[UpdatePlan, Updates]  # what has arrived for one optimizer
+Residuals: TypeAlias = Sequence[tuple[tf.Variable, tf.Tensor]]
 
 
-def run(plan: UpdatePlan, weights: Sequence[WeightGradient]) -> None:
-    """Applies one replica's gradients, together with those of all the others."""
-    outgoing = merge_gradients(plan, weights)
+def run(works: Sequence[Work]) -> None:
+    """Applies one replica's gradients, together with those of all the others.
+
+    The optimizers take the step as one: all of them write, or none does.
+    """
+    plans, outgoing = [work.plan for work in works], [merge_gradients(*work) for work in works]
 
     def for_all_replicas(strategy: tf.distribute.Strategy | None, gathered: Sequence[Any]) -> None:
-        parts = [strategy.experimental_local_results(g) if strategy else [g] for g in gathered]
-        updates, residuals, is_sound = send(plan, parts)
+        by_replica = strategy.experimental_local_results if strategy else lambda part: [part]
+        parts, residuals, is_sound = send(plans, [list(map(by_replica, g)) for g in gathered])
+        updates = [update for _, updates in parts for update in updates]
         storages = list({u.target.storage: None for u in updates if u.target.storage})
         # A gradient that needs no check here exists only once an earlier one has passed.
         arrived = tf.group([tensor for update in updates for tensor in _sparse_tensors(update)])
         with turns.of_update(storages, after=arrived), tf.control_dependencies([arrived]):
-            step_if(is_sound, plan.skipping, lambda: check_and_write(plan, updates, residuals))
+            step_if(is_sound, plans[0].skipping, lambda: check_and_write(parts, residuals))
 
     context = tf.distribute.get_replica_context()
-    if plan.transport.topology.strategy is None or context is None:
+    if plans[0].transport.topology.strategy is None or context is None:
         for_all_replicas(None, outgoing)
     else:  # only there may a step branch, and write the strategy's variables
         context.merge_call(for_all_replicas, args=(outgoing,))
 
 
 def check_and_write(
-    plan: UpdatePlan,
-    updates: Updates,
-    residuals: Sequence[tuple[tf.Variable, tf.Tensor]] = (),
-    slowdown: tf.Tensor | None = None,
+    parts: Sequence[Part], residuals: Residuals = (), slowdown: tf.Tensor | None = None
 ) -> None:
     """Takes one step with updates that have arrived, at the learning rate over `slowdown`."""
-    updates, passed = check(plan, updates)
-    with tf.control_dependencies(passed):
+    checked = [(plan, *check(plan, updates, len(parts) == 1)) for plan, updates in parts]
+    with tf.control_dependencies([condition for *_, passed in checked for condition in passed]):
         for variable, values in residuals:
             with placed(variable.device):
                 rows.write(variable, None, values)
-        clock = Clock.read(plan, slowdown)
-        with tf.control_dependencies([write(plan, updates, clock)]):
-            _count_step(plan, updates, clock)
+        for plan, updates, _ in checked:
+            clock = Clock.read(plan, slowdown)
+            with tf.control_dependencies([write(plan, updates, clock)]):
+                _count_step(plan, updates, clock)
 
 
 def write(plan: UpdatePlan, updates: Updates, clock: Clock) -> tf.Operation | tf.Tensor | None:
@@ -186,9 +190,17 @@ def _merge_by_id(target: Target, slices: tf.IndexedSlices, occurrences: tf.Tenso
 # Send.
 
 
-def send(plan: UpdatePlan, outgoing: Sequence[Sequence[Outgoing[Target]]]) -> Delivery[Target]:
-    """Takes each gradient from each local replica, and returns what this process must write."""
-    return plan.transport.send(outgoing, plan.send_options)
+def send(
+    plans: Sequence[UpdatePlan], outgoing: Sequence[Sequence[ByReplica[Target]]]
+) -> tuple[list[Part], Residuals, tf.Tensor | None]:
+    """Sends each optimizer's gradients. Returns the fields of a `Delivery`, for all of them."""
+    sent = [p.transport.send(g, p.send_options) for p, g in zip(plans, outgoing, strict=True)]
+    is_sound = sent[0].is_sound
+    for delivery in sent[1:] if is_sound is not None else []:
+        with on_host():
+            is_sound &= delivery.is_sound
+    parts = [(plan, delivery.updates) for plan, delivery in zip(plans, sent, strict=True)]
+    return parts, [pair for delivery in sent for pair in delivery.residuals], is_sound
 
 
 def _sparse_tensors(update: Update[Target]) -> list[tf.Tensor]:
@@ -203,13 +215,14 @@ def _sparse_tensors(update: Update[Target]) -> list[tf.Tensor]:
 # Check.
 
 
-def check(plan: UpdatePlan, updates: Updates) -> tuple[Updates, list[tf.Tensor]]:
+def check(plan: UpdatePlan, updates: Updates, is_alone: bool) -> tuple[Updates, list[tf.Tensor]]:
     """Returns the updates with their storages' demands, and what every write must wait for.
 
-    A lone update is left to its rule's op, which checks before it writes.
+    If the optimizer `is_alone` in the step, a lone update is left to its rule's op, which checks
+    before it writes.
     """
     conditions = []
-    if len(updates) > 1 or _needs_distinct_rows(plan, updates):
+    if len(updates) > 1 or not is_alone or _needs_distinct_rows(plan, updates):
         unchecked = [update for update in updates if not update.checked]
         conditions = [c for u in unchecked for c in _conditions(u.target, u.gradient)]
         updates = [update._replace(checked=True) for update in updates]

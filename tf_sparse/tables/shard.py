@@ -14,6 +14,7 @@ from tf_sparse.compat.tf.variables import OpaqueVariable
 from tf_sparse.ops import library, rows
 from tf_sparse.ops.host import placed
 from tf_sparse.tables import stock_training, turns
+from tf_sparse.tables.owners import MayBeOwned
 from tf_sparse.tables.storage import Storage, Use
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ class ShardValues(np.ndarray):
         return ShardValues, (np.asarray(self), self.held)
 
 
-class Shard(VariableHooks):
+class Shard(VariableHooks, MayBeOwned):
     """A weight that tapes and optimizers accept, but that refuses to be read or written.
 
     That is the safe default, since a row's place need say nothing about its id. fixed/shard.py has
@@ -102,7 +103,9 @@ class Shard(VariableHooks):
 
     @property
     def overwrite_with_gradient(self) -> bool:
-        """False. Every optimizer asks this before it writes, so here a stock one can be refused."""
+        """Every optimizer asks this before it writes, so here a stock one can be refused."""
+        if self.owner:
+            return super().overwrite_with_gradient
         scales_rate = self.learning_rate_scale != 1
         stock_training.admit_caller(self.storage, self.path, scales_rate, self.stays_off_the_gpu)
         return False
@@ -127,8 +130,8 @@ class Shard(VariableHooks):
         return np.zeros(PLACEHOLDER_SHAPE, "float32")
 
     def assign(self, value: Any) -> Any:
-        """Refuses, except that it ignores the placeholder of `numpy`."""
-        if not call_stack.stock_optimizer_is_storing():
+        """Refuses, except that it ignores the placeholder of `numpy`, and hands on a gradient."""
+        if not (self.hands_on_gradient() or call_stack.stock_optimizer_is_storing()):
             self.check_assignable(value)
 
     def check_readable(self) -> None:

@@ -14,10 +14,9 @@ def admit_caller(storage: Storage, path: str, scales_rate: bool, is_on_host: boo
     Such an optimizer would clip each shard by itself, add up different shards across replicas,
     save state that loads as other rows, and do its arithmetic in the table's dtype.
     """
-    callers = list(call_stack.calling_optimizers())
-    if not callers or trainers.wrapped_by(callers[0]) or hasattr(callers[0], "trains_shards"):
+    if (optimizer := trainers.stock_caller()) is None:
         return
-    optimizer, applies = callers[0], call_stack.optimizer_is_applying()
+    applies = call_stack.optimizer_is_applying()
     name = type(optimizer).__name__
     obstacles = {
         "is sharded": not storage.is_one_variable or storage.devices.beside_distributed_variables,

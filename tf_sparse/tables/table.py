@@ -14,6 +14,7 @@ from tf_sparse.arguments import Identifier, taken_by
 from tf_sparse.cluster.devices import DeviceMap
 from tf_sparse.ops import checks
 from tf_sparse.tables.initial_values import method_of
+from tf_sparse.tables.owners import checked_optimizer
 from tf_sparse.tables.partition import Partition
 from tf_sparse.tables.storage import Storage
 
@@ -47,6 +48,7 @@ class TableOptions(abc.ABC):
     keep_strings = False
     unknown = "zeros"
     weights: np.ndarray | None = None
+    optimizer: Any = None  # for a pickled table that has none
 
     def __init__(
         self,
@@ -62,6 +64,7 @@ class TableOptions(abc.ABC):
         embeddings_constraint: Identifier | None = None,
         learning_rate_scale: float = 1.0,
         trainable: bool = True,
+        optimizer: keras.Optimizer | None = None,
     ) -> None:
         self.output_dim = arguments.positive_integer("output_dim", output_dim)
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
@@ -81,6 +84,7 @@ class TableOptions(abc.ABC):
             "learning_rate_scale", learning_rate_scale
         )
         self.trainable = bool(trainable)
+        self.optimizer = checked_optimizer(optimizer)
 
     def _split_by_row(self) -> None:
         """Sets the sharding that `num_shards` and `partition` imply, and refuses any other."""
@@ -123,6 +127,12 @@ class TableOptions(abc.ABC):
         vars(options).pop("weights", None)
         return options
 
+    def without_optimizer(self) -> "TableOptions":
+        """Returns these options for one who needs their config, which a schedule may lack."""
+        options = copy.copy(self)
+        options.optimizer = None
+        return options
+
     def check_id_dtype(self, dtype: tf.DType | str, name: str) -> None:
         """Raises unless ids may have this dtype. `name` is the table's or the feature's."""
         dtype = tf.as_dtype(dtype)
@@ -158,6 +168,8 @@ class TableOptions(abc.ABC):
         kind = next(kind for kind in TableOptions.__subclasses__() if isinstance(self, kind))
         config = taken_by(kind, vars(self)) | taken_by(TableOptions, vars(self))
         config.pop("weights", None)
+        if (optimizer := config.pop("optimizer", None)) is not None:
+            config["optimizer"] = keras.saving.serialize_keras_object(optimizer)
         return {
             **config,
             "embeddings_initializer": keras.initializers.serialize(self.embeddings_initializer),

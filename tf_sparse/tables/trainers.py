@@ -51,6 +51,13 @@ def wrapped_by(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     return list(getattr(optimizer, "optimizers", []))
 
 
+def stock_caller() -> keras.Optimizer | None:
+    """Returns the innermost optimizer that is running, unless it is ours or a wrapper."""
+    caller = next(call_stack.calling_optimizers(), None)
+    is_stock = caller and not (wrapped_by(caller) or hasattr(caller, "trains_shards"))
+    return caller if is_stock else None
+
+
 def note_trainer(
     storage: "Storage", optimizer: keras.Optimizer, state: given_rows.Follower | None = None
 ) -> None:

@@ -116,6 +116,15 @@ class OptimizerHooks(keras.Optimizer):
         """Returns the count of calls of `apply`. `iterations` counts whole accumulated steps."""
         return self._iterations.value
 
+    def settings(self) -> dict[str, Any]:
+        """Returns the config, with a schedule or a callable as it is. Not all can be serialized."""
+        rate = self._learning_rate
+        if isinstance(rate, keras.Variable):
+            return self.get_config()
+        without_rate = object.__new__(type(self))
+        vars(without_rate).update(vars(self), _learning_rate=None)
+        return {**without_rate.get_config(), "learning_rate": rate}
+
     def decays(self, variable: Any) -> bool:
         return self.weight_decay is not None and self._use_weight_decay(variable)
 

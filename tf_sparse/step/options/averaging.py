@@ -15,6 +15,7 @@ from tf_sparse.ops import library, rows
 from tf_sparse.ops.apply import write_rounded
 from tf_sparse.ops.host import placed
 from tf_sparse.ops.rows import is_half
+from tf_sparse.tables.owners import owner_of
 from tf_sparse.tables.pieces import pieces
 from tf_sparse.tables.shard import Shard, Weight, name_of
 from tf_sparse.tables.storage import Use
@@ -83,6 +84,10 @@ class MovingAverage:
 def check_swappable(weight: Weight) -> None:
     """Raises if `keras.callbacks.SwapEMAWeights` cannot swap the weight with its average."""
     remedy = "Leave it out: `fit` still ends with the averaged weights."
+    if owner_of(weight):
+        raise ValueError(
+            f"SwapEMAWeights cannot swap '{name_of(weight)}', which has its own optimizer. {remedy}"
+        )
     if isinstance(weight, Shard):
         weight.storage.require(Use.SWAPPED_AVERAGES)
         if weight.storage.devices.beside_distributed_variables:

@@ -20,6 +20,8 @@ from tf_sparse.tables.pieces import part_of, pieces
 from tf_sparse.tables.shard import Shard, ShardValues
 from tf_sparse.tables.storage import Storage
 
+_NOT_LEGACY = "Save to a name that ends in .keras, or with `save_weights` in .weights.h5."
+
 # A call of `get_weights`, and by their variables' `id` the values that it has yet to ask for.
 _read_ahead: contextvars.ContextVar[tuple[object, dict[int, np.ndarray]] | None] = (
     contextvars.ContextVar("read_ahead", default=None)
@@ -98,12 +100,17 @@ class FixedShard(Shard):
     def check_readable(self) -> None:
         """Refuses a legacy file, which would hold a shard without its ids, or bfloat16 as bytes."""
         storage = self.storage
+        if self.owner and call_stack.writing_legacy_file():
+            raise ValueError(
+                f"'{storage.path}' has its own optimizer, whose state a legacy .h5 file would "
+                f"lack. {_NOT_LEGACY}"
+            )
         is_plain = storage.is_one_variable and storage.dtype != tf.bfloat16
         if not is_plain and call_stack.writing_legacy_file():
             obstacle = "bfloat16" if storage.is_one_variable else "sharded"
             raise ValueError(
                 f"'{storage.path}' is {obstacle}, so a legacy .h5 file could not be loaded again. "
-                "Save to a name that ends in .keras, or with `save_weights` in .weights.h5."
+                + _NOT_LEGACY
             )
 
     def _read(self) -> np.ndarray:
@@ -114,6 +121,8 @@ class FixedShard(Shard):
 
     def assign(self, value: Any) -> Any:
         """Overwrites the shard. The first that a `set_weights` comes to writes them all."""
+        if self.hands_on_gradient():
+            return value
         if not tf.executing_eagerly() or self.is_stateless:
             self.check_assignable(value)
             return VariableHooks.assign(self, value)

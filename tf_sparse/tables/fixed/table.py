@@ -29,11 +29,16 @@ class Table(TableOptions):
             `num_shards` or `partition` is given, which means `"rows"`.
         trainable: False freezes this table, whatever the collection's `trainable` says. It then
             has no optimizer state, and costs no backward pass.
+        optimizer: A `SparseAdam`, `SparseAdagrad`, `SparseFtrl` or `SparseSGD` that updates this
+            table, whatever the model is compiled with, and is saved with it. Each layer makes a
+            copy, which its `optimizer_of` returns, and one copy serves all its tables whose
+            optimizers are equal. None leaves the table to the model's optimizer.
         mask_zero, num_shards, partition, out_of_range, combiner: As in `DistEmbedding`.
         table_dtype, placement, weights, track_changes: As in `DistEmbedding`.
         embeddings_regularizer, embeddings_constraint, learning_rate_scale: As in `DistEmbedding`.
 
     Raises:
+        TypeError: `optimizer` is not one of ours.
         ValueError: An argument is not valid, or `sharding` contradicts `num_shards` or `partition`.
 
     Example:
@@ -71,6 +76,7 @@ class Table(TableOptions):
         learning_rate_scale: float = 1.0,
         trainable: bool = True,
         track_changes: bool = False,
+        optimizer: keras.Optimizer | None = None,
     ) -> None:
         self.input_dim = arguments.positive_integer("input_dim", input_dim)
         if self.input_dim >= _BEYOND_ANY_MEMORY:

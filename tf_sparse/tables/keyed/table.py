@@ -28,9 +28,11 @@ class DynamicTable(TableOptions):
         ttl_unit, eviction, unknown, keep_strings, mask_zero, num_shards: As in `DynamicEmbedding`.
         combiner, table_dtype, placement, embeddings_regularizer: As in `DynamicEmbedding`.
         embeddings_constraint, learning_rate_scale: As in `DynamicEmbedding`.
+        optimizer: As in `Table`. It also updates a learned `unknown` row.
         sharding, trainable: As in `Table`, except that the sharding cannot be `"replicated"`.
 
     Raises:
+        TypeError: `optimizer` is not one of ours.
         ValueError: An argument is not valid, or `sharding` contradicts `num_shards`.
 
     Example:
@@ -75,6 +77,7 @@ class DynamicTable(TableOptions):
         embeddings_constraint: Identifier | None = None,
         learning_rate_scale: float = 1.0,
         trainable: bool = True,
+        optimizer: keras.Optimizer | None = None,
     ) -> None:
         self.capacity = arguments.positive_integer("capacity", capacity, _MAX_CAPACITY)
         self.min_count = arguments.positive_integer("min_count", min_count, MAX_COUNT)
