@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_sparse.compat.tf.saved_models import new_trackable, owners_of_captures
 from tf_sparse.serving import draft, shipping, update
-from tf_sparse.serving.endpoints import Endpoint
+from tf_sparse.serving.endpoints import Endpoint, has_inner_nests
 from tf_sparse.serving.sources import NOTHING_WRITTEN, Source, sources_of
 from tf_sparse.serving.tables import ServedTables
 from tf_sparse.tables import nans
@@ -38,8 +38,9 @@ class Archive:
         self._resources = [o for o in owners.values() if not isinstance(o, tf.Variable)]
 
         serve = self._root.serve = main.function(tables)
-        self._signatures = {"serve": serve, "serving_default": serve}
-        self._signatures["predict"] = main.by_name(serve)
+        predict = main.by_name(serve)
+        default = predict if has_inner_nests(traces[0].structured_outputs) else serve
+        self._signatures = {"serve": default, "serving_default": default, "predict": predict}
         for name, endpoint in others.items():
             setattr(self._root, name, function := endpoint.function(tables))
             self._signatures[name] = endpoint.by_name(function)

@@ -89,19 +89,24 @@ def _named_outputs(outputs: Any) -> Mapping[str, Any]:
     return {f"output_{place}": output for place, output in enumerate(listed)}
 
 
+def has_inner_nests(outputs: Any) -> bool:
+    """Whether the outputs are nested more deeply than those of a signature may be."""
+    return any(map(tf.nest.is_nested, _named_outputs(outputs).values()))
+
+
 def _in_plain_tensors(outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Splits ragged and sparse outputs, which a server cannot fetch. Others keep their names."""
-    kinds = tf.RaggedTensor | tf.SparseTensor
+    """Splits nested, ragged and sparse outputs, which a server cannot fetch. Others keep names."""
+    kinds = tf.RaggedTensor | tf.SparseTensor | Mapping | list | tuple
     composite = {name: output for name, output in outputs.items() if isinstance(output, kinds)}
     plain = {name: output for name, output in outputs.items() if name not in composite}
     for name in sorted(composite):
-        parts = tf.nest.flatten(composite[name], expand_composites=True)
-        suffixes = _suffixes(tf.type_spec_from_value(composite[name]))
-        for suffix, part in zip(suffixes, parts, strict=True):
-            wanted = name + suffix
-            while wanted in plain:
-                wanted += "_"
-            plain[wanted] = part
+        for path, output in keras.tree.flatten_with_path(composite[name]):
+            parts = tf.nest.flatten(output, expand_composites=True)
+            for suffix, part in zip(_suffixes(tf.type_spec_from_value(output)), parts, strict=True):
+                wanted = "_".join(map(str, [name, *path])) + suffix
+                while wanted in plain:
+                    wanted += "_"
+                plain[wanted] = part
     return plain
 
 
