@@ -75,7 +75,7 @@ def test_only_the_public_layers_mention_a_kind_of_table():
         r"|keyed|census|by[\s_]key\b|(has|are|takes)_keys|tables\.fixed)|Fixed[A-Z]|\bTable\("
     )
     outside = {module for module in modules_that_match(kinds) if not module.startswith("tables")}
-    names = ("collection", "dynamic", "embedding", "named_tables", "single")
+    names = ("collection", "dynamic", "embedding", "from_keras_rs", "named_tables", "single")
     layers = {f"layers.{name}" for name in names}
     assert outside == {"__init__", *layers}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from types import UnionType
-from typing import Any
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
@@ -11,7 +11,9 @@ from tf_sparse.arguments import DTypeLike, one_of
 from tf_sparse.layers import joined, masks
 from tf_sparse.layers.base import Given
 from tf_sparse.layers.feature import Feature, as_config, options_for
+from tf_sparse.layers.from_keras_rs import convert, ignores_weights
 from tf_sparse.layers.named_tables import NamedTablesLayer
+from tf_sparse.layers.nest import Nest
 from tf_sparse.ops.checks import FeatureName
 from tf_sparse.step.inputs import features as forms
 from tf_sparse.step.inputs.features import AnyTensor
@@ -55,6 +57,7 @@ class DistEmbeddingCollection(NamedTablesLayer):
     """
 
     _features: dict[str, Feature]
+    _nest: Nest | None = None  # only `from_keras_rs` gives one
 
     def __init__(
         self,
@@ -82,6 +85,58 @@ class DistEmbeddingCollection(NamedTablesLayer):
         joined.check_widths(output, self._tables_by_feature())
         has_masks = any(self._table_of(name).makes_mask for name in known)
         self.supports_masking = has_masks and output != "concat"
+
+    @classmethod
+    def from_keras_rs(
+        cls, feature_configs: Any, *, table_optimizers: bool = True, **kwargs: Any
+    ) -> Self:
+        """Makes a collection that takes the place of `keras_rs.layers.DistributedEmbedding`.
+
+        It is called with ids, and perhaps weights, in the nest of `feature_configs`, and returns
+        the rows in that nest. Each table has the name of its `TableConfig`. Messages name a
+        feature by its path in the nest, such as `"user.history"`.
+
+        Args:
+            feature_configs: A `keras_rs.layers.FeatureConfig`, or dicts, lists and tuples of them.
+            table_optimizers: Whether each table is trained by the `optimizer` of its
+                `TableConfig`, as keras-rs does on a TPU's SparseCore. With False the model's
+                optimizer trains them, as keras-rs does everywhere else.
+            **kwargs: `wire_dtype`, and the arguments of `keras.Layer`.
+
+        Returns:
+            A collection with fresh rows. `set_table` gives it trained ones.
+
+        Raises:
+            TypeError: The nest holds something that is not a `FeatureConfig`.
+            ValueError: A config cannot be honoured, such as `placement="sparsecore"`, an
+                optimizer that has no sparse form, or an `output_shape` that pooling does not give.
+
+        Example:
+            >>> from keras_rs.layers import FeatureConfig, TableConfig
+            >>> from tf_sparse import DistEmbeddingCollection
+            >>> items = TableConfig("items", vocabulary_size=100, embedding_dim=8)
+            >>> item = FeatureConfig("item", items, (None,), (None, 8))
+            >>> history = FeatureConfig("history", items, (None, 3), (None, 8))
+            >>> collection = DistEmbeddingCollection.from_keras_rs([item, history])
+            >>> [tuple(rows.shape) for rows in collection([[7], [[1, 2, 3]]])]
+            [(1, 8), (1, 8)]
+        """
+        if "output" in kwargs:
+            raise ValueError("`from_keras_rs` takes no `output`, as the rows come in the nest.")
+        tables, features, nest = convert(feature_configs, table_optimizers)
+        layer = cls(tables, features, **kwargs)
+        layer._nest = nest
+        return layer
+
+    def _unpacked(self, given: Any, argument: str = "features") -> Any:
+        """Returns a call's argument by the features' names, if the layer takes it in a nest."""
+        if self._nest is None:
+            return given
+        subject = f"Layer '{self.name}' needs `{argument}`"
+        return dict(self._nest.unpack(given, subject, whole=argument == "features"))
+
+    def _packed(self, by_name: Any) -> Any:
+        return by_name if self._nest is None else self._nest.pack(by_name)
 
     def _table_of(self, feature: str) -> TableOptions:
         """Returns the options of a feature's table, with the feature's combiner."""
@@ -121,6 +176,9 @@ class DistEmbeddingCollection(NamedTablesLayer):
     @tf.autograph.experimental.do_not_convert
     def __call__(self, features: Any, weights: Any = None, **kwargs: Any) -> Any:
         queries = kwargs.pop("queries") if "queries" in kwargs and masks.may_score(self) else None
+        if self._nest is not None and queries is not None:
+            raise ValueError(f"Layer '{self.name}' takes no `queries`, as it pools every feature.")
+        features, weights = self._unpacked(features), self._unpacked(weights, "weights")
         given_too = ("weights", weights), ("queries", queries)
         others = {argument: given for argument, given in given_too if given is not None}
         is_dict = isinstance(features, Mapping)
@@ -135,7 +193,7 @@ class DistEmbeddingCollection(NamedTablesLayer):
             ids = joined.as_matrix(features, self.name, self._tables_by_feature())
             self._is_ordered = True
         if weights:
-            kwargs["weights"] = _as_floats(weights, "weights")
+            kwargs["weights"] = self._packed(_as_floats(weights, "weights"))
         if queries := {name: q for name, q in (queries or {}).items() if q is not None}:
             queries = kwargs["queries"] = _as_floats(queries, "queries")
         if queries and (not is_dict or self._output != "dict"):
@@ -144,7 +202,7 @@ class DistEmbeddingCollection(NamedTablesLayer):
                 'output="dict", because scores are not rows that could be joined.'
             )
         with masks.keeping(masks.of_queries(queries, kwargs) if queries else {}):
-            return super().__call__(ids, **kwargs)
+            return super().__call__(self._packed(ids), **kwargs)
 
     @tf.autograph.experimental.do_not_convert
     def call(
@@ -154,10 +212,11 @@ class DistEmbeddingCollection(NamedTablesLayer):
         training: bool | None = None,
         queries: Mapping[str, AnyTensor] | None = None,
         queries_mask: Mapping[str, AnyTensor] | None = None,
-    ) -> dict[str, AnyTensor] | tf.Tensor:
+    ) -> Any:
         """Looks features up. As with any Keras layer, write `collection(features)`.
 
-        A call may leave features out, and a step may make several calls, as two towers do.
+        A call may leave features out, and a step may make several calls, as two towers do. A
+        collection from `from_keras_rs` instead takes and returns all its features, in their nest.
 
         Args:
             features: A dict with each feature's ids, or one matrix with a column for each feature.
@@ -183,11 +242,17 @@ class DistEmbeddingCollection(NamedTablesLayer):
             >>> DistEmbeddingCollection(tables, output="stack")([[3, 7, 23], [5, 9, 0]]).shape
             TensorShape([2, 3, 8])
         """
+        features, weights = self._unpacked(features), self._unpacked(weights, "weights")
         given = self._inputs_of(features, weights or {}, queries or {})
+        if self._nest is not None:
+            given = [
+                one._replace(weights=None) if ignores_weights(one.options, one.ids) else one
+                for one in given
+            ]
         if self._output == "dict":
             # In the order of the stacked rows, so that the update can sort each table's ids apart.
             outputs = self._look_up(sorted(given, key=lambda one: (one.table, one.name)), training)
-            return {str(one.name): outputs[one.name] for one in given}
+            return self._packed({str(one.name): outputs[one.name] for one in given})
         inputs = joined.with_neighbours_joined(list(map(self._standardized, given)))
         shape = self.compute_output_shape({one.name: one.ids.shape for one in given})
         sums = self._read([one.table for one in given], inputs, training)
@@ -215,7 +280,7 @@ class DistEmbeddingCollection(NamedTablesLayer):
         ]
 
     def compute_mask(self, features: Any, previous_mask: object = None) -> Any:
-        if self._output == "concat":
+        if self._output == "concat" or self._nest is not None:
             return None
         ids, kept = self._by_name(features), masks.kept()
         by_name = {
@@ -225,13 +290,17 @@ class DistEmbeddingCollection(NamedTablesLayer):
         return by_name if self._output == "dict" else joined.stacked_mask(list(by_name.values()))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
+        if input_shape is not None:
+            input_shape = self._unpacked(input_shape)
         if not isinstance(input_shape, Mapping):
             input_shape = dict.fromkeys(self._features, self._shape_if_known(input_shape)[:1])
         names = self._given(input_shape)
         shapes = {
             name: forms.output_shape(self._table_of(name), input_shape[name]) for name in names
         }
-        return shapes if self._output == "dict" else joined.output_shape(self._output, shapes)
+        if self._output == "dict":
+            return self._packed(shapes)
+        return joined.output_shape(self._output, shapes)
 
     def compute_output_spec(
         self,
@@ -241,13 +310,14 @@ class DistEmbeddingCollection(NamedTablesLayer):
         queries: Mapping[str, AnyTensor] | None = None,
         queries_mask: Mapping[str, AnyTensor] | None = None,
     ) -> Any:
+        features, weights = self._unpacked(features), self._unpacked(weights, "weights")
         ids, dtype = self._by_name(features), self.compute_dtype
         specs = {}
         for name in self._given(ids):
             inputs = ids[name], (weights or {}).get(name), (queries or {}).get(name)
             specs[name] = output_spec(FeatureName(name), self._table_of(name), *inputs, dtype)
         if self._output == "dict":
-            return specs
+            return self._packed(specs)
         shapes = {name: spec.shape for name, spec in specs.items()}
         return keras.KerasTensor(joined.output_shape(self._output, shapes), dtype)
 
@@ -258,13 +328,19 @@ class DistEmbeddingCollection(NamedTablesLayer):
             **super().get_config(),
             "tables": [[name, TableOptions.get_config(table)] for name, table in tables],
             **wiring_of(self),
+            **({} if self._nest is None else {"nest": self._nest.as_config()}),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "DistEmbeddingCollection":
         tables = {name: TableOptions.from_config(options) for name, options in config["tables"]}
         features = {name: Feature(*arguments) for name, *arguments in config["features"]}
-        return cls(**{**config, "tables": tables, "features": features})
+        options = {**config, "tables": tables, "features": features}
+        nest = options.pop("nest", None)
+        layer = cls(**options)
+        if nest is not None:
+            layer._nest = Nest.from_config(nest)
+        return layer
 
 
 def _as_floats(given: Mapping[str, Any], argument: str) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class CopiedOptimizer(StatefulOptimizer):
 
 def copy_of(optimizer: StatefulOptimizer) -> Any:
     """Returns an optimizer with the same settings and no state, made in the current scope."""
-    copy = type(optimizer).from_config(optimizer.settings())
+    copy = type(optimizer).from_config(hooks.settings_of(optimizer))
     if pattern := hooks.decay_exclusion(optimizer):
         copy.exclude_from_weight_decay(var_names=[pattern.pattern])
     return copy
@@ -62,7 +62,7 @@ def copy_of(optimizer: StatefulOptimizer) -> Any:
 
 def likeness_of(optimizer: StatefulOptimizer) -> object:
     """Returns a value that is equal for optimizers for which one copy can do the work."""
-    settings = {**optimizer.settings(), "name": given_name(optimizer)}
+    settings = {**hooks.settings_of(optimizer), "name": given_name(optimizer)}
     return type(optimizer), hooks.decay_exclusion(optimizer), _comparable(settings)
 
 

@@ -235,11 +235,11 @@ def test_only_an_optimizer_map_has_patterns():
     assert list(hooks.mapped_optimizers([default, by_function, mapped])) == [("a.*", other)]
 
 
-@probes("OptimizerHooks.settings")
+@probes("settings_of")
 def test_the_settings_hold_a_schedule_that_has_no_config():
     schedule = keras.optimizers.schedules.LearningRateSchedule()
     for rate in (schedule, 0.5):
-        settings = OptimizerHooks(rate, clipnorm=2.0).settings()
+        settings = hooks.settings_of(keras.optimizers.SGD(rate, clipnorm=2.0))
         assert (settings["learning_rate"], settings["clipnorm"]) == (rate, 2.0)
     with pytest.raises(NotImplementedError):
         OptimizerHooks(schedule).get_config()

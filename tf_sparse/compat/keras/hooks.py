@@ -116,15 +116,6 @@ class OptimizerHooks(keras.Optimizer):
         """Returns the count of calls of `apply`. `iterations` counts whole accumulated steps."""
         return self._iterations.value
 
-    def settings(self) -> dict[str, Any]:
-        """Returns the config, with a schedule or a callable as it is. Not all can be serialized."""
-        rate = self._learning_rate
-        if isinstance(rate, keras.Variable):
-            return self.get_config()
-        without_rate = object.__new__(type(self))
-        vars(without_rate).update(vars(self), _learning_rate=None)
-        return {**without_rate.get_config(), "learning_rate": rate}
-
     def decays(self, variable: Any) -> bool:
         return self.weight_decay is not None and self._use_weight_decay(variable)
 
@@ -147,6 +138,16 @@ class OptimizerHooks(keras.Optimizer):
         """Returns the variables to update. Keras warns of the others, or assigns them (float8)."""
         present = self._filter_empty_gradients(gradients, variables)
         return list(self._overwrite_variables_directly_with_gradients(*present)[1])
+
+
+def settings_of(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """Returns the config, with a schedule or a callable as it is. Not all can be serialized."""
+    rate = optimizer._learning_rate
+    if isinstance(rate, keras.Variable):
+        return optimizer.get_config()
+    without_rate = object.__new__(type(optimizer))
+    vars(without_rate).update(vars(optimizer), _learning_rate=None)
+    return {**without_rate.get_config(), "learning_rate": rate}
 
 
 def decay_exclusion(optimizer: keras.Optimizer) -> re.Pattern[str] | None:

@@ -97,7 +97,8 @@ def was_called_symbolically(layer: keras.Layer) -> bool:
 def first_with_weights_after(layer: keras.Layer) -> Iterator[tuple[keras.Layer, list[str]]]:
     """Yields the layers with weights that a layer's output reaches first, in a functional model.
 
-    With each come the keys under which it gets that output, if it is called on a dict.
+    With each come the keys under which it gets that output, if it is called on a dict or a list.
+    The keys of a deeper nest are joined by dots.
     """
     passed = [layer]
     for earlier in passed:
@@ -105,8 +106,9 @@ def first_with_weights_after(layer: keras.Layer) -> Iterator[tuple[keras.Layer, 
             if getattr(node.operation, "weights", None):
                 given = next(iter(node.arguments.args), None)
                 origins = {
-                    key: getattr(value, "_keras_history", [None])[0]
-                    for key, value in (given.items() if isinstance(given, dict) else [])
+                    ".".join(map(str, path)): getattr(value, "_keras_history", [None])[0]
+                    for path, value in keras.tree.flatten_with_path(given)
+                    if path
                 }
                 yield node.operation, [key for key in origins if origins[key] is earlier]
             elif node.operation not in passed:
