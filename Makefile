@@ -21,6 +21,12 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
 
+# The recipes of docs/moving-in.md in the real libraries. `make test` uses recordings of those.
+.PHONY: test-peers
+test-peers: $(VENV)/installed $(PEERS)/recipes $(TFRA)/recipes
+	TORCH_PYTHON=$(abspath $(PEERS))/bin/python TFRA_PYTHON=$(abspath $(TFRA))/bin/python \
+	  TF_SPARSE_EVERY_CASE=1 $(BIN)/python -m pytest tests/test_moving_in.py
+
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -70,6 +76,16 @@ $(PEERS)/installed: benchmarks/peers.txt
 $(TFRA)/installed: benchmarks/dynamic/tfra.txt
 	$(PYTHON) -m venv $(TFRA)
 	$(TFRA)/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+# TorchRec asks for FBGEMM's GPU build, which would replace the one for CPUs.
+$(PEERS)/recipes: $(PEERS)/installed tests/programs/recipes_torch.txt
+	$(PEERS)/bin/python -m pip install --quiet --requirement tests/programs/recipes_torch.txt
+	$(PEERS)/bin/python -m pip install --quiet --no-deps torchrec==1.8.0
+	touch $@
+
+$(TFRA)/recipes: $(TFRA)/installed
+	$(TFRA)/bin/python -m pip install --quiet tensorflow-recommenders==0.7.7
 	touch $@
 
 # TensorFlow comes first, or pip would fetch a second copy just to build against.

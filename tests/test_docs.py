@@ -17,6 +17,7 @@ PAGES = [
 
 
 ON_CALL = ROOT / "docs/on-call.md"
+APART = {ON_CALL, ROOT / "docs/moving-in.md"}  # test_moving_in.py runs the second
 
 
 def names_after(page):
@@ -28,7 +29,7 @@ def names_after(page):
     return names
 
 
-@pytest.mark.parametrize("page", sorted(set(PAGES) - {ON_CALL}), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted(set(PAGES) - APART), ids=lambda page: page.name)
 def test_blocks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names_after(page)
