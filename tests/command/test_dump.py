@@ -6,6 +6,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
@@ -48,6 +49,10 @@ def dump(*arguments):
 def read(path, are_strings=False):
     if path.suffix == ".npz":
         return np.load(path)["ids"], np.load(path)["rows"]
+    if path.suffix == ".parquet":
+        frame = pd.read_parquet(path)
+        ids = frame["id"].str.encode("utf-8") if are_strings else frame["id"]
+        return ids.to_numpy(), np.array(frame["vector"].tolist(), np.float32).reshape(-1, 3)
     if path.suffix == ".npy":
         return np.arange(len(np.load(path))), np.load(path)
     lines = [line.split(b" ") for line in path.read_bytes().splitlines()]
@@ -57,7 +62,7 @@ def read(path, are_strings=False):
     return ids, np.array([line[1:] for line in lines], np.float32).reshape(-1, 3)
 
 
-@pytest.mark.parametrize("suffix", [".npz", ".npy", ".vec", ".txt"])
+@pytest.mark.parametrize("suffix", [".parquet", ".npz", ".npy", ".vec", ".txt"])
 def test_each_format_holds_the_layers_rows(tmp_path, suffix):
     layers = save(tmp_path / "saved")
     expected = {"fixed": range(77), "keys": layers["keys"].keys(), "words": WORDS, "empty": []}

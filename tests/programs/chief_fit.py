@@ -10,6 +10,7 @@ import exported
 import fused_twins
 import helpers
 import keras
+import moved_rows
 import numpy as np
 import own_twins
 import pytest
@@ -274,6 +275,14 @@ def test_rows_and_model_checkpoint(cluster, tmp_path):
     assert int(twin.optimizer.iterations) == 10
     twins.assert_alike(*(row_cases.exercise(one, train=lambda _: None) for one in (model, twin)), 0)
     twins.assert_alike(*([all_rows(m.optimizer.variables[2])] for m in (model, twin)), 0)
+
+
+def test_row_files(cluster, tmp_path):
+    with cluster.strategy.scope():
+        layer = moved_rows.collection()
+    moved_rows.write_files(tmp_path)
+    moved_rows.move(layer, tmp_path)
+    moved_rows.assert_moved(tmp_path)
 
 
 def test_a_custom_steps_own_logs_and_a_list_of_inputs(cluster):

@@ -75,9 +75,8 @@ def read(stream: IO[bytes], reading: Reading) -> Iterator[Part]:
         length = piece_length(reading.width + ID_ELEMENTS)
         for batch in file.iter_batches(length, columns=_COLUMNS, use_threads=False):
             place = partial(row_place, path, done)
-            yield Part(
-                _ids(batch["id"], path, place), _rows(batch["vector"], reading, place), place
-            )
+            ids = _ids(batch["id"], path, place)
+            yield Part(ids, _rows(batch["vector"], reading, place), place)
             done += len(batch)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
         if getattr(error, "errno", None):  # which only the file system's own errors have
@@ -122,7 +121,7 @@ def _rows(column: Any, reading: Reading, place: Callable[[int], str]) -> np.ndar
         )
     lengths = column.value_lengths().to_numpy()
     for index in np.flatnonzero(lengths != reading.width):
-        raise reading.wrong_width(f"{place(index)}, in its `vector`,", lengths[index])
+        raise reading.wrong_width(f"{place(index)}, in its `vector`,", int(lengths[index]))
     numbers = column.flatten()
     _refuse_nulls(numbers, "in its `vector`, which is how pandas writes NaN", place, reading.width)
     return numbers.to_numpy().reshape(-1, reading.width)
