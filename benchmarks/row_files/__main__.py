@@ -21,7 +21,9 @@ def row_bytes(suffix: str, kind: str, width: int) -> float:
     """Returns about how much of the file a row takes."""
     if suffix == "vec":
         return 13.3 * width + (7 if kind == "fixed" else 19)
-    return 4 * width + (0 if suffix == "npy" else 19 if kind == "strings" else 8)
+    if kind == "fixed":  # Parquet compresses ascending ids
+        return 4 * width + {"npy": 0, "parquet": 4, "npz": 8}[suffix]
+    return 4 * width + (19 if kind == "strings" else 8)
 
 
 def measure(case: Case) -> None:

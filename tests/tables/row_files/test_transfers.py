@@ -1,7 +1,7 @@
 """What `import_rows` and `export_rows` do to tables, and what other programs read in the files."""
 
 import os
-import pickle
+import sys
 import threading
 from pathlib import Path
 
@@ -66,12 +66,13 @@ def test_a_full_table_makes_a_round_trip_to_other_shards(kind, suffix):
 
 @pytest.mark.parametrize("suffix", ["parquet", "npz", "vec", "txt"])
 def test_an_empty_table_and_one_of_width_one_on_another_file_system(suffix, tmp_path):
-    path, first, second = (
-        f"ram://{tmp_path.name}/rows.{suffix}",
-        *map(DynamicEmbedding, [9, 9], [1, 1]),
-    )
+    path = f"ram://{tmp_path.name}/rows.{suffix}"
+    first, second = DynamicEmbedding(9, 1), DynamicEmbedding(9, 1)
     assert first.export_rows(path) == 0
-    with pytest.warns(UserWarning, match="has no rows"):
+    if suffix == "txt":  # which has no header to say that it is whole
+        with pytest.raises(ValueError, match="is empty"):
+            second.import_rows(path)
+    else:
         assert second.import_rows(path) == 0
     first.set_rows([2, 5, 6], [[1], [2], [3]])  # whose first line must not read "2 1"
     assert first.export_rows(path) == second.import_rows(path) == 3
@@ -239,8 +240,7 @@ def test_wrong_calls(monkeypatch):
     np.save("rows.npy", ROWS[:9])
     np.savez("objects.npz", ids=np.array(["a"], object), rows=ROWS[:1])
     Path("rows.bin").touch()
-    monkeypatch.delattr(pickle, "load")
-    monkeypatch.setitem(os.sys.modules, "pyarrow.parquet", None)
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     for call, error, message in [
         (lambda: layer.import_rows("none.npz"), FileNotFoundError, "none.npz"),
         (lambda: layer.import_rows("rows.bin"), ValueError, "must end in .* gensim"),

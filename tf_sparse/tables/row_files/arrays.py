@@ -1,10 +1,9 @@
 """NumPy's files. An .npz file has `ids` and `rows`, and an .npy file the rows of the ids from 0 on.
 
-`np.load` would read an archive's arrays whole, so it is left only their headers here.
+`np.load` would read an archive's arrays whole, so NumPy reads only their headers here.
 """
 
 import contextlib
-import io
 import math
 import shutil
 import tempfile
@@ -87,12 +86,10 @@ class _Array:
         self.stream, self.name, form = stream, name, np.lib.format
         try:
             is_first = form.read_magic(stream) == (1, 0)
-            header = (form.read_array_header_1_0 if is_first else form.read_array_header_2_0)(
-                stream
-            )
+            read_header = form.read_array_header_1_0 if is_first else form.read_array_header_2_0
+            self.shape, self._is_by_column, self.dtype = read_header(stream)
         except (ValueError, tokenize.TokenError) as error:
             raise ValueError(f"{name} is not an array as `np.save` writes one: {error}") from None
-        self.shape, self._is_by_column, self.dtype = header
         if self.dtype.hasobject:
             raise ValueError(
                 f"{name} holds Python's objects, which only unpickling could read. Save strings "
@@ -113,6 +110,9 @@ class _Array:
             yield from self._transposed(elements)
         else:
             yield from (self._next(len(part), *row_shape) for part in pieces(count, elements))
+            self._check_end()
+
+    def _check_end(self) -> None:
         if self.stream.read(1):
             raise ValueError(f"{self.name} has more than its shape {self.shape}. Save one array.")
 
@@ -130,7 +130,7 @@ class _Array:
                     self.stream.seek(start + (column * count + part.start) * self.dtype.itemsize)
                     rows[:, column] = self._next(len(part))
                 yield rows
-            self.stream = io.BytesIO(self.stream.read(1))
+            self._check_end()
 
 
 def _rows_in(stream: IO[bytes], name: str, reading: Reading) -> _Array:

@@ -55,7 +55,7 @@ def import_rows(
         span.reserve(new, processes)
         with turns.rewriting([span.storage], "import_rows", whole=False), processes.together():
             warning = job.write(read)
-    return job.count, warning if job.count else f"{path} has no rows, so none was imported."
+    return job.count, warning
 
 
 class _Import:

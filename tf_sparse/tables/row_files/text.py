@@ -80,7 +80,9 @@ def _place(path: str, numbers: Sequence[int], index: int) -> str:
 def _stated_count(stream: IO[bytes], reading: Reading) -> int | None:
     """Returns the count in the file's header, if it has one."""
     first = next(_blocks(stream, reading, None), None)
-    if first is None or not (header := _HEADER.fullmatch(first.lines[0])):
+    if first is None:
+        raise ValueError(f"{reading.path} is empty, as a failed download or export leaves a file.")
+    if not (header := _HEADER.fullmatch(first.lines[0])):
         return None
     count, width = map(int, header.groups())
     if width == reading.width:
@@ -101,12 +103,15 @@ def _blocks(stream: IO[bytes], reading: Reading, count: int | None) -> Iterator[
         rest = stream.readline(LONGEST_LINE)
         lines = (content + rest).splitlines()
         _check_text(lines, first, reading.path, len(rest) == LONGEST_LINE)
-        numbers: Sequence[int] = range(first, first := first + len(lines))
-        if not all(is_filled := list(map(bytes.strip, lines))):
-            lines, numbers = (list(itertools.compress(a, is_filled)) for a in (lines, numbers))
+        numbers: Sequence[int] = range(first, first + len(lines))
+        first += len(lines)
+        if not all(stripped := list(map(bytes.strip, lines))):
+            lines = list(filter(None, stripped))
+            numbers = list(itertools.compress(numbers, stripped))
         if len(lines) > skipped:
             yield _Block(lines[skipped:], numbers[skipped:])
-        skipped *= not lines
+        if lines:
+            skipped = 0
 
 
 def _check_text(lines: list[bytes], first: int, path: str, is_cut: bool) -> None:
