@@ -148,6 +148,7 @@ def test_text_that_does_not_fit_a_fixed_table(line, message):
     assert_refused(write_text(changed(NUMBERED, line)), message, layer)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 @pytest.mark.parametrize(
     ("ids", "rows"),

@@ -47,6 +47,7 @@ def read(path, are_words=False):
     return dict(zip(ids, rows.tolist(), strict=True))
 
 
+@pytest.mark.sampled(kind=["fixed", "words"])
 @pytest.mark.parametrize("suffix", ["parquet", "npz", "npy", "vec", "txt"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_full_table_makes_a_round_trip_to_other_shards(kind, suffix):

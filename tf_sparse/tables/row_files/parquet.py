@@ -108,7 +108,8 @@ def _rows(column: Any, reading: Reading, place: Callable[[int], str]) -> np.ndar
     _refuse_nulls(column, "as its `vector`", place)
     is_struct = pa.types.is_struct(kind)
     if is_struct and [field.name for field in kind] == ["type", "size", "indices", "values"]:
-        for index in np.flatnonzero(column.field("type").to_numpy(zero_copy_only=False) != 1):
+        is_dense = column.field("type").to_numpy(zero_copy_only=False) == 1
+        for index in np.flatnonzero(~is_dense).tolist():
             raise ValueError(
                 f"{place(index)} has one of Spark's sparse vectors. Convert the column `vector` "
                 "with `pyspark.ml.functions.vector_to_array`."
@@ -120,7 +121,7 @@ def _rows(column: Any, reading: Reading, place: Callable[[int], str]) -> np.ndar
             f"The column `vector` of {reading.path} must hold lists of numbers, but holds {kind}."
         )
     lengths = column.value_lengths().to_numpy()
-    for index in np.flatnonzero(lengths != reading.width):
+    for index in np.flatnonzero(lengths != reading.width).tolist():
         raise reading.wrong_width(f"{place(index)}, in its `vector`,", int(lengths[index]))
     numbers = column.flatten()
     _refuse_nulls(numbers, "in its `vector`, which is how pandas writes NaN", place, reading.width)

@@ -21,9 +21,9 @@ class Vocabulary:
 
     def __init__(self, given: Any) -> None:
         is_list = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping | Set)
-        words = list(given.numpy() if tf.is_tensor(given) else given) if is_list else [None]
+        words = list(given.numpy() if tf.is_tensor(given) else given) if is_list else []
         self.has_strings = all(isinstance(word, str | bytes) for word in words)
-        if not (self.has_strings or all(map(is_integer, words))):
+        if not is_list or not (self.has_strings or all(map(is_integer, words))):
             raise TypeError(
                 "`vocabulary` must list strings or integers in the order of their ids, as a lookup "
                 f"layer's `get_vocabulary()` does. Received: {type(given).__name__}"
