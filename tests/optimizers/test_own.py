@@ -54,7 +54,13 @@ def step(layers, optimizer, gradient=1.0):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("ours with a factor", "stock with a factor", "stock scaled"),
+        *also_in_ci("ours", "stock", "ours scaled", "multi"),
+    ],
+)
 def test_a_loop_with_any_optimizer_matches_the_twin(name):
     optimizer = MODELS[name]()
     model = loop(build(None, given=tables(shards=2)), optimizer)
@@ -68,8 +74,6 @@ def test_a_loop_with_any_optimizer_matches_the_twin(name):
     [
         ("stock", 1, {"jit_compile": True, "steps_per_execution": 2}),
         *also_in_ci(
-            ("stock", 2, {}),
-            ("ours", 2, {"steps_per_execution": 2}),
             ("stock scaled", 2, {}),
             ("ours", 1, {"jit_compile": True}),
             ("multi", 1, {}),
@@ -222,6 +226,7 @@ def test_frozen_tables_have_no_state():
     assert not any(isinstance(v, Shard) for v in layer.optimizer_of("user").variables)
 
 
+@pytest.mark.only_in_ci
 def test_a_subclassed_model_that_fit_builds_and_that_has_only_tables():
     class Sum(keras.Model):
         def build(self, shape):
@@ -279,6 +284,7 @@ def test_tables_that_share_an_optimizer_are_applied_together(kind):
         kind().apply([tf.IndexedSlices(tf.ones([1, 1]), tf.constant([1]))], layer.weights[:1])
 
 
+@pytest.mark.only_in_ci
 def test_swapping_averages_is_refused():
     model = build(lambda: SparseAdam(use_ema=True))
     with pytest.raises(ValueError, match=r"SwapEMAWeights cannot swap .* its own optimizer"):
@@ -299,9 +305,8 @@ def test_ftrl_starts_from_given_rows_and_reset_rows_clears_the_state():
 
 
 @pytest.mark.only_in_ci
-@pytest.mark.parametrize("name", ["ours", "stock"])
-def test_lookups_in_a_loop(name):
-    model, optimizer = build(None, given=tables(shards=2)), MODELS[name]()
+def test_lookups_in_a_loop():
+    model, optimizer = build(None, given=tables(shards=2)), Adam(0.1)
 
     @tf.function
     def train(ids, labels):

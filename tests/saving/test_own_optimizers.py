@@ -79,6 +79,8 @@ def test_a_rule_without_state_keeps_its_schedules_place_through_two_files(tmp_pa
     tf_sparse.save_checkpoint(second, tmp_path / "checkpoint")
     tf_sparse.load_checkpoint(third, tmp_path / "checkpoint")
     assert third.layers[0].optimizer_of("a/b").iterations == 2
+    manifest = json.loads((tmp_path / "checkpoint/manifest.json").read_text())
+    assert manifest["optimizers"][0]["attribute"] == "<layer>/_optimizer_of_a%2Fb"
 
 
 def test_a_legacy_file_is_refused(tmp_path):

@@ -20,6 +20,7 @@ from tf_sparse.optimizers.records import State
 from tf_sparse.optimizers.state import build_once, is_table, state_of, with_owners
 from tf_sparse.step import update
 from tf_sparse.step.options.averaging import check_swappable
+from tf_sparse.step.options.overwriting import overwrite_with_averages
 from tf_sparse.step.options.skipping import Skipping
 from tf_sparse.step.plan import UpdatePlan, WeightGradient, Work
 from tf_sparse.tables import trainers, turns
@@ -186,10 +187,10 @@ class SparseOptimizer(CopiedOptimizer):
         if not self.use_ema:
             return
         if not tf.executing_eagerly():
-            update.overwrite_with_averages(plan_of(self))
+            overwrite_with_averages(plan_of(self))
             return
         with self._state.transport.between_steps(self._state.tables()), turns.uninterrupted():
-            update.overwrite_with_averages(plan_of(self))
+            overwrite_with_averages(plan_of(self))
 
     def build(self, var_list: Sequence[Weight]) -> None:
         """Makes the state, and refuses or warns of Keras's options that do not suit the tables."""

@@ -27,7 +27,11 @@ def known_to(model: keras.Model) -> list[Found]:
     found: list[Found] = []
     for layer, names in named_layers(model):
         owner = names if names or layer is model else ["<layer>"]
-        for attribute, value in list(vars(layer).items()):
+        # An optimizer goes by its own attribute, and not by TensorFlow's record of attributes.
+        held = sorted(
+            vars(layer).items(), key=lambda item: not isinstance(item[1], keras.Optimizer)
+        )
+        for attribute, value in held:
             found += _inside(value, [*owner, attribute], _DEEPEST)
     found.sort(key=lambda entry: entry.attribute != COMPILED)
     shards = (weight for weight in model.weights if isinstance(weight, Shard))

@@ -276,6 +276,7 @@ def _attach_slices(
 def _with_empty_slices(backward: Backward, count: int, upstream: list[Any]) -> list[Any]:
     """Gives `count` more shards a gradient, or a stock optimizer would warn that they lack one."""
     slices, *others = backward(upstream)
+    assert isinstance(slices, tf.IndexedSlices)
     values = tf.zeros([0, *slices.values.shape[1:]], slices.values.dtype)
     empty = tf.IndexedSlices(values, tf.zeros([0], slices.indices.dtype), slices.dense_shape)
     return [slices, *[empty] * count, *others]

@@ -8,7 +8,8 @@ options   accumulates, unscales and clips
 rule      applies the rule, with the moving average before it and the constraint after it
 """
 
-from collections.abc import Container, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -24,6 +25,7 @@ from tf_sparse.ops.rows import Gradient
 from tf_sparse.step.clock import Clock, Writing, divides, rounding_key
 from tf_sparse.step.options import clipping, decay
 from tf_sparse.step.options.constraints import constrain
+from tf_sparse.step.options.overwriting import overwrite_with_averages
 from tf_sparse.step.options.skipping import step_if
 from tf_sparse.step.plan import Target, UpdatePlan, WeightGradient, Work
 from tf_sparse.tables import turns
@@ -195,11 +197,10 @@ def send(
 ) -> tuple[list[Part], Residuals, tf.Tensor | None]:
     """Sends each optimizer's gradients. Returns the fields of a `Delivery`, for all of them."""
     sent = [p.transport.send(g, p.send_options) for p, g in zip(plans, outgoing, strict=True)]
-    is_sound = sent[0].is_sound
-    for delivery in sent[1:] if is_sound is not None else []:
-        with on_host():
-            is_sound &= delivery.is_sound
-    parts = [(plan, delivery.updates) for plan, delivery in zip(plans, sent, strict=True)]
+    verdicts = [delivery.is_sound for delivery in sent if delivery.is_sound is not None]
+    with on_host():
+        is_sound = functools.reduce(tf.logical_and, verdicts) if verdicts else None
+    parts: list[Part] = list(zip(plans, (delivery.updates for delivery in sent), strict=True))
     return parts, [pair for delivery in sent for pair in delivery.residuals], is_sound
 
 
@@ -392,20 +393,3 @@ def _count_step(plan: UpdatePlan, updates: Updates, clock: Clock) -> None:
     if due is not None:
         dense = {update.target for update in updates if rows.ids_of(update.gradient) is None}
         tf.cond(due, lambda: overwrite_with_averages(plan, dense, clock.calls), lambda: None)
-
-
-def overwrite_with_averages(
-    plan: UpdatePlan, dense: Container[Target] = (), calls: tf.Tensor | None = None
-) -> None:
-    """Gives every weight its moving average, except for tables that have been frozen.
-
-    A search for changed rows waits for the GPU, so a step names the targets whose gradient was
-    `dense`, which need none. It also gives the number of `calls`, which it has on the host.
-    """
-    step = tf.convert_to_tensor(plan.step_counter) if calls is None else calls
-    for target in plan.targets:
-        if target.average and (target.shard is None or target.shard.trainable):
-            rounding = rounding_key(target, step, Writing.AVERAGE)
-            whole = target in dense or plan.mode.is_xla
-            with placed(target.device):
-                target.average.overwrite_weights(rounding, whole, calls)

@@ -31,7 +31,8 @@ def admit_caller(storage: Storage, path: str, scales_rate: bool, is_on_host: boo
     for cause in filter(None, causes):
         raise ValueError(
             f"{cause} Use tf_sparse.SparseAdam, SparseAdagrad, SparseFtrl or SparseSGD, for the "
-            "whole model or through keras.optimizers.MultiOptimizer."
+            "whole model, as the `optimizer` of a collection's table, or through "
+            " keras.optimizers.MultiOptimizer."
         )
     table_patterns.check_stock_optimizer(optimizer, storage, path)
     if optimizer not in storage.stock_optimizers and is_on_host:

@@ -145,7 +145,7 @@ def settings_of(optimizer: keras.Optimizer) -> dict[str, Any]:
     rate = optimizer._learning_rate
     if isinstance(rate, keras.Variable):
         return optimizer.get_config()
-    without_rate = object.__new__(type(optimizer))
+    without_rate: Any = object.__new__(type(optimizer))
     vars(without_rate).update(vars(optimizer), _learning_rate=None)
     return {**without_rate.get_config(), "learning_rate": rate}
 
