@@ -46,9 +46,6 @@ def pytest_collection_modifyitems(config, items):
     if spare := set(sampling.left_out(items)):
         config.hook.pytest_deselected(items=list(spare))
         items[:] = [item for item in items if item not in spare]
-    for item in items:
-        if isinstance(item, pytest.DoctestItem):  # a public class's is found in tf_sparse itself
-            item.dtest.globs["tf"] = tf
     places = {name: place for place, name in enumerate(LONGEST)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
