@@ -1,9 +1,7 @@
-"""A collection's tables: how they are stacked, and the methods that take one's name."""
+"""A collection's tables, and the methods that take one's name."""
 
 import os
-import warnings
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -15,22 +13,11 @@ from tf_sparse.compat.keras.models import child_layers
 from tf_sparse.layers import row_files
 from tf_sparse.layers import rows as rows_of
 from tf_sparse.layers.base import TableLayer
+from tf_sparse.layers.stacking import plan_for, stacking_for
 from tf_sparse.layers.table_set import Stacking
 from tf_sparse.tables import keras_store
-from tf_sparse.tables.layout import Section
-from tf_sparse.tables.planner import MAX_REPLICATED_ROWS, Demand, Plan, section_of
+from tf_sparse.tables.planner import Plan
 from tf_sparse.tables.shard import Shard
-from tf_sparse.tables.table import TableOptions
-
-# Tables share a stack only if they agree in these, and in their kind, width, dtype and optimizer.
-_SHARED_OPTIONS = (
-    "embeddings_regularizer",
-    "embeddings_constraint",
-    "learning_rate_scale",
-    "trainable",
-)
-# Below this, a replicated table costs a step too little to warn of.
-_NOTICEABLE_BYTES = 1 << 20
 
 
 class NamedTablesLayer(TableLayer):
@@ -46,32 +33,10 @@ class NamedTablesLayer(TableLayer):
             >>> layer.plan["items"].sharding
             'rows'
         """
-        tables = self._tables
-        holders = {place: tables.holder_count(place) for place in ("auto", "host")}
-        demands = {}
-        for name, table in tables.options.items():
-            placement = tables.placement_of(table)
-            rows, on_host = table.partition_over(holders[placement]), placement == "host"
-            sizes = table.output_dim, tables.dtype_of(table).size
-            demands[name] = Demand(table.sharding, rows, *sizes, on_host, table.may_be_copied)
-        # A copy on another parameter server would be no nearer to a worker.
-        copies = not tables.transport.topology.has_servers
-        return Plan(demands, holders["auto"], holders["host"], copies)
+        return plan_for(self._tables)
 
     def _stacking(self) -> Stacking:
-        """Groups the tables into stacks, in a way that no plan changes, so that files do not."""
-        plan = self.plan
-        stacks: dict[Hashable, dict[str, Section]] = defaultdict(dict)
-        for name in plan:
-            table = self._tables.options[name]
-            config = TableOptions.get_config(table.without_optimizer())
-            shared = repr([table.placement, *(config[option] for option in _SHARED_OPTIONS)])
-            likeness = table.storage_class, table.output_dim, self._tables.dtype_of(table), shared
-            optimizer = table.optimizer if table.trainable else None
-            key = (*likeness, optimizer) if table.may_share_a_stack else name
-            stacks[key][name] = section_of(plan, name)
-            _warn_if_large_and_replicated(name, table, plan)
-        return {f"embeddings{index}": stack for index, stack in enumerate(stacks.values())}
+        return stacking_for(self._tables)
 
     def _known(self, table: str) -> str:
         if not isinstance(table, str) or table not in self._tables.options:
@@ -405,18 +370,6 @@ class NamedTablesLayer(TableLayer):
         inner = {id(weight) for layer in child_layers(self) for weight in layer.weights}
         added = [w for w in self.weights if id(w) not in inner and not isinstance(w, Shard)]
         return entries + keras_store.numbered(added)  # unknown rows, and a subclass's
-
-
-def _warn_if_large_and_replicated(name: str, table: TableOptions, plan: Plan) -> None:
-    size = max(plan[name].bytes_by_device)
-    is_large = table.size > MAX_REPLICATED_ROWS and size >= _NOTICEABLE_BYTES
-    if is_large and section_of(plan, name).copies > 1:
-        warnings.warn(
-            f"Table '{name}' is replicated, so every step sums a gradient for the whole table "
-            f'({size / 2**20:,.0f} MiB) over the replicas. With sharding="auto" or "rows" a step '
-            "costs only the rows that it touches.",
-            stacklevel=2,
-        )
 
 
 def _store_key(table: str) -> str:
