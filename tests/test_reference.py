@@ -109,12 +109,15 @@ def test_the_options_shared_with_keras_have_their_defaults():
 
 
 def starting_examples():
-    """Returns a name for each example that needs neither a cluster nor another example."""
+    """Yields a name for each example that needs neither a cluster nor another example."""
     by_docstring = {api.docstring_of(name): name for name in api.LISTED if not api.goes_on(name)}
-    return [name for name in by_docstring.values() if name not in (ON_WORKERS, ON_SERVERS)]
+    for docstring, name in by_docstring.items():
+        traces = re.search(r"model\.fit\(|tf_sparse\.export\(", docstring)
+        if name not in (ON_WORKERS, ON_SERVERS):
+            yield pytest.param(name, marks=[pytest.mark.only_in_ci] if traces else [])
 
 
-@pytest.mark.parametrize("name", starting_examples())
+@pytest.mark.parametrize("name", list(starting_examples()))
 def test_example(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     api.run_examples(name)
