@@ -19,8 +19,12 @@ def make_share(dataset_fn: Callable[..., Any], workers: int, index: tf.Tensor) -
     It is then made again with a seed.
     """
     dataset = _make(dataset_fn, workers, index)
-    overlaps = shuffling.UNSEEDED in shuffling.seeds_in(shuffling.before_shards(dataset))
-    return make_seeded(dataset_fn, workers, index) if overlaps else dataset
+    return make_seeded(dataset_fn, workers, index) if _shares_overlap(dataset) else dataset
+
+
+@tf.autograph.experimental.do_not_convert  # AutoGraph warns of each `:=` that it meets
+def _shares_overlap(dataset: tf.data.Dataset) -> bool:
+    return shuffling.UNSEEDED in shuffling.seeds_in(shuffling.before_shards(dataset))
 
 
 def make_seeded(
