@@ -116,6 +116,30 @@ def test_a_table_without_one_is_left_to_the_models_optimizer():
     assert layer.optimizer_of("plain") is None
 
 
+def test_the_variables_behind_the_weights_reach_it_or_are_refused():
+    model = build(None, given=tables(shards=2))
+    variables, optimizer = [weight.value for weight in model.trainable_weights], SparseAdam(0.1)
+    for ids, labels in zip(*batches(), strict=True):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(ids) - labels) ** 2)
+        optimizer.apply(gradients := tape.gradient(loss, variables), variables)
+    for stock in (Adam(), keras.optimizers.SGD()):
+        with pytest.raises(ValueError, match=r"tf\.Variable behind .* its own optimizer"):
+            stock.apply(gradients, variables)
+    assert_alike(outcome(model), twin())
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [(SparseAdam, r"tf_sparse.LossScaleOptimizer\(SGD"), (lambda: None, "Use tf_sparse.Sparse")],
+)
+def test_keras_loss_scaling_of_a_rule_without_state_is_refused_by_name(own, message):
+    layer = DistEmbeddingCollection({"t": DynamicTable(3, 1, optimizer=own())})
+    layer.build()
+    with pytest.raises(ValueError, match=message):
+        step([layer], keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()))
+
+
 STOCK = [
     kind
     for kind in vars(keras.optimizers).values()
@@ -189,6 +213,7 @@ def test_equal_optimizers_share_a_stack_and_others_do_not():
     excluding.exclude_from_weight_decay(var_names=["0"])
     assert stacks(*(SparseAdagrad(Halving(0.1)) for _ in range(3))) == 1
     assert stacks(SparseAdagrad(Halving(0.1)), SparseAdagrad(Halving(0.2))) == 2
+    assert stacks(*(SparseAdagrad(Halving(tf.constant(x))) for x in (0.1, 0.1, 0.2))) == 2
     assert stacks(SparseAdagrad(lambda: 1.0), SparseAdagrad(lambda: 2.0)) == 2
     others = SparseAdam(), SparseAdagrad(0.5), SparseAdagrad(row_wise=True), excluding
     assert stacks(None, SparseAdagrad(), SparseAdagrad(name="mine"), *others) == 7

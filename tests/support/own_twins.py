@@ -22,7 +22,7 @@ def optimizers(**options):
         "user": tf_sparse.SparseAdam(schedule, **options),
         "item": tf_sparse.SparseAdagrad(0.2, **options),
         "shop": tf_sparse.SparseAdagrad(0.2, **options),
-        "word": tf_sparse.SparseAdagrad(0.3, **options),
+        "word": tf_sparse.SparseSGD(0.3, momentum=0.9, **options),
     }
 
 

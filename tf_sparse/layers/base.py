@@ -26,7 +26,7 @@ from tf_sparse.step import gradient, lookup
 from tf_sparse.step.inputs.features import AnyTensor, FeatureInput, is_drawn
 from tf_sparse.step.inputs.queries import ScoredInput
 from tf_sparse.step.penalty import Penalties
-from tf_sparse.tables import keras_store
+from tf_sparse.tables import keras_store, raw_variables
 from tf_sparse.tables.initial_values import one_row
 from tf_sparse.tables.owners import MayBeOwned
 from tf_sparse.tables.saved import unknown_row_name
@@ -99,6 +99,9 @@ class TableLayer(StockOptions):
             owner.take(self._tables.weights_of(owner.tables))
             # Every kind of file finds the optimizer by this name.
             setattr(self, f"_optimizer_of_{quote(owner.tables[0], safe='')}", owner.optimizer)
+        for stack in self._tables.stacks:
+            for shard in stack.shards:
+                raw_variables.register(shard)
 
     def _add_unknown_row(self, name: str, table: TableOptions) -> keras.Variable:
         """Adds the row that ids without one share. As an ordinary weight, it is in every file."""

@@ -23,7 +23,7 @@ from tf_sparse.step.options.averaging import check_swappable
 from tf_sparse.step.options.overwriting import overwrite_with_averages
 from tf_sparse.step.options.skipping import Skipping
 from tf_sparse.step.plan import UpdatePlan, WeightGradient, Work
-from tf_sparse.tables import trainers, turns
+from tf_sparse.tables import raw_variables, trainers, turns
 from tf_sparse.tables.owners import owner_of
 from tf_sparse.tables.shard import Shard, Weight, name_of, shards_of, stack_of
 from tf_sparse.tables.stack import Stack
@@ -194,6 +194,7 @@ class SparseOptimizer(CopiedOptimizer):
 
     def build(self, var_list: Sequence[Weight]) -> None:
         """Makes the state, and refuses or warns of Keras's options that do not suit the tables."""
+        var_list = raw_variables.as_weights(var_list)
         tables = [variable for variable in var_list if is_table(variable)]
         check_stock_loss_scaling(self, type(self).__name__, [t for t in tables if not owner_of(t)])
         callbacks = call_stack.callbacks_of_fit() if self.use_ema else []

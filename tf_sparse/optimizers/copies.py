@@ -70,8 +70,8 @@ def _comparable(value: Any) -> object:
     """Returns plain data as it is, and a schedule's attributes. Anything else is only itself."""
     if isinstance(value, keras.optimizers.schedules.LearningRateSchedule):
         return type(value), _comparable(vars(value))
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
+    if isinstance(value, np.ndarray | np.generic | tf.Tensor):
+        value = np.asarray(value).tolist()
     if isinstance(value, Mapping):
         return {key: _comparable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tf_sparse.compat import call_stack
 from tf_sparse.compat.tf import concatenation, graphs, tapes
 from tf_sparse.ops import library
-from tf_sparse.ops.autodiff import Backward, attach_gradient, attach_slices
+from tf_sparse.ops.autodiff import Backward, attach_gradient, attach_slices, handle_for_reading
 from tf_sparse.ops.host import on_host
 from tf_sparse.ops.mode import BackEnd
 from tf_sparse.ops.picked import Picked, are_shapes_checked, dense_shape
@@ -100,6 +101,28 @@ def attach_to_gather(lookup: Lookup, found: tf.Tensor) -> tf.Tensor:
     if _stock_gradient_will_do(lookup, is_mapped):
         return found
     return _attach_in_vectorized_map(lookup, found) if is_mapped else attach(lookup, [found])[0]
+
+
+def gather_shared_row(lookup: Lookup, row: keras.Variable, zeros: tf.Tensor) -> tf.Tensor:
+    """Reads a weight's only row for each of the `zeros`, with slices as its gradient.
+
+    A loop or a branch would make TensorFlow's dense. That would bring the row momentum and decay in
+    steps that do not read it, and leave duplicates="mean" nothing to count.
+    """
+    variable, mode = row.value, lookup.mode
+    has_handle = isinstance(variable, tf.Variable) and not tf.distribute.in_cross_replica_context()
+    if not (mode.in_control_flow and has_handle):
+        return tf.gather(variable, zeros)
+
+    def backward(upstream: list[Gradient]) -> list[Gradient]:
+        values = tf.convert_to_tensor(upstream[0])
+        ids = tf.zeros(tf.shape(values)[:1], tf.int64)
+        return [tf.IndexedSlices(values, ids, dense_shape(row.shape))]
+
+    handle = handle_for_reading(variable, mode)
+    found = tf.raw_ops.ResourceGather(resource=handle, indices=zeros, dtype=variable.dtype)
+    found.set_shape([None, row.shape[1]])
+    return attach_slices([found], [variable], [], backward, row.path, row.trainable, None, mode)[0]
 
 
 def note_tied(rows: tf.Tensor, stack: Stack) -> tf.Tensor:

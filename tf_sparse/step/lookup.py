@@ -364,7 +364,7 @@ def _with_unknown_row(found: tf.Tensor, fetched: _Fetched, unknown: keras.Variab
         missing = tf.where(~fetched.has_row)
         if fetched.positions is not None:
             missing = tf.gather_nd(fetched.positions, missing)
-    shared = tf.gather(unknown.value, tf.zeros_like(missing[:, 0]))
+    shared = gradient.gather_shared_row(fetched.lookup, unknown, tf.zeros_like(missing[:, 0]))
     return tf.tensor_scatter_nd_add(found, missing, tf.cast(shared, found.dtype))
 
 

@@ -13,7 +13,7 @@ from tf_sparse.compat.keras.hooks import VariableHooks
 from tf_sparse.compat.tf.variables import OpaqueVariable
 from tf_sparse.ops import library, rows
 from tf_sparse.ops.host import placed
-from tf_sparse.tables import stock_training, turns
+from tf_sparse.tables import stock_training, trainers, turns
 from tf_sparse.tables.owners import MayBeOwned
 from tf_sparse.tables.storage import Storage, Use
 
@@ -78,18 +78,29 @@ class Shard(VariableHooks, MayBeOwned):
         self.learning_rate_scale = 1.0
         by_table = {section.name: section.rows_of(index) for section in storage.layout.sections}
         self.held_ids: HeldIds = by_table.get(None, by_table)
-        self._shown = self._variable_to_show()
+        self.shown = self._variable_to_show()
         name = storage.name if storage.is_one_variable else f"{storage.name}_{index}"
-        super().__init__(self._shown, name, self.variable.trainable)
+        super().__init__(self.shown, name, self.variable.trainable)
 
     def _variable_to_show(self) -> tf.Variable:
         """Returns what users get as `value`."""
-        return OpaqueVariable(self.variable, partial(_refuse, self.storage, Use.VARIABLES))
+        refuse = partial(_refuse, self.storage, Use.VARIABLES)
+        return OpaqueVariable(self.variable, refuse, self._admit_new_caller)
+
+    def _admit_new_caller(self) -> None:
+        """Admits or refuses a stock optimizer that is being built for its first step.
+
+        One without state would not ask `overwrite_with_gradient` until Keras's loss scaling has
+        failed on a gradient that has no dense shape.
+        """
+        caller = trainers.stock_caller()
+        if caller and not caller.built and call_stack.optimizer_is_applying():
+            _ = self.overwrite_with_gradient
 
     @property
     def has_stand_in(self) -> bool:
         """Whether a tensor stands in for the variable, as during Keras's `stateless_call`."""
-        return self.value is not self._shown
+        return self.value is not self.shown
 
     @property
     def device(self) -> str:

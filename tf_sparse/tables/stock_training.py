@@ -32,7 +32,7 @@ def admit_caller(storage: Storage, path: str, scales_rate: bool, is_on_host: boo
         raise ValueError(
             f"{cause} Use tf_sparse.SparseAdam, SparseAdagrad, SparseFtrl or SparseSGD, for the "
             "whole model, as the `optimizer` of a collection's table, or through "
-            " keras.optimizers.MultiOptimizer."
+            "keras.optimizers.MultiOptimizer."
         )
     table_patterns.check_stock_optimizer(optimizer, storage, path)
     if optimizer not in storage.stock_optimizers and is_on_host:

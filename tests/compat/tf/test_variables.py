@@ -27,6 +27,14 @@ def test_tapes_and_optimizers_take_it_for_the_original():
 
 
 @probes("OpaqueVariable")
+def test_an_optimizer_without_state_asks_for_its_key_before_it_is_built():
+    optimizer, built = keras.optimizers.SGD(), []
+    opaque = OpaqueVariable(tf.Variable([3.0]), refuse, lambda: built.append(optimizer.built))
+    optimizer.build([opaque])
+    assert built and not any(built)
+
+
+@probes("OpaqueVariable")
 @pytest.mark.parametrize(
     "use",
     [

@@ -118,6 +118,18 @@ def test_a_dynamic_tables_value_still_serves_tapes_and_optimizers(traced):
     np.testing.assert_array_equal(layer.get_rows(IDS), TABLE[1:3] - 1)
 
 
+def test_no_optimizer_takes_the_keys_of_a_watched_variable_for_its_rows():
+    layer = DynamicEmbedding(9, 1, "zeros")
+    with tf.GradientTape() as tape:
+        found = layer([5])
+    variables = tape.watched_variables()
+    gradients = tape.gradient(found, variables)
+    with pytest.raises(ValueError, match=r"tf\.Variable behind .* a dynamic table"):
+        keras.optimizers.SGD().apply(gradients, variables)
+    SparseSGD(1.0).apply(gradients, variables)
+    assert layer.get_rows(5) == -1
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_histogram_covers_the_held_rows(tmp_path, dtype):
     keys = keras.Input((), dtype="int64")

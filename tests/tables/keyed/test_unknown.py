@@ -57,6 +57,22 @@ def test_it_trains_as_one_row_of_a_fixed_table(form, in_graph):
     np.testing.assert_allclose(layer.get_rows([1, 2, 3, 99]), twin.get_table()[1:], atol=1e-5)
 
 
+def test_in_a_loop_it_counts_its_keys_and_stands_still_without_any():
+    layer = DynamicEmbedding(9, 1, "ones", unknown="learned")
+    layer.build()
+    optimizer = tf_sparse.SparseSGD(0.25, momentum=0.9, duplicates="mean")
+
+    @tf.function(autograph=False)
+    def step(ids):
+        with tf.GradientTape() as tape:
+            found = tf.map_fn(layer, ids, fn_output_signature=tf.float32)
+        optimizer.apply(tape.gradient(found, layer.weights), layer.weights)
+
+    for _ in range(2):  # the first admits both keys
+        step(tf.constant([[1], [2]]))
+        assert layer.get_rows(99) == 0.75
+
+
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 def test_a_new_key_trains_the_shared_row_and_starts_from_its_own():
     start = keras.initializers.RandomNormal(seed=1)

@@ -33,14 +33,25 @@ class OpaqueVariable(tf.Variable):
     """Passes for `original` with tapes and optimizers, but calls `refuse` on any read or write.
 
     This is no `ResourceVariable`, because eager ops read those without calling any method.
+    It calls `on_key` when it is asked for the key under which an optimizer files a variable.
     """
 
     _should_act_as_resource_variable = True
     is_tensor_like = True
 
-    def __init__(self, original: tf.Variable, refuse: Callable[[], NoReturn]) -> None:
-        self._original, self._refuse = original, refuse
-        self.handle, self._unique_id = original.handle, original._unique_id
+    def __init__(
+        self,
+        original: tf.Variable,
+        refuse: Callable[[], NoReturn],
+        on_key: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._original, self._refuse, self.on_key = original, refuse, on_key
+        self.handle = original.handle
+
+    @property
+    def _unique_id(self) -> str:
+        self.on_key()
+        return self._original._unique_id
 
     def __repr__(self) -> str:
         return f"<opaque variable {self.name}, shape={self.shape}, dtype={self.dtype.name}>"
