@@ -4,12 +4,14 @@ VENV ?= .venv
 JOBS ?= 3
 BIN := $(VENV)/bin
 CC_FILES := $(shell find cc benchmarks -name '*.cc' -o -name '*.cu' -o -name '*.h')
-BUILD_INPUTS := $(filter-out cc/tests/% benchmarks/%,$(CC_FILES)) setup.py pyproject.toml build_support/sources.bzl
+NATIVE_INPUTS := $(filter-out cc/tests/% benchmarks/%,$(CC_FILES)) build_support/sources.bzl build_support/libraries.py
+BUILD_INPUTS := $(NATIVE_INPUTS) setup.py pyproject.toml
 
 BAZEL_HOME := $(CURDIR)/.tools/bazel
 BAZEL := JAVA_HOME=$(BAZEL_HOME)/lib/jvm PYTHON=$(abspath $(BIN))/python $(BAZEL_HOME)/bin/bazel --batch
 PEERS := .venv-peers
 TFRA := .venv-tfra
+WHEEL_TOOLS := .tools/wheel
 
 .PHONY: demo test lint format docs sanitize bazel-test benchmark
 
@@ -64,6 +66,23 @@ benchmark: $(VENV)/installed $(PEERS)/installed $(TFRA)/installed
 	$(BIN)/python -m benchmarks.dynamic --tfra-python $(abspath $(TFRA))/bin/python
 	$(BIN)/python -m benchmarks.retrieval
 	$(BIN)/python -m benchmarks.serving
+
+# The libraries are compiled again only after a change to the C++, so packing again takes seconds.
+.PHONY: wheel wheel-test
+wheel: build/wheel/build.json $(WHEEL_TOOLS)/installed
+	PATH="$(abspath $(WHEEL_TOOLS))/bin:$$PATH" python build_support/wheel_pack.py
+
+wheel-test: wheel
+	$(WHEEL_TOOLS)/bin/python build_support/wheel_check.py $(TENSORFLOWS)
+
+build/wheel/build.json: $(NATIVE_INPUTS) build_support/wheel_libraries.py | $(WHEEL_TOOLS)/installed
+	@echo "Compiling tf_sparse for each TensorFlow, which takes a few minutes."
+	$(WHEEL_TOOLS)/bin/python build_support/wheel_libraries.py
+
+$(WHEEL_TOOLS)/installed:
+	$(PYTHON) -m venv $(WHEEL_TOOLS)
+	$(WHEEL_TOOLS)/bin/python -m pip install --quiet 'auditwheel>=6.5' patchelf 'setuptools>=77' wheel
+	touch $@
 
 $(BAZEL_HOME)/bin/bazel:
 	micromamba create --yes --quiet --prefix $(BAZEL_HOME) --channel conda-forge bazel=$$(cat .bazelversion)

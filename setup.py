@@ -5,7 +5,6 @@ import os
 import runpy
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,11 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = runpy.run_path("build_support/sources.bzl")
-CUDA = runpy.run_path("build_support/cuda.py")
+Builder = runpy.run_path("build_support/libraries.py")["Builder"]
 OLDEST_TENSORFLOW = "2.21"
 KERAS = "keras>=3.16,<4"  # importing checks the private names, which any release may move
 NUMPY = "numpy>=2,<3"  # Keras converts a variable with copy=None, which NumPy 1 refuses
+REQUIREMENTS = [KERAS, NUMPY, "rich"]
 OPS, CORE = "tf_sparse.ops._ops", "tf_sparse.ops._core"
 
 
@@ -38,20 +38,6 @@ def find_tensorflow(*arguments: str) -> dict[str, Any] | None:
     return None
 
 
-def find_cuda() -> Any:
-    """The toolkit to build the GPU kernels with, or None."""
-    setting = os.environ.get("TF_SPARSE_CUDA", "")
-    if setting not in ("", "0", "1"):
-        raise SystemExit(f"TF_SPARSE_CUDA must be 0, 1 or unset, but is {setting!r}.")
-    try:
-        return None if setting == "0" else CUDA["find"]()
-    except CUDA["NoCudaError"] as error:
-        if setting == "1":
-            raise SystemExit(f"TF_SPARSE_CUDA=1, but {error}") from None
-        print(f"Building without the CUDA kernels: {error}")
-        return None
-
-
 def release(version: str) -> list[int]:
     return [int(part) for part in version.split(".")[:2]]
 
@@ -66,76 +52,49 @@ class BuildLibraries(build_ext):
         return str(super().get_ext_filename(fullname))
 
     def build_extensions(self) -> None:
-        import pybind11
-
         self.tensorflow = tensorflow = find_tensorflow("--flags") or {}
         if not tensorflow or release(tensorflow["version"]) < release(OLDEST_TENSORFLOW):
             raise SystemExit(
                 f"tf_sparse needs TensorFlow {OLDEST_TENSORFLOW} or later, but found "
                 f"{tensorflow.get('version', 'none')}. Install or upgrade it first."
             )
-        op_flags = ["-isystem", tensorflow["include"], *(f"-D{d}" for d in tensorflow["defines"])]
-        groups = {"OP": op_flags, "CORE": [], "PYTHON": ["-isystem", pybind11.get_include()]}
-        self.cuda = cuda = find_cuda()
-        if cuda:
-            groups = {"CUDA": [], "GPU": [], "GPU_OP": op_flags, **groups}
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            jobs = {
-                group: [pool.submit(self.compile, s, flags) for s in SOURCES[f"{group}_SOURCES"]]
-                for group, flags in groups.items()
-            }
-        objects = {group: [job.result() for job in jobs[group]] for group in groups}
-        op_link_flags = [tensorflow["library"], *SOURCES["OP_LINK_FLAGS"]]
-        if cuda:
-            objects["OP"] += [*objects["GPU_OP"], *objects["GPU"], *objects["CUDA"]]
-            op_link_flags = [cuda.runtime, *SOURCES["CUDA_LINK_FLAGS"], *op_link_flags]
-        self.link(OPS, objects["OP"] + objects["CORE"], op_link_flags)
-        self.link(CORE, objects["PYTHON"] + objects["CORE"], [])
+        builder = Builder(self.compiler, Path(self.build_temp))
+        ops, core = (Path(self.get_ext_fullpath(name)) for name in (OPS, CORE))
+        builder.build({ops: tensorflow}, core)
+        self.cuda = builder.cuda
         self.record_build()
 
     def copy_extensions_to_source(self) -> None:
         super().copy_extensions_to_source()
         self.record_build()
 
-    def compile(self, source: str, flags: list[str]) -> str:
-        if source.endswith(".cu"):
-            path = Path(self.build_temp, f"{source}.o")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            command = [self.cuda.nvcc, *SOURCES["NVCC_FLAGS"], "-I.", "-c", source, "-o", path]
-            if subprocess.run(command).returncode != 0:
-                raise SystemExit(f"nvcc failed on {source}. TF_SPARSE_CUDA=0 builds without it.")
-            return str(path)
-        (output,) = self.compiler.compile(
-            [source],
-            self.build_temp,
-            include_dirs=["."],
-            extra_postargs=SOURCES["COMPILE_FLAGS"] + flags,
-        )
-        return str(output)
-
-    def link(self, name: str, objects: list[str], flags: list[str]) -> None:
-        output = Path(self.get_ext_fullpath(name))
-        output.unlink(missing_ok=True)
-        self.compiler.link_shared_object(
-            objects, str(output), extra_postargs=SOURCES["LINK_FLAGS"] + flags, target_lang="c++"
-        )
-
     def record_build(self) -> None:
         record = {"tensorflow": self.tensorflow["version"], "cuda": self.cuda and self.cuda.version}
         Path(self.get_ext_fullpath(OPS)).with_name("build.json").write_text(json.dumps(record))
 
 
-# Never pinned, and named as the user has it, so that installing leaves their TensorFlow alone.
-installed = find_tensorflow()
-distribution = installed["distribution"] if installed else "tensorflow"
-needs_tensorflow = [f"{distribution}>={OLDEST_TENSORFLOW}"] if distribution else []
+def for_the_wheel() -> dict[str, Any]:
+    """Compiles nothing, because build_support/wheel_pack.py adds the libraries.
 
-setup(
-    setup_requires=[] if installed else needs_tensorflow,
-    install_requires=[*needs_tensorflow, KERAS, NUMPY, "rich"],
-    ext_modules=[
-        Extension(OPS, SOURCES["CORE_SOURCES"] + SOURCES["OP_SOURCES"]),
-        Extension(CORE, SOURCES["PYTHON_SOURCES"]),
-    ],
-    cmdclass={"build_ext": BuildLibraries},
-)
+    TensorFlow is no requirement, as pip would add `tensorflow` beside a user's `tensorflow-cpu`.
+    """
+    return {"install_requires": REQUIREMENTS}
+
+
+def from_source() -> dict[str, Any]:
+    # Never pinned, and named as the user has it, so that installing leaves their TensorFlow alone.
+    installed = find_tensorflow()
+    distribution = installed["distribution"] if installed else "tensorflow"
+    needs_tensorflow = [f"{distribution}>={OLDEST_TENSORFLOW}"] if distribution else []
+    return {
+        "setup_requires": [] if installed else needs_tensorflow,
+        "install_requires": [*needs_tensorflow, *REQUIREMENTS],
+        "ext_modules": [
+            Extension(OPS, SOURCES["CORE_SOURCES"] + SOURCES["OP_SOURCES"]),
+            Extension(CORE, SOURCES["PYTHON_SOURCES"]),
+        ],
+        "cmdclass": {"build_ext": BuildLibraries},
+    }
+
+
+setup(**for_the_wheel() if os.environ.get("TF_SPARSE_PACK_WHEEL") else from_source())

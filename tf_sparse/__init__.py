@@ -3,6 +3,7 @@
 from sys import modules as _modules
 
 from tf_sparse.command import startup as _startup  # noqa: F401
+from tf_sparse.ops import installation as _installation  # noqa: F401
 
 # isort: split
 from tf_sparse import callbacks, distribute

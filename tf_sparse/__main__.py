@@ -13,12 +13,17 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse.command.main import run
-from tf_sparse.ops import _core, library
+from tf_sparse.ops import installation, library
 from tf_sparse.ops.apply import Rule, SgdRule, Step, apply_kernel, apply_portably
 from tf_sparse.ops.rows import Gradient, ids_of, values_of
 from tf_sparse.optimizers.rules.adagrad import AdagradRule
 from tf_sparse.optimizers.rules.adam import AdamRule
 
+# The wheel leaves out this module, which would tie it to one version of Python.
+if not installation.IS_WHEEL:
+    from tf_sparse.ops import _core
+
+INSTRUCTION_SETS = [] if installation.IS_WHEEL else _core.instruction_sets()
 TOLERANCE = 1e-5
 CUDA_OP = "CUDA op"
 ROWS, WIDTH, IDS = 500, 61, 4000
@@ -71,7 +76,7 @@ def apply_core(
 
 def back_ends() -> dict[str, Applier]:
     """Returns, by name, each way to apply a rule that this machine has."""
-    cores = {f"CPU core, {isa}": partial(apply_core, isa) for isa in _core.instruction_sets()}
+    cores = {f"CPU core, {isa}": partial(apply_core, isa) for isa in INSTRUCTION_SETS}
     cuda = {CUDA_OP: apply_kernel} if library.sees_gpu() and library.cuda_works() else {}
     return {"CPU op": apply_kernel, **cores, "XLA": apply_with_xla, **cuda}
 
@@ -95,10 +100,12 @@ def results(back_end: Applier) -> np.ndarray:
 def main() -> int:
     """Prints the report, and returns 1 if a back end differs from the portable form."""
     print(f"tf_sparse {importlib.metadata.version('tf_sparse')}")
-    print(f"built for:        TensorFlow {library.BUILD['tensorflow']}")
+    print(f"built for:        TensorFlow {installation.served(installation.BUILD)}")
     print(f"running with:     TensorFlow {tf.__version__}, Keras {keras.__version__}")
-    print(f"instruction set:  {_core.instruction_sets()[-1]}")
-    cuda = library.BUILD["cuda"]
+    print(f"op library:       {installation.LIBRARY}")
+    if INSTRUCTION_SETS:
+        print(f"instruction set:  {INSTRUCTION_SETS[-1]}")
+    cuda = installation.BUILD["cuda"]
     print(f"CUDA kernels:     {f'built with CUDA {cuda}' if cuda else 'not built'}")
     print(f"largest relative difference from the portable form (at most {TOLERANCE:g}):")
     passed = True

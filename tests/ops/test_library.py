@@ -1,32 +1,60 @@
-import json
-
 import pytest
 import tensorflow as tf
 from helpers import run_python
 
 from tf_sparse import __main__ as self_check
-from tf_sparse.ops import library
+from tf_sparse.ops import installation, library
 
 REBUILD = "pip install --force-reinstall --no-deps"
+WHEEL = {"libraries": {"2.21": "old.so", "2.22": "new.so"}}
 
 
-def test_other_tensorflow_version_gives_the_rebuild_command(tmp_path):
-    (tmp_path / "build.json").write_text(json.dumps({"tensorflow": "2.3.4"}))
+@pytest.mark.parametrize(
+    ("version", "name"), [("2.21.0", "old.so"), ("2.22.0", "new.so"), ("2.22.13", "new.so")]
+)
+def test_the_wheel_has_a_library_for_each_series(version, name):
+    assert installation.library_name(WHEEL, version) == name
+
+
+@pytest.mark.parametrize(
+    ("build", "version", "served", "advised"),
+    [
+        ({"tensorflow": "2.22.0"}, "2.22.1", "2.22.0", "2.22.0"),
+        *[
+            (WHEEL, version, "2.21 and 2.22", "2.22.*")
+            for version in ("2.2.1", "2.20.0", "2.23.0", "2.22.0-rc1", "2.22.0-dev20260101")
+        ],
+    ],
+)
+def test_other_tensorflow_version_gives_both_ways_out(build, version, served, advised):
     with pytest.raises(
-        ImportError, match=f"built for TensorFlow 2.3.4, but TensorFlow {tf.__version__}"
+        ImportError, match=f"built for TensorFlow {served}, but TensorFlow {version} is installed"
     ) as error:
-        library.load(tmp_path)
+        installation.library_name(build, version)
     error.match(REBUILD)
+    assert f"pip install 'tensorflow=={advised}'" in str(error.value)
+
+
+def test_import_without_tensorflow_says_so_before_anything_else_fails():
+    program = """
+import sys
+sys.modules["tensorflow"] = sys.modules["keras"] = None
+try:
+    import tf_sparse
+except ImportError as error:
+    print(error)
+"""
+    message = run_python("-c", program)
+    assert "TensorFlow is missing" in message and "pip install 'tensorflow==" in message
 
 
 def test_missing_and_unloadable_library(tmp_path):
     with pytest.raises(ImportError, match="no compiled library") as error:
-        library.load(tmp_path)
+        installation.read_record(tmp_path)
     error.match(REBUILD)
-    (tmp_path / "build.json").write_text(json.dumps(library.BUILD))
-    (tmp_path / "libtf_sparse_ops.so").write_text("not a library")
+    (tmp_path / "ops.so").write_text("not a library")
     with pytest.raises(ImportError, match="does not load") as error:
-        library.load(tmp_path)
+        library.load(tmp_path / "ops.so")
     error.match(REBUILD)
 
 

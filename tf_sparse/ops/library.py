@@ -1,72 +1,26 @@
 """Loads the op library, and says for which dtypes and devices it has kernels."""
 
-import importlib.metadata
-import json
-import shlex
-import sys
 import warnings
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlparse
 
 import tensorflow as tf
 
 from tf_sparse.compat.tf.resources import declare_read_only
+from tf_sparse.ops import installation
 
-_FOLDER = Path(__file__).parent
 
-
-def _source() -> str:
-    """Returns where pip installed this package from, if it can be compiled again from there."""
+def load(path: Path) -> Any:
+    """Returns the ops of the library at `path`."""
     try:
-        origin = json.loads(
-            importlib.metadata.distribution("tf_sparse").read_text("direct_url.json") or "{}"
-        )
-    except importlib.metadata.PackageNotFoundError:
-        origin = {}
-    url = origin.get("url", "")
-    if not url or url.endswith(".whl"):
-        return "<folder, sdist or git URL of tf_sparse>"
-    if "vcs_info" in origin:
-        return shlex.quote(f"{origin['vcs_info']['vcs']}+{url}@{origin['vcs_info']['commit_id']}")
-    editable = "-e " if origin.get("dir_info", {}).get("editable") else ""
-    return editable + shlex.quote(unquote(urlparse(url).path) if url.startswith("file:") else url)
-
-
-def _rebuild_command() -> str:
-    python = shlex.quote(sys.executable)
-    return f"{python} -m pip install --force-reinstall --no-deps --no-cache-dir {_source()}"
-
-
-def _unusable(cause: str) -> ImportError:
-    return ImportError(
-        f"{cause} This compiles it for the TensorFlow that you have:\n  {_rebuild_command()}"
-    )
-
-
-def load(folder: Path) -> tuple[dict[str, Any], Any]:
-    """Returns the record of the build in `folder`, and its ops."""
-    try:
-        build = json.loads((folder / "build.json").read_text())
-    except FileNotFoundError:
-        raise _unusable(
-            f"tf_sparse has no compiled library in {folder}. If that is a source folder and the "
-            "package is installed, start Python somewhere else."
-        ) from None
-    if build["tensorflow"] != tf.__version__:
-        raise _unusable(
-            f"tf_sparse was built for TensorFlow {build['tensorflow']}, "
-            f"but TensorFlow {tf.__version__} is installed."
-        )
-    try:
-        return build, tf.load_op_library(str(folder / "libtf_sparse_ops.so"))
+        return tf.load_op_library(str(path))
     except tf.errors.NotFoundError as error:
-        raise _unusable(
+        raise installation.unusable(
             f"tf_sparse's library does not load into this build of TensorFlow {tf.__version__}."
         ) from error
 
 
-BUILD, kernels = load(_FOLDER)
+BUILD, kernels = installation.BUILD, load(installation.LIBRARY)
 
 # step/gradient.py gives lookups their gradients.
 for _op in ("Deduplicate", "DeduplicateSpread", "PackBags", "Pool", "Score", "Unique"):
@@ -89,7 +43,7 @@ def _cuda_problem(index: int) -> str:
     if not BUILD["cuda"]:
         return (
             "it was built without CUDA. With nvcc 12 or 13 on the PATH, this builds them:\n"
-            f"  TF_SPARSE_CUDA=1 {_rebuild_command()}"
+            f"  TF_SPARSE_CUDA=1 {installation.rebuild_command()}"
         )
     with tf.init_scope(), tf.device(None), tf.device(f"GPU:{index}"):
         problem = kernels.tf_sparse_cuda_problem().numpy().decode()
