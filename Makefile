@@ -108,9 +108,10 @@ $(TFRA)/recipes: $(TFRA)/installed
 	touch $@
 
 # TensorFlow comes first, or pip would fetch a second copy just to build against.
+# TensorFlow 2.22 accepts NumPy 2.6, but cannot be imported beside it.
 $(VENV)/created:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet tensorflow
+	$(BIN)/python -m pip install --quiet tensorflow 'numpy<2.6'
 	touch $@
 
 $(VENV)/installed: $(VENV)/created $(BUILD_INPUTS)

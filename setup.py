@@ -77,8 +77,9 @@ def for_the_wheel() -> dict[str, Any]:
     """Compiles nothing, because build_support/wheel_pack.py adds the libraries.
 
     TensorFlow is no requirement, as pip would add `tensorflow` beside a user's `tensorflow-cpu`.
+    The versions that the wheel serves accept NumPy 2.6, but cannot be imported beside it.
     """
-    return {"install_requires": REQUIREMENTS}
+    return {"install_requires": [*REQUIREMENTS, "numpy<2.6"]}
 
 
 def from_source() -> dict[str, Any]:

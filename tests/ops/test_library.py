@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import tensorflow as tf
 from helpers import run_python
@@ -32,20 +34,35 @@ def test_other_tensorflow_version_gives_both_ways_out(build, version, served, ad
     ) as error:
         installation.library_name(build, version)
     error.match(REBUILD)
-    assert f"pip install 'tensorflow=={advised}'" in str(error.value)
+    error.match(f"pip install 'tensorflow(-cpu)?=={re.escape(advised)}'")
 
 
-def test_import_without_tensorflow_says_so_before_anything_else_fails():
-    program = """
+def test_a_user_of_tensorflow_cpu_is_not_told_to_add_tensorflow(tmp_path, monkeypatch):
+    (tmp_path / "tensorflow_cpu-2.20.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ImportError, match="pip install 'tensorflow-cpu=="):
+        installation.library_name(WHEEL, "2.20.0")
+
+
+@pytest.mark.parametrize(
+    ("preparation", "cause"),
+    [
+        ("sys.modules['tensorflow'] = None", "no TensorFlow is installed"),
+        ("sys.path.insert(0, sys.argv[1])", "the installed one cannot be imported (old NumPy)"),
+    ],
+)
+def test_import_names_a_missing_or_broken_tensorflow(preparation, cause, tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise AttributeError('old NumPy')")
+    program = f"""
 import sys
-sys.modules["tensorflow"] = sys.modules["keras"] = None
+{preparation}
 try:
     import tf_sparse
 except ImportError as error:
     print(error)
 """
-    message = run_python("-c", program)
-    assert "TensorFlow is missing" in message and "pip install 'tensorflow==" in message
+    message = run_python("-c", program, tmp_path)
+    assert cause in message and REBUILD in message
 
 
 def test_missing_and_unloadable_library(tmp_path):

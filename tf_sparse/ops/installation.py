@@ -8,6 +8,7 @@ build.json records the build. One from source names its exact "tensorflow". The 
 """
 
 import importlib.metadata
+import importlib.util
 import json
 import re
 import shlex
@@ -68,26 +69,27 @@ def served(build: dict[str, Any]) -> str:
     return " and ".join(build.get("libraries") or [build["tensorflow"]])
 
 
-def _advice(build: dict[str, Any]) -> str:
-    """Says how to install a TensorFlow that the build is for."""
+def _mismatch(build: dict[str, Any], found: str) -> ImportError:
     version = f"{[*build['libraries']][-1]}.*" if "libraries" in build else build["tensorflow"]
-    return (
-        "This installs a TensorFlow that it works with (tensorflow-cpu serves as well):\n"
-        f"  {_pip_install()} 'tensorflow=={version}'\n"
+    # Both distributions install the same folder, so a user must keep to the one that they have.
+    has_cpu = any(importlib.metadata.distributions(name="tensorflow-cpu"))
+    requirement = f"{'tensorflow-cpu' if has_cpu else 'tensorflow'}=={version}"
+    return ImportError(
+        f"tf_sparse was built for TensorFlow {served(build)}, but {found}. "
+        f"This installs one that it works with:\n  {_pip_install()} '{requirement}'\n"
+        f"Or this compiles tf_sparse for another, from 2.21 on:\n  {rebuild_command()}"
     )
 
 
 def _tensorflow_version(build: dict[str, Any]) -> str:
+    if importlib.util.find_spec("tensorflow") is None:
+        raise _mismatch(build, "no TensorFlow is installed")
     try:
         import tensorflow as tf
 
         return tf.__version__
     except Exception as error:  # An old TensorFlow beside NumPy 2 raises errors of several types.
-        raise ImportError(
-            f"tf_sparse was built for TensorFlow {served(build)}, but TensorFlow is missing or "
-            f"cannot be imported ({error}). {_advice(build)}"
-            f"With a later TensorFlow, this compiles tf_sparse for it:\n  {rebuild_command()}"
-        ) from error
+        raise _mismatch(build, f"the installed one cannot be imported ({error})") from error
 
 
 def library_name(build: dict[str, Any], version: str) -> str:
@@ -98,11 +100,7 @@ def library_name(build: dict[str, Any], version: str) -> str:
     release = re.fullmatch(r"(\d+\.\d+)\.\d+", version)
     if release and release[1] in build.get("libraries", {}):
         return build["libraries"][release[1]]
-    raise ImportError(
-        f"tf_sparse was built for TensorFlow {served(build)}, but TensorFlow {version} is "
-        f"installed. {_advice(build)}"
-        f"Or this compiles tf_sparse for yours, if that is 2.21 or later:\n  {rebuild_command()}"
-    )
+    raise _mismatch(build, f"TensorFlow {version} is installed")
 
 
 BUILD = read_record(_FOLDER)
