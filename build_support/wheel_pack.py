@@ -49,7 +49,7 @@ def pack(draft: Path) -> None:
     run("wheel", "unpack", "--dest", draft / "unpacked", plain)
     (unpacked,) = (draft / "unpacked").iterdir()
     ops = unpacked / "tf_sparse/ops"
-    for file in (archive, *OUTPUT.iterdir()):
+    for file in (Path(archive), *OUTPUT.iterdir()):
         shutil.copy(file, ops)
     # Some Pythons link with a search path to their own folder.
     run("patchelf", "--remove-rpath", *ops.glob("*.so"))

@@ -61,7 +61,7 @@ try:
 except ImportError as error:
     print(error)
 """
-    message = run_python("-c", program, tmp_path)
+    message = run_python("-c", program, tmp_path, fresh=True)
     assert cause in message and REBUILD in message
 
 
