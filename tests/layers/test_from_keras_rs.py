@@ -97,6 +97,12 @@ def test_each_form_of_ids_is_pooled_alike(combiner):
     assert_alike(ours(ids, weights), theirs(ids, weights))
 
 
+def test_padding_of_minus_one_can_be_let_through():
+    ids, weights = tf.constant([[1, 2], [3, -1]]), tf.constant([[1.0, 2.0], [3.0, 0.0]])
+    theirs, ours = twins(feature(TableConfig("t", 6, 3), 2), ids, out_of_range="zeros")
+    assert_alike(ours(ids, weights), theirs(ids, weights))
+
+
 def test_initializers_are_kept():
     default = TableConfig("default", 2000, 16)
     tables = [default, TableConfig("ones", 3, 2, "ones"), TableConfig("none", 2000, 4, None)]
@@ -139,7 +145,7 @@ def test_a_table_is_trained_as_by_its_stock_optimizer(make):
     """Each step has every id once, because Keras's rules move the rows that are left out."""
     configs = feature(TableConfig("t", 6, 4, optimizer=make()), 3)
     batches = [np.roll(np.arange(6), step).reshape(2, 3) for step in range(3)]
-    theirs, ours = twins(configs, batches[0])
+    theirs, ours = twins(configs, batches[0], table_optimizers=True)
     start = ours.get_table("t")
     train(theirs, batches, optimizers.get(make()).apply)
     train(ours, batches, tf_sparse.SparseSGD(9.0).apply)
@@ -183,10 +189,14 @@ def model_around(layer, nest, optimizer):
     return model
 
 
-@pytest.mark.parametrize("own", [False, *also_in_ci(True)])
-def test_fit_ends_on_the_same_rows(own):
+@pytest.mark.parametrize(
+    ("named", "own"),
+    [("adam", None), *also_in_ci(("sgd", False), (optimizers.Adagrad(0.1), None))],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_fit_ends_on_the_same_rows(named, own):
     """Off TPUs, keras-rs trains with the compiled optimizer whatever its tables say."""
-    nest, named = NESTS["deep"], optimizers.Adagrad(0.1) if own else "adam"
+    nest = NESTS["deep"]
     theirs, ours = twins(nest(*three_features(named, named)), nest(*IDS), table_optimizers=own)
     start = ours.get_table("items")
     for layer, optimizer in (theirs, optimizers.Adagrad), (ours, tf_sparse.SparseAdagrad):

@@ -35,7 +35,8 @@ from tf_sparse.tables.table import TableOptions
 
 _IF_SHARED = (
     " If nested models share this layer, the file is whole, but Keras cannot rebuild the model "
-    "from it. Build the model yourself, and call `load_weights`."
+    "from it. Build the model yourself, and call `load_weights`. If the file is of another "
+    "library's layer, load it into that, and move the rows with `set_table`."
 )
 _UNSEEN = (
     "Keras compiles the lookups of '{}' with XLA, where they are slower and a bad id reads NaN, "

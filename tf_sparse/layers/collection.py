@@ -88,7 +88,12 @@ class DistEmbeddingCollection(NamedTablesLayer):
 
     @classmethod
     def from_keras_rs(
-        cls, feature_configs: Any, *, table_optimizers: bool = True, **kwargs: Any
+        cls,
+        feature_configs: Any,
+        *,
+        table_optimizers: bool | None = None,
+        out_of_range: str = "error",
+        **kwargs: Any,
     ) -> Self:
         """Makes a collection that takes the place of `keras_rs.layers.DistributedEmbedding`.
 
@@ -98,9 +103,11 @@ class DistEmbeddingCollection(NamedTablesLayer):
 
         Args:
             feature_configs: A `keras_rs.layers.FeatureConfig`, or dicts, lists and tuples of them.
-            table_optimizers: Whether each table is trained by the `optimizer` of its
-                `TableConfig`, as keras-rs does on a TPU's SparseCore. With False the model's
-                optimizer trains them, as keras-rs does everywhere else.
+            table_optimizers: With True each table is trained by the `optimizer` of its
+                `TableConfig`, as on a TPU's SparseCore. With False the model's optimizer trains
+                them, as keras-rs does everywhere else. By default it trains only the tables
+                whose `optimizer` is `"adam"`, which is what a `TableConfig` has if given none.
+            out_of_range: As in `DistEmbedding`, for every table. `"zeros"` suits padding of -1.
             **kwargs: `wire_dtype`, and the arguments of `keras.Layer`.
 
         Returns:
@@ -123,7 +130,7 @@ class DistEmbeddingCollection(NamedTablesLayer):
         """
         if "output" in kwargs:
             raise ValueError("`from_keras_rs` takes no `output`, as the rows come in the nest.")
-        tables, features, nest = convert(feature_configs, table_optimizers)
+        tables, features, nest = convert(feature_configs, table_optimizers, out_of_range)
         layer = cls(tables, features, **kwargs)
         layer._nest = nest
         return layer

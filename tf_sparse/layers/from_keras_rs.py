@@ -23,6 +23,7 @@ _OUR_OPTIMIZERS = {
     keras.optimizers.Ftrl: SparseFtrl,
     keras.optimizers.SGD: SparseSGD,
 }
+_DEFAULT_OPTIMIZER = "adam"
 _OF_A_FEATURE = ("name", "table", "input_shape", "output_shape")
 _OF_A_TABLE = ("vocabulary_size", "embedding_dim", "initializer", "optimizer", "placement")
 
@@ -35,7 +36,7 @@ class Converted(NamedTuple):
     nest: Nest
 
 
-def convert(feature_configs: Any, table_optimizers: bool) -> Converted:
+def convert(feature_configs: Any, table_optimizers: bool | None, out_of_range: str) -> Converted:
     """Converts a nest of `FeatureConfig`s, or raises and names what cannot be honoured."""
     nest = Nest.of(feature_configs)
     if nest.kind is None:  # a lone feature has no path
@@ -56,9 +57,12 @@ def convert(feature_configs: Any, table_optimizers: bool) -> Converted:
         raise ValueError(f"`feature_configs` has no feature. Received: {feature_configs!r}")
     tables = {}
     for name, config in table_configs.items():
+        # Off TPUs keras-rs ignores its default, so a table that was given none never had Adam.
+        is_default = config.optimizer == _DEFAULT_OPTIMIZER
+        has_own = not is_default if table_optimizers is None else table_optimizers
         try:
-            optimizer = _optimizer(config.optimizer) if table_optimizers else None
-            tables[name] = _table(config, optimizer)
+            optimizer = _optimizer(config.optimizer) if has_own else None
+            tables[name] = _table(config, optimizer=optimizer, out_of_range=out_of_range)
         except (TypeError, ValueError) as error:
             raise ValueError(f"TableConfig '{name}' cannot be converted: {error}") from error
     return Converted(tables, features, nest)
@@ -87,7 +91,7 @@ def _check_feature(name: str, config: Any) -> None:
         )
 
 
-def _table(config: Any, optimizer: keras.Optimizer | None) -> Table:
+def _table(config: Any, **options: Any) -> Table:
     if config.placement not in ("auto", "default_device"):
         raise ValueError(
             f'placement={config.placement!r} is not available. With "auto", a large table is '
@@ -97,7 +101,7 @@ def _table(config: Any, optimizer: keras.Optimizer | None) -> Table:
         raise ValueError('`combiner` must be "mean", "sum" or "sqrtn". Received: combiner=None')
     initializer = "glorot_uniform" if config.initializer is None else config.initializer
     sizes = config.vocabulary_size, config.embedding_dim
-    return Table(*sizes, initializer, combiner=config.combiner, optimizer=optimizer)
+    return Table(*sizes, initializer, combiner=config.combiner, **options)
 
 
 def _optimizer(given: Any) -> keras.Optimizer | None:

@@ -88,6 +88,13 @@ def test_unusual_words(word):
     assert_loads(write_text(lines), changed(WORDS, word))
 
 
+def test_an_exported_row_is_not_taken_for_the_numbers_of_columns():
+    layer = DynamicEmbedding(9, 3, keep_strings=True)
+    layer.set_rows(["word"], [[0, 1, 2]])
+    layer.export_rows("rows.txt")
+    assert_loads("rows.txt", ["word"], [[0, 1, 2]])
+
+
 def test_unsigned_keys_in_text():
     lines = changed(NUMBERED, f"{2**64 - 2}{NUMBERED[33][1:]}")
     assert_loads(write_text(lines), changed(IDS, -2))
@@ -107,6 +114,8 @@ def test_a_repeated_word_keeps_its_first_row_as_in_gensim():
         (["40 300", *LINES], "each row has 300 numbers, but .* output_dim=3"),
         (["100 3", *LINES], "has 100 rows, but .* capacity=99"),
         (["word x y z", *LINES], "Line 1 .* 'x' where a number should be"),
+        (["word 0 1 2", *LINES], "Line 1 .* `header=False`"),
+        (["101.0 1 2 3", "1.020000e+02 1 2 3"], "Line 1 .* '101.0', .* without a point"),
         ([f"{line} 1" for line in LINES], "Line 1 .* has 4 numbers"),
         (["", *changed(LINES, "a 1 2")], "Line 35 of rows.txt, after 'a', has 2 numbers"),
         (changed(LINES, "a"), "Line 34 .* has 0 numbers"),

@@ -129,8 +129,8 @@ class _Import:
             )
         if self._has_strings not in (None, has_strings):
             raise ValueError(
-                f"{found}, but the arguments or the file's earlier ids call for "
-                f"{'integers' if has_strings else 'strings'}."
+                f"{found}, but `vocabulary`, `strings`, the table's `keep_strings` or the file's "
+                f"earlier ids call for {'integers' if has_strings else 'strings'}."
             )
         self._has_strings = has_strings
 

@@ -68,8 +68,8 @@ def read(stream: IO[bytes], reading: Reading) -> Iterator[Part]:
         file = pa.parquet.ParquetFile(stream, page_checksum_verification=True, **_STREAMING)
         if any((names := file.schema_arrow.names).count(name) != 1 for name in _COLUMNS):
             raise ValueError(
-                f"{path} needs the columns `id` and `vector`, but has {names[:20]}. Rename them, "
-                "and in pandas turn an index of ids into a column with `reset_index`."
+                f"{path} needs the columns `id` and `vector`, but has {names[:20]}. In pandas, "
+                "make them with `pd.DataFrame({'id': ids, 'vector': list(rows)})`."
             )
         reading.check_count(file.metadata.num_rows)
         length = piece_length(reading.width + ID_ELEMENTS)

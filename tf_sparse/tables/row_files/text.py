@@ -23,11 +23,14 @@ _SAMPLE = 1000
 _HEADER = re.compile(rb"\s*(\d{1,19})\s+(\d{1,19})\s*")
 # As a program prints one. "007" and "+7" are names, which must not become the key 7.
 _INTEGER = re.compile(rb"0|-?[1-9]\d{0,19}")
+# Ids that have been through an array of floats, as under `np.savetxt`. They are not words either.
+_FLOAT = re.compile(rb"-?\d+\.\d+(e[-+]\d+)?")
 
 
 def write(rows: Rows, stream: IO[bytes], has_header: bool) -> None:
     # Nine digits tell any two float32 apart. A lone number has its point, unlike a header's width.
     numbers = b" %#.9g" if rows.shape[1] == 1 else b" %.9g" * rows.shape[1]
+    columns = b" %s\n" % b" ".join(_column_numbers(rows.shape[1]))  # which `read` would refuse
     line = (b"%s" if rows.are_strings else b"%d") + numbers + b"\n"
     stream.write(b"%d %d\n" % rows.shape if has_header else b"")
     for ids, values in rows.pieces:
@@ -37,7 +40,12 @@ def write(rows: Rows, stream: IO[bytes], has_header: bool) -> None:
         for part in pieces(len(ids), 32, rows.shape[1]):
             some = slice(part.start, part.stop)
             pairs = zip(ids[some].tolist(), values[some].astype(np.float32).tolist(), strict=True)
-            stream.write(b"".join(line % (name, *row) for name, row in pairs))
+            lines = b"".join(line % (name, *row) for name, row in pairs)
+            stream.write(lines.replace(columns, b" 0.0" + columns[2:]))
+
+
+def _column_numbers(width: int) -> list[bytes]:
+    return [b"%d" % column for column in range(width)]
 
 
 def _check_words(rows: Rows, strings: np.ndarray) -> None:
@@ -60,7 +68,8 @@ def read(stream: IO[bytes], reading: Reading) -> Iterator[Part]:
     if are_strings is None:
         lines = (line for block in _blocks(stream, reading, count) for line in block.lines)
         words = [line.split(None, 1)[0] for line in itertools.islice(lines, _SAMPLE)]
-        are_strings = 2 * sum(map(_is_integer, words)) < len(words)
+        numbers = [word for word in words if _is_integer(word) or _FLOAT.fullmatch(word)]
+        are_strings = 2 * len(numbers) < len(words)
     for block in _blocks(stream, reading, count):
         place = partial(_place, reading.path, block.numbers)
         words, rows = _parsed(block.lines, reading, place)
@@ -82,6 +91,12 @@ def _stated_count(stream: IO[bytes], reading: Reading) -> int | None:
     first = next(_blocks(stream, reading, None), None)
     if first is None:
         raise ValueError(f"{reading.path} is empty, as a failed download or export leaves a file.")
+    name, *fields = first.lines[0].split()
+    if not _is_integer(name) and fields == _column_numbers(reading.width):
+        raise ValueError(
+            f"Line {first.numbers[0]} of {reading.path} has the numbers of the columns, as pandas "
+            "writes them. Write the file with `header=False`. If it is a row, write 0 as 0.0."
+        )
     if not (header := _HEADER.fullmatch(first.lines[0])):
         return None
     count, width = map(int, header.groups())
@@ -125,8 +140,9 @@ def _check_text(lines: list[bytes], first: int, path: str, is_cut: bool) -> None
     except UnicodeDecodeError as error:
         number = first + content.count(b"\n", 0, error.start)
         raise ValueError(
-            f"Line {number} of {path} is not UTF-8 text. Convert another encoding with `iconv`, "
-            "and have gensim save word2vec's binary format again with `binary=False`."
+            f"Line {number} of {path} is not UTF-8 text. Unpack a compressed file, convert another "
+            "encoding with `iconv`, and have gensim save word2vec's binary format again with "
+            "`binary=False`."
         ) from None
 
 
@@ -188,7 +204,7 @@ def _integers(words: list[bytes], place: Callable[[int], str]) -> np.ndarray:
     for index in (index for index, word in enumerate(words) if not _is_integer(word)):
         raise ValueError(
             f"{place(index)} has the id {shown(words[index])}, which is not a plain integer of 64 "
-            "bits. To read words, pass `strings=True` to a dynamic table, or a `vocabulary` of "
-            "strings to a fixed one."
+            "bits. Write integer ids without a point. To read words, pass `strings=True` to a "
+            "dynamic table, or a `vocabulary` of strings to a fixed one."
         )
     return np.array([int(word) % 2**64 for word in words], np.uint64).view(np.int64)
