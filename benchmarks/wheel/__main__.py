@@ -16,7 +16,6 @@ CASES = {
     "Adam's update": ("updates.on_tensorflow.ours", "adam", "zipf"),
     "lookup and update of raw keys": ("dynamic.ours.keyed", "adagrad", "zipf"),
     "lookup and update of 26 pooled tables": ("tables.on_tensorflow.ours", "adagrad", "26 bags"),
-    "an exact top 10": ("retrieval.on_tensorflow.live", "fixed", "resized"),
 }
 DESCRIBE = """
 import tensorflow as tf
