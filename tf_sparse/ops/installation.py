@@ -77,7 +77,8 @@ def _mismatch(build: dict[str, Any], found: str) -> ImportError:
     return ImportError(
         f"tf_sparse was built for TensorFlow {served(build)}, but {found}. "
         f"This installs one that it works with:\n  {_pip_install()} '{requirement}'\n"
-        f"Or this compiles tf_sparse for another, from 2.21 on:\n  {rebuild_command()}"
+        "Or, once any TensorFlow from 2.21 on is installed, this compiles tf_sparse for it:\n"
+        f"  {rebuild_command()}"
     )
 
 
