@@ -26,7 +26,7 @@ def test_tapes_and_optimizers_take_it_for_the_original():
     assert key(opaque) == key(original) != key(tf.Variable([3.0]))
 
 
-@probes("OpaqueVariable")
+@probes("OpaqueVariable._unique_id")
 def test_an_optimizer_without_state_asks_for_its_key_before_it_is_built():
     optimizer, built = keras.optimizers.SGD(), []
     opaque = OpaqueVariable(tf.Variable([3.0]), refuse, lambda: built.append(optimizer.built))
