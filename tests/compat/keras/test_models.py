@@ -1,7 +1,10 @@
+import gc
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from helpers import run_python
 
 from tf_sparse.compat.keras import models
 
@@ -132,6 +135,31 @@ def test_live_objects_of_a_class_and_its_subclasses_are_found():
     assert set(models.alive(Base)) == set(objects)
     objects.pop()
     assert models.alive(Derived) == []
+
+
+AMONG_NEW_TENSORS = """
+import gc, keras, tensorflow as tf
+from tf_sparse.compat.keras import models
+
+optimizer = keras.optimizers.SGD()
+gc.set_threshold(700)  # Python's default
+gc.collect()
+tensors = [tf.constant(number) for number in range(650)]
+print(models.alive(keras.Optimizer) == [optimizer], gc.isenabled())
+"""
+
+
+def test_the_search_survives_new_tensors_when_a_collection_is_nearly_due():
+    assert "True True" in run_python("-c", AMONG_NEW_TENSORS)
+
+
+def test_the_search_leaves_a_disabled_collector_so():
+    gc.disable()
+    try:
+        models.alive(keras.Optimizer)
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
 
 
 @probes("compiled_with")

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import inspect
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from keras.src.utils import naming
 from tf_sparse.compat import call_stack
 
 T = TypeVar("T")
+_searching = threading.RLock()
 
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:
@@ -129,8 +131,14 @@ def alive(base: type[T]) -> list[T]:
     kinds = [base]
     for kind in kinds:
         kinds += kind.__subclasses__()
-    # An object refers to its class.
-    return [found for found in gc.get_referrers(*kinds) if type(found) in kinds]
+    # An eager tensor makes its `__dict__` when the search visits it. In Python 3.11 that can start
+    # a collection, which relinks the lists under the search and so crashes the process.
+    with _searching, contextlib.ExitStack() as afterwards:
+        if gc.isenabled():
+            afterwards.callback(gc.enable)
+            gc.disable()
+        referrers = gc.get_referrers(*kinds)  # an object refers to its class
+    return [found for found in referrers if type(found) in kinds]
 
 
 def compiled_with(optimizer: keras.Optimizer) -> list[keras.Model]:
