@@ -21,6 +21,7 @@ def run():
     return run
 
 
+@pytest.mark.only_in_ci
 def test_the_kernels_keep_the_contract_of_the_ops(run):
     run(["ops/test_contract.py"], "GPU and not portable and not xla")
 

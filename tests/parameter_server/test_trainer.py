@@ -102,6 +102,7 @@ def test_a_slow_step_holds_no_later_one_back():
     assert ended[:18] == sizes[1:19] and sorted(ended) == sizes
 
 
+@pytest.mark.only_in_ci
 def test_example(tmp_path):
     script = HERE.parents[1] / "examples/parameter_server.py"
     arguments = script, write_ratings(tmp_path), "--output", tmp_path

@@ -308,7 +308,7 @@ def test_files(tmp_path):
     twins.assert_alike(twins.outcome(resumed, case), twin(case))
 
 
-@pytest.mark.parametrize("fate", ["dies", "hangs"])
+@pytest.mark.parametrize("fate", ["dies", *also_in_ci("hangs")])
 def test_lost_worker_ends_the_job_and_the_restart_catches_up(tmp_path, fate):
     """The strategy's timeout is 10 s, and the test's own limit is only there to end a hang."""
     with clusters.workers(tmp_path, 2, "impatient", f"backed_up:{fate}") as (chief, _):
